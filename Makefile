@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PARTS := actor cli client core envs learner policy replay
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: run test lint format stubs
+
+run: $(VENV)/.run-ready
+	$(BIN)/headrace train cartpole
+	@echo
+	@echo "Next, train Procgen's StarPilot from pixels (a few minutes on a laptop):"
+	@echo "  $(BIN)/pip install -e '.[procgen]'"
+	@echo "  $(BIN)/headrace train starpilot-mini"
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(VENV)/.test-ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	PYTHON=$(PYTHON) proto/generate.sh --check
+	@# mypy finds a package by its folder's name, and the checkout may have any name.
+	mkdir -p .cache/types && ln -sfn ../.. .cache/types/headrace
+	cd .cache/types && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml $(PARTS:%=-p headrace.%)
+	$(BIN)/lint-imports --no-cache
+
+format: $(VENV)/.test-ready
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+stubs:
+	PYTHON=$(PYTHON) proto/generate.sh
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run-ready: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV). The first time, this takes a few minutes."
+	$(INSTALL) '.[train]'
+	@touch $@
+
+$(VENV)/.test-ready: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[train,procgen,dev]'
+	@touch $@ $(VENV)/.run-ready

@@ -1,0 +1,1 @@
+"""The rollout loop. Internal: use it through `headrace actor`."""

@@ -1,0 +1,64 @@
+"""Fetches and decodes new weights in the background."""
+
+import threading
+from typing import NamedTuple
+
+import safetensors.torch
+from torch import Tensor
+
+from ..client import Client, DeadlineError
+from ..core.patience import patiently
+from ..core.stopping import Stop
+from ..policy.spec import RunSpec, is_finished
+
+_FETCH_SECONDS = 300.0
+"""Long enough for large weights on a slow link. Closing the client ends the wait."""
+
+
+class Publication(NamedTuple):
+    version: int
+    spec: RunSpec
+    tensors: dict[str, Tensor]
+    finished: bool
+
+
+class Watcher:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._newest: Publication | None = None
+        self._failure: Exception | None = None
+        self._arrived = threading.Event()
+        self.thread = threading.Thread(target=self._watch, name="weights", daemon=True)
+        self.thread.start()
+
+    def newest(self) -> Publication | None:
+        if self._failure:
+            raise self._failure
+        return self._newest
+
+    def wait_for_a_run(self, stop: Stop) -> Publication:
+        """A run that had finished before this actor came is not one to join, or to leave with."""
+
+        def attempt(seconds: float) -> Publication:
+            self._arrived.wait(seconds)
+            self._arrived.clear()
+            if (newest := self.newest()) and not newest.finished:
+                return newest
+            self._client.weights_version(timeout=0)  # says so if the server cannot be reached
+            raise DeadlineError(f"Waited {seconds} s for a learner to start a run.")
+
+        return patiently(attempt, stop)
+
+    def _watch(self) -> None:
+        version = 0
+        while not self._failure:
+            try:
+                weights = self._client.weights(newer_than=version, timeout=_FETCH_SECONDS)
+                version, spec = weights.version, RunSpec.from_metadata(weights.metadata)
+                tensors = safetensors.torch.load(weights.data)
+                self._newest = Publication(version, spec, tensors, is_finished(weights.metadata))
+            except DeadlineError:
+                continue
+            except Exception as error:
+                self._failure = error
+            self._arrived.set()

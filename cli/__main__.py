@@ -1,0 +1,29 @@
+"""The entry point. It takes over signals before anything slow is imported."""
+
+import contextlib
+import os
+import sys
+
+from .process import Process
+
+
+def main() -> None:
+    process = Process()
+    try:
+        from .commands import app
+
+        app(obj=process, prog_name="headrace")
+        status = 0
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else 1
+    except Exception as error:
+        status = process.fail(error)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    # Our files are closed. A normal exit would wait for any thread that an environment left.
+    os._exit(status or process.stop.exit_status)
+
+
+if __name__ == "__main__":
+    main()

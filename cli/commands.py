@@ -1,0 +1,142 @@
+"""The commands and their flags. Each imports what it needs, so that --help stays quick."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from . import roles
+from .sources import gather, parse_yaml
+
+app = typer.Typer(
+    help="Actors, replay and a learner for reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+def _option(name: str, metavar: str | None, text: str) -> Any:
+    variable = f"HEADRACE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable)
+
+
+Source = Annotated[
+    str | None,
+    typer.Argument(metavar="[PRESET | FILE.yaml]", help="cartpole, starpilot or starpilot-mini."),
+]
+Env = Annotated[str | None, _option("env", "ID", "As in CartPole-v1 or procgen:starpilot.")]
+Steps = Annotated[str | None, _option("steps", "N", "Stop after this many steps, as in 1e6.")]
+Seed = Annotated[str | None, _option("seed", "N", "Seeds the network and the actors.")]
+Out = Annotated[Path | None, _option("out", "DIR", "The run folder. Default: a new one in runs/.")]
+Assignments = Annotated[list[str] | None, _option("set", "KEY=VALUE", "Change any setting.")]
+Replay = Annotated[str, _option("replay", "HOST:PORT[,...]", "The replay server, or its shards.")]
+Token = Annotated[str | None, _option("token", "TOKEN", "Best given as the variable.")]
+UseTls = Annotated[bool, _option("tls", None, "Use TLS. Implied by the other --tls flags.")]
+TlsCa = Annotated[Path | None, _option("tls-ca", "FILE", "Trust this authority for the server.")]
+TlsCert = Annotated[Path | None, _option("tls-cert", "FILE", "This process's certificate.")]
+TlsKey = Annotated[Path | None, _option("tls-key", "FILE", "The certificate's private key.")]
+
+
+def _numbers(**flags: str | None) -> dict[str, Any]:
+    return {key: text and parse_yaml(text, f"--{key}") for key, text in flags.items()}
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    source: Source = None,
+    env: Env = None,
+    steps: Steps = None,
+    actors: Annotated[str | None, _option("actors", "N", "How many actors to start.")] = None,
+    seed: Seed = None,
+    out: Out = None,
+    assignments: Assignments = None,
+) -> None:
+    """Train on this machine: starts replay, a learner and actors."""
+    flags = {"env.id": env, **_numbers(steps=steps, seed=seed, **{"actor.count": actors})}
+    raise typer.Exit(roles.train(context.obj, gather(source, flags, assignments or []), out))
+
+
+@app.command()
+def replay(
+    context: typer.Context,
+    source: Annotated[str | None, typer.Argument(metavar="[FILE.yaml]")] = None,
+    listen: Annotated[str, _option("listen", "HOST:PORT", "Port 0 picks one.")] = "127.0.0.1:50051",
+    max_bytes: Annotated[str | None, _option("max-bytes", "SIZE", "As in 64MB or 1GiB.")] = None,
+    on_full: Annotated[
+        str | None,
+        _option(
+            "on-full",
+            "POLICY",
+            "block, drop-oldest, drop-newest, drop-lowest-priority or fair-share.",
+        ),
+    ] = None,
+    snapshot_dir: Annotated[
+        Path | None, _option("snapshot-dir", "DIR", "Save here, and restore from here.")
+    ] = None,
+    assignments: Assignments = None,
+    token: Annotated[str | None, _option("token", "TOKEN", "Lets a client do anything.")] = None,
+    actor_token: Annotated[
+        str | None, _option("actor-token", "TOKEN", "Lets a client write and fetch weights.")
+    ] = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_client_ca: Annotated[
+        Path | None, _option("tls-client-ca", "FILE", "Require client certificates from this.")
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool, _option("allow-unauthenticated", None, "Listen beyond loopback with no token.")
+    ] = False,
+) -> None:
+    """Serve tables of trajectories, and the newest weights."""
+    from ..replay.access import Access
+
+    flags = {
+        "replay.max_bytes": max_bytes,
+        "replay.on_full": on_full,
+        "replay.snapshot_dir": snapshot_dir,
+    }
+    access = Access(token, actor_token, tls_cert, tls_key, tls_client_ca, allow_unauthenticated)
+    roles.replay(context.obj, gather(source, flags, assignments or []), listen, access)
+
+
+@app.command()
+def actor(
+    context: typer.Context,
+    replay: Replay,
+    allow_import: Annotated[
+        list[str] | None, _option("allow-import", "MODULE", "A module that the run may import.")
+    ] = None,
+    token: Token = None,
+    tls: UseTls = False,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+) -> None:
+    """Step environments for whatever run the replay server has."""
+    client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
+    roles.actor(context.obj, client, allow_import or [])
+
+
+@app.command()
+def learner(
+    context: typer.Context,
+    replay: Replay,
+    source: Source = None,
+    env: Env = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    out: Out = None,
+    assignments: Assignments = None,
+    token: Token = None,
+    tls: UseTls = False,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+) -> None:
+    """Train on batches from the replay server, and publish weights to it."""
+    raw = gather(source, {"env.id": env, **_numbers(steps=steps, seed=seed)}, assignments or [])
+    client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
+    roles.learner(context.obj, client, raw, out)

@@ -1,0 +1,79 @@
+"""Shows a run's progress: a live bar on a terminal, plain lines anywhere else."""
+
+import contextlib
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from ..learner.progress import Progress, Summary
+
+_PLAIN_SECONDS = 5.0
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.2f}"
+
+
+def _figures(progress: Progress) -> str:
+    return (
+        f"return {_number(progress.mean_return)}  {progress.steps_per_second:,.0f} steps/s  "
+        f"queue {progress.queue_fill:.0%}  drops {progress.dropped:,}  "
+        f"lag {progress.policy_lag:.1f}"
+    )
+
+
+class Display:
+    def __init__(self, title: str, steps: int) -> None:
+        self._title, self._steps = title, steps
+        self._console = Console(highlight=False)
+        self._live = None
+        if sys.stdout.isatty() and not self._console.is_dumb_terminal:
+            self._live = Live(console=self._console, auto_refresh=False)
+        self._started, self._last_line = time.monotonic(), -math.inf
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+            self.show(Progress())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.stop()
+
+    def show(self, progress: Progress) -> None:
+        seconds = int(time.monotonic() - self._started)
+        count = f"{progress.steps:,}/{self._steps:,} steps  {seconds // 60}:{seconds % 60:02}"
+        if self._live:
+            row = Table.grid(padding=(0, 2))
+            bar = ProgressBar(self._steps, progress.steps, width=24, pulse=not progress.steps)
+            row.add_row(Text(self._title, style="bold"), bar, count)
+            with contextlib.suppress(OSError):  # a terminal that has gone must not stop the save
+                self._live.update(Group(row, Text(_figures(progress))), refresh=True)
+        elif progress.steps and seconds - self._last_line >= _PLAIN_SECONDS:
+            self._last_line = seconds
+            say(f"{count}  {_figures(progress)}")
+
+
+def say(line: str, error: bool = False) -> None:
+    """A closed pipe must not end the run."""
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def describe_end(summary: Summary, folder: Path) -> str:
+    saved = f"Saved {folder / summary.checkpoint}" if summary.checkpoint else "Nothing to save yet"
+    return (
+        f"Run ended: {summary.reason}. {summary.steps:,} steps in {summary.seconds:,.0f} s "
+        f"({summary.steps_per_second:,.0f} steps/s), mean return {_number(summary.mean_return)}.\n"
+        f"{saved}."
+    )

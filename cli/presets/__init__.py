@@ -1,0 +1,1 @@
+"""Experiment files that ship with Headrace."""

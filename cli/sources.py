@@ -1,0 +1,76 @@
+"""Gathers raw settings from a preset or file, then flags, then --set, the later ones winning."""
+
+import importlib.resources
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from ..core.errors import ConfigError
+from ..core.suggest import suggest
+
+Raw = dict[str, Any]
+
+
+def presets() -> dict[str, bytes]:
+    files = sorted(importlib.resources.files(f"{__package__}.presets").iterdir(), key=str)
+    return {f.name.removesuffix(".yaml"): f.read_bytes() for f in files if f.name.endswith(".yaml")}
+
+
+def parse_yaml(text: bytes | str, origin: str) -> Any:
+    """YAML 1.2, in which 5e-4 is a number and a repeated key is an error."""
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"Cannot read {origin}{line}: {error.problem}.") from None
+    except (YAMLError, ValueError) as error:
+        raise ConfigError(f"Cannot read {origin}: {' '.join(str(error).split())}.") from None
+
+
+def read_source(source: str) -> Raw:
+    known = presets()
+    try:
+        text = known[source] if source in known else Path(source).read_bytes()
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not Path(source).suffix:
+            raise ConfigError(f"Unknown preset {source!r}. {suggest(source, known)}") from None
+        raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
+    raw = parse_yaml(text, source)
+    if not isinstance(raw, dict | None):
+        raise ConfigError(f"{source} should hold settings, one `key: value` to a line.")
+    return _tidy(raw or {})
+
+
+def _tidy(raw: Raw) -> Raw:
+    """`env: ID` is short for `env: {id: ID}`, and a heading with nothing under it says nothing."""
+    tidy = {key: value for key, value in raw.items() if value is not None or key == "target_return"}
+    if isinstance(tidy.get("env"), str):
+        tidy["env"] = {"id": tidy["env"]}
+    return tidy
+
+
+def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Raw:
+    merged = dict(under)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def gather(source: str | None, flags: Mapping[str, Any], assignments: Sequence[str]) -> Raw:
+    """`flags` are by dotted key, and None where they were not given."""
+    raw = read_source(source) if source else {}
+    changes = [(key, value) for key, value in flags.items() if value is not None]
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"--set takes KEY=VALUE, as in ppo.epochs=2, not {assignment!r}.")
+        changes.append((key.strip(), parse_yaml(text, f"--set {key}")))
+    for key, value in changes:
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        raw = merge(raw, _tidy(value))
+    return raw

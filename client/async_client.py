@@ -1,0 +1,173 @@
+"""The client for asyncio. The blocking client wraps it."""
+
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..core.errors import RefusedError
+from ..core.limits import check_priority
+from ..proto import replay_pb2 as pb
+from .batches import AsyncBatches
+from .calls import ask_all
+from .deadline import Deadline
+from .results import Batch, TableStats, Weights, sum_tables
+from .shards import Shard, Shards, Tls
+from .weights import Fetcher, Publisher
+from .writer import AsyncWriter
+
+DEFAULT_TIMEOUT = 60.0
+DEFAULT_BUFFER_BYTES = 4_000_000
+_KEYS_PER_REQUEST = 10_000
+
+
+class AsyncClient:
+    """Talks to one replay server, or to several shards. It connects when first used.
+
+    `addresses` is HOST:PORT, or several as a list or joined by commas. A name that resolves to
+    several addresses stands for all of them. `token` defaults to HEADRACE_TOKEN. `timeout` is the
+    seconds that a call may take unless it is given its own; `math.inf` waits for ever.
+    """
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str],
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._shards = Shards(addresses, token or os.environ.get("HEADRACE_TOKEN") or None, tls)
+        self._timeout = Deadline(timeout, timeout).seconds
+        self._publisher, self._fetcher = Publisher(self._shards), Fetcher(self._shards)
+
+    def writer(
+        self, table: str, *, producer: str | None = None, buffer_bytes: int = DEFAULT_BUFFER_BYTES
+    ) -> AsyncWriter:
+        """`producer` is its name in the ledger, by default this host and process.
+
+        The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
+        """
+        producer = producer or f"{socket.gethostname()[:100]}:{os.getpid()}"
+        return AsyncWriter(self._shards, table, producer, buffer_bytes, self._timeout)
+
+    def batches(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        max_steps: int | None = None,
+        timeout: float | None = None,
+    ) -> AsyncBatches:
+        """Iterates over batches, `prefetch` ahead. `timeout` applies to each batch.
+
+        `max_steps` bounds a table that was configured without a bound in steps, on each shard.
+        An on-policy learner sets it to keep the data fresh.
+        """
+        seconds = Deadline(timeout, self._timeout).seconds
+        return AsyncBatches(self._shards, table, batch_size, prefetch, max_steps, seconds)
+
+    async def sample(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
+        """Takes one batch and acknowledges it. For a loop, `batches` is faster."""
+        deadline = Deadline(timeout, self._timeout)
+        async with self.batches(table, batch_size, prefetch=0) as batches:
+            batch = await batches.next(timeout=deadline.seconds)
+            await batches.close(timeout=deadline.left())
+            return batch
+
+    async def update_priorities(
+        self, table: str, keys: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
+    ) -> int:
+        """Returns how many of `keys` were still in the table."""
+        deadline = Deadline(timeout, self._timeout)
+        key_list = np.asarray(keys, np.uint64).ravel().tolist()
+        values = np.asarray(priorities, np.float64).ravel().tolist()
+        if len(key_list) != len(values):
+            raise RefusedError(f"There are {len(key_list)} keys but {len(values)} priorities.")
+        for value in values:
+            check_priority(value)
+
+        async def update(shard: Shard) -> int:
+            updated = 0
+            for start in range(0, len(values) or 1, _KEYS_PER_REQUEST):
+                part = slice(start, start + _KEYS_PER_REQUEST)
+                request = pb.UpdatePrioritiesRequest(
+                    table=table, keys=key_list[part], priorities=values[part]
+                )
+                response = await shard.stub.UpdatePriorities(
+                    request, metadata=shard.metadata, timeout=deadline.for_rpc()
+                )
+                updated += response.updated
+            return updated
+
+        return sum(await ask_all(self._shards, update, deadline, "priorities to be updated"))
+
+    async def publish_weights(
+        self,
+        data: bytes,
+        version: int,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Replaces the weights on every shard. Versions start at 1 and only go up.
+
+        While this client is open, it also gives them to a shard that restarts or comes late.
+        """
+        deadline = Deadline(timeout, self._timeout)
+        await self._publisher.publish(bytes(data), version, metadata or {}, deadline)
+
+    async def weights(self, *, newer_than: int = 0, timeout: float | None = None) -> Weights:
+        """The newest weights, as soon as their version is above `newer_than`."""
+        return await self._fetcher.fetch(newer_than, Deadline(timeout, self._timeout))
+
+    async def weights_version(self, *, timeout: float | None = None) -> int:
+        """The newest version on any shard, or 0."""
+        return max(answer.weights_version for answer in await self._stats(False, timeout))
+
+    async def stats(self, *, timeout: float | None = None) -> dict[str, TableStats]:
+        """Every table, summed over the shards that answer."""
+        tables = defaultdict(list)
+        for answer in await self._stats(True, timeout):
+            for name, table in answer.tables.items():
+                tables[name].append(table)
+        return {name: sum_tables(shards) for name, shards in sorted(tables.items())}
+
+    async def _stats(self, by_producer: bool, timeout: float | None) -> list[pb.GetStatsResponse]:
+        deadline = Deadline(timeout, self._timeout)
+        request = pb.GetStatsRequest(by_producer=by_producer)
+        return await ask_all(
+            self._shards,
+            lambda s: s.stub.GetStats(request, metadata=s.metadata, timeout=deadline.for_rpc()),
+            deadline,
+            "stats",
+        )
+
+    async def draw_ticket(self, *, timeout: float | None = None) -> int:
+        """A number that no other caller gets from these servers, for making seeds."""
+        deadline = Deadline(timeout, self._timeout)
+
+        async def draw(shard: Shard) -> int:
+            known = self._shards.known
+            response = await shard.stub.DrawTicket(
+                pb.DrawTicketRequest(), metadata=shard.metadata, timeout=deadline.for_rpc()
+            )
+            return response.ticket * len(known) + known.index(shard)
+
+        return min(await ask_all(self._shards, draw, deadline, "a ticket"))
+
+    async def close(self) -> None:
+        """Disconnects. Close writers first: what they have not flushed is given up."""
+        self._publisher.close()
+        await self._shards.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

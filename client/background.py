@@ -1,0 +1,43 @@
+"""The one event loop that serves every blocking client of a process."""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+from ..core.errors import HeadraceError
+
+Result = TypeVar("Result")
+
+_lock = threading.Lock()
+_loop: asyncio.AbstractEventLoop | None = None
+_owner = 0
+
+
+def _running_loop() -> asyncio.AbstractEventLoop:
+    global _loop, _owner
+    with _lock:
+        if _loop is None:
+            _loop, _owner = uvloop.new_event_loop(), os.getpid()
+            threading.Thread(target=_loop.run_forever, name="headrace", daemon=True).start()
+        return _loop
+
+
+def run(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    if _loop is not None and _owner != os.getpid():
+        coroutine.close()
+        raise HeadraceError(
+            "This process was forked from one that used a Client, which gRPC cannot survive. "
+            'Start it with "spawn", as in multiprocessing_context="spawn" for a DataLoader.'
+        )
+    future = asyncio.run_coroutine_threadsafe(coroutine, _running_loop())
+    try:
+        return future.result()
+    except concurrent.futures.CancelledError:
+        raise HeadraceError("The client is closed.") from None
+    finally:
+        future.cancel()  # after Ctrl-C

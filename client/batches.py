@@ -1,0 +1,104 @@
+"""The prefetching batch iterator for asyncio. The blocking one wraps it."""
+
+import random
+import time
+from typing import Self
+
+from ..core.errors import RefusedError
+from ..proto import replay_pb2 as pb
+from .calls import STRAGGLER_SECONDS
+from .deadline import GRACE_SECONDS, Deadline
+from .inbox import Inbox
+from .read_link import ReadLink
+from .results import Batch
+from .shards import Shards
+
+_SHARE_SECONDS = 0.05
+"""How long the shards get to supply equal shares of a batch."""
+
+
+class AsyncBatches:
+    """Batches from one table, fetched and decoded ahead. Made by `AsyncClient.batches`.
+
+    A batch is acknowledged when you ask for the next, call `acknowledge`, or leave the block
+    without an exception. Until then it counts against the table's bounds, and goes back to the
+    table if this process dies.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        table: str,
+        batch_size: int,
+        prefetch: int,
+        max_steps: int | None,
+        timeout: float,
+    ) -> None:
+        if not 0 < batch_size < 2**32 or prefetch < 0 or (max_steps or 0) < 0:
+            raise RefusedError("batch_size must be 1 or more; prefetch and max_steps 0 or more.")
+        opening = pb.ReadOpen(table=table, batch_size=batch_size, max_steps=max_steps or 0)
+        self._inbox, self._prefetch, self._timeout = Inbox(shards, opening), prefetch, timeout
+        self._awaited = f"a batch of {batch_size:,} from table {table!r}"
+        self._in_hand: dict[ReadLink, list[int]] = {}
+        self._next_jam_check = 0.0
+        self._was_jammed = False
+
+    async def next(self, *, timeout: float | None = None) -> Batch:
+        """The next batch. A timeout loses nothing, and the iterator stays usable."""
+        inbox, deadline = self._inbox, Deadline(timeout, self._timeout)
+        await self.acknowledge()
+        if not self._has_batch():
+            await self._wait(deadline)
+        batch, self._in_hand = inbox.ready.popleft()
+        for link, numbers in self._in_hand.items():
+            link.taken += len(numbers)
+        inbox.want(self._prefetch)
+        self._was_jammed = False
+        return batch
+
+    def _has_batch(self) -> bool:
+        if self._inbox.failure and not self._inbox.ready:
+            raise self._inbox.failure.with_traceback(None)
+        return bool(self._inbox.ready)
+
+    async def _wait(self, deadline: Deadline) -> None:
+        inbox, ahead = self._inbox, max(self._prefetch, 1)
+        inbox.want(ahead)
+        while not await inbox.changed.until(self._has_batch, min(_SHARE_SECONDS, deadline.left())):
+            inbox.want(ahead, from_any_shard=True)
+            if not deadline.left():
+                raise deadline.error(self._awaited, inbox.reasons())
+            if time.monotonic() >= self._next_jam_check:
+                # At random, so that readers in each other's way do not all step back at once.
+                self._next_jam_check = time.monotonic() + random.uniform(0.5, 1.5)
+                lasting, self._was_jammed = self._was_jammed, inbox.is_jammed()
+                if lasting and self._was_jammed:
+                    self._was_jammed = False
+                    await inbox.unjam()
+
+    async def acknowledge(self) -> None:
+        """Marks the last batch as consumed now, which frees its room in the table."""
+        for link, numbers in self._in_hand.items():
+            link.acknowledge(numbers[-1] + 1)
+        self._in_hand = {}
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        """Acknowledges the last batch, and returns the prefetched ones to the table."""
+        await self.acknowledge()
+        await self._disconnect(timeout)
+
+    async def _disconnect(self, timeout: float | None) -> None:
+        left = Deadline(timeout, self._timeout).left()
+        await self._inbox.close(max(GRACE_SECONDS, min(left, STRAGGLER_SECONDS)))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch:
+        return await self.next()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        await (self.close() if error_type is None else self._disconnect(0))

@@ -1,0 +1,188 @@
+"""The blocking API. Each class does what its `Async` namesake does, and is documented there."""
+
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from numpy.typing import ArrayLike
+
+from .async_client import DEFAULT_BUFFER_BYTES, DEFAULT_TIMEOUT, AsyncClient
+from .background import run
+from .batches import AsyncBatches
+from .cutter import Cut, Cutter
+from .deadline import Deadline
+from .results import Batch, TableStats, Weights, WriterStats
+from .shards import Tls
+from .writer import AsyncWriter, Trajectory
+
+
+class Writer:
+    """Sends trajectories to one table in the background. Made by `Client.writer`."""
+
+    def __init__(self, inner: AsyncWriter) -> None:
+        self._inner = inner
+
+    def put(
+        self,
+        trajectory: Trajectory,
+        *,
+        policy_version: int = 0,
+        priority: float = 1.0,
+        steps: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        inner = self._inner
+        deadline = Deadline(timeout, inner._timeout)
+        parcel = inner._pack(trajectory, policy_version, priority, steps)
+        if not inner._outbox.try_add(parcel):  # most calls never change threads
+            run(inner._add(parcel, deadline))
+
+    def flush(self, *, timeout: float | None = None) -> None:
+        run(self._inner.flush(timeout=timeout))
+
+    def stats(self) -> WriterStats:
+        return self._inner.stats()
+
+    def step_writer(self, length: int) -> "StepWriter":
+        return StepWriter(self, length)
+
+    def close(self, *, timeout: float | None = None) -> None:
+        run(self._inner.close(timeout=timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        run(self._inner.__aexit__(error_type))
+
+
+class StepWriter:
+    """Takes one step at a time. Leaving its block writes the steps that are left."""
+
+    def __init__(self, writer: Writer, length: int) -> None:
+        self._writer, self._cutter = writer, Cutter(length)
+
+    def append(
+        self,
+        step: Mapping[str, ArrayLike],
+        *,
+        last: bool = False,
+        policy_version: int = 0,
+        timeout: float | None = None,
+    ) -> None:
+        self._put(self._cutter.append(step, policy_version, last), timeout)
+
+    def cut(self, *, timeout: float | None = None) -> None:
+        self._put(self._cutter.rest(), timeout)
+
+    def _put(self, cut: Cut | None, timeout: float | None) -> None:
+        if cut:
+            self._writer.put(cut.trajectory, policy_version=cut.policy_version, timeout=timeout)
+            self._cutter.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            self.cut()
+
+
+class Batches:
+    """Batches from one table, fetched and decoded ahead. Made by `Client.batches`."""
+
+    def __init__(self, inner: AsyncBatches) -> None:
+        self._inner = inner
+
+    def next(self, *, timeout: float | None = None) -> Batch:
+        return run(self._inner.next(timeout=timeout))
+
+    def acknowledge(self) -> None:
+        run(self._inner.acknowledge())
+
+    def close(self, *, timeout: float | None = None) -> None:
+        run(self._inner.close(timeout=timeout))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        return self.next()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        run(self._inner.__aexit__(error_type))
+
+
+class Client:
+    """Talks to one replay server, or to several shards. Threads may share one."""
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str],
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._inner = AsyncClient(addresses, token=token, tls=tls, timeout=timeout)
+
+    def writer(
+        self, table: str, *, producer: str | None = None, buffer_bytes: int = DEFAULT_BUFFER_BYTES
+    ) -> Writer:
+        return Writer(self._inner.writer(table, producer=producer, buffer_bytes=buffer_bytes))
+
+    def batches(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        max_steps: int | None = None,
+        timeout: float | None = None,
+    ) -> Batches:
+        return Batches(
+            self._inner.batches(
+                table, batch_size, prefetch=prefetch, max_steps=max_steps, timeout=timeout
+            )
+        )
+
+    def sample(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
+        return run(self._inner.sample(table, batch_size, timeout=timeout))
+
+    def update_priorities(
+        self, table: str, keys: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
+    ) -> int:
+        return run(self._inner.update_priorities(table, keys, priorities, timeout=timeout))
+
+    def publish_weights(
+        self,
+        data: bytes,
+        version: int,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        run(self._inner.publish_weights(data, version, metadata=metadata, timeout=timeout))
+
+    def weights(self, *, newer_than: int = 0, timeout: float | None = None) -> Weights:
+        return run(self._inner.weights(newer_than=newer_than, timeout=timeout))
+
+    def weights_version(self, *, timeout: float | None = None) -> int:
+        return run(self._inner.weights_version(timeout=timeout))
+
+    def stats(self, *, timeout: float | None = None) -> dict[str, TableStats]:
+        return run(self._inner.stats(timeout=timeout))
+
+    def draw_ticket(self, *, timeout: float | None = None) -> int:
+        return run(self._inner.draw_ticket(timeout=timeout))
+
+    def close(self) -> None:
+        run(self._inner.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

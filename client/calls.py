@@ -1,0 +1,61 @@
+"""Single calls to whichever shards answer, tried again until a deadline."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import grpc
+
+from .deadline import Deadline, Signal
+from .shards import Shard, Shards
+
+Answer = TypeVar("Answer")
+
+RETRY_SECONDS = 0.1
+STRAGGLER_SECONDS = 1.0
+"""Once one shard has answered, how long the others get, so that a frozen one costs little."""
+
+
+async def known_shards(shards: Shards, deadline: Deadline, awaited: str) -> list[Shard]:
+    shards.check_open()
+    if not shards.known:
+        changed = Signal()
+        shards.listen(changed.notify)
+        try:
+            if not await changed.until(lambda: shards.known, deadline.for_rpc() or deadline.left()):
+                raise deadline.error(awaited, shards.unresolved)
+        finally:
+            shards.forget(changed.notify)
+    return shards.known
+
+
+async def ask_all(
+    shards: Shards, ask: Callable[[Shard], Awaitable[Answer]], deadline: Deadline, awaited: str
+) -> list[Answer]:
+    """The answers of the shards that can be reached, which is at least one."""
+    answers: list[Answer] = []
+    troubles: dict[Shard, str] = {}
+
+    async def ask_one(shard: Shard) -> None:
+        try:
+            answers.append(await ask(shard))
+        except grpc.aio.AioRpcError as error:
+            troubles[shard] = shard.trouble(error)
+
+    while True:
+        known = await known_shards(shards, deadline, awaited)
+        tasks = pending = {asyncio.create_task(ask_one(shard)) for shard in known}
+        try:
+            while pending and not answers:
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            if pending:
+                await asyncio.wait(pending, timeout=STRAGGLER_SECONDS)
+        finally:
+            errors = [t.exception() for t in tasks if not t.cancel() and not t.cancelled()]
+        for error in filter(None, errors):
+            raise error
+        if answers:
+            return answers
+        if not deadline.left():
+            raise deadline.error(awaited, troubles.values())
+        await asyncio.sleep(min(RETRY_SECONDS, deadline.left()))

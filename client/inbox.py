@@ -1,0 +1,158 @@
+"""A reader's links to all shards, and the batches that are decoded ahead from them."""
+
+import asyncio
+import logging
+import math
+import random
+from collections import deque
+from typing import NamedTuple
+
+from ..core.codec import Codec
+from ..core.errors import HeadraceError, RefusedError
+from ..core.signature import check_match
+from ..proto import replay_pb2 as pb
+from .assembly import assemble
+from .deadline import GRACE_SECONDS, Signal
+from .link import close_links
+from .read_link import Arrival, ReadLink
+from .results import Batch
+from .shards import Shard, Shards
+
+log = logging.getLogger(__name__)
+
+_WORTH_A_THREAD = 256 * 1024
+
+
+class Ready(NamedTuple):
+    batch: Batch
+    numbers: dict[ReadLink, list[int]]
+
+
+class Inbox:
+    def __init__(self, shards: Shards, opening: pb.ReadOpen) -> None:
+        self.changed = Signal()
+        self.ready: deque[Ready] = deque()
+        self.failure: BaseException | None = None
+        self._shards, self._opening, self._size = shards, opening, opening.batch_size
+        self._links: dict[Shard, ReadLink] = {}
+        self._decoder: asyncio.Task[None] | None = None
+        self._gathered: list[Arrival] = []
+        self._batches_ahead = 0
+        self._in_shares = True
+        self._turn = random.getrandbits(16)
+        self._warned = False
+
+    def want(self, batches_ahead: int, from_any_shard: bool = False) -> None:
+        """Asks each shard for its share, or for all of it once shares have proved too slow."""
+        if self._decoder is None:
+            self._decoder = asyncio.create_task(self._keep_decoding())
+            self._shards.listen(self._follow_shards)
+        self._batches_ahead = batches_ahead
+        self._in_shares &= not from_any_shard
+        count = batches_ahead * self._size
+        for link in self._links.values():
+            link.want(math.ceil(count / len(self._links)) if self._in_shares else count)
+
+    def reasons(self) -> list[str]:
+        return [link.waiting_for for link in self._links.values()] or self._shards.unresolved
+
+    def _follow_shards(self) -> None:
+        known = self._shards.known
+        if self._shards.is_closed:
+            self.failure = self.failure or HeadraceError("The client is closed.")
+            self.changed.notify()
+        for shard in self._links.keys() - set(known):
+            self._links.pop(shard).task.cancel()
+        if len(known) > 1 and not self._opening.partial:
+            self._opening.partial = True
+            for link in self._links.values():
+                link.restart()
+        for shard in known:
+            if shard not in self._links:
+                self._links[shard] = ReadLink(shard, self._opening, self._review)
+        self.want(self._batches_ahead)
+
+    def _review(self) -> None:
+        for link in self._links.values():
+            self.failure = self.failure or link.refusal
+        self.changed.notify()
+
+    def _gather(self) -> bool:
+        """Takes arrivals from the shards in turn, once there are enough for a batch."""
+        links, gathered = list(self._links.values()), self._gathered
+        if len(gathered) + sum(len(link.arrivals) for link in links) < self._size:
+            return False
+        while len(gathered) < self._size:
+            self._turn += 1
+            if arrivals := links[self._turn % len(links)].arrivals:
+                gathered.append(arrivals.popleft())
+        return True
+
+    async def _keep_decoding(self) -> None:
+        codec = None
+        try:
+            while True:
+                await self.changed.until(self._gather)
+                arrivals = self._gathered
+                codec = codec or Codec(arrivals[0].link.signature)
+                for link in {arrival.link for arrival in arrivals}:
+                    check_match(codec.signature, link.signature)
+                if codec.step_bytes * sum(a.delivery.steps for a in arrivals) > _WORTH_A_THREAD:
+                    result = await asyncio.to_thread(assemble, codec, arrivals)
+                else:
+                    result = assemble(codec, arrivals)
+                self._file(result)
+                del arrivals, result  # they must not outlive the user's hold on the batch
+        except Exception as error:
+            self.failure = error
+            self.changed.notify()
+
+    def _file(self, result: Batch | list[int]) -> None:
+        if isinstance(result, Batch):
+            numbers: dict[ReadLink, list[int]] = {}
+            for arrival in self._gathered:
+                numbers.setdefault(arrival.link, []).append(arrival.number)
+            self._gathered = []
+            self.ready.append(Ready(result, numbers))
+            self.changed.notify()
+            return
+        for position in reversed(result):
+            arrival = self._gathered.pop(position)
+            arrival.link.reject(arrival.number)
+        if not self._warned:
+            self._warned = True
+            log.warning("Dropping corrupt trajectories; table stats count them by producer.")
+
+    def is_jammed(self) -> bool:
+        """Whether every shard that is up is full of parts of batches, which readers hold."""
+        jams = [link.jam for link in self._links.values() if link.is_open]
+        return self._opening.partial and bool(jams) and all(jams)
+
+    async def unjam(self) -> None:
+        """Returns this reader's part of a batch, so that another reader can finish its own."""
+        links = list(self._links.values())
+        held = len(self._gathered) + sum(len(link.arrivals) for link in links)
+        if held >= self._size:
+            return
+        if all(link.jam == pb.JAM_BY_THIS_READER for link in links):
+            raise RefusedError(
+                f"A batch of {self._size:,} can never be drawn from table {self._opening.table!r}:"
+                f" its {len(links)} shards are full with {held:,} trajectories. "
+                "Raise the table's bounds, or ask for less."
+            )
+        self._links, self._gathered = {}, []
+        try:
+            await close_links(links, GRACE_SECONDS)
+        finally:
+            if not self.failure:
+                self._follow_shards()
+
+    async def close(self, seconds: float) -> None:
+        self.failure = self.failure or HeadraceError("The batch iterator is closed.")
+        self._shards.forget(self._follow_shards)
+        if self._decoder:
+            self._decoder.cancel()
+        self.ready.clear()
+        self.changed.notify()
+        links, self._links, self._gathered = self._links, {}, []
+        await close_links(links.values(), seconds)

@@ -1,0 +1,112 @@
+"""A stream to one shard, which is opened again whenever it breaks."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Callable, Collection
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from ..core.errors import HeadraceError
+from .shards import Shard
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+class Link(Generic[Request, Response]):
+    def __init__(self, shard: Shard, on_change: Callable[[], None]) -> None:
+        self.shard = shard
+        self.id = uuid.uuid4().hex
+        self.is_open = False
+        """The server has answered on the current stream."""
+        self.has_failed = False
+        """The last stream broke, and no later one has been answered."""
+        self.waiting_for = shard.silent
+        self.refusal: HeadraceError | None = None
+        self._on_change = on_change
+        self._closing = False
+        self._has_news = asyncio.Event()
+        self.task = asyncio.create_task(self._keep_open())
+
+    def _call(self) -> Any:
+        raise NotImplementedError
+
+    def _opening(self) -> Request:
+        """The first message of a stream. Resets what is counted by the stream."""
+        raise NotImplementedError
+
+    def _next_request(self) -> Request | None:
+        raise NotImplementedError
+
+    def _farewell(self) -> Request:
+        raise NotImplementedError
+
+    def _hear(self, response: Response) -> None:
+        raise NotImplementedError
+
+    def restart(self) -> None:
+        """Drops the current stream, because its opening no longer holds."""
+        self.task.cancel()
+        self.is_open = False
+        self.task = asyncio.create_task(self._keep_open())
+
+    def close(self) -> None:
+        self._closing = True
+        self._has_news.set()
+        if self.has_failed:
+            self.task.cancel()
+
+    async def _keep_open(self) -> None:
+        pause = 0.02
+        while True:
+            try:
+                await self._converse()
+            except grpc.aio.AioRpcError as error:
+                try:
+                    self.waiting_for = self.shard.trouble(error)
+                except HeadraceError as refusal:
+                    self.refusal = refusal
+            pause = 0.02 if self.is_open else min(2 * pause, 0.5)
+            self.is_open, self.has_failed = False, True
+            self._on_change()
+            if self._closing or self.refusal:
+                return
+            await asyncio.sleep(pause)
+
+    async def _converse(self) -> None:
+        call = self._call()
+        speaker = asyncio.create_task(self._speak(call, self._opening()))
+        try:
+            while (response := await call.read()) is not grpc.aio.EOF:
+                self.is_open, self.has_failed = True, False
+                self._hear(response)
+                self._on_change()
+        finally:
+            speaker.cancel()
+            call.cancel()
+
+    async def _speak(self, call: Any, opening: Request) -> None:
+        # A failed write also fails the read, which is where the cause is reported.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await call.write(opening)
+            while not self._closing:
+                self._has_news.clear()
+                if request := self._next_request():
+                    await call.write(request)
+                else:
+                    await self._has_news.wait()
+            await call.write(self._farewell())
+
+
+async def close_links(links: Collection[Link[Any, Any]], seconds: float) -> None:
+    """Says goodbye on each, and cuts those that are not answered in time."""
+    for link in links:
+        link.close()
+    try:
+        if links:
+            await asyncio.wait([link.task for link in links], timeout=seconds)
+    finally:
+        for link in links:
+            link.task.cancel()

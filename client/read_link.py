@@ -1,0 +1,103 @@
+"""A reader's stream to one shard: asks for deliveries, reassembles them, and acknowledges."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..core.signature import Signature, from_wire
+from ..proto import replay_pb2 as pb
+from .link import Link
+from .shards import Shard
+
+_CORRUPT_PER_REQUEST = 10_000
+
+
+class Arrival(NamedTuple):
+    link: "ReadLink"
+    number: int
+    delivery: pb.Delivery
+    payload: bytes | memoryview
+
+
+class ReadLink(Link[pb.ReadRequest, pb.ReadResponse]):
+    def __init__(self, shard: Shard, opening: pb.ReadOpen, on_change: Callable[[], None]) -> None:
+        super().__init__(shard, on_change)
+        self.arrivals: deque[Arrival] = deque()
+        self.signature: Signature = ()
+        self.max_decoded_bytes = 0
+        self.jam = pb.JAM_NONE
+        self.taken = 0
+        """Deliveries that were handed to the user or found corrupt."""
+        self._template = opening
+        self._received = self._demand = self._acknowledged = 0
+        self._told = (0, 0)
+        self._corrupt: list[int] = []
+        self._corrupt_told = 0
+        self._announced: deque[pb.Delivery] = deque()
+        self._pieces: list[memoryview] = []
+        self._pieces_size = 0
+
+    def want(self, ahead: int) -> None:
+        if self.taken + ahead > self._demand:
+            self._demand = self.taken + ahead
+            self._has_news.set()
+
+    def acknowledge(self, below: int) -> None:
+        self._acknowledged = below
+        self.jam = pb.JAM_NONE
+        self._has_news.set()
+
+    def reject(self, number: int) -> None:
+        self._corrupt.append(number)
+        self.taken += 1
+        self._demand += 1
+        self._has_news.set()
+
+    def _call(self) -> Any:
+        return self.shard.stub.Read(metadata=self.shard.metadata)
+
+    def _opening(self) -> pb.ReadRequest:
+        self._announced.clear()
+        self._pieces, self._pieces_size = [], 0
+        self.jam = pb.JAM_NONE
+        # The last reports may have been lost with the stream, and repeating them is harmless.
+        self._corrupt, self._corrupt_told = self._corrupt[-_CORRUPT_PER_REQUEST:], 0
+        request = self._news()
+        request.open.CopyFrom(self._template)
+        request.open.reader_id, request.open.received = self.id, self._received
+        return request
+
+    def _news(self) -> pb.ReadRequest:
+        corrupt = self._corrupt[self._corrupt_told :]
+        del self._corrupt[:-_CORRUPT_PER_REQUEST]
+        self._told, self._corrupt_told = (self._demand, self._acknowledged), len(self._corrupt)
+        return pb.ReadRequest(demand=self._demand, acknowledged=self._acknowledged, corrupt=corrupt)
+
+    def _next_request(self) -> pb.ReadRequest | None:
+        return None if self._told == (self._demand, self._acknowledged) else self._news()
+
+    def _farewell(self) -> pb.ReadRequest:
+        request = self._news()
+        request.close = True
+        return request
+
+    def _hear(self, response: pb.ReadResponse) -> None:
+        if response.signature:
+            self.signature = from_wire(response.signature)
+            self.max_decoded_bytes = response.max_decoded_bytes
+        self.waiting_for, self.jam = response.waiting_for, response.jam
+        # Copies, because a part of a message keeps all of it alive, data included.
+        data = memoryview(response.data)
+        response.ClearField("data")
+        self._announced.extend(pb.ReadResponse.FromString(response.SerializeToString()).deliveries)
+        while data:
+            missing = self._announced[0].size - self._pieces_size
+            piece, data = data[:missing], data[missing:]
+            if len(piece) < missing:
+                self._pieces.append(piece)
+                self._pieces_size += len(piece)
+                return
+            payload = b"".join((*self._pieces, piece)) if self._pieces else piece
+            self._pieces, self._pieces_size = [], 0
+            self.arrivals.append(Arrival(self, self._received, self._announced.popleft(), payload))
+            self._received += 1

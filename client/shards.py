@@ -1,0 +1,144 @@
+"""The servers that a client talks to, found from a list of addresses and DNS names."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from ..core.errors import ConfigError, HeadraceError, RefusedError
+from ..core.tokens import check_token
+from ..core.transport import CHANNEL_OPTIONS, join_address, split_address
+from ..proto.replay_pb2_grpc import ReplayStub
+
+_RESOLVE_SECONDS = 5.0
+_PASSING = {
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.ABORTED,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.UNKNOWN,
+}
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files. Without `ca`, the server's certificate must come from a public authority."""
+
+    ca: str | Path | None = None
+    cert: str | Path | None = None
+    """With `key`, for a server that asks for a client certificate."""
+    key: str | Path | None = None
+
+
+def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+    if (tls.cert is None) != (tls.key is None):
+        raise ConfigError("A client certificate needs both a cert and a key file.")
+    try:
+        ca, key, cert = (Path(p).read_bytes() if p else None for p in (tls.ca, tls.key, tls.cert))
+    except OSError as error:
+        raise ConfigError(f"Cannot read TLS file {error.filename}: {error.strerror}.") from None
+    return grpc.ssl_channel_credentials(ca, key, cert)
+
+
+class Shard:
+    def __init__(
+        self, address: str, name: str, token: str | None, tls: grpc.ChannelCredentials | None
+    ) -> None:
+        self.address = address
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        # The certificate must match the name that the user gave, not the address behind it.
+        options = [*CHANNEL_OPTIONS, ("grpc.default_authority", name)]
+        if tls:
+            self.channel = grpc.aio.secure_channel(address, tls, options)
+        else:
+            self.channel = grpc.aio.insecure_channel(address, options)
+        self.stub = ReplayStub(self.channel)
+
+    def trouble(self, error: grpc.aio.AioRpcError) -> str:
+        """Describes a failure that may pass. Raises for one that will not."""
+        if error.code() not in _PASSING:
+            raise RefusedError(f"{error.details()} (from {self.address})") from None
+        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return self.silent
+        return f"cannot reach {self.address} ({(error.details() or '').rpartition('error: ')[2]})"
+
+    @property
+    def silent(self) -> str:
+        return f"{self.address} has not answered"
+
+
+class Shards:
+    def __init__(self, addresses: str | Sequence[str], token: str | None, tls: Tls | None) -> None:
+        names = addresses.split(",") if isinstance(addresses, str) else addresses
+        if not names:
+            raise ConfigError("A client needs at least one address.")
+        check_token(token)
+        self._names = {join_address(*split_address(name)): list[str]() for name in names}
+        self._token, self._tls = token, _credentials(tls) if tls else None
+        self._resolver: asyncio.Task[None] | None = None
+        self._listeners: list[Callable[[], None]] = []
+        self.is_closed = False
+        self.known: list[Shard] = []
+        """Sorted by address."""
+        self.unresolved = ["the addresses are still being looked up"]
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise HeadraceError("The client is closed.")
+
+    def listen(self, on_change: Callable[[], None]) -> None:
+        """Calls `on_change` now, and whenever `known` changes."""
+        self.check_open()
+        self._resolver = self._resolver or asyncio.create_task(self._keep_resolving())
+        self._listeners.append(on_change)
+        on_change()
+
+    def forget(self, on_change: Callable[[], None]) -> None:
+        with contextlib.suppress(ValueError):
+            self._listeners.remove(on_change)
+
+    async def _keep_resolving(self) -> None:
+        while True:
+            errors = await asyncio.gather(*map(self._resolve, self._names))
+            self.unresolved = list(filter(None, errors))
+            wanted = {address: name for name, found in self._names.items() for address in found}
+            before = {shard.address: shard for shard in self.known}
+            if wanted.keys() != before.keys():
+                await self._replace(
+                    [
+                        before.get(address) or Shard(address, name, self._token, self._tls)
+                        for address, name in sorted(wanted.items())
+                    ]
+                )
+            await asyncio.sleep(0.5 if self.unresolved else _RESOLVE_SECONDS)
+
+    async def _replace(self, known: list[Shard]) -> None:
+        gone, self.known = set(self.known) - set(known), known
+        for on_change in list(self._listeners):
+            on_change()
+        for shard in gone:
+            await shard.channel.close()
+
+    async def _resolve(self, name: str) -> str:
+        host, port = split_address(name)
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(
+                host, port, type=socket.SOCK_STREAM
+            )
+        except (OSError, UnicodeError) as error:
+            return f"cannot resolve {host} ({error})"  # its last addresses stay in use
+        # One family only, or a server with both kinds of address would count as two shards.
+        found = [info for info in found if info[0] == socket.AF_INET] or found
+        self._names[name] = [join_address(str(info[4][0]), port) for info in found]
+        return ""
+
+    async def close(self) -> None:
+        self.is_closed = True
+        if self._resolver:
+            self._resolver.cancel()
+        await self._replace([])

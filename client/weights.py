@@ -1,0 +1,181 @@
+"""Publishing weights to every shard, and fetching them from any."""
+
+import asyncio
+import io
+import random
+import zlib
+from collections.abc import Iterator, Mapping
+
+import grpc
+
+from ..core.errors import HeadraceError, RefusedError
+from ..core.transport import CHUNK_BYTES, MAX_REQUEST_BYTES
+from ..proto import replay_pb2 as pb
+from .calls import RETRY_SECONDS, STRAGGLER_SECONDS, known_shards
+from .deadline import Deadline, Signal
+from .results import Weights
+from .shards import Shard, Shards
+
+_CHECK_SECONDS = 1.0
+"""How often a publisher looks for a shard that has lost the weights."""
+_TURN_SECONDS = 2.0
+"""How long a fetch waits on one of several shards before it tries the next."""
+
+
+class Publisher:
+    """Keeps the newest weights, and keeps every shard supplied with them until it is closed."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        self._header, self._data = pb.WeightsHeader(), b""
+        self._changed = Signal()
+        self._keepers: dict[Shard, asyncio.Task[None]] = {}
+        self._stored: dict[Shard, pb.WeightsHeader] = {}
+        self._troubles: dict[Shard, str] = {}
+        self._refusal: HeadraceError | None = None
+        self._started = False
+
+    async def publish(
+        self, data: bytes, version: int, metadata: Mapping[str, str], deadline: Deadline
+    ) -> None:
+        self._shards.check_open()
+        if not 0 < version < 2**63:
+            raise RefusedError(f"A weights version must be 1 or more, not {version}.")
+        checksum = await asyncio.to_thread(zlib.crc32, data)
+        header = pb.WeightsHeader(
+            version=version, size=len(data), crc32=checksum, metadata=metadata
+        )
+        if header.ByteSize() > MAX_REQUEST_BYTES // 4:
+            raise RefusedError("The metadata of weights may be 64 KiB at most.")
+        earlier = self._header, self._data
+        self._header, self._data, self._refusal = header, data, None
+        self._changed.notify()
+        if not self._started:
+            self._started = True
+            self._shards.listen(self._follow_shards)
+
+        def has_it(shard: Shard) -> bool:
+            if self._refusal:
+                raise self._refusal
+            stored = self._stored.get(shard)
+            return stored is header or (stored is not None and stored.version > version > newest)
+
+        newest, keepers = earlier[0].version, self._keepers
+        try:
+            if not await self._changed.until(lambda: any(map(has_it, keepers)), deadline.left()):
+                reasons = [self._troubles.get(s, s.silent) for s in keepers]
+                raise deadline.error(
+                    "a server to store the weights", reasons or self._shards.unresolved
+                )
+            await self._changed.until(
+                lambda: all(has_it(shard) or shard in self._troubles for shard in keepers),
+                min(STRAGGLER_SECONDS, deadline.left()),
+            )
+        except RefusedError:
+            if self._header is header:
+                self._header, self._data = earlier
+            raise
+
+    def _follow_shards(self) -> None:
+        for shard in self._keepers.keys() - set(self._shards.known):
+            self._keepers.pop(shard).cancel()
+            self._stored.pop(shard, None)
+            self._troubles.pop(shard, None)
+        for shard in self._shards.known:
+            if shard not in self._keepers:
+                self._keepers[shard] = asyncio.create_task(self._keep(shard))
+
+    async def _keep(self, shard: Shard) -> None:
+        while True:
+            header, data = self._header, self._data
+            try:
+                await self._supply(shard, header, data)
+                self._troubles.pop(shard, None)
+            except grpc.aio.AioRpcError as error:
+                try:
+                    self._troubles[shard] = shard.trouble(error)
+                except HeadraceError as refusal:
+                    if header is self._header:
+                        self._refusal = refusal
+            del data
+            self._changed.notify()
+            await self._wait_for_other_than(
+                header, RETRY_SECONDS if shard in self._troubles else _CHECK_SECONDS
+            )
+
+    async def _wait_for_other_than(self, header: pb.WeightsHeader, seconds: float) -> None:
+        await self._changed.until(lambda: self._header is not header, seconds)
+
+    async def _supply(self, shard: Shard, header: pb.WeightsHeader, data: bytes) -> None:
+        if not header.version:
+            return
+        if self._stored.get(shard) is header or shard in self._troubles:
+            stats = await shard.stub.GetStats(pb.GetStatsRequest(), metadata=shard.metadata)
+            if self._stored.get(shard) is header and stats.weights_version >= header.version:
+                return
+        await shard.stub.PublishWeights(_chunks(header, data), metadata=shard.metadata)
+        self._stored[shard] = header
+
+    def close(self) -> None:
+        self._refusal = HeadraceError("The client is closed.")
+        self._changed.notify()
+
+
+def _chunks(header: pb.WeightsHeader, data: bytes) -> Iterator[pb.WeightsChunk]:
+    yield pb.WeightsChunk(header=header)
+    for start in range(0, len(data), CHUNK_BYTES):
+        yield pb.WeightsChunk(data=data[start : start + CHUNK_BYTES])
+
+
+class Fetcher:
+    """Stays with one shard for as long as it delivers, so that watchers spread over the shards."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        self._turn = random.getrandbits(16)
+
+    async def fetch(self, newer_than: int, deadline: Deadline) -> Weights:
+        awaited = f"weights newer than version {newer_than}" if newer_than else "weights"
+        reasons: dict[Shard, str] = {}
+        while True:
+            known = await known_shards(self._shards, deadline, awaited)
+            shard = known[self._turn % len(known)]
+            wait = deadline.left()
+            if len(known) > 1:
+                wait = min(wait, _TURN_SECONDS, deadline.seconds / (len(known) + 1))
+            try:
+                if weights := await _download(shard, newer_than, wait, deadline):
+                    return weights
+                reasons[shard] = "none were published"
+            except grpc.aio.AioRpcError as error:
+                reasons[shard] = shard.trouble(error)
+                await asyncio.sleep(min(RETRY_SECONDS / len(known), deadline.left()))
+            except TimeoutError:
+                reasons[shard] = shard.silent
+            self._turn += 1
+            if not deadline.left():
+                raise deadline.error(awaited, reasons.values())
+
+
+async def _download(shard: Shard, newer_than: int, wait: float, limit: Deadline) -> Weights | None:
+    wait = min(wait, 60)
+    request = pb.GetWeightsRequest(newer_than=max(newer_than, 0), wait_seconds=wait)
+    call = shard.stub.GetWeights(request, metadata=shard.metadata, timeout=limit.for_rpc())
+    header, buffer, checksum = None, io.BytesIO(), 0
+    try:
+        # A frozen shard must not use up the time that another shard could have had.
+        async with asyncio.timeout(wait + STRAGGLER_SECONDS) as first_answer:
+            async for chunk in call:
+                first_answer.reschedule(None)
+                if chunk.HasField("header"):
+                    header, buffer, checksum = chunk.header, io.BytesIO(), 0
+                data = chunk.data
+                buffer.write(data)
+                checksum = zlib.crc32(data, checksum)
+    finally:
+        call.cancel()
+    if header is None:
+        return None
+    if (buffer.tell(), checksum) != (header.size, header.crc32):
+        raise HeadraceError(f"The weights from {shard.address} do not match their checksum.")
+    return Weights(version=header.version, data=buffer.getvalue(), metadata=dict(header.metadata))

@@ -1,0 +1,105 @@
+"""A writer's stream to one shard: offers parcels, sends them within credit, and resends."""
+
+import itertools
+import time
+import uuid
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.transport import CHUNK_BYTES, take_bytes
+from ..proto import replay_pb2 as pb
+from .link import Link
+from .shards import Shard
+
+
+@dataclass(slots=True, eq=False)
+class Parcel:
+    payload: bytes
+    offer: pb.Offer
+    decoded_bytes: int
+
+
+class WriteLink(Link[pb.WriteRequest, pb.WriteResponse]):
+    def __init__(
+        self,
+        shard: Shard,
+        opening: pb.WriteOpen,
+        on_change: Callable[[], None],
+        on_accepted: Callable[[list[Parcel]], None],
+    ) -> None:
+        super().__init__(shard, on_change)
+        self.parcels: deque[Parcel] = deque()
+        """Unacknowledged, in the order in which the server numbers them."""
+        self.limits: pb.WriteLimits | None = None
+        self.last_heard = time.monotonic()
+        self._template, self._on_accepted = opening, on_accepted
+        self._acknowledged = 0
+        self._dropped: Counter[str] = Counter()
+        self._dropped_earlier: Counter[str] = Counter()
+        self._in_doubt = 0
+        """How many of `parcels` had credit, so that the server may have accepted them."""
+        self._offered = self._credit = self._credit_used = 0
+        self._unsent: deque[bytes | memoryview] = deque()
+
+    @property
+    def dropped(self) -> Counter[str]:
+        return self._dropped + self._dropped_earlier
+
+    def has_room(self) -> bool:
+        return self.is_open and len(self.parcels) < (self.limits.max_offers if self.limits else 0)
+
+    def add(self, parcel: Parcel) -> None:
+        self.parcels.append(parcel)
+        self._has_news.set()
+
+    def take_back(self, in_doubt_too: bool) -> list[Parcel]:
+        """Removes parcels from a broken link, for another shard to take."""
+        if in_doubt_too and self._in_doubt:
+            # The server's count for this id no longer says which parcel comes next.
+            self.id, self._acknowledged, self._in_doubt = uuid.uuid4().hex, 0, 0
+            self._dropped_earlier, self._dropped = self.dropped, Counter()
+            self.restart()
+        return [self.parcels.pop() for _ in range(len(self.parcels) - self._in_doubt)][::-1]
+
+    def _call(self) -> Any:
+        return self.shard.stub.Write(metadata=self.shard.metadata)
+
+    def _opening(self) -> pb.WriteRequest:
+        self._offered = self._credit = self._credit_used = 0
+        self._unsent.clear()
+        request = pb.WriteRequest(open=self._template)
+        request.open.writer_id, request.open.acknowledged = self.id, self._acknowledged
+        return request
+
+    def _next_request(self) -> pb.WriteRequest | None:
+        if not self.is_open:
+            return None
+        offers = [parcel.offer for parcel in itertools.islice(self.parcels, self._offered, None)]
+        self._offered = len(self.parcels)
+        while self._credit_used < self._credit:
+            payload = self.parcels[self._in_doubt].payload
+            self._unsent.append(payload)
+            self._credit_used += len(payload)
+            self._in_doubt += 1
+        data = take_bytes(self._unsent, CHUNK_BYTES)
+        return pb.WriteRequest(offers=offers, data=data) if offers or data else None
+
+    def _farewell(self) -> pb.WriteRequest:
+        return pb.WriteRequest(close=True)
+
+    def _hear(self, response: pb.WriteResponse) -> None:
+        count = response.acknowledged - self._acknowledged
+        self._acknowledged = response.acknowledged
+        self._on_accepted([self.parcels.popleft() for _ in range(count)])
+        if response.HasField("limits"):
+            self.limits, self._in_doubt = response.limits, 0
+        else:
+            self._offered -= count
+            self._in_doubt -= count
+        self._credit, self.waiting_for = response.credit, response.waiting_for
+        if response.dropped:
+            self._dropped |= Counter(dict(response.dropped))  # a restarted server counts from 0
+        self.last_heard = time.monotonic()
+        self._has_news.set()

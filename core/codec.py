@@ -1,0 +1,166 @@
+"""Turns a trajectory into a payload, and payloads into a batch. docs/protocol.md has the layout."""
+
+import math
+import struct
+import threading
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import zstandard
+from numpy.typing import ArrayLike, NDArray
+
+from .errors import CorruptError, RefusedError
+from .signature import Field, Signature, check_match, make_signature
+
+Array = NDArray[Any]
+
+_VERSION = 1
+_RAW, _ZSTD = 0, 1
+_CHECKSUM = struct.Struct("<I")
+_WORTH_COMPRESSING = 2048
+_MAX_ZSTD_WINDOW = 1 << 23
+
+
+class _Zstd(threading.local):
+    """Contexts are costly to make and may not be shared between threads."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=1)
+        self.decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_ZSTD_WINDOW)
+
+
+_zstd = _Zstd()
+
+
+class Column(NamedTuple):
+    """One field of one payload, not yet decoded."""
+
+    rows: int
+    encoding: int
+    data: memoryview
+
+
+class CorruptMember(CorruptError):
+    """Names the member of a batch that failed to decode."""
+
+    def __init__(self, position: int) -> None:
+        super().__init__(f"member {position} of the batch does not decode to its stated size")
+        self.position = position
+
+
+def signature_of(trajectory: Mapping[str, ArrayLike]) -> Signature:
+    fields = []
+    for name, value in trajectory.items():
+        if not isinstance(name, str):
+            raise RefusedError(f"A field's name must be a string, not {name!r}.")
+        array = as_array(name, value)
+        if array.ndim == 0:
+            raise RefusedError(f"Field {name!r} is not an array with time as its first axis.")
+        fields.append(Field(name, array.dtype.name, array.shape[1:]))
+    return make_signature(fields)
+
+
+def as_array(name: str, value: ArrayLike) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise RefusedError(f"Field {name!r} is not an array: {error}") from None
+
+
+class Codec:
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self._layout = [(f.name, np.dtype(f.dtype).newbyteorder("<"), f.shape) for f in signature]
+        self._row_bytes = [dtype.itemsize * math.prod(shape) for _, dtype, shape in self._layout]
+        self.step_bytes = sum(self._row_bytes)
+        self._header = struct.Struct("<B" + "IBQ" * len(signature))
+
+    def arrays(self, trajectory: Mapping[str, ArrayLike]) -> list[Array]:
+        """The trajectory's arrays in the signature's order. Refuses any that do not match it."""
+        arrays = []
+        for name, dtype, shape in self._layout:
+            array = trajectory.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype or not array.ndim:
+                break
+            if array.shape[1:] == shape:
+                arrays.append(array)
+        if len(arrays) == len(self._layout) == len(trajectory):
+            return arrays
+        check_match(self.signature, signature_of(trajectory))
+        return [np.asarray(trajectory[name], dtype) for name, dtype, _ in self._layout]
+
+    def encode(self, arrays: Sequence[Array]) -> bytes:
+        header, parts = [_VERSION], []
+        for array in arrays:
+            encoding = _RAW
+            if array.nbytes < _WORTH_COMPRESSING:
+                data = array.tobytes()
+            else:
+                data = _zstd.compressor.compress(np.ascontiguousarray(array).data)
+                encoding = _ZSTD
+            header += (len(array), encoding, len(data))
+            parts.append(data)
+        parts.insert(0, self._header.pack(*header))
+        checksum = 0
+        for part in parts:
+            checksum = zlib.crc32(part, checksum)
+        return b"".join((_CHECKSUM.pack(checksum), *parts))
+
+    def parse(self, payload: bytes | memoryview, max_decoded_bytes: int) -> list[Column]:
+        """Checks a payload and finds its fields, allocating nothing that the payload asks for."""
+        view = memoryview(payload)
+        offset = _CHECKSUM.size + self._header.size
+        if len(view) < offset:
+            raise CorruptError("the payload is shorter than its header")
+        if _CHECKSUM.unpack_from(view)[0] != zlib.crc32(view[_CHECKSUM.size :]):
+            raise CorruptError("the payload does not match its checksum")
+        header = self._header.unpack_from(view, _CHECKSUM.size)
+        if header[0] != _VERSION:
+            raise CorruptError(f"the payload has unknown version {header[0]}")
+        columns, decoded = [], 0
+        for index, row_bytes in enumerate(self._row_bytes):
+            rows, encoding, size = header[1 + 3 * index : 4 + 3 * index]
+            if encoding != _ZSTD and (encoding != _RAW or size != rows * row_bytes):
+                raise CorruptError("a field's size or encoding is wrong")
+            columns.append(Column(rows, encoding, view[offset : offset + size]))
+            offset += size
+            decoded += rows * row_bytes
+        if offset != len(view):
+            raise CorruptError("the fields' sizes do not add up to the payload's")
+        if decoded > max_decoded_bytes:
+            raise CorruptError("the payload would decode to more than max_decoded_bytes")
+        return columns
+
+    def decode(
+        self, members: Sequence[Sequence[Column]]
+    ) -> tuple[dict[str, Array], dict[str, NDArray[np.int64]]]:
+        """Stacks parsed payloads, padding time with zeros. Returns the arrays and true lengths."""
+        data, lengths = {}, {}
+        for index, (name, dtype, shape) in enumerate(self._layout):
+            rows = [member[index].rows for member in members]
+            longest, row_bytes = max(rows), self._row_bytes[index]
+            allocate = np.empty if min(rows) == longest else np.zeros
+            flat = allocate(len(members) * longest * row_bytes, np.uint8)
+            view = flat.data
+            for position, member in enumerate(members):
+                column = member[index]
+                start = position * longest * row_bytes
+                target = view[start : start + column.rows * row_bytes]
+                if column.encoding == _RAW:
+                    target[:] = column.data
+                elif not _decompress(column.data, target):
+                    raise CorruptMember(position)
+            data[name] = flat.view(dtype).reshape(len(members), longest, *shape)
+            lengths[name] = np.array(rows, np.int64)
+        return data, lengths
+
+
+def _decompress(data: memoryview, target: memoryview) -> bool:
+    """Decodes straight into `target`, so a lying frame cannot make us allocate."""
+    try:
+        reader = _zstd.decompressor.stream_reader(data)
+        return reader.readinto(target) == len(target) and not reader.read(1)
+    except zstandard.ZstdError:
+        return False

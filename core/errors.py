@@ -1,0 +1,21 @@
+"""The errors that Headrace raises on purpose. Each message is written for the user."""
+
+
+class HeadraceError(Exception):
+    """The base of every error that Headrace raises on purpose."""
+
+
+class DeadlineError(HeadraceError, TimeoutError):
+    """A call ran out of time. The message says what it waited for."""
+
+
+class RefusedError(HeadraceError):
+    """A request cannot succeed as it is, so trying again will not help."""
+
+
+class ConfigError(HeadraceError):
+    """A setting is wrong, or names something that is not installed."""
+
+
+class CorruptError(HeadraceError):
+    """Stored or received bytes are not what they claim to be."""

@@ -1,0 +1,30 @@
+"""What one trajectory may be. The SDK checks before it sends, and the server checks again."""
+
+import math
+
+from ..proto import replay_pb2 as pb
+from .errors import RefusedError
+from .units import format_bytes
+
+MAX_PRIORITY = 1e30
+"""Far below the largest float, so that a table's sum of priorities stays finite."""
+
+
+def check_fits(table: str, limits: pb.WriteLimits, size: int, steps: int) -> None:
+    cost = size + limits.item_overhead
+    if cost > limits.max_bytes:
+        raise RefusedError(
+            f"A trajectory of {format_bytes(cost)} ({cost:,} bytes as stored) can never fit table "
+            f"{table!r}, which holds {format_bytes(limits.max_bytes)}. Raise the table's max_bytes "
+            "(--max-bytes), or write shorter trajectories."
+        )
+    if 0 < limits.max_steps < steps:
+        raise RefusedError(
+            f"A trajectory of {steps:,} steps can never fit table {table!r}, which holds "
+            f"{limits.max_steps:,}. Raise the table's max_steps, or write shorter trajectories."
+        )
+
+
+def check_priority(priority: float) -> None:
+    if math.isnan(priority) or not 0 <= priority <= MAX_PRIORITY:
+        raise RefusedError(f"A priority must be between 0 and {MAX_PRIORITY:g}, not {priority}.")

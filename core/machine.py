@@ -1,0 +1,33 @@
+"""What this process may use of the machine, and how it uses the allocator."""
+
+import contextlib
+import ctypes
+import math
+import os
+import platform
+import sys
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def usable_cores() -> int:
+    """The cores that affinity and a cgroup v2 quota leave us."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def reuse_freed_memory(keep_bytes: int) -> None:
+    """Makes glibc serve all threads from one heap, and keep up to `keep_bytes` of it when freed.
+
+    By default, memory freed in one arena or size class is not reused by another, so RSS grows
+    past a bounded queue; and large blocks go back to the kernel, to be faulted in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, keep_bytes)
+        mallopt(_M_TRIM_THRESHOLD, keep_bytes)

@@ -1,0 +1,32 @@
+"""The base of every typed group of settings, and the kinds of value that they share."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+_Number = BeforeValidator(_not_boolean)
+Count = Annotated[int, Field(gt=0, lt=2**63), _Number]
+Whole = Annotated[int, Field(ge=0, lt=2**63), _Number]
+Positive = Annotated[float, Field(gt=0), _Number]
+NotNegative = Annotated[float, Field(ge=0), _Number]
+Fraction = Annotated[float, Field(ge=0, le=1), _Number]
+
+
+def _at_least_a_byte(size: int) -> int:
+    if not 0 < size < 2**63:
+        raise ValueError("should be a size above zero, such as 64MB or 1GiB")
+    return size
+
+
+Size = Annotated[ByteSize, _Number, AfterValidator(_at_least_a_byte)]

@@ -1,0 +1,74 @@
+"""A table's signature: the name, type and row shape of each array in its trajectories."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..proto import replay_pb2 as pb
+from .errors import RefusedError
+
+MAX_FIELDS = 256
+MAX_NAME_LENGTH = 128
+MAX_AXES = 16
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64"),
+)
+
+
+class Field(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(['time', *map(str, self.shape)])}]"
+
+
+Signature = tuple[Field, ...]
+"""Sorted by name, so that the order in which a writer lists its fields never matters."""
+
+
+def make_signature(fields: Iterable[Field]) -> Signature:
+    signature = tuple(sorted(fields))
+    if not 0 < len(signature) <= MAX_FIELDS:
+        raise RefusedError(f"A trajectory needs 1 to {MAX_FIELDS} fields, not {len(signature)}.")
+    if len({field.name for field in signature}) < len(signature):
+        raise RefusedError("Two fields of a trajectory have the same name.")
+    for field in signature:
+        check_name("A field's name", field.name)
+        if field.dtype not in DTYPES:
+            raise RefusedError(
+                f"Field {field.name!r} has type {field.dtype[:40]}. "
+                f"Convert it to one of: {', '.join(DTYPES)}."
+            )
+        if len(field.shape) >= MAX_AXES or 0 in field.shape:
+            raise RefusedError(
+                f"Field {field.name!r} may have {MAX_AXES} axes, and only time may be empty."
+            )
+    return signature
+
+
+def check_name(what: str, name: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise RefusedError(f"{what} must be 1 to {MAX_NAME_LENGTH} printable characters.")
+
+
+def check_match(table: Signature, given: Signature) -> None:
+    """Refuses `given`, naming the first field in which it differs from the table's signature."""
+    if given == table:
+        return
+    expected = {field.name: field for field in table}
+    found = {field.name: field for field in given}
+    name = min(n for n in expected.keys() | found.keys() if expected.get(n) != found.get(n))
+    raise RefusedError(
+        f"Field {name!r} is {found.get(name, 'absent')} here but {expected.get(name, 'absent')} "
+        "in the table. A table has one signature, set by its first writer: use another table."
+    )
+
+
+def to_wire(signature: Signature) -> list[pb.Field]:
+    return [pb.Field(name=f.name, dtype=f.dtype, shape=f.shape) for f in signature]
+
+
+def from_wire(fields: Iterable[pb.Field]) -> Signature:
+    return make_signature(Field(f.name, f.dtype, tuple(f.shape)) for f in fields)

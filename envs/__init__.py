@@ -1,0 +1,1 @@
+"""Gymnasium, Procgen and EnvPool behind one vector interface. Internal."""

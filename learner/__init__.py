@@ -1,0 +1,1 @@
+"""The training loop. Internal: use it through `headrace learner`."""

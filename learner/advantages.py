@@ -1,0 +1,42 @@
+"""Advantages and value targets, as pure functions of tensors."""
+
+import torch
+from torch import Tensor
+
+
+def next_values(
+    values: Tensor, final_values: Tensor, terminated: Tensor, truncated: Tensor
+) -> Tensor:
+    """The value from which each step bootstraps, (B, T).
+
+    values: (B, T + 1). final_values: one for each truncated step, in row order. After an
+    episode's end, `values` holds the next episode's start, which must not be used.
+    """
+    following = values[:, 1:].masked_scatter(truncated, final_values)
+    return following.masked_fill(terminated, 0.0)
+
+
+def advantages_and_targets(
+    rewards: Tensor,
+    values: Tensor,
+    following: Tensor,
+    ended: Tensor,
+    weights: Tensor,
+    gamma: float,
+    lam: float,
+) -> tuple[Tensor, Tensor]:
+    """V-trace(λ) (Espeholt et al., 2018). With weights of 1 it is GAE (Schulman et al., 2016).
+
+    Every tensor is (B, T). `weights` are the truncated importance weights. An advantage leaves
+    out its own step's weight, since the policy loss has a ratio for that.
+    """
+    if not rewards.shape == values.shape == following.shape == ended.shape == weights.shape:
+        raise ValueError("rewards, values, following, ended and weights must have one shape")
+    deltas = rewards + gamma * following - values
+    carried = gamma * lam * ~ended
+    advantages = torch.empty_like(deltas)
+    excess = torch.zeros_like(deltas[:, 0])
+    for time in reversed(range(deltas.shape[1])):
+        advantages[:, time] = deltas[:, time] + carried[:, time] * excess
+        excess = weights[:, time] * advantages[:, time]
+    return advantages, values + weights * advantages

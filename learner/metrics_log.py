@@ -1,0 +1,32 @@
+"""Writes each update's figures to metrics.jsonl and to TensorBoard."""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
+
+from .run_folder import METRICS
+
+
+class MetricsLog:
+    """Uses tensorboardX's plain file writer: the usual one needs a multiprocessing queue."""
+
+    def __init__(self, folder: Path) -> None:
+        self._lines = (folder / METRICS).open("a", encoding="utf-8", buffering=1)
+        self._events = EventsWriter(str(folder.resolve() / "events"))
+
+    def write(self, steps: int, values: Mapping[str, float | None]) -> None:
+        self._lines.write(json.dumps({"steps": steps, **values}) + "\n")
+        event = Event(step=steps, wall_time=time.time())
+        for name, value in values.items():
+            if value is not None:
+                event.summary.value.add(tag=name, simple_value=value)
+        self._events.write_event(event)
+        self._events.flush()
+
+    def close(self) -> None:
+        self._lines.close()
+        self._events.close()

@@ -1,0 +1,1 @@
+"""What actor and learner must agree on. Internal."""

@@ -1,0 +1,1 @@
+"""The replay server. Internal: use it through `headrace replay`."""

@@ -1,0 +1,81 @@
+"""Who may connect, and which token may call what."""
+
+import enum
+import hmac
+import ipaddress
+import socket
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from ..core.errors import ConfigError
+from ..core.tokens import check_token
+
+
+class Role(enum.IntEnum):
+    STRANGER = 0
+    ACTOR = 1
+    """May write trajectories, fetch weights, draw tickets and see stats."""
+    LEARNER = 2
+    """May also read trajectories, update priorities and publish weights."""
+
+
+@dataclass(frozen=True)
+class Access:
+    token: str | None = None
+    actor_token: str | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    allow_unauthenticated: bool = False
+
+    def __post_init__(self) -> None:
+        for token in (self.token, self.actor_token):
+            check_token(token)
+        if self.actor_token and self.token in (None, self.actor_token):
+            raise ConfigError("--actor-token needs a different --token beside it, for learners.")
+        if any((self.tls_cert, self.tls_key, self.tls_client_ca)) and not (
+            self.tls_cert and self.tls_key
+        ):
+            raise ConfigError("TLS needs both --tls-cert and --tls-key.")
+
+    def check_host(self, host: str) -> None:
+        try:
+            addresses = [str(info[4][0]) for info in socket.getaddrinfo(host, None)]
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"Cannot listen on {host!r}: {error}. Change --listen.") from None
+        local = all(ipaddress.ip_address(address).is_loopback for address in addresses)
+        if not (local or self.token or self.allow_unauthenticated):
+            raise ConfigError(
+                f"On {host}, anyone who reaches this machine could read data and replace the "
+                "weights. Set a token (HEADRACE_TOKEN), or pass --allow-unauthenticated."
+            )
+
+    def role(self, authorization: str) -> Role:
+        if self.token is None:
+            return Role.LEARNER
+        for token, role in ((self.token, Role.LEARNER), (self.actor_token, Role.ACTOR)):
+            if token and hmac.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
+                return role
+        return Role.STRANGER
+
+    def credentials(self) -> grpc.ServerCredentials | None:
+        if not (self.tls_cert and self.tls_key):
+            return None
+        try:
+            # gRPC would report a bad file only as a failure to bind.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self.tls_cert, self.tls_key)
+            if self.tls_client_ca:
+                context.load_verify_locations(self.tls_client_ca)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot use the files of --tls-cert, --tls-key and --tls-client-ca: {error}"
+            ) from None
+        return grpc.ssl_server_credentials(
+            [(self.tls_key.read_bytes(), self.tls_cert.read_bytes())],
+            self.tls_client_ca.read_bytes() if self.tls_client_ca else None,
+            require_client_auth=self.tls_client_ca is not None,
+        )

@@ -1,0 +1,101 @@
+"""The replay server's settings. Those that can only deadlock are refused here."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import ByteSize, Field, model_validator
+
+from ..core.settings import Count, NotNegative, Positive, Settings, Size, Whole
+
+OnFull = Literal["block", "drop-oldest", "drop-newest", "drop-lowest-priority", "fair-share"]
+
+
+class TableConfig(Settings):
+    max_bytes: Size = ByteSize(256_000_000)
+    """Covers payloads, their overhead, credit granted to writers and what is out with readers."""
+    max_items: Count | None = None
+    max_steps: Count | None = None
+    on_full: OnFull | None = None
+    """Unset: `block` if sampling removes trajectories, otherwise `drop-oldest`."""
+    sampler: Literal["fifo", "lifo", "uniform", "prioritized"] = "fifo"
+    priority_exponent: Annotated[NotNegative, Field(le=8)] = 1.0
+    max_times_sampled: Count | None = None
+    """Unset: 1 for `fifo` and `lifo`, and no limit for the others."""
+    max_policy_lag: Whole | None = None
+    """Drop a trajectory that is more versions than this behind the published weights."""
+    max_age_seconds: Positive | None = None
+    min_size: Count = 1
+    """Readers wait while the table has fewer trajectories than this."""
+    samples_per_insert: Positive | None = None
+    """Whichever side gets ahead of this ratio waits for the other."""
+    ratio_tolerance: Positive = 1024.0
+    """How many samples either side may be ahead."""
+    max_decoded_bytes: Size = ByteSize(512_000_000)
+    """The most that one trajectory may cost a reader."""
+
+    @property
+    def sample_limit(self) -> int | None:
+        return self.max_times_sampled or (1 if self.sampler in ("fifo", "lifo") else None)
+
+    @property
+    def full_policy(self) -> OnFull:
+        return self.on_full or ("block" if self.sample_limit else "drop-oldest")
+
+    @property
+    def evicts(self) -> bool:
+        return self.full_policy not in ("block", "drop-newest")
+
+    @model_validator(mode="after")
+    def _refuse_deadlocks(self) -> Self:
+        limit, ratio = self.sample_limit, self.samples_per_insert
+        for bound in ("max_items", "max_steps"):
+            if self.min_size > (getattr(self, bound) or self.min_size):
+                raise ValueError(f"min_size is above {bound}, so readers would wait for ever")
+        expires = self.max_age_seconds is not None or self.max_policy_lag is not None
+        if self.full_policy == "block" and not expires:
+            if limit is None:
+                raise ValueError(
+                    "nothing ever leaves this table, so on_full: block would stop its writers for "
+                    "ever; set max_times_sampled or an expiry, or choose a drop policy"
+                )
+            if ratio and ratio < limit:
+                raise ValueError(
+                    "with samples_per_insert below max_times_sampled, on_full: block fills the "
+                    "table and stops both sides; make them equal or choose a drop policy"
+                )
+        if ratio and limit and ratio > limit:
+            raise ValueError("samples_per_insert can never be reached: raise max_times_sampled")
+        if ratio and 2 * self.ratio_tolerance < ratio + 1:
+            raise ValueError("ratio_tolerance must be at least (samples_per_insert + 1) / 2")
+        return self
+
+
+class ReplayConfig(TableConfig):
+    """Table settings given here describe a single table named `default`."""
+
+    tables: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")], TableConfig] = {}
+    snapshot_dir: Path | None = None
+    snapshot_seconds: Positive = 300.0
+    max_weights_bytes: Size = ByteSize(512_000_000)
+    max_streams: Count = 4096
+    """Writers, readers and waits for weights, all together."""
+    max_producers: Count = 1024
+    """Distinct producer names in a table. Those that have left are merged to make room."""
+    reconnect_seconds: NotNegative = 3.0
+    """How long a reader that was cut off keeps the batches that it holds."""
+    credit_seconds: Positive = 30.0
+    """How long a writer may sit on credit without sending."""
+
+    @model_validator(mode="after")
+    def _one_place_for_tables(self) -> Self:
+        if self.tables:
+            for key, field in TableConfig.model_fields.items():
+                if getattr(self, key) != field.default:
+                    raise ValueError(
+                        f"{key} cannot stand beside tables; set replay.tables.NAME.{key} instead"
+                    )
+        return self
+
+    @property
+    def all_tables(self) -> dict[str, TableConfig]:
+        return self.tables or {"default": self}

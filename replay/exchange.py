@@ -1,0 +1,242 @@
+"""Matches one table's writers and readers: grants credit and deals batches, each in turn."""
+
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Callable
+
+from ..core.errors import HeadraceError, RefusedError
+from ..core.signature import check_match, check_name, from_wire
+from ..proto import replay_pb2 as pb
+from . import waits
+from .config import ReplayConfig
+from .intake import Intake
+from .item import Item
+from .ledger import Author
+from .outlet import MAX_LEASES, Outlet
+from .table import Table, Verdict
+
+log = logging.getLogger(__name__)
+
+_LAG_WARNING_SECONDS = 60
+
+
+class Interrupted(HeadraceError):
+    """The server ended a stream, and the client may open another."""
+
+
+class Exchange:
+    def __init__(self, table: Table, config: ReplayConfig) -> None:
+        self.table = table
+        self.authors: OrderedDict[str, Author] = OrderedDict()
+        """Writers that may reconnect, by id, with the one that was last heard from at the end."""
+        self._config = config
+        self._intakes: dict[str, Intake] = {}
+        self._outlets: dict[str, Outlet] = {}
+        self._credit_line: deque[Intake] = deque()
+        self._deal_line: deque[Outlet] = deque()
+        self._overflow: Item | None = None
+        """The last offer that found the table full, since anything was dealt."""
+        self._lag_drops = 0
+        self._next_lag_warning = 0.0
+
+    # Writers
+
+    def open_writer(self, opening: pb.WriteOpen, wake: Callable[[], None]) -> Intake:
+        table = self.table
+        check_name("A writer's id", opening.writer_id)
+        check_name("A producer's name", opening.producer)
+        try:
+            signature = from_wire(opening.signature)
+            check_match(table.signature or signature, signature)
+        except RefusedError:
+            table.ledger.refused["signature"] += 1
+            raise
+        producer = table.ledger.producer(opening.producer)
+        table.signature = signature
+        if earlier := self._intakes.get(opening.writer_id):
+            self._end_writer(earlier, Interrupted("The same writer opened another stream."))
+        author = self.authors.pop(opening.writer_id, None) or Author(producer)
+        if author.producer is not producer:  # its name was merged away while it was gone
+            counted, author = author, Author(producer)
+            author.accepted, author.dropped = counted.accepted, counted.dropped
+        author.accepted = max(author.accepted, opening.acknowledged)
+        producer.open_writers += 1
+        self.authors[opening.writer_id] = author
+        intake = self._intakes[opening.writer_id] = Intake(table, opening.writer_id, author, wake)
+        if len(self.authors) > 4 * self._config.max_streams:
+            del self.authors[next(i for i in self.authors if i not in self._intakes)]
+        return intake
+
+    def hear_writer(self, intake: Intake, request: pb.WriteRequest) -> None:
+        if data := request.data:
+            intake.receive(data)
+        if request.offers:
+            in_line = bool(intake.offered)
+            intake.offer(request.offers)
+            if not in_line:
+                self._credit_line.append(intake)
+        self.pump()
+
+    def close_writer(self, intake: Intake, for_good: bool) -> None:
+        if self._intakes.get(intake.writer_id) is intake:
+            self._end_writer(intake, Interrupted("The stream is closed."))
+            if for_good:
+                del self.authors[intake.writer_id]
+            self.pump()
+
+    def _end_writer(self, intake: Intake, why: Exception) -> None:
+        del self._intakes[intake.writer_id]
+        self.authors.move_to_end(intake.writer_id)
+        if intake in self._credit_line:
+            self._credit_line.remove(intake)
+        intake.author.producer.open_writers -= 1
+        intake.release()
+        intake.ended = why
+        intake.wake()
+
+    # Readers
+
+    def open_reader(self, opening: pb.ReadOpen, wake: Callable[[], None]) -> Outlet:
+        table, size = self.table, opening.batch_size
+        check_name("A reader's id", opening.reader_id)
+        if not 0 < size <= MAX_LEASES:
+            raise RefusedError(f"A batch must have 1 to {MAX_LEASES:,} trajectories, not {size:,}.")
+        if opening.max_steps and table.config.max_steps is None:
+            table.max_steps = opening.max_steps
+        if not opening.partial:
+            table.limiter.check_batch(size)
+        limit, max_items = table.config.sample_limit, table.config.max_items
+        if limit and max_items and size > limit * max_items and not opening.partial:
+            raise RefusedError(waits.why_batch_never_fits(table, size, "max_items"))
+        outlet = Outlet(table, opening, wake)
+        if earlier := self._outlets.get(opening.reader_id):
+            outlet.take_over(earlier)
+            self._end_reader(earlier, Interrupted("The same reader opened another stream."))
+        self._outlets[opening.reader_id] = outlet
+        self._deal_line.append(outlet)
+        return outlet
+
+    def hear_reader(self, outlet: Outlet, request: pb.ReadRequest) -> None:
+        outlet.hear(request)
+        if not request.close:
+            self.pump()
+            if request.HasField("open"):
+                self._explain_to_reader(outlet)
+
+    def close_reader(self, outlet: Outlet, for_good: bool) -> None:
+        if self._outlets.get(outlet.reader_id) is not outlet:
+            return
+        if for_good or len(self._outlets) > self._config.max_streams:
+            self._end_reader(outlet, Interrupted("The stream is closed."))
+            self.pump()
+        else:
+            outlet.cut_off_at = self.table.clock()
+
+    def _end_reader(self, outlet: Outlet, why: Exception) -> None:
+        del self._outlets[outlet.reader_id]
+        self._deal_line.remove(outlet)
+        outlet.release()
+        outlet.ended = why
+        outlet.wake()
+
+    # Matching
+
+    def pump(self) -> None:
+        """Does all that can be done now. Readers go first, so that they get what is about to go."""
+        self._lag_drops += self.table.expire()
+        wanted_batch = self._deal()
+        self._grant(wanted_batch)
+
+    def _deal(self) -> int:
+        """Returns the smallest number of draws for which a reader is left waiting."""
+        line = self._deal_line
+        while True:
+            wanted = []
+            for outlet in line:
+                if count := outlet.needs():
+                    if self.table.can_draw(count):
+                        break
+                    wanted.append(count)
+            else:
+                return min(wanted, default=0)
+            outlet.deal(count)
+            line.remove(outlet)
+            line.append(outlet)
+            self._lag_drops, self._overflow = 0, None
+
+    def _grant(self, wanted_batch: int) -> None:
+        # The head of the line keeps its place while it waits, so small items never starve a large.
+        line, table = self._credit_line, self.table
+        while line:
+            intake = line[0]
+            item = intake.offered[0]
+            if wanted_batch and not table.reserved.items:
+                self._overflow = item if table.exceeded(table.used, item) else None
+            verdict = table.reserve(item, wanted_batch)
+            if verdict is Verdict.WAIT:
+                return
+            intake.grant(keep=verdict is Verdict.GRANT)
+            line.popleft()
+            if intake.offered:
+                line.append(intake)
+
+    # Time
+
+    def tick(self) -> None:
+        """Ends what has waited too long, and tells the rest why they wait."""
+        now, config = self.table.clock(), self._config
+        for outlet in list(self._outlets.values()):
+            if outlet.cut_off_at is not None and now - outlet.cut_off_at > config.reconnect_seconds:
+                self._end_reader(outlet, Interrupted("The reader did not come back."))
+        for intake in list(self._intakes.values()):
+            if intake.granted and now - intake.last_progress > config.credit_seconds:
+                self._end_writer(intake, Interrupted("The writer left its credit unused."))
+        self._end_oversized_offers()
+        self.pump()
+        for intake in self._credit_line:
+            why = waits.why_writer_waits(self.table, intake.offered[0])
+            if not intake.granted and why != intake.waiting_for:
+                intake.waiting_for = why
+                intake.wake()
+        for outlet in list(self._outlets.values()):
+            self._explain_to_reader(outlet)
+
+    def _end_oversized_offers(self) -> None:
+        """A reader may have set max_steps below an offer that is already in line."""
+        if self._credit_line and (max_steps := self.table.max_steps):
+            head = self._credit_line[0]
+            if head.offered[0].steps > max_steps:
+                self._end_writer(head, Interrupted("The table's limits have changed."))
+
+    def _explain_to_reader(self, outlet: Outlet) -> None:
+        count, table = outlet.needs(), self.table
+        if not count:
+            return
+        if bound := self._impossible_bound(outlet):
+            self._end_reader(outlet, RefusedError(waits.why_batch_never_fits(table, count, bound)))
+            return
+        why = waits.why_reader_waits(table, count, len(self._intakes), self._lag_drops)
+        outlet.explain(why, jammed=bool(self._overflowing() and not table.queued.items))
+        if self._lag_drops >= count and table.clock() >= self._next_lag_warning:
+            self._next_lag_warning = table.clock() + _LAG_WARNING_SECONDS
+            log.warning("A reader is starving: %s.", why)
+
+    def _overflowing(self) -> Item | None:
+        """An offer that found the table full while a reader was waiting."""
+        table, item = self.table, self._overflow
+        if table.config.full_policy == "block":
+            item = self._credit_line[0].offered[0] if self._credit_line else None
+            if item and (table.reserved.items or not table.exceeded(table.used, item)):
+                return None
+        return item
+
+    def _impossible_bound(self, outlet: Outlet) -> str:
+        """The bound that keeps the table from ever holding enough for this reader, if any."""
+        table, item = self.table, self._overflowing()
+        if item is None or table.leased.items:
+            return ""
+        smallest_batch = min(other.batch_size for other in self._outlets.values())
+        if table.config.full_policy == "block" and outlet.batch_size == smallest_batch:
+            # The offer waits for the reader, and the reader for the offer.
+            return table.exceeded(table.used, item)
+        return table.bound_below(outlet.needs(), item)

@@ -1,0 +1,117 @@
+"""One writer's stream: its offers, the credit it has, and the payload that is arriving."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from ..core.errors import RefusedError
+from ..core.limits import check_fits, check_priority
+from ..proto import replay_pb2 as pb
+from .item import Item
+from .ledger import Author
+from .table import Table
+
+MAX_OFFERS = 256
+# Payloads sent in crumbs are joined, since each piece costs memory that no budget counts.
+_SMALLEST_CHUNK = 32 * 1024
+
+
+def write_limits(table: Table) -> pb.WriteLimits:
+    return pb.WriteLimits(
+        max_bytes=table.config.max_bytes,
+        item_overhead=table.overhead,
+        max_steps=table.max_steps or 0,
+        max_decoded_bytes=table.config.max_decoded_bytes,
+        max_offers=MAX_OFFERS,
+    )
+
+
+class Intake:
+    def __init__(
+        self, table: Table, writer_id: str, author: Author, wake: Callable[[], None]
+    ) -> None:
+        self.writer_id, self.author, self.wake = writer_id, author, wake
+        self.offered: deque[Item] = deque()
+        self.granted: deque[tuple[Item, bool]] = deque()
+        """Items with credit, and whether each is to be kept or is only being counted."""
+        self.credit = 0
+        self.last_progress = table.clock()
+        self.waiting_for = ""
+        self.ended: Exception | None = None
+        """Why the server ended this stream."""
+        self._table = table
+        self._received = 0
+        self._arrived = 0
+        self._chunks: list[bytes] = []
+
+    def offer(self, offers: Sequence[pb.Offer]) -> None:
+        if len(self.offered) + len(self.granted) + len(offers) > MAX_OFFERS:
+            raise self._refuse("protocol", f"More than {MAX_OFFERS} offers are unacknowledged.")
+        if not self.offered and not self.granted:
+            self.last_progress = self._table.clock()
+        limits = write_limits(self._table)
+        for offer in offers:
+            priority = offer.priority if offer.HasField("priority") else 1.0
+            item = Item(self.author, offer.size, offer.steps, offer.policy_version, priority)
+            if not item.size or not item.steps:
+                raise self._refuse("protocol", "An offer needs a size and steps above zero.")
+            try:
+                check_priority(priority)
+                check_fits(self._table.name, limits, item.size, item.steps)
+            except RefusedError as error:
+                raise self._refuse("invalid", str(error)) from None
+            self.offered.append(item)
+
+    def grant(self, keep: bool) -> None:
+        if not self.granted:
+            self.last_progress = self._table.clock()
+        item = self.offered.popleft()
+        self.granted.append((item, keep))
+        self.credit += item.size
+        self.waiting_for = ""
+        self.wake()
+
+    def receive(self, data: bytes) -> None:
+        self._received += len(data)
+        if self._received > self.credit:
+            raise self._refuse("protocol", "The writer sent more bytes than it had credit for.")
+        self.last_progress = self._table.clock()
+        start = 0
+        while start < len(data):
+            item, keep = self.granted[0]
+            end = min(len(data), start + item.size - self._arrived)
+            if keep:
+                self._keep(data[start:end])
+            self._arrived += end - start
+            start = end
+            if self._arrived == item.size:
+                self._finish()
+
+    def _keep(self, chunk: bytes) -> None:
+        if self._chunks and len(self._chunks[-1]) < _SMALLEST_CHUNK > len(chunk):
+            self._chunks[-1] += chunk
+        else:
+            self._chunks.append(chunk)
+
+    def _finish(self) -> None:
+        item, keep = self.granted.popleft()
+        if keep:
+            item.chunks = tuple(self._chunks)
+            self._chunks.clear()
+            self._table.commit(item)
+        else:
+            self._table.discard(item)
+        self._arrived = 0
+        self.wake()
+
+    def release(self) -> None:
+        """Returns all credit to the table."""
+        for item, keep in self.granted:
+            if keep:
+                self._table.cancel(item)
+        self.granted.clear()
+        self.offered.clear()
+        self._chunks.clear()
+
+    def _refuse(self, reason: str, message: str) -> RefusedError:
+        self._table.ledger.refused[reason] += 1
+        return RefusedError(message)

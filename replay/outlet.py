@@ -1,0 +1,118 @@
+"""One reader's stream: its demand, what it holds, and what is still to be sent to it."""
+
+from collections import deque
+from collections.abc import Callable
+
+from ..core.errors import RefusedError
+from ..core.signature import to_wire
+from ..core.transport import take_bytes
+from ..proto import replay_pb2 as pb
+from .item import Item
+from .table import Draw, Table
+
+MAX_LEASES = 32_768
+_RESPONSE_BYTES = 512 * 1024
+_DELIVERIES_PER_RESPONSE = 2048
+
+
+class Outlet:
+    def __init__(self, table: Table, opening: pb.ReadOpen, wake: Callable[[], None]) -> None:
+        self.reader_id, self.wake = opening.reader_id, wake
+        self.batch_size, self.partial = opening.batch_size, opening.partial
+        self.demand = 0
+        self.ended: Exception | None = None
+        """Why the server ended this stream."""
+        self.cut_off_at: float | None = None
+        self._table = table
+        self._dealt = self._acknowledged = opening.received
+        self._corrupt = 0
+        self._leases: dict[int, Item] = {}
+        self._unsent: deque[Draw] = deque()
+        self._unsent_data: deque[bytes | memoryview] = deque()
+        self._told_signature = False
+        self._explanation = self._told = ("", pb.JAM_NONE)
+
+    def take_over(self, earlier: "Outlet") -> None:
+        """Keeps what the reader received on its earlier stream, and returns the rest."""
+        for number in [n for n in earlier._leases if n < self._dealt]:
+            self._leases[number] = earlier._leases.pop(number)
+        self._acknowledged = min(self._leases, default=self._dealt)
+        self._corrupt = earlier._corrupt
+        earlier.release()
+
+    def hear(self, request: pb.ReadRequest) -> None:
+        if request.acknowledged > self._dealt - len(self._unsent):
+            raise RefusedError("The reader acknowledged deliveries that it was never sent.")
+        for number in request.corrupt:
+            if item := self._leases.pop(number, None):
+                self._table.reject(item)
+                self._corrupt += 1
+        for number in range(self._acknowledged, request.acknowledged):
+            if item := self._leases.pop(number, None):
+                self._table.acknowledge(item)
+        self._acknowledged = max(self._acknowledged, request.acknowledged)
+        self.demand = max(self.demand, request.demand)
+
+    def needs(self) -> int:
+        """How many draws it takes at once, which is none when its demand is met."""
+        # The rest of a batch, so that one with a corrupt member or a cut stream is made whole.
+        rest = self.batch_size - (self._dealt - self._corrupt) % self.batch_size
+        count = min(1 if self.partial else rest, self.demand - self._dealt)
+        full = self._dealt - self._acknowledged + count > MAX_LEASES
+        return 0 if full or self.cut_off_at is not None else max(count, 0)
+
+    def deal(self, count: int) -> None:
+        for _ in range(count):
+            draw = self._table.draw()
+            self._leases[self._dealt] = draw.item
+            self._unsent.append(draw)
+            self._dealt += 1
+        self._explanation = self._told = ("", pb.JAM_NONE)
+        self.wake()
+
+    def explain(self, waiting_for: str, jammed: bool) -> None:
+        jam = pb.JAM_NONE
+        if jammed:
+            alone = len(self._leases) >= self._table.leased.items
+            jam = pb.JAM_BY_THIS_READER if alone else pb.JAM_BY_READERS
+        self._explanation = (waiting_for, jam)
+        if self._explanation != self._told:
+            self.wake()
+
+    def next_response(self) -> pb.ReadResponse | None:
+        response = pb.ReadResponse()
+        if not self._unsent and not self._unsent_data:
+            if self._explanation == self._told:
+                return None
+            response.waiting_for, response.jam = self._told = self._explanation
+        if self._table.signature and not self._told_signature:
+            response.signature.extend(to_wire(self._table.signature))
+            response.max_decoded_bytes = self._table.config.max_decoded_bytes
+            self._told_signature = True
+        size = sum(map(len, self._unsent_data))
+        for _ in range(min(len(self._unsent), _DELIVERIES_PER_RESPONSE)):
+            if size >= _RESPONSE_BYTES:
+                break
+            item, probability, table_size = self._unsent.popleft()
+            response.deliveries.add(
+                key=item.key,
+                size=item.size,
+                steps=item.steps,
+                policy_version=item.policy_version,
+                priority=item.priority,
+                probability=probability,
+                table_size=table_size,
+                redelivered=item.redelivered,
+            )
+            self._unsent_data.extend(item.chunks)
+            size += item.size
+        response.data = take_bytes(self._unsent_data, _RESPONSE_BYTES)
+        return response
+
+    def release(self) -> None:
+        """Returns all that is unacknowledged to the table."""
+        for item in reversed(self._leases.values()):
+            self._table.give_back(item)
+        self._leases.clear()
+        self._unsent.clear()
+        self._unsent_data.clear()

@@ -1,0 +1,197 @@
+"""The gRPC methods. They carry messages to and from the exchanges, and decide nothing."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+
+from ..core.errors import RefusedError
+from ..core.limits import check_priority
+from ..proto import replay_pb2 as pb
+from .access import Access, Role
+from .config import ReplayConfig
+from .exchange import Interrupted
+from .intake import Intake, write_limits
+from .outlet import Outlet
+from .state import State
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Request = TypeVar("Request", pb.WriteRequest, pb.ReadRequest)
+
+_LONGEST_WAIT_SECONDS = 60.0
+
+
+class Service:
+    def __init__(self, state: State, config: ReplayConfig, access: Access) -> None:
+        self._state, self._config, self._access = state, config, access
+        self._open_calls = 0
+
+    @contextlib.asynccontextmanager
+    async def _call(self, context: Context, needed: Role) -> AsyncIterator[None]:
+        """Admits a call, and turns our errors into status codes."""
+        metadata = dict(context.invocation_metadata() or ())
+        role = self._access.role(str(metadata.get("authorization", "")))
+        if role is Role.STRANGER:
+            await context.abort(
+                grpc.StatusCode.UNAUTHENTICATED,
+                "The token is missing or wrong. Pass token= or set HEADRACE_TOKEN.",
+            )
+        if role < needed:
+            await context.abort(
+                grpc.StatusCode.PERMISSION_DENIED,
+                "An actor's token cannot read data, set priorities or publish weights.",
+            )
+        if self._open_calls >= self._config.max_streams:
+            await context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"The server has {self._open_calls:,} streams open. Raise replay.max_streams.",
+            )
+        self._open_calls += 1
+        try:
+            yield
+        except RefusedError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except Interrupted as error:
+            await context.abort(grpc.StatusCode.ABORTED, str(error))
+        finally:
+            self._open_calls -= 1
+
+    async def _first(self, context: Context) -> Any:
+        request = await self._read_soon(context)
+        if request is grpc.aio.EOF or not request.HasField("open"):
+            raise RefusedError("A stream's first message must have `open`.")
+        return request
+
+    async def _read_soon(self, context: Context) -> Any:
+        try:
+            async with asyncio.timeout(self._config.credit_seconds):
+                return await context.read()
+        except TimeoutError:
+            raise Interrupted("The client stopped sending.") from None
+
+    async def Write(self, _: object, context: Context) -> None:
+        async with self._call(context, Role.ACTOR):
+            first: pb.WriteRequest = await self._first(context)
+            exchange, woken = self._state.exchange(first.open.table), asyncio.Event()
+            intake = exchange.open_writer(first.open, woken.set)
+
+            def status() -> pb.WriteResponse:
+                return pb.WriteResponse(
+                    credit=intake.credit,
+                    acknowledged=intake.author.accepted,
+                    dropped=intake.author.dropped,
+                    waiting_for=intake.waiting_for,
+                )
+
+            async def speak() -> None:
+                await context.write(status())
+
+            done = False
+            try:
+                greeting = status()
+                greeting.limits.CopyFrom(write_limits(exchange.table))
+                await context.write(greeting)
+                done = await _converse(
+                    context, intake, first, woken, lambda r: exchange.hear_writer(intake, r), speak
+                )
+            finally:
+                exchange.close_writer(intake, for_good=done)
+            if done:
+                await speak()
+
+    async def Read(self, _: object, context: Context) -> None:
+        async with self._call(context, Role.LEARNER):
+            first: pb.ReadRequest = await self._first(context)
+            exchange, woken = self._state.exchange(first.open.table), asyncio.Event()
+            outlet = exchange.open_reader(first.open, woken.set)
+
+            async def speak() -> None:
+                if response := outlet.next_response():
+                    woken.set()
+                    await context.write(response)
+
+            done = False
+            try:
+                done = await _converse(
+                    context, outlet, first, woken, lambda r: exchange.hear_reader(outlet, r), speak
+                )
+            finally:
+                exchange.close_reader(outlet, for_good=done)
+
+    async def UpdatePriorities(
+        self, request: pb.UpdatePrioritiesRequest, context: Context
+    ) -> pb.UpdatePrioritiesResponse:
+        async with self._call(context, Role.LEARNER):
+            table = self._state.exchange(request.table).table
+            if len(request.keys) != len(request.priorities):
+                raise RefusedError("There must be as many priorities as keys.")
+            for priority in request.priorities:
+                check_priority(priority)
+            updated = table.set_priorities(zip(request.keys, request.priorities, strict=True))
+            return pb.UpdatePrioritiesResponse(updated=updated)
+
+    async def PublishWeights(self, _: object, context: Context) -> pb.PublishWeightsResponse:
+        async def chunks() -> AsyncIterator[pb.WeightsChunk]:
+            while (chunk := await self._read_soon(context)) is not grpc.aio.EOF:
+                yield chunk
+
+        async with self._call(context, Role.LEARNER):
+            await self._state.weights.upload(chunks())
+            self._state.note_new_weights()
+            return pb.PublishWeightsResponse()
+
+    async def GetWeights(self, request: pb.GetWeightsRequest, context: Context) -> None:
+        async with self._call(context, Role.ACTOR):
+            store = self._state.weights
+            seconds = min(_LONGEST_WAIT_SECONDS, request.wait_seconds)
+            if await store.wait_for_newer(request.newer_than, seconds):
+                with contextlib.closing(store.download()) as chunks:
+                    for chunk in chunks:
+                        await context.write(chunk)
+
+    async def DrawTicket(self, _: pb.DrawTicketRequest, context: Context) -> pb.DrawTicketResponse:
+        async with self._call(context, Role.ACTOR):
+            self._state.tickets += 1
+            return pb.DrawTicketResponse(ticket=self._state.tickets - 1)
+
+    async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
+        async with self._call(context, Role.ACTOR):
+            return self._state.stats(request.by_producer)
+
+
+async def _converse(
+    context: Context,
+    stream: Intake | Outlet,
+    first: Request,
+    woken: asyncio.Event,
+    hear: Callable[[Request], None],
+    speak: Callable[[], Awaitable[None]],
+) -> bool:
+    """Listens and speaks at once. Returns whether the client said that it is done for good."""
+
+    async def listen() -> bool:
+        request: Any = first
+        while request is not grpc.aio.EOF and not stream.ended:
+            hear(request)
+            if request.close:
+                return True
+            request = None  # do not hold a message's memory while waiting for the next
+            request = await context.read()
+        return False
+
+    listener = asyncio.create_task(listen())
+    listener.add_done_callback(lambda _: woken.set())
+    try:
+        while True:
+            await woken.wait()
+            woken.clear()
+            if stream.ended:
+                raise stream.ended
+            if listener.done():
+                return listener.result()
+            await speak()
+    finally:
+        if not listener.cancel() and not listener.cancelled():
+            listener.exception()  # marks it as seen, where the call ended for another reason

@@ -1,0 +1,107 @@
+"""A folder of snapshots: when they are written, which are kept, and which one is restored."""
+
+import asyncio
+import fcntl
+import logging
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from ..core.errors import ConfigError, CorruptError, HeadraceError
+from ..core.files import put_in_place
+from ..core.stopping import POLL_SECONDS, Stop
+from . import snapshot_format
+from .state import State
+
+log = logging.getLogger(__name__)
+
+_KEPT = 2
+# The event loop gathers this much at a time, and a thread writes it.
+_SLICE_BYTES, _SLICE_PIECES = 2_000_000, 2_000
+
+
+class Snapshots:
+    def __init__(self, folder: Path, state: State) -> None:
+        self._folder, self._state = folder, state
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock = (folder / "lock").open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            why = "another server uses it" if isinstance(error, BlockingIOError) else error.strerror
+            raise ConfigError(
+                f"Cannot keep snapshots in {folder}: {why}. Change replay.snapshot_dir."
+            ) from None
+
+    def _files(self, suffix: str = "") -> list[Path]:
+        return sorted(self._folder.glob(f"{'[0-9]' * 10}.snapshot{suffix}"))
+
+    def restore(self) -> None:
+        files, damaged = self._files(), []
+        for path in reversed(files):
+            try:
+                snapshot_format.verify(path)
+            except (CorruptError, OSError) as error:
+                log.warning("Snapshot %s is damaged: %s.", path, error)
+                damaged.append(path)
+                continue
+            snapshot_format.load(path, self._state)
+            log.info("Restored %s.", path)
+            for bad in damaged:  # so that it never counts as one of those that are kept
+                bad.rename(bad.with_name(f"{bad.name}.damaged"))
+            return
+        if files:
+            raise HeadraceError(
+                f"Every snapshot in {self._folder} is damaged. Move them away to start empty."
+            )
+
+    async def save_every(self, seconds: float, stop: Stop) -> None:
+        due = time.monotonic() + seconds
+        while not stop:
+            await asyncio.sleep(min(seconds, POLL_SECONDS))
+            if time.monotonic() >= due and not stop:
+                try:
+                    await self.save()
+                except HeadraceError as error:
+                    log.error("%s", error)
+                due = time.monotonic() + seconds
+
+    async def save(self) -> None:
+        number = max((int(path.name[:10]) for path in self._files("*")), default=0) + 1
+        partial = self._folder / "snapshot.partial"
+        try:
+            with partial.open("wb") as file:
+                pieces, checksum = snapshot_format.dump(self._state), 0
+                while gathered := _gather(pieces):
+                    checksum = await asyncio.to_thread(_write, file, gathered, checksum)
+                file.write(snapshot_format.CHECKSUM.pack(checksum))
+            await asyncio.to_thread(self._finish, partial, number)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise HeadraceError(
+                f"Cannot write a snapshot in {self._folder}: {error.strerror}. "
+                "Earlier ones are untouched."
+            ) from None
+
+    def _finish(self, partial: Path, number: int) -> None:
+        put_in_place(partial, self._folder / f"{number:010}.snapshot")
+        for old in self._files()[:-_KEPT]:
+            old.unlink()
+
+
+def _gather(pieces: Iterator[bytes]) -> list[bytes]:
+    gathered, size = [], 0
+    for piece in pieces:
+        gathered.append(piece)
+        size += len(piece)
+        if size >= _SLICE_BYTES or len(gathered) >= _SLICE_PIECES:
+            break
+    return gathered
+
+
+def _write(file: BinaryIO, pieces: list[bytes], checksum: int) -> int:
+    data = b"".join(pieces)
+    file.write(data)
+    return zlib.crc32(data, checksum)

@@ -1,0 +1,287 @@
+"""A bounded table. Synchronous, with an injected clock, so that a model can drive it in tests.
+
+An item is reserved, then queued, then perhaps out with a reader, and ends delivered or dropped.
+It counts against the bounds from its reservation until no reader holds it.
+"""
+
+import enum
+import math
+import random
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ..core.errors import ConfigError
+from ..core.signature import Signature
+from ..core.units import format_bytes
+from .config import TableConfig
+from .evictors import make_evictor
+from .item import Item, Load
+from .ledger import DELIVERED, Ledger
+from .limiter import RatioLimiter
+from .ranking import Index, Ordered
+from .samplers import make_sampler
+
+# Bytes that an item costs beside its payload. A test holds these above what is measured.
+_ITEM_BYTES, _INDEX_BYTES = 512, 256
+# Where credit evicts, it may take only this share of a bound, or a flood would empty the queue.
+_CREDIT_SHARE = 0.25
+
+
+class Verdict(enum.Enum):
+    GRANT = enum.auto()
+    WAIT = enum.auto()
+    DROP = enum.auto()
+
+
+class Draw(NamedTuple):
+    item: Item
+    probability: float
+    table_size: int
+
+
+class Table:
+    def __init__(
+        self,
+        name: str,
+        config: TableConfig,
+        ledger: Ledger,
+        clock: Callable[[], float],
+        rng: random.Random,
+    ) -> None:
+        self.name, self.config, self.ledger, self.clock = name, config, ledger, clock
+        self.max_steps = config.max_steps
+        self.signature: Signature | None = None
+        self.weights_version = 0
+        self.limiter = RatioLimiter(config)
+        self.items: dict[int, Item] = {}
+        """Queued or out with readers, oldest first."""
+        # A random start keeps the keys of different shards apart.
+        self.next_key = rng.getrandbits(62)
+        self._policy, self._sample_limit = config.full_policy, config.sample_limit
+        self._draws_made_of_queued = 0
+
+        self._sampler = make_sampler(config, rng)
+        self._by_age = Ordered(lambda _: 0) if config.max_age_seconds else None
+        expires_by_lag = config.max_policy_lag is not None
+        self._by_version = Ordered(lambda item: item.policy_version) if expires_by_lag else None
+        self._indexes: list[Index] = [
+            i for i in (self._sampler, self._by_age, self._by_version) if i is not None
+        ]
+        self.overhead = _ITEM_BYTES + _INDEX_BYTES * (len(self._indexes) + config.evicts)
+        self._evictor = make_evictor(self._policy, self.overhead)
+        if self._evictor is not None:
+            self._indexes.append(self._evictor)
+
+        self.used, self.queued = Load(self.overhead), Load(self.overhead)
+        self.reserved = Load(self.overhead)
+        self.leased = Load(self.overhead)
+        """Items of which a reader holds a draw, whether queued, out or already dropped."""
+        if config.min_size * (self.overhead + 1) > config.max_bytes:
+            raise ConfigError(
+                f"Table {name!r} cannot hold min_size = {config.min_size:,} trajectories in "
+                f"{format_bytes(config.max_bytes)}: each costs {self.overhead} bytes beside its "
+                "payload. Raise its max_bytes."
+            )
+
+    # Writing
+
+    def reserve(self, item: Item, wanted_batch: int = 0) -> Verdict:
+        """Makes room for an offered item. `wanted_batch` is what a waiting reader needs."""
+        short = self.queued.items < self.config.min_size or not self._has_draws(wanted_batch)
+        if not self.limiter.may_insert(self.reserved.items + 1) and (
+            not short or self.reserved.items
+        ):
+            return Verdict.WAIT
+        if self.exceeded(self.used, item):
+            verdict = self._make_room(item, wanted_batch)
+            if verdict is not Verdict.GRANT:
+                return verdict
+        self.used.add(item)
+        self.reserved.add(item)
+        return Verdict.GRANT
+
+    def exceeded(self, load: Load, item: Item, share: float = 1) -> str:
+        """The bound that `item` would break on top of `load`, if any."""
+        if load.bytes + item.size + self.overhead > self.config.max_bytes * share:
+            return "max_bytes"
+        if self.max_steps and load.steps + item.steps > self.max_steps * share:
+            return "max_steps"
+        if self.config.max_items and load.items + 1 > self.config.max_items * share:
+            return "max_items"
+        return ""
+
+    def bound_below(self, draws: int, offered: Item) -> str:
+        """The bound that enough items for `draws` would break, were all the smallest at hand."""
+        needed = math.ceil(draws / self._sample_limit) if self._sample_limit else 1
+        others = max(needed, self.config.min_size) - 1
+        at_hand = (offered, *self.items.values())
+        size, steps = min(i.size for i in at_hand), min(i.steps for i in at_hand)
+        load = Load(self.overhead, others * (size + self.overhead), others * steps, others)
+        return self.exceeded(load, Item(offered.author, size, steps, 0, 0))
+
+    def _make_room(self, item: Item, wanted_batch: int) -> Verdict:
+        if self._evictor is None:
+            return Verdict.WAIT if self._policy == "block" else Verdict.DROP
+        if self.exceeded(self.leased, item):
+            return Verdict.DROP
+        if self.reserved.items and (
+            wanted_batch or self.exceeded(self.reserved, item, _CREDIT_SHARE)
+        ):
+            return Verdict.WAIT
+        while self.exceeded(self.used, item):
+            if not self.queued.items:
+                return Verdict.WAIT
+            victim = self.items[self._evictor.victim()]
+            if self._evictor.spares(victim, item):
+                return Verdict.DROP
+            self._drop_queued(victim, "evicted")
+        return Verdict.GRANT
+
+    def cancel(self, item: Item) -> None:
+        self.used.remove(item)
+        self.reserved.remove(item)
+
+    def commit(self, item: Item) -> None:
+        """Queues a reserved item, whose payload has arrived."""
+        self.reserved.remove(item)
+        item.key, item.born = self.next_key, self.clock()
+        self.next_key += 1
+        self.items[item.key] = item
+        self.ledger.accept(item.author)
+        self.limiter.inserts += 1
+        self._enqueue(item)
+
+    def discard(self, item: Item) -> None:
+        """Counts an item that was given the verdict DROP."""
+        self.ledger.accept(item.author)
+        self.ledger.settle(item.author, "full")
+
+    def restore(self, item: Item) -> None:
+        """Queues an item that the ledger already counts as accepted, evicting where it must."""
+        if self.exceeded(self.used, item) and self._make_room(item, 0) is not Verdict.GRANT:
+            self.ledger.settle(item.author, "evicted")
+            return
+        self.used.add(item)
+        self.items[item.key] = item
+        self._enqueue(item)
+
+    # Reading
+
+    def can_draw(self, count: int) -> bool:
+        return (
+            self.queued.items >= self.config.min_size
+            and self._has_draws(count)
+            and self.limiter.may_sample(count)
+        )
+
+    def _has_draws(self, count: int) -> bool:
+        limit = self._sample_limit
+        return not limit or self.queued.items * limit - self._draws_made_of_queued >= count
+
+    def draw(self) -> Draw:
+        key, probability = self._sampler.draw()
+        item = self.items[key]
+        draw = Draw(item, probability, self.queued.items)
+        if not item.leases:
+            self.leased.add(item)
+        item.leases += 1
+        item.draws += 1
+        self._draws_made_of_queued += 1
+        self.limiter.samples += 1
+        if item.draws == self._sample_limit:
+            self._dequeue(item)
+        return draw
+
+    def acknowledge(self, item: Item) -> None:
+        self.ledger.sampled += 1
+        if not item.fate and item.leases == 1 and not self._is_queued(item):
+            self._settle(item, DELIVERED)
+        self._end_lease(item)
+
+    def give_back(self, item: Item) -> None:
+        """Undoes a draw that its reader never acknowledged."""
+        self.limiter.samples -= 1
+        if not item.fate:
+            was_queued = self._is_queued(item)
+            item.draws -= 1
+            item.redelivered = True
+            if was_queued:
+                self._draws_made_of_queued -= 1
+            else:
+                self._enqueue(item)
+        self._end_lease(item)
+
+    def reject(self, item: Item) -> None:
+        """Drops an item that a reader could not decode."""
+        self.limiter.samples -= 1
+        if not item.fate:
+            if self._is_queued(item):
+                self._dequeue(item)
+            self._settle(item, "corrupt")
+        self._end_lease(item)
+
+    def set_priorities(self, updates: Iterable[tuple[int, float]]) -> int:
+        updated = 0
+        for key, priority in updates:
+            if item := self.items.get(key):
+                item.priority = priority
+                updated += 1
+                if self._is_queued(item):
+                    for index in self._indexes:
+                        index.reprioritize(item)
+        return updated
+
+    def expire(self) -> int:
+        """Drops what is too old. Returns how many items it dropped for their policy lag."""
+        if self._by_age and self.config.max_age_seconds:
+            cutoff = self.clock() - self.config.max_age_seconds
+            while self.queued.items and (item := self.items[self._by_age.first()]).born < cutoff:
+                self._drop_queued(item, "age")
+        before = self.queued.items
+        if self._by_version and self.config.max_policy_lag is not None:
+            oldest = self.weights_version - self.config.max_policy_lag
+            while self.queued.items:
+                item = self.items[self._by_version.first()]
+                if item.policy_version >= oldest:
+                    break
+                self._drop_queued(item, "lag")
+        return before - self.queued.items
+
+    # Moving between states
+
+    def _is_queued(self, item: Item) -> bool:
+        return item.draws != self._sample_limit
+
+    def _enqueue(self, item: Item) -> None:
+        self.queued.add(item)
+        self._draws_made_of_queued += item.draws
+        for index in self._indexes:
+            index.add(item)
+
+    def _dequeue(self, item: Item) -> None:
+        self.queued.remove(item)
+        self._draws_made_of_queued -= item.draws
+        for index in self._indexes:
+            index.remove(item)
+
+    def _drop_queued(self, item: Item, reason: str) -> None:
+        self._dequeue(item)
+        self._settle(item, reason)
+        if not item.leases:
+            self._free(item)
+
+    def _settle(self, item: Item, fate: str) -> None:
+        item.fate = fate
+        del self.items[item.key]
+        self.ledger.settle(item.author, fate)
+
+    def _end_lease(self, item: Item) -> None:
+        item.leases -= 1
+        if not item.leases:
+            self.leased.remove(item)
+            if item.fate:
+                self._free(item)
+
+    def _free(self, item: Item) -> None:
+        self.used.remove(item)
+        item.chunks = ()  # a snapshot in progress may still refer to the item

@@ -1,0 +1,116 @@
+"""The policy store: the newest weights, shared by every download."""
+
+import asyncio
+import contextlib
+import time
+import zlib
+from collections.abc import AsyncIterator, Generator
+from dataclasses import dataclass, field
+
+from ..core.errors import RefusedError
+from ..core.transport import CHUNK_BYTES
+from ..core.units import format_bytes
+from ..proto import replay_pb2 as pb
+
+_OLDER_VERSIONS_KEPT = 2
+
+
+@dataclass(eq=False)
+class _Download:
+    started: float = field(default_factory=time.monotonic)
+    chunks_sent: int = 0
+
+    def speed(self) -> float:
+        return (self.chunks_sent + 1) / (time.monotonic() - self.started + 1e-3)
+
+
+@dataclass(eq=False)
+class Version:
+    header: pb.WeightsHeader
+    chunks: list[bytes]
+    downloads: set[_Download] = field(default_factory=set)
+
+
+class WeightStore:
+    """Keeps the newest version, two older ones while they are being sent, and one arriving."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.newest: Version | None = None
+        self._max_bytes = max_bytes
+        self._older: list[Version] = []
+        self._uploading = asyncio.Lock()
+        self._published = asyncio.Event()
+
+    @property
+    def version(self) -> int:
+        return self.newest.header.version if self.newest else 0
+
+    async def upload(self, messages: AsyncIterator[pb.WeightsChunk]) -> None:
+        async with self._uploading:
+            header, chunks, size, checksum = None, list[bytes](), 0, 0
+            pending = bytearray()
+            async for message in messages:
+                if header is None:
+                    header = pb.WeightsHeader()
+                    header.CopyFrom(message.header)
+                    self._check(header)
+                data = message.data
+                size, checksum = size + len(data), zlib.crc32(data, checksum)
+                if size > header.size:
+                    break
+                pending += data
+                if len(pending) >= CHUNK_BYTES // 2:
+                    chunks.append(bytes(pending))
+                    pending.clear()
+            if header is None or (size, checksum) != (header.size, header.crc32):
+                raise RefusedError("The weights do not match their size and checksum.")
+            if header.version > self.version:
+                self.install(Version(header, [*chunks, bytes(pending)]))
+
+    def _check(self, header: pb.WeightsHeader) -> None:
+        if header.size > self._max_bytes:
+            raise RefusedError(
+                f"Weights of {format_bytes(header.size)} are above the server's limit of "
+                f"{format_bytes(self._max_bytes)}. Raise replay.max_weights_bytes."
+            )
+        is_resend = self.newest is not None and header == self.newest.header
+        if header.version <= self.version and not is_resend:
+            raise RefusedError(
+                f"Weights version {header.version} is not above {self.version}, the server's "
+                "newest. Versions start at 1 and only go up: is another learner publishing?"
+            )
+
+    def install(self, version: Version) -> None:
+        if self.newest and self.newest.downloads:
+            self._older.append(self.newest)
+        self.newest = version
+        if len(self._older) > _OLDER_VERSIONS_KEPT:
+            # The slowest download starts again, so that it never costs a faster one its turn.
+            slowest = min(self._older, key=lambda v: max(d.speed() for d in v.downloads))
+            self._older.remove(slowest)
+            slowest.chunks.clear()
+        self._published.set()
+        self._published = asyncio.Event()
+
+    async def wait_for_newer(self, version: int, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.version <= version:
+                    await self._published.wait()
+        return self.version > version
+
+    def download(self) -> Generator[pb.WeightsChunk]:
+        while version := self.newest:
+            download, count = _Download(), len(version.chunks)
+            version.downloads.add(download)
+            try:
+                while download.chunks_sent < len(version.chunks):
+                    header = None if download.chunks_sent else version.header
+                    yield pb.WeightsChunk(header=header, data=version.chunks[download.chunks_sent])
+                    download.chunks_sent += 1
+            finally:
+                version.downloads.remove(download)
+                if not version.downloads and version in self._older:
+                    self._older.remove(version)
+            if download.chunks_sent == count:
+                return
