@@ -33,7 +33,7 @@ def advantages_and_targets(
     if not rewards.shape == values.shape == following.shape == ended.shape == weights.shape:
         raise ValueError("rewards, values, following, ended and weights must have one shape")
     deltas = rewards + gamma * following - values
-    carried = gamma * lam * ~ended
+    carried = gamma * lam * (~ended).to(deltas.dtype)
     advantages = torch.empty_like(deltas)
     excess = torch.zeros_like(deltas[:, 0])
     for time in reversed(range(deltas.shape[1])):

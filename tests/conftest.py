@@ -1,0 +1,64 @@
+import contextlib
+import itertools
+import json
+import re
+
+import hypothesis
+import pytest
+from support import HEADRACE, Program, Proxy
+
+from headrace.client import Client
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def launch(tmp_path, cleanup):
+    numbers = itertools.count()
+
+    def launch(*command, **variables):
+        program = Program(command, tmp_path, tmp_path / f"{next(numbers)}.log", variables)
+        cleanup.callback(program.destroy)
+        return program
+
+    return launch
+
+
+@pytest.fixture
+def headrace(launch):
+    return lambda *arguments, **variables: launch(*HEADRACE, *arguments, **variables)
+
+
+@pytest.fixture
+def serve(headrace):
+    """Starts a replay server. Keywords are its settings."""
+
+    def serve(*flags, listen="127.0.0.1:0", **settings):
+        assignments = [f"--set=replay.{key}={json.dumps(v)}" for key, v in settings.items()]
+        server = headrace("replay", "--listen", listen, *flags, *assignments)
+        server.expect("Listening on")
+        server.address = re.search(r"Listening on (\S+)", server.output)[1]
+        return server
+
+    return serve
+
+
+@pytest.fixture
+def connect(cleanup):
+    def connect(*servers, timeout=20, **options):
+        addresses = [getattr(server, "address", server) for server in servers]
+        return cleanup.enter_context(Client(addresses, timeout=timeout, **options))
+
+    return connect
+
+
+@pytest.fixture
+def proxy(cleanup):
+    return lambda server: cleanup.enter_context(contextlib.closing(Proxy(server.address)))

@@ -1,0 +1,154 @@
+import importlib.util
+import re
+
+import pytest
+from support import ROOT
+
+from headrace.cli.experiment import Experiment, replay_config, resolve
+from headrace.cli.sources import gather, presets
+from headrace.core.errors import ConfigError
+from headrace.core.validation import setting_names
+
+
+def load(source, *assignments):
+    return resolve(gather(source, {}, assignments))[0]
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_a_resolved_preset_reads_back_the_same(preset, tmp_path):
+    experiment = load(preset)
+    (tmp_path / "config.yaml").write_text(experiment.to_yaml())
+    assert load(str(tmp_path / "config.yaml")) == experiment
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("replay.max_bytes", "64MB", 64_000_000),
+        ("replay.max_bytes", "1GiB", 2**30),
+        ("replay.max_bytes", "1.5 gb", 1_500_000_000),
+        ("replay.max_bytes", "1e6", 1_000_000),
+        ("ppo.learning_rate", "5e-4", 0.0005),
+        ("steps", "1e6", 1_000_000),
+        ("steps", "1_000_000", 1_000_000),
+        ("target_return", "null", None),
+    ],
+)
+def test_numbers_and_sizes_read_as_people_write_them(key, text, value, tmp_path):
+    *groups, name = key.split(".")
+    file = tmp_path / "run.yaml"
+    file.write_text("env: CartPole-v1\n" + "".join(f"{g}:\n  " for g in groups) + f"{name}: {text}")
+    for settings in (load(str(file)), load("cartpole", f"{key}={text}")):
+        for part in key.split("."):
+            settings = getattr(settings, part)
+        assert settings == value
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(encoding, tmp_path):
+    text = presets()["cartpole"].decode().replace("\n", "\r\n")
+    (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
+    assert load(str(tmp_path / "run.yaml")) == load("cartpole")
+
+
+def test_set_wins_over_flags_and_flags_over_the_file():
+    raw = gather("cartpole", {"steps": 5, "seed": 7, "env.id": None}, ["steps=9"])
+    assert (raw["steps"], raw["seed"], raw["env"]["id"]) == (9, 7, "CartPole-v1")
+
+
+def test_an_environment_alone_picks_the_network_from_its_spaces():
+    assert load(None, "env=Acrobot-v1").network.type == "mlp"
+    assert load(None, "env=procgen:bigfish").network.type == "nature"
+
+
+@pytest.mark.parametrize(
+    ("assignment", "said"),
+    [
+        ("ppo.learning_rat=1", "Unknown setting 'ppo.learning_rat'. Did you mean 'learning_rate'?"),
+        ("gamma=0.9", "Unknown setting 'gamma'. Did you mean 'ppo.gamma'?"),
+        ("replay.tables.default.max_byte=1", "Did you mean 'max_bytes'?"),
+        ("replay.on_full=drop_oldest", "for 'replay.on_full'. Did you mean 'drop-oldest'?"),
+        ("network.type=resnet", "Choose from: mlp, nature, impala."),
+        ("network=impala", "a group of settings, such as network.type"),
+        ("network.type=impala", "CartPole-v1 has no uint8 images"),
+        ("replay.max_bytes=lots", "'replay.max_bytes': should be a size such as 64MB"),
+        ("replay.max_bytes=0", "'replay.max_bytes'"),
+        ("steps=1.5", "Bad value 1.5 for 'steps'"),
+        ("steps=true", "should be a number"),
+        ("ppo.gamma=.nan", "'ppo.gamma'"),
+        ("ppo.gamma=99", "less than or equal to 1"),
+        ("ppo.minibatch_steps=1000", "must be a multiple of minibatch_steps (1000)"),
+        ("actor.unroll=100", "must be a multiple of actor.unroll (100)"),
+        ("replay.max_steps=100", "a batch can never fit: raise replay.max_steps to 1024"),
+        ("env.id=cartpole-v1", "Unknown environment 'cartpole-v1'. Did you mean 'CartPole-v1'?"),
+        ("env.id=starpilot", "Did you mean 'procgen:starpilot'?"),
+        ("env.id=procgen:starpilt", "Did you mean 'starpilot'?"),
+        ("env.id=procgn:starpilot", "Did you mean 'procgen'?"),
+        ("env.args.gravity=1", "unexpected keyword argument 'gravity'"),
+        ("steps", "--set takes KEY=VALUE"),
+        ("steps=[1", "Cannot read --set steps"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(assignment, said):
+    with pytest.raises(ConfigError, match=re.escape(said)) as error:
+        load("cartpole", assignment)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("env: CartPole-v1\nsteps: 1\nsteps: 2", 'line 3: found duplicate key "steps"'),
+        ("env: CartPole-v1\nppo:\n\tepochs: 1", "line 3"),
+        ("- cartpole", "should hold settings"),
+        ("evn: CartPole-v1", "Did you mean 'env'?"),
+        ("", "Say what to train"),
+        ("env: {id: 'procgen:maze', args: {num_level: 1}}", "Did you mean 'num_levels'?"),
+    ],
+)
+def test_a_bad_file_is_explained(text, said, tmp_path):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=re.escape(said)):
+        load(str(tmp_path / "run.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        ({"max_items": 5, "min_size": 6}, "min_size is above max_items"),
+        ({"sampler": "uniform", "on_full": "block"}, "nothing ever leaves"),
+        ({"max_times_sampled": 4, "samples_per_insert": 2}, "stops both sides"),
+        ({"samples_per_insert": 2}, "can never be reached"),
+        ({"sampler": "uniform", "samples_per_insert": 8, "ratio_tolerance": 2}, "ratio_tolerance"),
+        ({"max_bytes": "1MB", "tables": {"a": {}}}, "set replay.tables.NAME.max_bytes"),
+    ],
+)
+def test_tables_that_could_only_deadlock_are_refused(table, said):
+    with pytest.raises(ConfigError, match=said):
+        replay_config({"replay": table})
+
+
+@pytest.mark.parametrize(
+    ("missing", "extra"), [({"torch"}, "train"), ({"procgen", "envpool"}, "procgen")]
+)
+def test_a_missing_extra_is_named_with_its_install_command(missing, extra, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *a: None if name in missing else find(name, *a)
+    )
+    with pytest.raises(ConfigError, match=rf"pip install .*\[{extra}\]"):
+        load("starpilot")
+
+
+def test_bad_usage_exits_with_2_and_one_line(headrace, tmp_path):
+    run = headrace("train", "cartpol")
+    assert run.wait() == 2
+    assert run.output == "Error: Unknown preset 'cartpol'. Did you mean 'cartpole'?\n"
+    assert not (tmp_path / "runs").exists()
+
+
+def test_the_manual_lists_exactly_the_settings_that_exist():
+    page = (ROOT / "docs/configuration.md").read_text()
+    listed = set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE))
+    names = set(setting_names(Experiment))
+    assert listed == {n for n in names if not any(other.startswith(f"{n}.") for other in names)}
