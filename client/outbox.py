@@ -1,6 +1,7 @@
 """A writer's bounded buffer, and the spreading of its parcels over shards."""
 
 import asyncio
+import math
 import threading
 import time
 from collections import Counter, deque
@@ -137,7 +138,10 @@ class Outbox:
         limits = [link.limits for link in links if link.limits]
         for link in links:
             self._failure = self._failure or link.refusal
-            if link.has_failed and link.parcels:
+            if link.is_stuck() and any(other.is_spare() for other in links):
+                link.restart()  # which withdraws its offers
+                self._waiting.extendleft(reversed(link.take_back(in_doubt_too=False)))
+            elif link.has_failed and link.parcels:
                 silence = time.monotonic() - link.last_heard
                 give_up = silence > _FAILOVER_SECONDS and any(other.is_open for other in links)
                 self._waiting.extendleft(reversed(link.take_back(in_doubt_too=give_up)))
@@ -162,14 +166,17 @@ class Outbox:
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
-        links = [link for link in self._links.values() if link.has_room()]
+        # A shard that is still connecting has a share, or the quickest would get all of a burst.
+        hopeful = sum(not link.has_failed for link in self._links.values())
+        share = math.ceil(self.pending / max(hopeful, 1))
+        links = [link for link in self._links.values() if link.has_room(share)]
         while links and self._waiting:
             link = links[0]
             if len(links) > 1:  # the least busy, and in turn among equals
                 self._turn = (self._turn + 1) % len(links)
                 link = min(links[self._turn :] + links[: self._turn], key=lambda k: len(k.parcels))
             link.add(self._waiting.popleft())
-            if not link.has_room():
+            if not link.has_room(share):
                 links.remove(link)
 
     async def close(self, seconds: float) -> None:

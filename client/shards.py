@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -43,6 +44,10 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials:
     except OSError as error:
         raise ConfigError(f"Cannot read TLS file {error.filename}: {error.strerror}.") from None
     return grpc.ssl_channel_credentials(ca, key, cert)
+
+
+async def _look_up(host: str, port: int) -> Sequence[tuple[Any, ...]]:
+    return await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
 
 
 class Shard:
@@ -127,9 +132,7 @@ class Shards:
     async def _resolve(self, name: str) -> str:
         host, port = split_address(name)
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(
-                host, port, type=socket.SOCK_STREAM
-            )
+            found = await _look_up(host, port)
         except (OSError, UnicodeError) as error:
             return f"cannot resolve {host} ({error})"  # its last addresses stay in use
         # One family only, or a server with both kinds of address would count as two shards.

@@ -1,6 +1,7 @@
 """A writer's stream to one shard: offers parcels, sends them within credit, and resends."""
 
 import itertools
+import math
 import time
 import uuid
 from collections import Counter, deque
@@ -12,6 +13,9 @@ from ..core.transport import CHUNK_BYTES, take_bytes
 from ..proto import replay_pb2 as pb
 from .link import Link
 from .shards import Shard
+
+_STUCK_MEMORY_SECONDS = 1.0
+"""Keeps parcels from being passed back and forth between shards that are all full."""
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +40,7 @@ class WriteLink(Link[pb.WriteRequest, pb.WriteResponse]):
         self.last_heard = time.monotonic()
         self._template, self._on_accepted = opening, on_accepted
         self._acknowledged = 0
+        self._last_stuck = -math.inf
         self._dropped: Counter[str] = Counter()
         self._dropped_earlier: Counter[str] = Counter()
         self._in_doubt = 0
@@ -47,15 +52,24 @@ class WriteLink(Link[pb.WriteRequest, pb.WriteResponse]):
     def dropped(self) -> Counter[str]:
         return self._dropped + self._dropped_earlier
 
-    def has_room(self) -> bool:
-        return self.is_open and len(self.parcels) < (self.limits.max_offers if self.limits else 0)
+    def has_room(self, share: int) -> bool:
+        most = min(share, self.limits.max_offers) if self.is_open and self.limits else 0
+        return len(self.parcels) < most
+
+    def is_stuck(self) -> bool:
+        """The shard has said that it has no room, and has been sent nothing of what waits."""
+        return self.is_open and bool(self.waiting_for and self.parcels) and not self._in_doubt
+
+    def is_spare(self) -> bool:
+        recently_stuck = time.monotonic() - self._last_stuck < _STUCK_MEMORY_SECONDS
+        return self.is_open and not self.parcels and not recently_stuck
 
     def add(self, parcel: Parcel) -> None:
         self.parcels.append(parcel)
         self._has_news.set()
 
     def take_back(self, in_doubt_too: bool) -> list[Parcel]:
-        """Removes parcels from a broken link, for another shard to take."""
+        """Removes parcels from a broken or restarted link, for another shard to take."""
         if in_doubt_too and self._in_doubt:
             # The server's count for this id no longer says which parcel comes next.
             self.id, self._acknowledged, self._in_doubt = uuid.uuid4().hex, 0, 0
@@ -102,4 +116,6 @@ class WriteLink(Link[pb.WriteRequest, pb.WriteResponse]):
         if response.dropped:
             self._dropped |= Counter(dict(response.dropped))  # a restarted server counts from 0
         self.last_heard = time.monotonic()
+        if response.waiting_for:
+            self._last_stuck = self.last_heard
         self._has_news.set()

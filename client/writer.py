@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ..core.codec import Codec, signature_of
 from ..core.errors import HeadraceError, RefusedError
-from ..core.limits import check_priority
+from ..core.limits import check_offer
 from ..core.signature import check_name, to_wire
 from ..proto import replay_pb2 as pb
 from .cutter import Cut, Cutter
@@ -66,11 +66,7 @@ class AsyncWriter:
             codec = self._codec or Codec(signature_of(trajectory))
             arrays = codec.arrays(trajectory)
             steps = min(map(len, arrays)) if steps is None else steps
-            if not 0 < steps < 2**32:
-                raise RefusedError(f"A trajectory needs at least one step, not {steps}.")
-            if not 0 <= policy_version < 2**63:
-                raise RefusedError(f"A policy version must be 0 or more, not {policy_version}.")
-            check_priority(priority)
+            check_offer(steps, policy_version, priority)
         except RefusedError:
             self._outbox.refused["invalid"] += 1
             raise

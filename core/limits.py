@@ -1,7 +1,5 @@
 """What one trajectory may be. The SDK checks before it sends, and the server checks again."""
 
-import math
-
 from ..proto import replay_pb2 as pb
 from .errors import RefusedError
 from .units import format_bytes
@@ -25,6 +23,14 @@ def check_fits(table: str, limits: pb.WriteLimits, size: int, steps: int) -> Non
         )
 
 
+def check_offer(steps: int, policy_version: int, priority: float) -> None:
+    if not 0 < steps < 2**32:
+        raise RefusedError(f"A trajectory needs steps above zero, not {steps}.")
+    if not 0 <= policy_version < 2**63:
+        raise RefusedError(f"A policy version must be from 0 to 2**63 - 1, not {policy_version}.")
+    check_priority(priority)
+
+
 def check_priority(priority: float) -> None:
-    if math.isnan(priority) or not 0 <= priority <= MAX_PRIORITY:
+    if not 0 <= priority <= MAX_PRIORITY:  # false for NaN too
         raise RefusedError(f"A priority must be between 0 and {MAX_PRIORITY:g}, not {priority}.")

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from ..core.errors import HeadraceError, RefusedError
 from ..core.signature import check_match, check_name, from_wire
+from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from . import waits
 from .config import ReplayConfig
 from .intake import Intake
-from .item import Item
 from .ledger import Author
 from .outlet import MAX_LEASES, Outlet
 from .table import Table, Verdict
@@ -18,6 +18,7 @@ from .table import Table, Verdict
 log = logging.getLogger(__name__)
 
 _LAG_WARNING_SECONDS = 60
+_ITEMS_PER_TURN = 64
 
 
 class Interrupted(HeadraceError):
@@ -34,8 +35,9 @@ class Exchange:
         self._outlets: dict[str, Outlet] = {}
         self._credit_line: deque[Intake] = deque()
         self._deal_line: deque[Outlet] = deque()
-        self._overflow: Item | None = None
-        """The last offer that found the table full, since anything was dealt."""
+        self._overflows = 0
+        """Offers that found the table full while a reader waited, since anything was dealt."""
+        self._smallest_size = self._fewest_steps = 2**64
         self._lag_drops = 0
         self._next_lag_warning = 0.0
 
@@ -162,23 +164,34 @@ class Exchange:
             outlet.deal(count)
             line.remove(outlet)
             line.append(outlet)
-            self._lag_drops, self._overflow = 0, None
+            self._lag_drops = self._overflows = 0
 
     def _grant(self, wanted_batch: int) -> None:
-        # The head of the line keeps its place while it waits, so small items never starve a large.
-        line, table = self._credit_line, self.table
-        while line:
-            intake = line[0]
-            item = intake.offered[0]
-            if wanted_batch and not table.reserved.items:
-                self._overflow = item if table.exceeded(table.used, item) else None
-            verdict = table.reserve(item, wanted_batch)
-            if verdict is Verdict.WAIT:
-                return
-            intake.grant(keep=verdict is Verdict.GRANT)
-            line.popleft()
+        # A writer that got nothing keeps its place, so small items never starve a large one.
+        line = self._credit_line
+        while line and self._grant_one(line[0], wanted_batch):
+            # A turn is a message's worth, since messages are what costs the server time.
+            intake = line.popleft()
+            turn_ends = intake.credit + CHUNK_BYTES
+            for _ in range(_ITEMS_PER_TURN - 1):
+                if not intake.offered or intake.credit + intake.offered[0].size > turn_ends:
+                    break
+                if not self._grant_one(intake, wanted_batch):
+                    break
             if intake.offered:
                 line.append(intake)
+
+    def _grant_one(self, intake: Intake, wanted_batch: int) -> bool:
+        table, item = self.table, intake.offered[0]
+        overflows = bool(wanted_batch and table.exceeded(table.used, item))
+        verdict = table.reserve(item, wanted_batch)
+        if verdict is Verdict.WAIT:
+            return False
+        self._overflows += overflows
+        self._smallest_size = min(self._smallest_size, item.size)
+        self._fewest_steps = min(self._fewest_steps, item.steps)
+        intake.grant(keep=verdict is Verdict.GRANT)
+        return True
 
     # Time
 
@@ -216,27 +229,30 @@ class Exchange:
             self._end_reader(outlet, RefusedError(waits.why_batch_never_fits(table, count, bound)))
             return
         why = waits.why_reader_waits(table, count, len(self._intakes), self._lag_drops)
-        outlet.explain(why, jammed=bool(self._overflowing() and not table.queued.items))
+        outlet.explain(
+            why, jammed=bool(self._blocking_bound() or self._overflows) and not table.queued.items
+        )
         if self._lag_drops >= count and table.clock() >= self._next_lag_warning:
             self._next_lag_warning = table.clock() + _LAG_WARNING_SECONDS
             log.warning("A reader is starving: %s.", why)
 
-    def _overflowing(self) -> Item | None:
-        """An offer that found the table full while a reader was waiting."""
-        table, item = self.table, self._overflow
-        if table.config.full_policy == "block":
-            item = self._credit_line[0].offered[0] if self._credit_line else None
-            if item and (table.reserved.items or not table.exceeded(table.used, item)):
-                return None
-        return item
+    def _blocking_bound(self) -> str:
+        """The bound that holds up the next offer under `block`, when nothing is on its way in."""
+        table = self.table
+        if table.config.full_policy != "block" or table.reserved.items or not self._credit_line:
+            return ""
+        return table.exceeded(table.used, self._credit_line[0].offered[0])
 
     def _impossible_bound(self, outlet: Outlet) -> str:
         """The bound that keeps the table from ever holding enough for this reader, if any."""
-        table, item = self.table, self._overflowing()
-        if item is None or table.leased.items:
+        table = self.table
+        if table.leased.items:
             return ""
-        smallest_batch = min(other.batch_size for other in self._outlets.values())
-        if table.config.full_policy == "block" and outlet.batch_size == smallest_batch:
-            # The offer waits for the reader, and the reader for the offer.
-            return table.exceeded(table.used, item)
-        return table.bound_below(outlet.needs(), item)
+        if self._overflows >= outlet.batch_size:  # one large item among small ones proves nothing
+            return table.bound_below(outlet.needs(), self._smallest_size, self._fewest_steps)
+        # The offer waits for the reader, and the reader for the offer.
+        bound = self._blocking_bound()
+        no_smaller = bound and all(
+            o.batch_size >= outlet.batch_size for o in self._outlets.values()
+        )
+        return bound if no_smaller else ""

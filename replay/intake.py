@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from ..core.errors import RefusedError
-from ..core.limits import check_fits, check_priority
+from ..core.limits import check_fits, check_offer
 from ..proto import replay_pb2 as pb
 from .item import Item
 from .ledger import Author
@@ -52,10 +52,10 @@ class Intake:
         for offer in offers:
             priority = offer.priority if offer.HasField("priority") else 1.0
             item = Item(self.author, offer.size, offer.steps, offer.policy_version, priority)
-            if not item.size or not item.steps:
-                raise self._refuse("protocol", "An offer needs a size and steps above zero.")
+            if not item.size:
+                raise self._refuse("protocol", "An offer needs a size above zero.")
             try:
-                check_priority(priority)
+                check_offer(item.steps, item.policy_version, priority)
                 check_fits(self._table.name, limits, item.size, item.steps)
             except RefusedError as error:
                 raise self._refuse("invalid", str(error)) from None

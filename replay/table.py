@@ -102,22 +102,23 @@ class Table:
 
     def exceeded(self, load: Load, item: Item, share: float = 1) -> str:
         """The bound that `item` would break on top of `load`, if any."""
-        if load.bytes + item.size + self.overhead > self.config.max_bytes * share:
+        size = load.bytes + item.size + self.overhead
+        return self._broken_bound(size, load.steps + item.steps, load.items + 1, share)
+
+    def bound_below(self, draws: int, size: int, steps: int) -> str:
+        """The bound that enough items of this size for `draws` would break, if any."""
+        count = math.ceil(draws / self._sample_limit) if self._sample_limit else 1
+        count = max(count, self.config.min_size)
+        return self._broken_bound(count * (size + self.overhead), count * steps, count)
+
+    def _broken_bound(self, size: int, steps: int, items: int, share: float = 1) -> str:
+        if size > self.config.max_bytes * share:
             return "max_bytes"
-        if self.max_steps and load.steps + item.steps > self.max_steps * share:
+        if self.max_steps and steps > self.max_steps * share:
             return "max_steps"
-        if self.config.max_items and load.items + 1 > self.config.max_items * share:
+        if self.config.max_items and items > self.config.max_items * share:
             return "max_items"
         return ""
-
-    def bound_below(self, draws: int, offered: Item) -> str:
-        """The bound that enough items for `draws` would break, were all the smallest at hand."""
-        needed = math.ceil(draws / self._sample_limit) if self._sample_limit else 1
-        others = max(needed, self.config.min_size) - 1
-        at_hand = (offered, *self.items.values())
-        size, steps = min(i.size for i in at_hand), min(i.steps for i in at_hand)
-        load = Load(self.overhead, others * (size + self.overhead), others * steps, others)
-        return self.exceeded(load, Item(offered.author, size, steps, 0, 0))
 
     def _make_room(self, item: Item, wanted_batch: int) -> Verdict:
         if self._evictor is None:

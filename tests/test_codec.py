@@ -1,0 +1,113 @@
+import contextlib
+import struct
+import tracemalloc
+import zlib
+
+import numpy as np
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from headrace.core.codec import Codec, signature_of
+from headrace.core.errors import CorruptError, RefusedError
+from headrace.core.signature import DTYPES
+
+LIMIT = 1_000_000
+SAMPLE = {"frames": np.arange(6000, dtype=np.uint8).reshape(3, 2000), "reward": np.ones(3)}
+CODEC = Codec(signature_of(SAMPLE))
+BODY = CODEC.encode(CODEC.arrays(SAMPLE))[4:]
+
+
+def round_trip(*trajectories):
+    codec = Codec(signature_of(trajectories[0]))
+    return codec.decode([codec.parse(codec.encode(codec.arrays(t)), LIMIT) for t in trajectories])
+
+
+def sealed(body):
+    """With a right checksum, so that the parser has to find the damage by itself."""
+    return struct.pack("<I", zlib.crc32(body)) + body
+
+
+arrays = hnp.arrays(
+    st.sampled_from(DTYPES),
+    st.tuples(st.integers(0, 5), st.integers(1, 3), st.sampled_from([1, 700])).map(tuple),
+)
+
+
+@given(st.dictionaries(st.text("abcé", min_size=1, max_size=3), arrays, min_size=1, max_size=3))
+def test_arrays_come_back_bit_for_bit(trajectory):
+    data, _ = round_trip(trajectory)
+    for name, array in trajectory.items():
+        assert (data[name].dtype, data[name].shape) == (array.dtype, (1, *array.shape))
+        assert data[name].tobytes() == array.tobytes()
+
+
+def test_fields_match_by_name_and_short_trajectories_are_padded():
+    data, lengths = round_trip({"a": [1, 2], "b": [3, 4]}, {"b": [5], "a": [6]})
+    assert {name: array.tolist() for name, array in data.items()} == {
+        "a": [[1, 2], [6, 0]],
+        "b": [[3, 4], [5, 0]],
+    }
+    assert lengths["a"].tolist() == [2, 1]
+
+
+def test_strided_and_big_endian_arrays_keep_their_values():
+    values = np.arange(4000, dtype=">i4").reshape(40, 100).T[::2]
+    assert np.array_equal(round_trip({"x": values})[0]["x"][0], values)
+
+
+@pytest.mark.parametrize(
+    ("trajectory", "said"),
+    [
+        ({}, "1 to 256 fields"),
+        ({str(n): [1] for n in range(257)}, "1 to 256 fields"),
+        ({"x": 1.0}, "'x' is not an array with time"),
+        ({"x": [[1], [1, 2]]}, "'x' is not an array"),
+        ({"x": ["text"]}, "'x' has type str"),
+        ({"x": [object()]}, "'x' has type object"),
+        ({1: [1]}, "must be a string"),
+    ],
+)
+def test_what_is_not_a_trajectory_is_refused(trajectory, said):
+    with pytest.raises(RefusedError, match=said):
+        signature_of(trajectory)
+
+
+@given(st.integers(0, len(BODY) + 3), st.integers(1, 255))
+def test_any_changed_byte_is_noticed(position, change):
+    payload = bytearray(sealed(BODY))
+    payload[position] ^= change
+    with pytest.raises(CorruptError):
+        CODEC.parse(payload, LIMIT)
+
+
+edits = st.tuples(
+    st.integers(0, 40) | st.integers(0, len(BODY)), st.binary(max_size=8), st.booleans()
+)
+
+
+@settings(max_examples=2000)
+@given(st.lists(edits, min_size=1, max_size=4))
+def test_a_fuzzed_payload_is_corrupt_or_decodes_within_the_limit(changes):
+    body = bytearray(BODY)
+    for position, new, same_length in changes:
+        body[position : position + (len(new) if same_length else 3)] = new
+    with contextlib.suppress(CorruptError):
+        data, _ = CODEC.decode([CODEC.parse(sealed(bytes(body)), LIMIT)])
+        assert sum(array.nbytes for array in data.values()) <= LIMIT
+        assert data["frames"].shape[2:] == (2000,)
+
+
+@pytest.mark.parametrize("stated_rows", [1, 100_000])
+def test_a_decompression_bomb_allocates_nothing(stated_rows):
+    bomb = zstandard.compress(bytes(200_000_000), 1)
+    payload = sealed(struct.pack("<BIBQIBQ", 1, stated_rows, 1, len(bomb), 0, 0, 0) + bomb)
+    tracemalloc.start()
+    try:
+        with pytest.raises(CorruptError):
+            CODEC.decode([CODEC.parse(payload, LIMIT)])
+        assert tracemalloc.get_traced_memory()[1] < LIMIT
+    finally:
+        tracemalloc.stop()

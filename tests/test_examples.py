@@ -1,0 +1,51 @@
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import ROOT, write
+
+from headrace.client.torch import ReplayDataset
+
+
+def test_your_own_actor_and_learner_learn_together(serve, launch):
+    server = serve("--on-full", "drop-oldest", max_items=32)
+    actor, learner = (
+        launch(sys.executable, ROOT / f"examples/own_{role}.py", server.address)
+        for role in ("actor", "learner")
+    )
+    assert (learner.wait(100), actor.wait(), actor.output) == (0, 0, "")
+    returns = [int(found) for found in re.findall(r"mean return (\d+)", learner.output)]
+    assert returns[0] < 50
+    assert returns[-1] >= 100
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
+def test_a_node_client_and_the_sdk_read_each_others_trajectories(serve, connect, launch):
+    server, example = serve(), ROOT / "examples/node"
+    if not (example / "node_modules").exists():
+        subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=example, check=True)
+    client = connect(server)
+    with client.writer("default") as writer:
+        writer.put({"reward": np.array([0.5, -1.5, 8], np.float32)})
+    node = launch("node", example / "client.js", server.address)
+    assert (node.wait(), node.output) == (0, "[0.5,-1.5,8]\n")
+    assert client.sample("default", 3).data["reward"].tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_torch_dataset_feeds_a_data_loader(serve, connect, workers):
+    server = serve()
+    write(connect(server), range(40))
+    loader = torch.utils.data.DataLoader(
+        ReplayDataset(server.address, "default", 4),
+        batch_size=None,
+        num_workers=workers,
+        multiprocessing_context="spawn" if workers else None,
+    )
+    batches = [batch for batch, _ in zip(loader, range(2), strict=False)]
+    assert torch.cat([batch["data"]["id"][:, 0] for batch in batches]).tolist() == [*range(8)]
+    assert batches[0]["steps"].tolist() == [4] * 4

@@ -1,0 +1,192 @@
+"""Credit, turns and time limits, with the clock in the test's hands."""
+
+import contextlib
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+from tables import make_table
+
+from headrace.core.errors import ConfigError, RefusedError
+from headrace.proto import replay_pb2 as pb
+from headrace.replay.config import ReplayConfig
+from headrace.replay.exchange import Exchange
+
+
+def make_exchange(**settings):
+    return Exchange(make_table(**settings), ReplayConfig())
+
+
+class Writer:
+    def __init__(self, exchange, name, producer=None):
+        signature = [pb.Field(name="x", dtype="uint8")]
+        opening = pb.WriteOpen(writer_id=name, producer=producer or name, signature=signature)
+        self.exchange, self.sent = exchange, 0
+        self.intake = exchange.open_writer(opening, lambda: None)
+
+    def offer(self, count, size=10):
+        offers = [pb.Offer(size=size, steps=1)] * count
+        self.exchange.hear_writer(self.intake, pb.WriteRequest(offers=offers))
+
+    def send(self):
+        while size := self.intake.credit - self.sent:
+            self.sent += size
+            self.exchange.hear_writer(self.intake, pb.WriteRequest(data=bytes(size)))
+
+
+class Reader:
+    def __init__(self, exchange, batch_size, name="r"):
+        self.exchange, self.batch_size, self.got = exchange, batch_size, []
+        opening = pb.ReadOpen(reader_id=name, batch_size=batch_size)
+        self.outlet = exchange.open_reader(opening, lambda: None)
+
+    def take(self):
+        """Acknowledges what it has, and asks for a batch more. Returns whether one came."""
+        had = len(self.got)
+        request = pb.ReadRequest(demand=had + self.batch_size, acknowledged=had)
+        self.exchange.hear_reader(self.outlet, request)
+        self.receive()
+        return len(self.got) > had
+
+    def receive(self):
+        while response := self.outlet.next_response():
+            self.got += response.deliveries
+
+
+def test_blocked_writers_take_turns_however_much_each_offers():
+    exchange = make_exchange(max_items=1)
+    writers, reader = [Writer(exchange, name) for name in "abc"], Reader(exchange, 1)
+    for writer, count in zip(writers, (200, 20, 20), strict=True):
+        writer.offer(count)
+    while len(reader.got) < 31:
+        for writer in writers:
+            writer.send()
+        reader.take()
+    assert [writer.intake.author.accepted for writer in writers] == [11, 10, 10]
+
+
+def test_a_stream_of_small_items_does_not_starve_a_large_one():
+    exchange = make_exchange(max_bytes=20_000)
+    small, large, reader = Writer(exchange, "small"), Writer(exchange, "large"), Reader(exchange, 1)
+    small.offer(200)
+    large.offer(1, size=19_000)
+    while 19_000 not in [delivery.size for delivery in reader.got]:
+        small.send()
+        large.send()
+        reader.take()
+        assert len(reader.got) < 30
+
+
+def test_credit_that_is_never_used_goes_to_the_next_writer():
+    exchange = make_exchange(max_items=1)
+    idle, busy = Writer(exchange, "idle"), Writer(exchange, "busy")
+    idle.offer(1)
+    busy.offer(1)
+    exchange.tick()
+    assert (busy.intake.credit, idle.intake.ended) == (0, None)
+    assert "max_items = 1" in busy.intake.waiting_for
+    exchange.table.clock.now += 31
+    exchange.tick()
+    assert busy.intake.credit == 10
+    assert "credit unused" in str(idle.intake.ended)
+
+
+def test_a_flood_of_evicting_writers_still_lets_a_table_sized_batch_gather():
+    exchange = make_exchange(max_items=16, on_full="drop-oldest")
+    writers, reader = [Writer(exchange, str(n)) for n in range(8)], Reader(exchange, 16)
+    for _ in range(20):
+        for writer in writers:
+            writer.offer(5)
+        for writer in writers:
+            reader.take()
+            writer.send()
+    assert len(reader.got) >= 32
+
+
+@given(
+    ratio=st.sampled_from([0.25, 1, 3, 8]),
+    tolerance=st.integers(1, 12),
+    min_size=st.integers(1, 6),
+    batch_size=st.integers(1, 10),
+    limit=st.sampled_from([None, 1, 8]),
+    turns=st.lists(st.booleans(), max_size=60),
+)
+def test_the_limiter_holds_its_ratio_and_never_stops_both_sides(
+    ratio, tolerance, min_size, batch_size, limit, turns
+):
+    reader = None
+    with contextlib.suppress(ValidationError, RefusedError):
+        exchange = make_exchange(
+            **{"sampler": "uniform", "on_full": "drop-oldest", "max_items": 50},
+            **{"samples_per_insert": ratio, "ratio_tolerance": tolerance, "min_size": min_size},
+            max_times_sampled=limit,
+        )
+        writer, reader = Writer(exchange, "w"), Reader(exchange, batch_size)
+    assume(reader)
+    writer.offer(256)
+    for reads in turns:
+        reader.take() if reads else writer.send()
+        reader.receive()
+        owed = (writer.intake.author.accepted - min_size) * ratio - len(reader.got)
+        assert not reader.got or owed >= -tolerance
+        assert limit or owed <= tolerance
+    before = (writer.intake.author.accepted, len(reader.got))
+    for _ in range(2):
+        reader.take()
+        writer.send()
+    assert (writer.intake.author.accepted, len(reader.got)) != before or before[0] == 256
+
+
+@pytest.mark.parametrize("policy", ["block", "drop-oldest", "drop-newest", "fair-share"])
+@pytest.mark.parametrize("bound", [{"max_bytes": 5000}, {"max_steps": 3}])
+def test_a_batch_that_the_table_can_never_hold_is_refused_with_the_bound(policy, bound):
+    exchange = make_exchange(on_full=policy, **bound)
+    writer, reader = Writer(exchange, "w"), Reader(exchange, 8)
+    reader.take()
+    exchange.tick()
+    assert reader.outlet.ended is None
+    writer.offer(20)
+    writer.send()
+    exchange.tick()
+    assert "A batch of 8 can never be drawn" in str(reader.outlet.ended)
+    assert next(iter(bound)) in str(reader.outlet.ended)
+
+
+@pytest.mark.parametrize("policy", ["drop-oldest", "drop-newest"])
+def test_one_large_item_does_not_make_a_batch_of_small_ones_impossible(policy):
+    exchange = make_exchange(on_full=policy, max_bytes=20_000)
+    writer, reader = Writer(exchange, "w"), Reader(exchange, 8)
+    reader.take()
+    for count, size in ((3, 10), (1, 18_500), (9, 10)):
+        writer.offer(count, size)
+        writer.send()
+        exchange.tick()
+    assert reader.outlet.ended is None
+    assert reader.take()
+
+
+def test_a_min_size_that_the_budget_cannot_hold_is_refused_at_start():
+    with pytest.raises(ConfigError, match="Raise its max_bytes"):
+        make_table(max_bytes="1MB", min_size=10_000)
+
+
+def test_producers_that_left_are_merged_and_too_many_at_once_are_refused():
+    exchange = make_exchange(max_producers=2)
+    for name in "abcde":
+        writer = Writer(exchange, name)
+        writer.offer(1)
+        writer.send()
+        if name in "abc":
+            exchange.close_writer(writer.intake, for_good=True)
+    with pytest.raises(RefusedError, match="max_producers"):
+        Writer(exchange, "f")
+    reader = Reader(exchange, 5)
+    assert reader.take()
+    reader.take()
+    accounts = exchange.table.ledger.accounts()
+    assert {name: (a.accepted, a.delivered) for name, a in accounts.items()} == {
+        "d": (1, 1),
+        "e": (1, 1),
+        "(former producers)": (3, 3),
+    }
