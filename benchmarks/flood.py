@@ -10,10 +10,13 @@ import argparse
 import asyncio
 import contextlib
 import json
+import multiprocessing
 import sys
+import time
 
 import grpc
 import numpy as np
+import psutil
 import uvloop
 from harness import peak_rss_mb, replay_server, rss_mb
 
@@ -24,6 +27,7 @@ from headrace.proto.replay_pb2_grpc import ReplayStub
 CONNECTIONS, OVERLOAD, CYCLES = 256, 50, 10_000
 SMALL, LARGE = 10_000, 1_000_000
 POLICIES = ["block", "drop-oldest", "drop-newest", "drop-lowest-priority", "fair-share"]
+RUDE = {"ignores-credit": 250_000, "oversized-messages": 4_000_000}
 
 
 def trajectory(size):
@@ -136,18 +140,25 @@ async def describe(server, client):
     }
 
 
-async def run(name, budget):
+def load(name, budget, pid, address):
+    """Runs in a process of its own, whose end closes every connection."""
+    server = psutil.Process(pid)
+    server.address = address
+    if name in POLICIES:
+        work = polite_flood(server, budget, name)
+    else:
+        work = churn(server) if name == "churn" else rude_flood(server, budget, RUDE[name])
+    return uvloop.run(asyncio.wait_for(work, 900))
+
+
+def run(name, budget):
     policy = name if name in POLICIES else "block"
     with replay_server(f"--max-bytes={budget}", f"--on-full={policy}") as server:
-        await asyncio.sleep(1)
+        time.sleep(1)
         idle, threads, descriptors = rss_mb(server), server.num_threads(), server.num_fds()
-        if name in POLICIES:
-            result = await polite_flood(server, budget, policy)
-        elif name == "churn":
-            result = await churn(server)
-        else:
-            result = await rude_flood(server, budget, RUDE[name])
-        await asyncio.sleep(2)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            result = pool.apply(load, (name, budget, server.pid, server.address))
+        time.sleep(2)
         connections = 10 if name == "churn" else CONNECTIONS
         allowed = idle + 1.1 * budget / 1e6 + 32 + 0.25 * connections
         result |= {
@@ -164,20 +175,14 @@ async def run(name, budget):
     return ok
 
 
-RUDE = {"ignores-credit": 250_000, "oversized-messages": 4_000_000}
-
-
-async def main():
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("scenarios", nargs="*", default=[*POLICIES, *RUDE, "churn"])
     parser.add_argument("--budget-mb", type=int, default=64)
     arguments = parser.parse_args()
-    results = []
-    for name in arguments.scenarios:
-        async with asyncio.timeout(900):
-            results.append(await run(name, arguments.budget_mb * 1_000_000))
+    results = [run(name, arguments.budget_mb * 1_000_000) for name in arguments.scenarios]
     return all(results)
 
 
 if __name__ == "__main__":
-    sys.exit(not uvloop.run(main()))
+    sys.exit(not main())

@@ -63,6 +63,8 @@ class Link(Generic[Request, Response]):
         while True:
             try:
                 await self._converse()
+            except asyncio.CancelledError:
+                return  # a stored traceback would keep the call, and so the connection, alive
             except grpc.aio.AioRpcError as error:
                 try:
                     self.waiting_for = self.shard.trouble(error)
@@ -89,7 +91,7 @@ class Link(Generic[Request, Response]):
 
     async def _speak(self, call: Any, opening: Request) -> None:
         # A failed write also fails the read, which is where the cause is reported.
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError, asyncio.CancelledError):
             await call.write(opening)
             while not self._closing:
                 self._has_news.clear()

@@ -27,6 +27,7 @@ SERVER_OPTIONS: Options = [
     # Otherwise gRPC buffers megabytes for each stream that we are not reading.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 64 * 1024),
+    ("grpc.experimental.tcp_max_read_buffer_size", 64 * 1024),
     # Otherwise a second server on a taken port starts, and gets half of the clients.
     ("grpc.so_reuseport", 0),
 ]

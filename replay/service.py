@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -51,10 +52,14 @@ class Service:
         self._open_calls += 1
         try:
             yield
-        except RefusedError as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        except Interrupted as error:
-            await context.abort(grpc.StatusCode.ABORTED, str(error))
+        except (RefusedError, Interrupted) as error:
+            # The error is in a cycle with frames that hold the last message. Left to the garbage
+            # collector, a client that is refused again and again would fill our memory.
+            traceback.clear_frames(error.__traceback__)
+            error.__traceback__ = error.__context__ = None
+            refused = isinstance(error, RefusedError)
+            code = grpc.StatusCode.FAILED_PRECONDITION if refused else grpc.StatusCode.ABORTED
+            await context.abort(code, str(error))
         finally:
             self._open_calls -= 1
 
