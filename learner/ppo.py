@@ -139,5 +139,7 @@ class Ppo:
                 kl, clipped = (changes - log_ratios).sum(), (changes.abs() > config.clip).sum()
                 sums += torch.stack((policy_loss, value_loss, entropy, kl, clipped))
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), config.max_gradient_norm)
+        # As GradScaler does it: the fused step is skipped on the device, with no wait for the host.
+        self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self.optimizer.step()
         return torch.cat((sums / size, norm[None]))

@@ -19,6 +19,8 @@ class RewardScale:
 
     def observe(self, discounted_returns: Array) -> None:
         new = discounted_returns.astype(np.float64)
+        if not np.isfinite(new).all():  # the update will fail, and the checkpoint must stay usable
+            return
         total, shift = self.count + new.size, float(new.mean()) - self.mean
         squares = self.variance * self.count + float(new.var()) * new.size
         self.variance = (squares + shift**2 * self.count * new.size / total) / total

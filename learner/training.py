@@ -149,9 +149,9 @@ class _Learner:
         return {**clock, "episodes": counters.episodes, **progress, **losses}
 
     def _save(self) -> None:
-        job, ppo = self._job, self._ppo
-        if self._counters.updates and all(p.isfinite().all() for p in ppo.policy.parameters()):
-            self._checkpoint = save_checkpoint(job, ppo, self._counters, self._version)
+        job = self._job
+        if self._counters.updates:
+            self._checkpoint = save_checkpoint(job, self._ppo, self._counters, self._version)
         self._next_checkpoint = time.monotonic() + job.learner.checkpoint_seconds
 
     def _finish(self, reason: str) -> Summary:

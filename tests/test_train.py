@@ -160,9 +160,8 @@ def test_a_child_that_is_killed_fails_the_run(training, role):
     assert not run.leftovers()
 
 
-def test_weights_that_are_not_finite_end_the_run_and_are_not_saved(headrace, folder):
-    every_update = ("--set", "learner.checkpoint_seconds=1e-9")
-    run = headrace("train", *NOISE, "--set", "env.args.trouble=nan", *every_update)
+def test_a_loss_that_is_not_finite_ends_the_run_with_the_last_good_weights(headrace, folder):
+    run = headrace("train", *NOISE, "--set", "env.args.trouble=nan")
     assert run.wait() == 1
     assert "non-finite" in run.output
     assert_saved(folder)
