@@ -37,7 +37,8 @@ def run_actor(client: Client, allowed_modules: Collection[str], stop: Stop) -> N
             _check_allowed(spec, allowed_modules)
             ticket = patiently(lambda seconds: client.draw_ticket(timeout=seconds), stop, 1.0)
             # A restarted server repeats its tickets, but by then the version has moved on.
-            entropy = np.random.SeedSequence([spec.seed, ticket, joined.version])
+            updates = joined.version - spec.first_version
+            entropy = np.random.SeedSequence([spec.seed, ticket, updates])
             env_seed, torch_seed = (int(word >> 2) for word in entropy.generate_state(2))
             torch.manual_seed(torch_seed)
             torch.set_num_threads(actor_threads(spec, usable_cores()))

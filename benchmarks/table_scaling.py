@@ -47,6 +47,7 @@ class Bench:
         table, started = self.table, time.process_time()
         for _ in range(CYCLES):
             item = table.draw().item
+            table.note_sent(item)
             table.set_priorities([(item.key, self.rng.random())])
             table.acknowledge(item)
             self.insert()

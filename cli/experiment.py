@@ -1,7 +1,6 @@
 """An experiment: every setting of a run, checked before anything starts."""
 
 import io
-import uuid
 from pathlib import Path
 from typing import Literal, Self
 
@@ -51,6 +50,8 @@ class Experiment(Settings):
             raise ValueError(f"training needs a table named {TABLE!r} in replay.tables")
         if table.sample_limit != 1:
             raise ValueError("PPO uses each trajectory once: set replay.max_times_sampled to 1")
+        if table.min_size > batch // unroll:
+            raise ValueError(f"replay.min_size must be at most a batch, {batch // unroll}")
         for bound, needed in (("max_steps", batch), ("max_items", batch // unroll)):
             if (getattr(table, bound) or needed) < needed:
                 raise ValueError(f"a batch can never fit: raise replay.{bound} to {needed} or more")
@@ -63,7 +64,6 @@ class Experiment(Settings):
 
     def job(self, spaces: Spaces, folder: Path) -> Job:
         spec = RunSpec(
-            run_id=uuid.uuid4().hex,
             env=self.env,
             spaces=spaces,
             network=self.network,

@@ -1,7 +1,9 @@
 """The client for asyncio. The blocking client wraps it."""
 
+import contextlib
 import os
 import socket
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -9,16 +11,17 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.errors import RefusedError
+from ..core.errors import HeadraceError, RefusedError
 from ..core.limits import check_priority
 from ..proto import replay_pb2 as pb
 from .batches import AsyncBatches
 from .calls import ask_all
-from .deadline import Deadline
+from .deadline import GRACE_SECONDS, Deadline
+from .outbox import Outbox
 from .results import Batch, TableStats, Weights, sum_tables
 from .shards import Shard, Shards, Tls
 from .weights import Fetcher, Publisher
-from .writer import AsyncWriter
+from .writer import LAST_FLUSH_SECONDS, AsyncWriter
 
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_BUFFER_BYTES = 4_000_000
@@ -43,6 +46,7 @@ class AsyncClient:
     ) -> None:
         self._shards = Shards(addresses, token or os.environ.get("HEADRACE_TOKEN") or None, tls)
         self._timeout = Deadline(timeout, timeout).seconds
+        self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
         self._publisher, self._fetcher = Publisher(self._shards), Fetcher(self._shards)
 
     def writer(
@@ -53,7 +57,8 @@ class AsyncClient:
         The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
         """
         producer = producer or f"{socket.gethostname()[:100]}:{os.getpid()}"
-        return AsyncWriter(self._shards, table, producer, buffer_bytes, self._timeout)
+        self._outboxes.add(outbox := Outbox(self._shards, table, buffer_bytes))
+        return AsyncWriter(outbox, table, producer, self._timeout)
 
     def batches(
         self,
@@ -67,7 +72,7 @@ class AsyncClient:
         """Iterates over batches, `prefetch` ahead. `timeout` applies to each batch.
 
         `max_steps` bounds a table that was configured without a bound in steps, on each shard.
-        An on-policy learner sets it to keep the data fresh.
+        An on-policy learner sets it to keep the data fresh. It lasts until the server restarts.
         """
         seconds = Deadline(timeout, self._timeout).seconds
         return AsyncBatches(self._shards, table, batch_size, prefetch, max_steps, seconds)
@@ -76,7 +81,7 @@ class AsyncClient:
         """Takes one batch and acknowledges it. For a loop, `batches` is faster."""
         deadline = Deadline(timeout, self._timeout)
         async with self.batches(table, batch_size, prefetch=0) as batches:
-            batch = await batches.next(timeout=deadline.seconds)
+            batch = await batches.next(timeout=deadline.seconds or GRACE_SECONDS)
             await batches.close(timeout=deadline.left())
             return batch
 
@@ -162,7 +167,11 @@ class AsyncClient:
         return min(await ask_all(self._shards, draw, deadline, "a ticket"))
 
     async def close(self) -> None:
-        """Disconnects. Close writers first: what they have not flushed is given up."""
+        """Disconnects. Writers that are still open get 2 s to flush, and a loss is logged."""
+        deadline = Deadline(LAST_FLUSH_SECONDS, 0)
+        for outbox in list(self._outboxes):
+            with contextlib.suppress(HeadraceError):
+                await outbox.changed.until(outbox.is_flushed, deadline.left())
         self._publisher.close()
         await self._shards.close()
 

@@ -2,9 +2,10 @@
 
 import random
 import time
+import weakref
 from typing import Self
 
-from ..core.errors import RefusedError
+from ..core.limits import check_integer
 from ..proto import replay_pb2 as pb
 from .calls import STRAGGLER_SECONDS
 from .deadline import GRACE_SECONDS, Deadline
@@ -34,14 +35,16 @@ class AsyncBatches:
         max_steps: int | None,
         timeout: float,
     ) -> None:
-        if not 0 < batch_size < 2**32 or prefetch < 0 or (max_steps or 0) < 0:
-            raise RefusedError("batch_size must be 1 or more; prefetch and max_steps 0 or more.")
+        check_integer("batch_size", batch_size, lowest=1, bits=32)
+        check_integer("prefetch", prefetch, lowest=0, bits=16)
+        check_integer("max_steps", max_steps or 0, lowest=0)
         opening = pb.ReadOpen(table=table, batch_size=batch_size, max_steps=max_steps or 0)
         self._inbox, self._prefetch, self._timeout = Inbox(shards, opening), prefetch, timeout
         self._awaited = f"a batch of {batch_size:,} from table {table!r}"
         self._in_hand: dict[ReadLink, list[int]] = {}
         self._next_jam_check = 0.0
         self._was_jammed = False
+        weakref.finalize(self, self._inbox.abandon).atexit = False
 
     async def next(self, *, timeout: float | None = None) -> Batch:
         """The next batch. A timeout loses nothing, and the iterator stays usable."""

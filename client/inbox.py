@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import random
 from collections import deque
 from typing import NamedTuple
@@ -39,7 +38,7 @@ class Inbox:
         self._gathered: list[Arrival] = []
         self._batches_ahead = 0
         self._in_shares = True
-        self._turn = random.getrandbits(16)
+        self._turn = self._first_place = random.getrandbits(16)
         self._warned = False
 
     def want(self, batches_ahead: int, from_any_shard: bool = False) -> None:
@@ -50,8 +49,9 @@ class Inbox:
         self._batches_ahead = batches_ahead
         self._in_shares &= not from_any_shard
         count = batches_ahead * self._size
-        for link in self._links.values():
-            link.want(math.ceil(count / len(self._links)) if self._in_shares else count)
+        shards = len(self._links)
+        for place, link in enumerate(self._links.values(), start=self._first_place):
+            link.want((count + place % shards) // shards if self._in_shares else count)
 
     def reasons(self) -> list[str]:
         return [link.waiting_for for link in self._links.values()] or self._shards.unresolved
@@ -146,6 +146,11 @@ class Inbox:
         finally:
             if not self.failure:
                 self._follow_shards()
+
+    def abandon(self) -> None:
+        """Closes, from any thread, for an iterator that was let go without being closed."""
+        if self._decoder and self._links and not (loop := self._decoder.get_loop()).is_closed():
+            asyncio.run_coroutine_threadsafe(self.close(GRACE_SECONDS), loop)
 
     async def close(self, seconds: float) -> None:
         self.failure = self.failure or HeadraceError("The batch iterator is closed.")

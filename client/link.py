@@ -26,7 +26,7 @@ class Link(Generic[Request, Response]):
         self.waiting_for = shard.silent
         self.refusal: HeadraceError | None = None
         self._on_change = on_change
-        self._closing = False
+        self._closing = self._was_open = False
         self._has_news = asyncio.Event()
         self.task = asyncio.create_task(self._keep_open())
 
@@ -69,7 +69,11 @@ class Link(Generic[Request, Response]):
                 try:
                     self.waiting_for = self.shard.trouble(error)
                 except HeadraceError as refusal:
-                    self.refusal = refusal
+                    # A working client must not die of a crowd that it meets on reconnecting.
+                    if self._was_open and error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+                        self.waiting_for = str(refusal)
+                    else:
+                        self.refusal = refusal
             pause = 0.02 if self.is_open else min(2 * pause, 0.5)
             self.is_open, self.has_failed = False, True
             self._on_change()
@@ -82,7 +86,7 @@ class Link(Generic[Request, Response]):
         speaker = asyncio.create_task(self._speak(call, self._opening()))
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
-                self.is_open, self.has_failed = True, False
+                self.is_open, self._was_open, self.has_failed = True, True, False
                 self._hear(response)
                 self._on_change()
         finally:

@@ -1,6 +1,7 @@
 """A writer's bounded buffer, and the spreading of its parcels over shards."""
 
 import asyncio
+import logging
 import math
 import threading
 import time
@@ -15,6 +16,8 @@ from .link import close_links
 from .results import WriterStats, sum_counts
 from .shards import Shard, Shards
 from .write_link import Parcel, WriteLink
+
+log = logging.getLogger(__name__)
 
 _MOST_PARCELS = 1024
 _FAILOVER_SECONDS = 5.0
@@ -46,16 +49,30 @@ class Outbox:
             self._opening, self._loop = opening, asyncio.get_running_loop()
             self._shards.listen(self._follow_shards)
 
-    def check_usable(self) -> None:
-        if refusal := self._late_refusal:
-            self._late_refusal = None
-            raise refusal
+    def start_over(self) -> bool:
+        """Forgets the opening and all that followed from it, unless a parcel was ever taken."""
+        if self.pending or self._accepted or self.is_closed or self._shards.is_closed:
+            return False
+        self._shards.forget(self._follow_shards)
+        for link in self._links.values():
+            link.task.cancel()
+        self._opening, self._links, self._limits = None, {}, []
+        self._failure = None
+        return True
+
+    def _check_usable(self) -> None:
         if self._failure:
             raise type(self._failure)(*self._failure.args)
 
+    def raise_late_refusal(self) -> None:
+        """Reports, once, a parcel that was taken and then fell outside new limits."""
+        if refusal := self._late_refusal:
+            self._late_refusal = None
+            raise refusal
+
     def try_add(self, parcel: Parcel) -> bool:
         """Whether there was room. Raises if the parcel can never be accepted."""
-        self.check_usable()
+        self._check_usable()
         if not self._limits:
             return False
         for limits in self._limits:
@@ -87,7 +104,8 @@ class Outbox:
             raise
 
     def is_flushed(self) -> bool:
-        self.check_usable()
+        if self.pending:
+            self._check_usable()
         return not self.pending
 
     def reasons(self) -> list[str]:
@@ -110,6 +128,8 @@ class Outbox:
     def _follow_shards(self) -> None:
         assert self._opening
         if self._shards.is_closed:
+            if self.pending:
+                log.warning("Closed with %d trajectories not accepted by a server.", self.pending)
             self._fail(HeadraceError("The client is closed."))
         for shard in self._links.keys() - set(self._shards.known):
             link = self._links.pop(shard)

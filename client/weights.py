@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 import grpc
 
 from ..core.errors import HeadraceError, RefusedError
+from ..core.limits import check_integer
 from ..core.transport import CHUNK_BYTES, MAX_REQUEST_BYTES
 from ..proto import replay_pb2 as pb
-from .calls import RETRY_SECONDS, STRAGGLER_SECONDS, known_shards
+from .calls import RETRY_SECONDS, STRAGGLER_SECONDS, ask_all, known_shards
 from .deadline import Deadline, Signal
 from .results import Weights
 from .shards import Shard, Shards
@@ -39,8 +40,9 @@ class Publisher:
         self, data: bytes, version: int, metadata: Mapping[str, str], deadline: Deadline
     ) -> None:
         self._shards.check_open()
-        if not 0 < version < 2**63:
-            raise RefusedError(f"A weights version must be 1 or more, not {version}.")
+        check_integer("A weights version", version, lowest=1)
+        if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
+            raise RefusedError("The keys and values of metadata must be strings.")
         checksum = await asyncio.to_thread(zlib.crc32, data)
         header = pb.WeightsHeader(
             version=version, size=len(data), crc32=checksum, metadata=metadata
@@ -137,6 +139,8 @@ class Fetcher:
     async def fetch(self, newer_than: int, deadline: Deadline) -> Weights:
         awaited = f"weights newer than version {newer_than}" if newer_than else "weights"
         reasons: dict[Shard, str] = {}
+        if not newer_than and len(await known_shards(self._shards, deadline, awaited)) > 1:
+            await self._turn_to_newest(deadline, awaited)
         while True:
             known = await known_shards(self._shards, deadline, awaited)
             shard = known[self._turn % len(known)]
@@ -152,9 +156,26 @@ class Fetcher:
                 await asyncio.sleep(min(RETRY_SECONDS / len(known), deadline.left()))
             except TimeoutError:
                 reasons[shard] = shard.silent
+            except asyncio.CancelledError:
+                self._shards.check_open()  # closing a channel cancels its calls
+                raise
             self._turn += 1
             if not deadline.left():
                 raise deadline.error(awaited, reasons.values())
+
+    async def _turn_to_newest(self, deadline: Deadline, awaited: str) -> None:
+        """A shard that was restored after the publisher left may be behind for good."""
+
+        async def version(shard: Shard) -> tuple[int, Shard]:
+            stats = await shard.stub.GetStats(
+                pb.GetStatsRequest(), metadata=shard.metadata, timeout=deadline.for_rpc()
+            )
+            return stats.weights_version, shard
+
+        answers = await ask_all(self._shards, version, deadline, awaited)
+        _, newest = max(random.sample(answers, len(answers)), key=lambda answer: answer[0])
+        if newest in self._shards.known:
+            self._turn = self._shards.known.index(newest)
 
 
 async def _download(shard: Shard, newer_than: int, wait: float, limit: Deadline) -> Weights | None:

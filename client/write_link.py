@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.signature import Signature
 from ..core.transport import CHUNK_BYTES, take_bytes
 from ..proto import replay_pb2 as pb
 from .link import Link
@@ -23,6 +24,7 @@ class Parcel:
     payload: bytes
     offer: pb.Offer
     decoded_bytes: int
+    signature: Signature
 
 
 class WriteLink(Link[pb.WriteRequest, pb.WriteResponse]):

@@ -16,25 +16,22 @@ from .cutter import Cut, Cutter
 from .deadline import GRACE_SECONDS, Deadline
 from .outbox import Outbox
 from .results import WriterStats
-from .shards import Shards
 from .write_link import Parcel
 
 Trajectory = Mapping[str, ArrayLike]
 
-FLUSH_AFTER_ERROR_SECONDS = 2.0
-"""Leaving a block by an exception still flushes, but must not hold the exception up."""
+LAST_FLUSH_SECONDS = 2.0
+"""For a flush that nobody asked for, and that must not hold up an exception or an exit."""
 _WORTH_A_THREAD = 256 * 1024
 
 
 class AsyncWriter:
     """Sends trajectories to one table in the background. Made by `AsyncClient.writer`."""
 
-    def __init__(
-        self, shards: Shards, table: str, producer: str, buffer_bytes: int, timeout: float
-    ) -> None:
+    def __init__(self, outbox: Outbox, table: str, producer: str, timeout: float) -> None:
         check_name("A producer's name", producer)
         self._table, self._producer, self._timeout = table, producer, timeout
-        self._outbox = Outbox(shards, table, buffer_bytes)
+        self._outbox = outbox
         self._codec: Codec | None = None
 
     async def put(
@@ -53,7 +50,8 @@ class AsyncWriter:
         """
         deadline = Deadline(timeout, self._timeout)
         arguments = (trajectory, policy_version, priority, steps)
-        if sum(getattr(array, "nbytes", 0) for array in trajectory.values()) > _WORTH_A_THREAD:
+        arrays = trajectory.values() if isinstance(trajectory, Mapping) else ()
+        if sum(getattr(array, "nbytes", 0) for array in arrays) > _WORTH_A_THREAD:
             parcel = await asyncio.to_thread(self._pack, *arguments)
         else:
             parcel = self._pack(*arguments)
@@ -63,6 +61,8 @@ class AsyncWriter:
         self, trajectory: Trajectory, policy_version: int, priority: float, steps: int | None
     ) -> Parcel:
         try:
+            if not isinstance(trajectory, Mapping):
+                raise RefusedError("A trajectory must be a dict of arrays by name.")
             codec = self._codec or Codec(signature_of(trajectory))
             arrays = codec.arrays(trajectory)
             steps = min(map(len, arrays)) if steps is None else steps
@@ -75,18 +75,23 @@ class AsyncWriter:
         offer = pb.Offer(
             size=len(payload), steps=steps, policy_version=policy_version, priority=priority
         )
-        return Parcel(payload, offer, sum(array.nbytes for array in arrays))
+        return Parcel(payload, offer, sum(array.nbytes for array in arrays), codec.signature)
 
     async def _add(self, parcel: Parcel, deadline: Deadline) -> None:
         outbox = self._outbox
         if outbox.try_add(parcel):
             return
-        assert self._codec
-        signature = to_wire(self._codec.signature)
+        signature = to_wire(parcel.signature)
         outbox.connect(
             pb.WriteOpen(table=self._table, producer=self._producer, signature=signature)
         )
-        if not await outbox.changed.until(lambda: outbox.try_add(parcel), deadline.left()):
+        try:
+            added = await outbox.changed.until(lambda: outbox.try_add(parcel), deadline.left())
+        except RefusedError:
+            if outbox.start_over():  # the next trajectory may well have another shape
+                self._codec = None
+            raise
+        if not added:
             raise deadline.error(f"room to write to table {self._table!r}", outbox.reasons())
 
     async def flush(self, *, timeout: float | None = None) -> None:
@@ -95,6 +100,7 @@ class AsyncWriter:
         if not await outbox.changed.until(outbox.is_flushed, deadline.left()):
             awaited = f"table {self._table!r} to accept {outbox.pending:,} trajectories"
             raise deadline.error(awaited, outbox.reasons())
+        outbox.raise_late_refusal()
 
     def stats(self) -> WriterStats:
         return self._outbox.stats()
@@ -106,7 +112,7 @@ class AsyncWriter:
     async def close(self, *, timeout: float | None = None) -> None:
         """Flushes and disconnects. What is still pending after a timeout is given up."""
         try:
-            if self._outbox.pending and not self._outbox.is_closed:
+            if not self._outbox.is_closed:
                 await self.flush(timeout=timeout)
         finally:
             await self._outbox.close(GRACE_SECONDS)
@@ -119,7 +125,7 @@ class AsyncWriter:
             await self.close()
         else:
             with contextlib.suppress(HeadraceError):
-                await self.close(timeout=min(self._timeout, FLUSH_AFTER_ERROR_SECONDS))
+                await self.close(timeout=min(self._timeout, LAST_FLUSH_SECONDS))
 
 
 class AsyncStepWriter:

@@ -11,8 +11,9 @@ import numpy as np
 import zstandard
 from numpy.typing import ArrayLike, NDArray
 
-from .errors import CorruptError, RefusedError
+from .errors import CorruptError, HeadraceError, RefusedError
 from .signature import Field, Signature, check_match, make_signature
+from .units import format_bytes
 
 Array = NDArray[Any]
 
@@ -142,7 +143,10 @@ class Codec:
             rows = [member[index].rows for member in members]
             longest, row_bytes = max(rows), self._row_bytes[index]
             allocate = np.empty if min(rows) == longest else np.zeros
-            flat = allocate(len(members) * longest * row_bytes, np.uint8)
+            try:
+                flat = allocate(len(members) * longest * row_bytes, np.uint8)
+            except MemoryError:
+                raise _too_long(name, [member[index] for member in members], row_bytes) from None
             view = flat.data
             for position, member in enumerate(members):
                 column = member[index]
@@ -155,6 +159,19 @@ class Codec:
             data[name] = flat.view(dtype).reshape(len(members), longest, *shape)
             lengths[name] = np.array(rows, np.int64)
         return data, lengths
+
+
+def _too_long(name: str, columns: Sequence[Column], row_bytes: int) -> HeadraceError:
+    """A wrong length in one member must not pass for a batch that is too large."""
+    position, longest = max(enumerate(columns), key=lambda pair: pair[1].rows)
+    size = longest.rows * row_bytes
+    if longest.encoding == _ZSTD and not _decompress(longest.data, np.empty(size, np.uint8).data):
+        return CorruptMember(position)
+    return RefusedError(
+        f"Padded to its longest trajectory, field {name!r} of this batch needs "
+        f"{format_bytes(size * len(columns))}, which is more memory than there is. Ask for "
+        "smaller batches, or lower the table's max_decoded_bytes to drop such trajectories."
+    )
 
 
 def _decompress(data: memoryview, target: memoryview) -> bool:

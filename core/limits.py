@@ -23,11 +23,16 @@ def check_fits(table: str, limits: pb.WriteLimits, size: int, steps: int) -> Non
         )
 
 
+def check_integer(what: str, value: int, lowest: int, bits: int = 63) -> None:
+    if not hasattr(value, "__index__") or not lowest <= value < 1 << bits:
+        raise RefusedError(
+            f"{what} must be an integer from {lowest} to 2**{bits}-1, not {value!r}."
+        )
+
+
 def check_offer(steps: int, policy_version: int, priority: float) -> None:
-    if not 0 < steps < 2**32:
-        raise RefusedError(f"A trajectory needs steps above zero, not {steps}.")
-    if not 0 <= policy_version < 2**63:
-        raise RefusedError(f"A policy version must be from 0 to 2**63 - 1, not {policy_version}.")
+    check_integer("A trajectory's steps", steps, lowest=1, bits=32)
+    check_integer("A policy version", policy_version, lowest=0)
     check_priority(priority)
 
 

@@ -62,7 +62,8 @@ def check_match(table: Signature, given: Signature) -> None:
     name = min(n for n in expected.keys() | found.keys() if expected.get(n) != found.get(n))
     raise RefusedError(
         f"Field {name!r} is {found.get(name, 'absent')} here but {expected.get(name, 'absent')} "
-        "in the table. A table has one signature, set by its first writer: use another table."
+        "in the table. A table has one signature, set by its first trajectory: use another table, "
+        "or start a new server."
     )
 
 

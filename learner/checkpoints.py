@@ -31,7 +31,7 @@ def save_checkpoint(job: Job, ppo: Ppo, counters: Counters, policy_version: int)
     }
     state = {
         "format": FORMAT,
-        "spec": job.spec.model_dump(mode="json"),
+        "spec": job.spec.model_dump(mode="json", exclude={"first_version"}),
         "policy_version": policy_version,
         "counters": vars(counters) | {"recent_returns": list(counters.recent_returns)},
         "reward_scale": dataclasses.asdict(ppo.reward_scale),

@@ -17,8 +17,8 @@ def copy_weights(module: nn.Module) -> dict[str, Tensor]:
 
 
 class Publisher:
-    def __init__(self, client: Client, spec: RunSpec, last_version: int) -> None:
-        self.version = last_version
+    def __init__(self, client: Client, spec: RunSpec) -> None:
+        self.version = spec.first_version - 1
         self._client, self._spec = client, spec
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "publisher")
         self._queued: list[concurrent.futures.Future[None]] = []

@@ -80,13 +80,16 @@ class _Learner:
 
     def _train(self) -> None:
         job, client, stop, policy = self._job, self._client, self._stop, self._ppo.policy
-        # Going on from the server's version lets actors of an earlier run follow this one.
+        # Actors of an earlier run follow only higher versions, and a restarted server has
+        # forgotten theirs. The clock has not: no run makes an update every millisecond.
         earlier = patiently(lambda seconds: client.weights_version(timeout=seconds), stop, 1.0)
+        first = max(earlier + 1, time.time_ns() // 1_000_000)
+        spec = job.spec.model_copy(update={"first_version": first})
         size = job.ppo.batch_steps // job.spec.actor.unroll
         max_steps = BATCHES_IN_REPLAY * job.ppo.batch_steps
         with (
             contextlib.closing(MetricsLog(job.folder)) as metrics,
-            contextlib.closing(Publisher(client, job.spec, earlier)) as publisher,
+            contextlib.closing(Publisher(client, spec)) as publisher,
             client.batches(TABLE, size, prefetch=1, max_steps=max_steps) as batches,
         ):
             while True:
@@ -97,7 +100,7 @@ class _Learner:
                 if time.monotonic() >= self._next_checkpoint:
                     self._save()
                 started = time.monotonic()
-                batch = self._next_batch(batches, earlier)
+                batch = self._next_batch(batches, first)
                 waited = time.monotonic() - started
                 figures = self._learn(batch)
                 metrics.write(self._counters.steps, figures | {"wait_seconds": waited})
@@ -113,18 +116,19 @@ class _Learner:
             return False
         return True
 
-    def _next_batch(self, batches: Batches, earlier_version: int) -> Batch:
+    def _next_batch(self, batches: Batches, first_version: int) -> Batch:
         while True:
             batch = patiently(
                 lambda seconds: batches.next(timeout=seconds), self._stop, report_after=60
             )
-            if batch.policy_versions.min() > earlier_version:
+            versions = batch.policy_versions
+            if first_version <= versions.min() and versions.max() <= self._version:
                 return batch
-            log.debug("Skipped a batch with trajectories of an earlier run.")
+            log.debug("Skipped a batch with trajectories of another run.")
 
     def _learn(self, batch: Batch) -> dict[str, float | None]:
         counters, pace, monitor = self._counters, self._pace, self._monitor
-        lag = float(self._version - batch.data["policy_version"].mean())
+        lag = float((self._version - batch.data["policy_version"]).mean())
         losses = self._ppo.update(batch)
         if broken := [name for name, value in losses.items() if not math.isfinite(value)]:
             raise HeadraceError(

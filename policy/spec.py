@@ -38,7 +38,8 @@ class ActorConfig(Settings):
 
 class RunSpec(Settings):
     format: Literal[1] = 1
-    run_id: str
+    first_version: int = 1
+    """Of this run's weights. It tells one run from another."""
     env: EnvConfig
     spaces: Spaces
     network: NetworkConfig

@@ -121,7 +121,7 @@ class WriteOpen(google.protobuf.message.Message):
     """The last `acknowledged` that this writer saw on an earlier stream."""
     @property
     def signature(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Field]:
-        """The first writer sets the table's signature, and every later one must match it by name."""
+        """The first offer to a table sets its signature, and every writer must match that by name."""
 
     def __init__(
         self,

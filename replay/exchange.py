@@ -5,12 +5,12 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from ..core.errors import HeadraceError, RefusedError
-from ..core.signature import check_match, check_name, from_wire
+from ..core.signature import check_name
 from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from . import waits
 from .config import ReplayConfig
-from .intake import Intake
+from .intake import Intake, agreed_signature
 from .ledger import Author
 from .outlet import MAX_LEASES, Outlet
 from .table import Table, Verdict
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _LAG_WARNING_SECONDS = 60
 _ITEMS_PER_TURN = 64
+_HUGE = 2**64
 
 
 class Interrupted(HeadraceError):
@@ -37,7 +38,7 @@ class Exchange:
         self._deal_line: deque[Outlet] = deque()
         self._overflows = 0
         """Offers that found the table full while a reader waited, since anything was dealt."""
-        self._smallest_size = self._fewest_steps = 2**64
+        self._smallest_size = self._fewest_steps = _HUGE
         self._lag_drops = 0
         self._next_lag_warning = 0.0
 
@@ -47,14 +48,8 @@ class Exchange:
         table = self.table
         check_name("A writer's id", opening.writer_id)
         check_name("A producer's name", opening.producer)
-        try:
-            signature = from_wire(opening.signature)
-            check_match(table.signature or signature, signature)
-        except RefusedError:
-            table.ledger.refused["signature"] += 1
-            raise
+        signature = agreed_signature(table, opening.signature)
         producer = table.ledger.producer(opening.producer)
-        table.signature = signature
         if earlier := self._intakes.get(opening.writer_id):
             self._end_writer(earlier, Interrupted("The same writer opened another stream."))
         author = self.authors.pop(opening.writer_id, None) or Author(producer)
@@ -64,7 +59,9 @@ class Exchange:
         author.accepted = max(author.accepted, opening.acknowledged)
         producer.open_writers += 1
         self.authors[opening.writer_id] = author
-        intake = self._intakes[opening.writer_id] = Intake(table, opening.writer_id, author, wake)
+        intake = self._intakes[opening.writer_id] = Intake(
+            table, opening.writer_id, author, signature, wake
+        )
         if len(self.authors) > 4 * self._config.max_streams:
             del self.authors[next(i for i in self.authors if i not in self._intakes)]
         return intake
@@ -103,13 +100,13 @@ class Exchange:
         check_name("A reader's id", opening.reader_id)
         if not 0 < size <= MAX_LEASES:
             raise RefusedError(f"A batch must have 1 to {MAX_LEASES:,} trajectories, not {size:,}.")
-        if opening.max_steps and table.config.max_steps is None:
-            table.max_steps = opening.max_steps
         if not opening.partial:
             table.limiter.check_batch(size)
         limit, max_items = table.config.sample_limit, table.config.max_items
         if limit and max_items and size > limit * max_items and not opening.partial:
             raise RefusedError(waits.why_batch_never_fits(table, size, "max_items"))
+        if opening.max_steps and table.config.max_steps is None:
+            table.max_steps = opening.max_steps
         outlet = Outlet(table, opening, wake)
         if earlier := self._outlets.get(opening.reader_id):
             outlet.take_over(earlier)
@@ -124,6 +121,12 @@ class Exchange:
             self.pump()
             if request.HasField("open"):
                 self._explain_to_reader(outlet)
+
+    def next_response(self, outlet: Outlet) -> pb.ReadResponse | None:
+        response = outlet.next_response()
+        if response and self._credit_line and self.table.config.evicts:
+            self.pump()  # what was waiting to be sent can now be evicted
+        return response
 
     def close_reader(self, outlet: Outlet, for_good: bool) -> None:
         if self._outlets.get(outlet.reader_id) is not outlet:
@@ -246,10 +249,12 @@ class Exchange:
     def _impossible_bound(self, outlet: Outlet) -> str:
         """The bound that keeps the table from ever holding enough for this reader, if any."""
         table = self.table
-        if table.leased.items:
+        if table.out.items:
             return ""
         if self._overflows >= outlet.batch_size:  # one large item among small ones proves nothing
-            return table.bound_below(outlet.needs(), self._smallest_size, self._fewest_steps)
+            bound = table.bound_below(outlet.needs(), self._smallest_size, self._fewest_steps)
+            self._overflows, self._smallest_size, self._fewest_steps = 0, _HUGE, _HUGE
+            return bound
         # The offer waits for the reader, and the reader for the offer.
         bound = self._blocking_bound()
         no_smaller = bound and all(

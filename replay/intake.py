@@ -1,10 +1,11 @@
 """One writer's stream: its offers, the credit it has, and the payload that is arriving."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..core.errors import RefusedError
 from ..core.limits import check_fits, check_offer
+from ..core.signature import Signature, check_match, from_wire, to_wire
 from ..proto import replay_pb2 as pb
 from .item import Item
 from .ledger import Author
@@ -25,9 +26,24 @@ def write_limits(table: Table) -> pb.WriteLimits:
     )
 
 
+def agreed_signature(table: Table, fields: Iterable[pb.Field]) -> Signature:
+    try:
+        signature = from_wire(fields)
+        check_match(table.signature or signature, signature)
+    except RefusedError:
+        table.ledger.refused["signature"] += 1
+        raise
+    return signature
+
+
 class Intake:
     def __init__(
-        self, table: Table, writer_id: str, author: Author, wake: Callable[[], None]
+        self,
+        table: Table,
+        writer_id: str,
+        author: Author,
+        signature: Signature,
+        wake: Callable[[], None],
     ) -> None:
         self.writer_id, self.author, self.wake = writer_id, author, wake
         self.offered: deque[Item] = deque()
@@ -38,7 +54,7 @@ class Intake:
         self.waiting_for = ""
         self.ended: Exception | None = None
         """Why the server ended this stream."""
-        self._table = table
+        self._table, self._signature = table, signature
         self._received = 0
         self._arrived = 0
         self._chunks: list[bytes] = []
@@ -60,6 +76,9 @@ class Intake:
             except RefusedError as error:
                 raise self._refuse("invalid", str(error)) from None
             self.offered.append(item)
+        # Only an offer that can fit sets the signature, so that a mistake can still be put right.
+        if self._table.signature != self._signature:
+            self._table.signature = agreed_signature(self._table, to_wire(self._signature))
 
     def grant(self, keep: bool) -> None:
         if not self.granted:

@@ -20,6 +20,8 @@ class Item:
     """How often it has been sampled, not counting draws that came back."""
     leases: int = 0
     """How many of those draws are unacknowledged."""
+    unsent: int = 0
+    """How many are still to be sent, and so need the payload."""
     redelivered: bool = False
     fate: str = ""
     """Set once, when the ledger counts it as delivered or dropped."""

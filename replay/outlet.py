@@ -73,7 +73,7 @@ class Outlet:
     def explain(self, waiting_for: str, jammed: bool) -> None:
         jam = pb.JAM_NONE
         if jammed:
-            alone = len(self._leases) >= self._table.leased.items
+            alone = len(self._leases) >= self._table.out.items
             jam = pb.JAM_BY_THIS_READER if alone else pb.JAM_BY_READERS
         self._explanation = (waiting_for, jam)
         if self._explanation != self._told:
@@ -105,12 +105,15 @@ class Outlet:
                 redelivered=item.redelivered,
             )
             self._unsent_data.extend(item.chunks)
+            self._table.note_sent(item)
             size += item.size
         response.data = take_bytes(self._unsent_data, _RESPONSE_BYTES)
         return response
 
     def release(self) -> None:
         """Returns all that is unacknowledged to the table."""
+        for draw in self._unsent:
+            self._table.note_sent(draw.item)
         for item in reversed(self._leases.values()):
             self._table.give_back(item)
         self._leases.clear()

@@ -113,7 +113,7 @@ class Service:
             outlet = exchange.open_reader(first.open, woken.set)
 
             async def speak() -> None:
-                if response := outlet.next_response():
+                if response := exchange.next_response(outlet):
                     woken.set()
                     await context.write(response)
 

@@ -71,7 +71,6 @@ class _TableDump:
             "items": len(self._items),
             "signature": table.signature,
             "next_key": table.next_key,
-            "reader_max_steps": None if table.config.max_steps else table.max_steps,
             "inserts": table.limiter.inserts,
             "sampled": table.ledger.sampled,
             "refused": table.ledger.refused,
@@ -169,7 +168,6 @@ def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downt
         else:
             item.chunks = tuple(_read_chunks(file, size))
             _restore_item(table, item, saved["items"])
-    table.max_steps = table.config.max_steps or saved["reader_max_steps"]
     if evicted := ledger.total().dropped["evicted"] - evicted_before:
         log.warning("Restoring table %r: %d trajectories count as evicted.", table.name, evicted)
 

@@ -48,7 +48,7 @@ def _table_stats(table: Table, by_producer: bool) -> pb.TableStats:
         accepted=total.accepted,
         delivered=total.delivered,
         queued=table.queued.items,
-        out_with_readers=len(table.items) - table.queued.items,
+        out_with_readers=table.out.items,
         dropped=total.dropped,
         queued_bytes=table.queued.bytes,
         queued_steps=table.queued.steps,

@@ -1,7 +1,7 @@
 """A bounded table. Synchronous, with an injected clock, so that a model can drive it in tests.
 
 An item is reserved, then queued, then perhaps out with a reader, and ends delivered or dropped.
-It counts against the bounds from its reservation until no reader holds it.
+It counts against the bounds from its reservation until it has ended and is no longer being sent.
 """
 
 import enum
@@ -14,7 +14,7 @@ from ..core.errors import ConfigError
 from ..core.signature import Signature
 from ..core.units import format_bytes
 from .config import TableConfig
-from .evictors import make_evictor
+from .evictors import Evictor, make_evictor
 from .item import Item, Load
 from .ledger import DELIVERED, Ledger
 from .limiter import RatioLimiter
@@ -74,8 +74,8 @@ class Table:
 
         self.used, self.queued = Load(self.overhead), Load(self.overhead)
         self.reserved = Load(self.overhead)
-        self.leased = Load(self.overhead)
-        """Items of which a reader holds a draw, whether queued, out or already dropped."""
+        self.out = Load(self.overhead)
+        """Drawn for the last time, and not yet acknowledged."""
         if config.min_size * (self.overhead + 1) > config.max_bytes:
             raise ConfigError(
                 f"Table {name!r} cannot hold min_size = {config.min_size:,} trajectories in "
@@ -123,20 +123,39 @@ class Table:
     def _make_room(self, item: Item, wanted_batch: int) -> Verdict:
         if self._evictor is None:
             return Verdict.WAIT if self._policy == "block" else Verdict.DROP
-        if self.exceeded(self.leased, item):
+        if self.exceeded(self.out, item):
             return Verdict.DROP
         if self.reserved.items and (
             wanted_batch or self.exceeded(self.reserved, item, _CREDIT_SHARE)
         ):
             return Verdict.WAIT
-        while self.exceeded(self.used, item):
-            if not self.queued.items:
-                return Verdict.WAIT
-            victim = self.items[self._evictor.victim()]
-            if self._evictor.spares(victim, item):
-                return Verdict.DROP
+        victims = self._choose_victims(self._evictor, item)
+        if isinstance(victims, Verdict):
+            return victims
+        for victim in victims:
             self._drop_queued(victim, "evicted")
         return Verdict.GRANT
+
+    def _choose_victims(self, evictor: Evictor, item: Item) -> list[Item] | Verdict:
+        """All that must go to make room, so that none goes in vain."""
+        left = Load(self.overhead, self.used.bytes, self.used.steps, self.used.items)
+        passed: list[Item] = []
+        try:
+            while len(passed) < self.queued.items:
+                victim = self.items[evictor.victim()]
+                if evictor.spares(victim, item):
+                    return Verdict.DROP
+                if victim.unsent:  # its memory would not be freed yet
+                    break
+                left.remove(victim)
+                if not self.exceeded(left, item):
+                    return [*passed, victim]
+                evictor.remove(victim)
+                passed.append(victim)
+            return Verdict.WAIT
+        finally:
+            for victim in reversed(passed):
+                evictor.add(victim)
 
     def cancel(self, item: Item) -> None:
         self.used.remove(item)
@@ -183,43 +202,46 @@ class Table:
         key, probability = self._sampler.draw()
         item = self.items[key]
         draw = Draw(item, probability, self.queued.items)
-        if not item.leases:
-            self.leased.add(item)
         item.leases += 1
+        item.unsent += 1
         item.draws += 1
         self._draws_made_of_queued += 1
         self.limiter.samples += 1
         if item.draws == self._sample_limit:
             self._dequeue(item)
+            self.out.add(item)
         return draw
+
+    def note_sent(self, item: Item) -> None:
+        """A draw no longer needs the item's payload."""
+        item.unsent -= 1
+        if item.fate and not item.unsent:
+            self._free(item)
 
     def acknowledge(self, item: Item) -> None:
         self.ledger.sampled += 1
-        if not item.fate and item.leases == 1 and not self._is_queued(item):
+        item.leases -= 1
+        if not item.fate and not item.leases and not self._is_queued(item):
+            self.out.remove(item)
             self._settle(item, DELIVERED)
-        self._end_lease(item)
 
     def give_back(self, item: Item) -> None:
         """Undoes a draw that its reader never acknowledged."""
         self.limiter.samples -= 1
+        item.leases -= 1
         if not item.fate:
-            was_queued = self._is_queued(item)
+            self._withdraw(item)
             item.draws -= 1
             item.redelivered = True
-            if was_queued:
-                self._draws_made_of_queued -= 1
-            else:
-                self._enqueue(item)
-        self._end_lease(item)
+            self._enqueue(item)
 
     def reject(self, item: Item) -> None:
         """Drops an item that a reader could not decode."""
         self.limiter.samples -= 1
+        item.leases -= 1
         if not item.fate:
-            if self._is_queued(item):
-                self._dequeue(item)
+            self._withdraw(item)
             self._settle(item, "corrupt")
-        self._end_lease(item)
 
     def set_priorities(self, updates: Iterable[tuple[int, float]]) -> int:
         updated = 0
@@ -265,23 +287,22 @@ class Table:
         for index in self._indexes:
             index.remove(item)
 
+    def _withdraw(self, item: Item) -> None:
+        if self._is_queued(item):
+            self._dequeue(item)
+        else:
+            self.out.remove(item)
+
     def _drop_queued(self, item: Item, reason: str) -> None:
         self._dequeue(item)
         self._settle(item, reason)
-        if not item.leases:
-            self._free(item)
 
     def _settle(self, item: Item, fate: str) -> None:
         item.fate = fate
         del self.items[item.key]
         self.ledger.settle(item.author, fate)
-
-    def _end_lease(self, item: Item) -> None:
-        item.leases -= 1
-        if not item.leases:
-            self.leased.remove(item)
-            if item.fate:
-                self._free(item)
+        if not item.unsent:
+            self._free(item)
 
     def _free(self, item: Item) -> None:
         self.used.remove(item)

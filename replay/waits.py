@@ -8,7 +8,10 @@ from .table import Table
 def _bound(table: Table, name: str) -> str:
     if name == "max_bytes":
         return f"max_bytes = {format_bytes(table.config.max_bytes)}"
-    return f"{name} = {table.max_steps if name == 'max_steps' else table.config.max_items:,}"
+    if name == "max_items":
+        return f"max_items = {table.config.max_items:,}"
+    origin = "" if table.config.max_steps else ", as a reader asked"
+    return f"max_steps = {table.max_steps:,}{origin}"
 
 
 def why_writer_waits(table: Table, item: Item) -> str:
@@ -33,7 +36,7 @@ def why_reader_waits(table: Table, count: int, writers: int, lag_drops: int) -> 
         state += f", below its min_size of {config.min_size:,}"
     elif queued and not table.limiter.may_sample(count):
         state += ", but writers are behind its samples_per_insert"
-    if out := len(table.items) - queued:
+    if out := table.out.items:
         state += f", {out:,} out with readers"
     return f"{state} and {writers:,} writer{'s' * (writers != 1)}"
 

@@ -12,7 +12,6 @@ from headrace.policy.spec import RunSpec
 
 def spec_for(env_id):
     return RunSpec(
-        run_id="test",
         env={"id": env_id},
         spaces=find_spaces(env_id, {}),
         network={},

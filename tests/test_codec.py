@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from headrace.core.codec import Codec, signature_of
+from headrace.core.codec import Codec, CorruptMember, signature_of
 from headrace.core.errors import CorruptError, RefusedError
 from headrace.core.signature import DTYPES
 
@@ -98,6 +98,14 @@ def test_a_fuzzed_payload_is_corrupt_or_decodes_within_the_limit(changes):
         data, _ = CODEC.decode([CODEC.parse(sealed(bytes(body)), LIMIT)])
         assert sum(array.nbytes for array in data.values()) <= LIMIT
         assert data["frames"].shape[2:] == (2000,)
+
+
+def test_a_wrong_length_is_blamed_on_its_payload_and_not_on_the_batch():
+    liar = sealed(BODY[:1] + struct.pack("<I", 250_000) + BODY[5:])
+    members = [CODEC.parse(payload, 10**9) for payload in (sealed(BODY), liar)]
+    with pytest.raises(CorruptMember) as error:
+        CODEC.decode(members[:1] * 30_000 + members[1:])
+    assert error.value.position == 30_000
 
 
 @pytest.mark.parametrize("stated_rows", [1, 100_000])

@@ -50,7 +50,7 @@ class Reader:
         return len(self.got) > had
 
     def receive(self):
-        while response := self.outlet.next_response():
+        while response := self.exchange.next_response(self.outlet):
             self.got += response.deliveries
 
 
@@ -164,6 +164,28 @@ def test_one_large_item_does_not_make_a_batch_of_small_ones_impossible(policy):
         exchange.tick()
     assert reader.outlet.ended is None
     assert reader.take()
+
+
+def test_a_batch_is_refused_once_items_have_grown_too_large_for_it():
+    exchange = make_exchange(on_full="drop-oldest", max_bytes=100_000)
+    writer, reader = Writer(exchange, "w"), Reader(exchange, 8)
+    reader.take()
+    for count, size in ((1, 10), (20, 20_000), (20, 20_000)):
+        writer.offer(count, size)
+        writer.send()
+        exchange.tick()
+    assert "max_bytes" in str(reader.outlet.ended)
+
+
+def test_a_reader_that_holds_draws_of_every_item_does_not_keep_new_ones_out():
+    exchange = make_exchange(sampler="uniform", max_items=5)
+    writer, reader = Writer(exchange, "w"), Reader(exchange, 200)
+    for _ in range(2):
+        writer.offer(5)
+        writer.send()
+        assert exchange.table.queued.items == 5
+        reader.take()
+    assert writer.intake.author.dropped == {"evicted": 5}
 
 
 def test_a_min_size_that_the_budget_cannot_hold_is_refused_at_start():

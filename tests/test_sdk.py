@@ -72,6 +72,53 @@ def test_an_item_that_can_never_fit_is_refused_before_it_is_sent(serve, connect,
     assert np.array_equal(noise, numbered(1, steps=2, noise=3_020_000)["noise"])
 
 
+def test_a_refused_first_trajectory_does_not_fix_the_signature(serve, connect):
+    client = connect(serve("--max-bytes", "1MB"))
+    with client.writer("default") as writer:
+        with pytest.raises(RefusedError, match="never fit"):
+            writer.put(numbered(0, noise=400_000))
+        writer.put(numbered(1, noise=100_000))
+    assert ids(client.sample("default", 1, timeout=0)) == [1]
+
+
+def test_limits_that_shrink_cost_only_what_no_longer_fits_and_say_so(serve, connect):
+    server = serve(max_items=1)
+    writer = connect(server).writer("default")
+    writer.put(numbered(0))
+    writer.flush()
+    for number, steps in ((1, 4), (2, 400), (3, 4)):
+        writer.put(numbered(number, steps))
+    server.destroy()
+    client = connect(serve(listen=server.address, max_steps=100))
+    with pytest.raises(RefusedError, match="400 steps"):
+        writer.close()
+    assert ids(client.sample("default", 2)) == [1, 3]
+
+
+def test_what_is_left_open_is_flushed_or_given_back(serve, connect):
+    server = serve()
+    with Client(server.address) as forgetful:
+        writer = forgetful.writer("default")
+        for number in range(200):
+            writer.put(numbered(number))
+    client = connect(server)
+    next(client.batches("default", 4))
+    wait_until(lambda: client.stats()["default"].queued == 200)
+
+
+def test_arguments_of_the_wrong_type_are_named(connect):
+    client = connect(f"127.0.0.1:{free_port()}")
+    for call, named in (
+        (lambda: client.publish_weights(b"", 1, metadata={"a": 1}), "metadata"),
+        (lambda: client.writer("t").put(numbered(0), policy_version=1.0), "policy version"),
+        (lambda: client.writer("t").put([1, 2]), "dict of arrays"),
+        (lambda: client.sample("t", 2.0), "batch_size"),
+        (lambda: client.stats(timeout=-1), "timeout"),
+    ):
+        with pytest.raises(RefusedError, match=named):
+            call()
+
+
 def test_mistakes_are_refused_by_name_and_cost_nothing_else(serve, connect):
     client = connect(serve(max_items=4))
     with client.writer("default") as writer:

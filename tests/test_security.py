@@ -107,7 +107,7 @@ def test_each_limit_and_broken_rule_ends_only_that_stream(serve, connect, raw_wr
         (pb.WriteRequest(data=b"no credit"), "more bytes than it had credit"),
         (pb.WriteRequest(offers=[small] * 257), "More than 256 offers"),
         (pb.WriteRequest(offers=[small, pb.Offer(size=2**60, steps=1)]), "can never fit"),
-        (pb.WriteRequest(offers=[pb.Offer(size=10)]), "steps above zero"),
+        (pb.WriteRequest(offers=[pb.Offer(size=10)]), "steps must be"),
         (pb.WriteRequest(offers=[pb.Offer(size=1, steps=1, priority=-1)]), "priority"),
         (pb.WriteRequest(offers=[pb.Offer(size=1, steps=1, policy_version=2**63)]), "version"),
         (pb.WriteRequest(data=bytes(300_000)), "larger than max"),

@@ -57,6 +57,13 @@ def test_a_frozen_shard_does_not_use_up_a_calls_time(serve, connect):
     assert client.stats()["default"].shards == 1
 
 
+def test_a_new_watcher_gets_the_newest_weights_though_a_shard_is_behind(serve, connect):
+    servers = [serve(), serve()]
+    for version, server in zip((1, 9), servers, strict=True):
+        connect(server).publish_weights(b"", version)
+    assert {connect(*servers).weights().version for _ in range(8)} == {9}
+
+
 def test_priorities_reach_the_shard_that_holds_the_key(serve, connect):
     servers = [serve(sampler="prioritized") for _ in range(2)]
     for start, server in zip((0, 2), servers, strict=True):

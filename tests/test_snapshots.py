@@ -35,7 +35,8 @@ def test_restarts_keep_items_priorities_limiter_ledger_and_weights(restart, conn
         client.update_priorities("ranked", client.sample("ranked", 1).keys, [3.0])
         client.publish_weights(b"weights", 7, metadata={"a": "b"})
         ticket, before = client.draw_ticket(), client.stats()
-        assert ids(client.batches("queue", 2).next()) == [3, 4]  # never acknowledged
+        never_acknowledged = client.batches("queue", 2)
+        assert ids(never_acknowledged.next()) == [3, 4]
         assert server.stop() == 0
     assert restart(tables=tables).stop() == 0
 
@@ -123,7 +124,8 @@ def test_items_that_leave_while_a_snapshot_is_written_are_freed_and_accounted_fo
     items = fill(table, [1.0] * 6, size=1000)
     pieces = snapshot_format.dump(state)
     data = next(pieces)
-    table.acknowledge(table.draw().item)
+    table.note_sent(drawn := table.draw().item)
+    table.acknowledge(drawn)
     fill(table, [1.0] * 3)
     assert [bool(item.chunks) for item in items] == [False] * 3 + [True] * 3
     data += b"".join(pieces)

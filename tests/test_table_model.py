@@ -63,13 +63,13 @@ class TableMachine(RuleBasedStateMachine):
         self.bounds = (MAX_BYTES, max_steps or 10**9, max_items or 10**9)
         self.limit, self.max_lag, self.max_age, self.min_size = limit, max_lag, max_age, min_size
         self.authors = {name: Author(self.table.ledger.producer(name)) for name in "abc"}
-        self.reserved, self.accepted, self.leases = [], [], []
+        self.reserved, self.accepted, self.leases, self.unsent = [], [], [], []
 
     def queued(self):
         return [e for e in self.accepted if not e.fate and e.draws != self.limit]
 
     def held(self):
-        return {*self.reserved, *self.leases, *(e for e in self.accepted if not e.fate)}
+        return {*self.reserved, *self.unsent, *(e for e in self.accepted if not e.fate)}
 
     @staticmethod
     def load(entries):
@@ -78,34 +78,39 @@ class TableMachine(RuleBasedStateMachine):
     def fits(self, entries, share=1):
         return all(a <= b * share for a, b in zip(self.load(entries), self.bounds, strict=True))
 
-    def victims(self):
-        """Those that the policy may evict next: several only where producers tie."""
-        queued = self.queued()
+    def victim(self, queued):
         if self.policy == "drop-lowest-priority":
-            return [min(queued, key=lambda e: e.priority)]
+            return min(queued, key=lambda e: e.priority)
         if self.policy == "drop-oldest":
-            return queued[:1]
+            return queued[0]
+        # Which of two equal producers pays is not promised, so this copies the table's choice.
         shares = [[e for e in queued if e.producer == name] for name in "abc"]
-        most = max(self.load(share)[0] for share in shares)
-        return [share[0] for share in shares if self.load(share)[0] == most]
+        largest = min(
+            filter(None, shares), key=lambda s: (-self.load(s)[0], id(s[0].item.author.producer))
+        )
+        return largest[0]
 
-    def expected_verdict(self, new, evictions):
+    def expected_verdict(self, new):
         if self.fits({*self.held(), new}):
             return Verdict.GRANT
         if self.policy in ("block", "drop-newest"):
             return Verdict.WAIT if self.policy == "block" else Verdict.DROP
-        if not self.fits({*self.leases, new}):
+        out = [e for e in self.accepted if not e.fate and e.draws == self.limit]
+        if not self.fits({*out, new}):
             return Verdict.DROP
         if self.reserved and not self.fits({*self.reserved, new}, share=0.25):
             return Verdict.WAIT
-        while not self.fits({*self.held(), new}):
-            if not self.queued():
+        victims = set()
+        while not self.fits({*self.held(), new} - victims):
+            if not (queued := [e for e in self.queued() if e not in victims]):
                 return Verdict.WAIT
-            victims = self.victims()
-            if self.policy == "drop-lowest-priority" and new.priority < victims[0].priority:
+            victim = self.victim(queued)
+            if self.policy == "drop-lowest-priority" and new.priority < victim.priority:
                 return Verdict.DROP
-            evicted = evictions.pop(0)
-            (victim,) = (entry for entry in victims if entry.item is evicted)
+            if victim in self.unsent:
+                return Verdict.WAIT
+            victims.add(victim)
+        for victim in victims:
             victim.fate = "evicted"
         return Verdict.GRANT
 
@@ -129,12 +134,8 @@ class TableMachine(RuleBasedStateMachine):
             version = max(0, table.weights_version - lag)
             item = Item(self.authors[producer], size, steps, version, priority, (b"payload",))
             new = Entry(item, producer, size + table.overhead, steps, version, priority)
-            evictions, settle = [], table._settle
-            table._settle = lambda i, fate, seen=evictions, f=settle: (seen.append(i), f(i, fate))
             verdict = table.reserve(item)
-            del table._settle
-            assert verdict is self.expected_verdict(new, evictions)
-            assert not evictions
+            assert verdict is self.expected_verdict(new)
             if verdict is Verdict.DROP:
                 table.discard(item)
                 new.fate = "full"
@@ -175,12 +176,22 @@ class TableMachine(RuleBasedStateMachine):
             assert drawn.table_size == len(queued)
             queued[position].draws += 1
             self.leases.append(queued[position])
+            self.unsent.append(queued[position])
+
+    @rule()
+    def send(self):
+        for entry in self.unsent:
+            assert entry.item.chunks == (b"payload",)
+            self.table.note_sent(entry.item)
+        self.unsent.clear()
 
     @precondition(lambda self: self.leases)
     @rule(which=index, how=st.sampled_from(["acknowledge", "acknowledge", "give_back", "reject"]))
     def end_lease(self, which, how):
         entry = self.leases.pop(which % len(self.leases))
-        assert entry.item.chunks == (b"payload",)
+        if self.unsent.count(entry) > self.leases.count(entry):
+            self.unsent.remove(entry)
+            self.table.note_sent(entry.item)
         getattr(self.table, how)(entry.item)
         if entry.fate:
             return

@@ -174,6 +174,20 @@ def test_a_batch_that_can_never_fit_ends_the_run_with_the_setting_to_change(head
     assert "max_bytes = 1 MB" in run.output
 
 
+def test_an_actor_outlives_its_server_and_learner_and_follows_the_next(headrace, serve, tmp_path):
+    server = serve()
+    actor = headrace("actor", "--replay", server.address)
+    first = headrace("learner", "cartpole", "--replay", server.address, "--out", "first")
+    wait_until(lambda: len(read_json_lines(tmp_path / "first/metrics.jsonl")) > 25, 60)
+    assert first.stop() == server.stop() == 0
+    serve(listen=server.address)
+    flags = ("--replay", server.address, "--out", "second", "--steps", "3000")
+    assert (headrace("learner", "cartpole", *flags).wait(), actor.wait(10)) == (0, 0)
+    rows = read_json_lines(tmp_path / "second/metrics.jsonl")
+    assert rows[0]["mean_return"] < 40 < summary_of(tmp_path / "first")["mean_return"]
+    assert all(0 <= row["policy_lag"] < 3 for row in rows)
+
+
 @pytest.mark.parametrize("policy", ["block", "drop-oldest"])
 def test_with_the_learner_stopped_memory_levels_off_and_the_ledger_balances(
     headrace, serve, connect, folder, policy
