@@ -17,11 +17,10 @@ counts = []
 
 
 class Headrace:
-    def write(self, address, items, writers, limit, in_flight):
+    def write(self, address, items, limit, in_flight):
         from headrace.client import Client
 
-        # One default buffer among all the writers, so that it is full before timing starts.
-        with Client(address) as c, c.writer("default", buffer_bytes=4_000_000 // writers) as writer:
+        with Client(address) as client, client.writer("default") as writer:
             for item in itertools.islice(itertools.cycle(items), limit):
                 writer.put({"obs": item})
                 yield 1
@@ -42,7 +41,7 @@ class Reverb:
         print("ready", flush=True)
         server.wait()
 
-    def write(self, address, items, writers, limit, in_flight):
+    def write(self, address, items, limit, in_flight):
         import reverb
 
         with reverb.Client(address).trajectory_writer(1) as writer:
@@ -92,11 +91,11 @@ def main():
         system.serve(address, amount)
     items = list(np.load(path))
     if role == "fill":
-        return count(system.write(address, items, 1, amount, 8))
+        return count(system.write(address, items, amount, 8))
     if role == "read":
         jobs = [checked(system.read(address, items[0]), items)]
     else:
-        jobs = [system.write(address, items, writers, None, amount) for _ in range(writers)]
+        jobs = [system.write(address, items, None, amount) for _ in range(writers)]
     threading.excepthook = lambda failure: (print(failure, file=sys.stderr), os._exit(1))
     for job in jobs:
         threading.Thread(target=count, args=[job], daemon=True).start()

@@ -76,8 +76,13 @@ class System:
             give_up = time.monotonic() + 120
             while mark()[1] < CAPACITY and time.monotonic() < give_up:
                 time.sleep(0.2)
-            time.sleep(2 + writers / 100)
             before = mark()
+            while time.monotonic() < give_up:  # until the writers' buffers have stopped filling
+                time.sleep(1.5)
+                earlier, before = before, mark()
+                written, read, *_ = before - earlier
+                if written < 1.1 * read:
+                    break
             time.sleep(seconds)
             written, read, cpu, elapsed = mark() - before
         moved = min(written, read)  # so that emptying a buffer earns nothing

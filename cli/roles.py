@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _STOP_SECONDS = 8.0
 # A learner frees and allocates the same tensors at every step; the server frees for good.
-_TRAINING_HEAP_SLACK, _SERVER_HEAP_SLACK = 1 << 30, 4 << 20
+_TRAINING_HEAP_SLACK, _SERVER_HEAP_SLACK = 1 << 30, 64 << 20
 
 
 def train(process: Process, raw: Raw, out: Path | None) -> int:

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Reversible
 
 from ..core.errors import HeadraceError, RefusedError
 from ..core.limits import check_fits
@@ -20,6 +21,9 @@ from .write_link import Parcel, WriteLink
 log = logging.getLogger(__name__)
 
 _MOST_PARCELS = 1024
+_LINGER_SECONDS = 0.05
+"""Offers wait this long for company, since each round of messages costs both sides."""
+_LINGER_PARCELS = 128
 _FAILOVER_SECONDS = 5.0
 """How long a broken shard gets to say whether it accepted what it was sent."""
 
@@ -38,9 +42,9 @@ class Outbox:
         self._former_drops: Counter[str] = Counter()
         self._waiting: deque[Parcel] = deque()
         self._limits: list[pb.WriteLimits] = []
-        self._accepted = self._pending_bytes = self._turn = 0
+        self._accepted = self._pending_bytes = self._new_bytes = self._turn = 0
         self._lock = threading.Lock()
-        self._dispatch_due = False
+        self._lingering = self._hurrying = False
         self._failure: HeadraceError | None = None
         self._late_refusal: RefusedError | None = None
 
@@ -84,11 +88,29 @@ class Outbox:
                 return False
             self.pending += 1
             self._pending_bytes += size
+            self._new_bytes += size
             self._waiting.append(parcel)
-        if not self._dispatch_due:
-            self._dispatch_due = True
-            self._loop.call_soon_threadsafe(self._dispatch)
+        if not self._hurrying and self._is_filling():
+            self._hurrying = True
+            self._loop.call_soon_threadsafe(self.hurry)
+        elif not self._lingering:
+            self._lingering = True
+            self._loop.call_soon_threadsafe(
+                self._loop.call_later, _LINGER_SECONDS, self._end_linger
+            )
         return True
+
+    def _is_filling(self) -> bool:
+        return len(self._waiting) >= _LINGER_PARCELS or 2 * self._new_bytes > self._buffer_bytes
+
+    def _end_linger(self) -> None:
+        self._lingering = False
+        self.hurry()
+
+    def hurry(self) -> None:
+        """Lets all that is waiting go to the shards, now or as soon as they have room."""
+        self._hurrying, self._new_bytes = True, 0
+        self._dispatch()
 
     def _check(self, parcel: Parcel, limits: pb.WriteLimits) -> None:
         try:
@@ -106,6 +128,7 @@ class Outbox:
     def is_flushed(self) -> bool:
         if self.pending:
             self._check_usable()
+            self.hurry()
         return not self.pending
 
     def reasons(self) -> list[str]:
@@ -134,12 +157,16 @@ class Outbox:
         for shard in self._links.keys() - set(self._shards.known):
             link = self._links.pop(shard)
             link.task.cancel()
-            self._waiting.extendleft(reversed(link.parcels))
+            self._resend(link.parcels)
             self._former_drops += link.dropped
         for shard in self._shards.known:
             if shard not in self._links:
                 self._links[shard] = WriteLink(shard, self._opening, self._review, self._settle)
         self._review()
+
+    def _resend(self, parcels: Reversible[Parcel]) -> None:
+        self._waiting.extendleft(reversed(parcels))
+        self._hurrying = True
 
     def _fail(self, failure: HeadraceError) -> None:
         self._failure = self._failure or failure
@@ -160,11 +187,11 @@ class Outbox:
             self._failure = self._failure or link.refusal
             if link.is_stuck() and any(other.is_spare() for other in links):
                 link.restart()  # which withdraws its offers
-                self._waiting.extendleft(reversed(link.take_back(in_doubt_too=False)))
+                self._resend(link.take_back(in_doubt_too=False))
             elif link.has_failed and link.parcels:
                 silence = time.monotonic() - link.last_heard
                 give_up = silence > _FAILOVER_SECONDS and any(other.is_open for other in links)
-                self._waiting.extendleft(reversed(link.take_back(in_doubt_too=give_up)))
+                self._resend(link.take_back(in_doubt_too=give_up))
         if limits and limits != self._limits:
             self._limits = limits
             self._refuse_what_no_longer_fits()
@@ -185,7 +212,8 @@ class Outbox:
                     self._late_refusal = refusal
 
     def _dispatch(self) -> None:
-        self._dispatch_due = False
+        if not self._hurrying:
+            return
         # A shard that is still connecting has a share, or the quickest would get all of a burst.
         hopeful = sum(not link.has_failed for link in self._links.values())
         share = math.ceil(self.pending / max(hopeful, 1))
@@ -198,6 +226,9 @@ class Outbox:
             link.add(self._waiting.popleft())
             if not link.has_room(share):
                 links.remove(link)
+        self._hurrying = False
+        if self._waiting:  # in this order, so that a parcel added meanwhile is never overlooked
+            self._hurrying = True
 
     async def close(self, seconds: float) -> None:
         self.is_closed = True

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..core.framing import unpack
 from ..core.signature import Signature, from_wire
 from ..proto import replay_pb2 as pb
 from .link import Link
@@ -19,7 +20,7 @@ class Arrival(NamedTuple):
     payload: bytes | memoryview
 
 
-class ReadLink(Link[pb.ReadRequest, pb.ReadResponse]):
+class ReadLink(Link[pb.ReadRequest, bytes]):
     def __init__(self, shard: Shard, opening: pb.ReadOpen, on_change: Callable[[], None]) -> None:
         super().__init__(shard, on_change)
         self.arrivals: deque[Arrival] = deque()
@@ -54,7 +55,7 @@ class ReadLink(Link[pb.ReadRequest, pb.ReadResponse]):
         self._has_news.set()
 
     def _call(self) -> Any:
-        return self.shard.stub.Read(metadata=self.shard.metadata)
+        return self.shard.read(metadata=self.shard.metadata)
 
     def _opening(self) -> pb.ReadRequest:
         self._announced.clear()
@@ -81,15 +82,13 @@ class ReadLink(Link[pb.ReadRequest, pb.ReadResponse]):
         request.close = True
         return request
 
-    def _hear(self, response: pb.ReadResponse) -> None:
+    def _hear(self, raw: bytes) -> None:
+        response, data = unpack(pb.ReadResponse, raw)
         if response.signature:
             self.signature = from_wire(response.signature)
             self.max_decoded_bytes = response.max_decoded_bytes
         self.waiting_for, self.jam = response.waiting_for, response.jam
-        # Copies, because a part of a message keeps all of it alive, data included.
-        data = memoryview(response.data)
-        response.ClearField("data")
-        self._announced.extend(pb.ReadResponse.FromString(response.SerializeToString()).deliveries)
+        self._announced.extend(response.deliveries)
         while data:
             missing = self._announced[0].size - self._pieces_size
             piece, data = data[:missing], data[missing:]

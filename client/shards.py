@@ -13,6 +13,7 @@ import grpc
 from ..core.errors import ConfigError, HeadraceError, RefusedError
 from ..core.tokens import check_token
 from ..core.transport import CHANNEL_OPTIONS, join_address, split_address
+from ..proto import replay_pb2 as pb
 from ..proto.replay_pb2_grpc import ReplayStub
 
 _RESOLVE_SECONDS = 5.0
@@ -63,6 +64,13 @@ class Shard:
         else:
             self.channel = grpc.aio.insecure_channel(address, options)
         self.stub = ReplayStub(self.channel)
+        # These two leave the messages that carry payloads to core.framing.
+        self.write: Any = self.channel.stream_stream(
+            "/headrace.v1.Replay/Write", None, pb.WriteResponse.FromString
+        )
+        self.read: Any = self.channel.stream_stream(
+            "/headrace.v1.Replay/Read", pb.ReadRequest.SerializeToString, None
+        )
 
     def trouble(self, error: grpc.aio.AioRpcError) -> str:
         """Describes a failure that may pass. Raises for one that will not."""

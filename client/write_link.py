@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.framing import pack, take_bytes
 from ..core.signature import Signature
-from ..core.transport import CHUNK_BYTES, take_bytes
+from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from .link import Link
 from .shards import Shard
@@ -27,7 +28,7 @@ class Parcel:
     signature: Signature
 
 
-class WriteLink(Link[pb.WriteRequest, pb.WriteResponse]):
+class WriteLink(Link[bytes, pb.WriteResponse]):
     def __init__(
         self,
         shard: Shard,
@@ -80,16 +81,16 @@ class WriteLink(Link[pb.WriteRequest, pb.WriteResponse]):
         return [self.parcels.pop() for _ in range(len(self.parcels) - self._in_doubt)][::-1]
 
     def _call(self) -> Any:
-        return self.shard.stub.Write(metadata=self.shard.metadata)
+        return self.shard.write(metadata=self.shard.metadata)
 
-    def _opening(self) -> pb.WriteRequest:
+    def _opening(self) -> bytes:
         self._offered = self._credit = self._credit_used = 0
         self._unsent.clear()
         request = pb.WriteRequest(open=self._template)
         request.open.writer_id, request.open.acknowledged = self.id, self._acknowledged
-        return request
+        return request.SerializeToString()
 
-    def _next_request(self) -> pb.WriteRequest | None:
+    def _next_request(self) -> bytes | None:
         if not self.is_open:
             return None
         offers = [parcel.offer for parcel in itertools.islice(self.parcels, self._offered, None)]
@@ -100,10 +101,10 @@ class WriteLink(Link[pb.WriteRequest, pb.WriteResponse]):
             self._credit_used += len(payload)
             self._in_doubt += 1
         data = take_bytes(self._unsent, CHUNK_BYTES)
-        return pb.WriteRequest(offers=offers, data=data) if offers or data else None
+        return pack(pb.WriteRequest(offers=offers), data) if offers or data else None
 
-    def _farewell(self) -> pb.WriteRequest:
-        return pb.WriteRequest(close=True)
+    def _farewell(self) -> bytes:
+        return pb.WriteRequest(close=True).SerializeToString()
 
     def _hear(self, response: pb.WriteResponse) -> None:
         count = response.acknowledged - self._acknowledged

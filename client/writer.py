@@ -85,6 +85,7 @@ class AsyncWriter:
         outbox.connect(
             pb.WriteOpen(table=self._table, producer=self._producer, signature=signature)
         )
+        outbox.hurry()
         try:
             added = await outbox.changed.until(lambda: outbox.try_add(parcel), deadline.left())
         except RefusedError:

@@ -1,6 +1,4 @@
-"""The gRPC settings on which server and clients must agree, and the cutting of byte streams."""
-
-from collections import deque
+"""The gRPC settings on which server and clients must agree."""
 
 from .errors import ConfigError
 
@@ -51,16 +49,3 @@ def split_address(address: str) -> tuple[str, int]:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def take_bytes(parts: deque[bytes | memoryview], most: int) -> bytes:
-    """Removes up to `most` bytes from the front of `parts`."""
-    taken: list[bytes | memoryview] = []
-    while parts and most:
-        part = parts.popleft()
-        if len(part) > most:
-            parts.appendleft(memoryview(part)[most:])
-            part = memoryview(part)[:most]
-        taken.append(part)
-        most -= len(part)
-    return b"".join(taken)

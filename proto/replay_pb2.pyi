@@ -140,9 +140,9 @@ Global___WriteOpen: typing_extensions.TypeAlias = WriteOpen
 class WriteRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    DATA_FIELD_NUMBER: builtins.int
     OPEN_FIELD_NUMBER: builtins.int
     OFFERS_FIELD_NUMBER: builtins.int
-    DATA_FIELD_NUMBER: builtins.int
     CLOSE_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The next bytes of the offered payloads laid end to end, cut anywhere. Sending past the
@@ -161,13 +161,14 @@ class WriteRequest(google.protobuf.message.Message):
     def __init__(
         self,
         *,
+        data: builtins.bytes | None = ...,
         open: Global___WriteOpen | None = ...,
         offers: collections.abc.Iterable[Global___Offer] | None = ...,
-        data: builtins.bytes = ...,
         close: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["open", b"open"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["close", b"close", "data", b"data", "offers", b"offers", "open", b"open"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_data", b"_data", "data", b"data", "open", b"open"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_data", b"_data", "close", b"close", "data", b"data", "offers", b"offers", "open", b"open"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_data", b"_data"]) -> typing.Literal["data"] | None: ...
 
 Global___WriteRequest: typing_extensions.TypeAlias = WriteRequest
 
@@ -378,15 +379,15 @@ Global___Delivery: typing_extensions.TypeAlias = Delivery
 class ReadResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    DATA_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
     MAX_DECODED_BYTES_FIELD_NUMBER: builtins.int
     DELIVERIES_FIELD_NUMBER: builtins.int
-    DATA_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
     JAM_FIELD_NUMBER: builtins.int
-    max_decoded_bytes: builtins.int
     data: builtins.bytes
     """The next bytes of the deliveries' payloads laid end to end, cut anywhere."""
+    max_decoded_bytes: builtins.int
     waiting_for: builtins.str
     """Why the demand is not being met, in words. It holds until the next delivery."""
     jam: Global___Jam.ValueType
@@ -400,14 +401,16 @@ class ReadResponse(google.protobuf.message.Message):
     def __init__(
         self,
         *,
+        data: builtins.bytes | None = ...,
         signature: collections.abc.Iterable[Global___Field] | None = ...,
         max_decoded_bytes: builtins.int = ...,
         deliveries: collections.abc.Iterable[Global___Delivery] | None = ...,
-        data: builtins.bytes = ...,
         waiting_for: builtins.str = ...,
         jam: Global___Jam.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "deliveries", b"deliveries", "jam", b"jam", "max_decoded_bytes", b"max_decoded_bytes", "signature", b"signature", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_data", b"_data", "data", b"data"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_data", b"_data", "data", b"data", "deliveries", b"deliveries", "jam", b"jam", "max_decoded_bytes", b"max_decoded_bytes", "signature", b"signature", "waiting_for", b"waiting_for"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_data", b"_data"]) -> typing.Literal["data"] | None: ...
 
 Global___ReadResponse: typing_extensions.TypeAlias = ReadResponse
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..core.errors import HeadraceError, RefusedError
 from ..core.signature import check_name
@@ -39,6 +39,8 @@ class Exchange:
         self._overflows = 0
         """Offers that found the table full while a reader waited, since anything was dealt."""
         self._smallest_size = self._fewest_steps = _HUGE
+        self._full_at: tuple[int, int] | None = None
+        """The items and bytes in use when an offer last had to wait under `block`."""
         self._lag_drops = 0
         self._next_lag_warning = 0.0
 
@@ -66,12 +68,12 @@ class Exchange:
             del self.authors[next(i for i in self.authors if i not in self._intakes)]
         return intake
 
-    def hear_writer(self, intake: Intake, request: pb.WriteRequest) -> None:
-        if data := request.data:
+    def hear_writer(self, intake: Intake, offers: Sequence[pb.Offer], data: memoryview) -> None:
+        if data:
             intake.receive(data)
-        if request.offers:
+        if offers:
             in_line = bool(intake.offered)
-            intake.offer(request.offers)
+            intake.offer(offers)
             if not in_line:
                 self._credit_line.append(intake)
         self.pump()
@@ -122,7 +124,7 @@ class Exchange:
             if request.HasField("open"):
                 self._explain_to_reader(outlet)
 
-    def next_response(self, outlet: Outlet) -> pb.ReadResponse | None:
+    def next_response(self, outlet: Outlet) -> bytes | None:
         response = outlet.next_response()
         if response and self._credit_line and self.table.config.evicts:
             self.pump()  # what was waiting to be sent can now be evicted
@@ -150,7 +152,16 @@ class Exchange:
         """Does all that can be done now. Readers go first, so that they get what is about to go."""
         self._lag_drops += self.table.expire()
         wanted_batch = self._deal()
-        self._grant(wanted_batch)
+        if wanted_batch or self._has_room_for_a_turn():
+            self._grant(wanted_batch)
+
+    def _has_room_for_a_turn(self) -> bool:
+        """Credit for a full table waits until it is worth a message, or until the next tick."""
+        if self._full_at is None:
+            return True
+        (items, size), used = self._full_at, self.table.used
+        enough = min(_ITEMS_PER_TURN, items // 4)
+        return items - used.items >= enough or size - used.bytes >= 8 * CHUNK_BYTES
 
     def _deal(self) -> int:
         """Returns the smallest number of draws for which a reader is left waiting."""
@@ -171,7 +182,7 @@ class Exchange:
 
     def _grant(self, wanted_batch: int) -> None:
         # A writer that got nothing keeps its place, so small items never starve a large one.
-        line = self._credit_line
+        line, self._full_at = self._credit_line, None
         while line and self._grant_one(line[0], wanted_batch):
             # A turn is a message's worth, since messages are what costs the server time.
             intake = line.popleft()
@@ -183,6 +194,8 @@ class Exchange:
                     break
             if intake.offered:
                 line.append(intake)
+        if line and self.table.config.full_policy == "block":
+            self._full_at = (self.table.used.items, self.table.used.bytes)
 
     def _grant_one(self, intake: Intake, wanted_batch: int) -> bool:
         table, item = self.table, intake.offered[0]
@@ -208,6 +221,7 @@ class Exchange:
             if intake.granted and now - intake.last_progress > config.credit_seconds:
                 self._end_writer(intake, Interrupted("The writer left its credit unused."))
         self._end_oversized_offers()
+        self._full_at = None
         self.pump()
         for intake in self._credit_line:
             why = waits.why_writer_waits(self.table, intake.offered[0])

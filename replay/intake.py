@@ -89,7 +89,7 @@ class Intake:
         self.waiting_for = ""
         self.wake()
 
-    def receive(self, data: bytes) -> None:
+    def receive(self, data: memoryview) -> None:
         self._received += len(data)
         if self._received > self.credit:
             raise self._refuse("protocol", "The writer sent more bytes than it had credit for.")
@@ -99,7 +99,7 @@ class Intake:
             item, keep = self.granted[0]
             end = min(len(data), start + item.size - self._arrived)
             if keep:
-                self._keep(data[start:end])
+                self._keep(bytes(data[start:end]))
             self._arrived += end - start
             start = end
             if self._arrived == item.size:
@@ -120,7 +120,8 @@ class Intake:
         else:
             self._table.discard(item)
         self._arrived = 0
-        self.wake()
+        if not self.granted:  # one acknowledgement for all that had credit
+            self.wake()
 
     def release(self) -> None:
         """Returns all credit to the table."""

@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Callable
 
 from ..core.errors import RefusedError
+from ..core.framing import pack, take_bytes
 from ..core.signature import to_wire
-from ..core.transport import take_bytes
 from ..proto import replay_pb2 as pb
 from .item import Item
 from .table import Draw, Table
 
 MAX_LEASES = 32_768
-_RESPONSE_BYTES = 512 * 1024
+_RESPONSE_BYTES = 2_000_000
 _DELIVERIES_PER_RESPONSE = 2048
 
 
@@ -79,7 +79,7 @@ class Outlet:
         if self._explanation != self._told:
             self.wake()
 
-    def next_response(self) -> pb.ReadResponse | None:
+    def next_response(self) -> bytes | None:
         response = pb.ReadResponse()
         if not self._unsent and not self._unsent_data:
             if self._explanation == self._told:
@@ -107,8 +107,7 @@ class Outlet:
             self._unsent_data.extend(item.chunks)
             self._table.note_sent(item)
             size += item.size
-        response.data = take_bytes(self._unsent_data, _RESPONSE_BYTES)
-        return response
+        return pack(response, take_bytes(self._unsent_data, _RESPONSE_BYTES))
 
     def release(self) -> None:
         """Returns all that is unacknowledged to the table."""

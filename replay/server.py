@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -11,15 +10,13 @@ from grpc_reflection.v1alpha import reflection
 from ..core.errors import ConfigError
 from ..core.stopping import Stop
 from ..core.transport import SERVER_OPTIONS, join_address, split_address
-from ..proto import replay_pb2 as pb
-from ..proto import replay_pb2_grpc
 from .access import Access
 from .config import ReplayConfig
-from .service import Service
+from .service import DESCRIPTOR, Service
 from .snapshots import Snapshots
 from .state import State
 
-_SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Replay"].full_name
+_SERVICE_NAME = DESCRIPTOR.full_name
 _TICK_SECONDS = 0.1
 
 
@@ -29,7 +26,7 @@ async def serve(
     """Calls `ready` with the address once clients can connect."""
     state = State(config)
     server = grpc.aio.server(options=SERVER_OPTIONS)
-    replay_pb2_grpc.add_ReplayServicer_to_server(cast(Any, Service(state, config, access)), server)
+    server.add_generic_rpc_handlers([Service(state, config, access).handler()])
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     await health_service.set(_SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)

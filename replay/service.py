@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import grpc
 
 from ..core.errors import RefusedError
+from ..core.framing import unpack
 from ..core.limits import check_priority
 from ..proto import replay_pb2 as pb
 from .access import Access, Role
@@ -19,8 +20,19 @@ from .outlet import Outlet
 from .state import State
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Request = TypeVar("Request", pb.WriteRequest, pb.ReadRequest)
 
+
+class _Written:
+    """A WriteRequest whose data was not copied."""
+
+    def __init__(self, raw: bytes) -> None:
+        request, self.data = unpack(pb.WriteRequest, raw)
+        self.open, self.offers, self.close = request.open, request.offers, request.close
+
+
+Request = TypeVar("Request", _Written, pb.ReadRequest)
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Replay"]
 _LONGEST_WAIT_SECONDS = 60.0
 
 
@@ -28,6 +40,28 @@ class Service:
     def __init__(self, state: State, config: ReplayConfig, access: Access) -> None:
         self._state, self._config, self._access = state, config, access
         self._open_calls = 0
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Registered by hand, since the generated code would serialise payloads itself."""
+        shapes: dict[tuple[bool, bool], Any] = {
+            (False, False): grpc.unary_unary_rpc_method_handler,
+            (False, True): grpc.unary_stream_rpc_method_handler,
+            (True, False): grpc.stream_unary_rpc_method_handler,
+            (True, True): grpc.stream_stream_rpc_method_handler,
+        }
+        handlers = {
+            method.name: shapes[method.client_streaming, method.server_streaming](
+                getattr(self, method.name),
+                _Written
+                if method.name == "Write"
+                else getattr(pb, method.input_type.name).FromString,
+                None
+                if method.name == "Read"
+                else getattr(pb, method.output_type.name).SerializeToString,
+            )
+            for method in DESCRIPTOR.methods
+        }
+        return grpc.method_handlers_generic_handler(DESCRIPTOR.full_name, handlers)
 
     @contextlib.asynccontextmanager
     async def _call(self, context: Context, needed: Role) -> AsyncIterator[None]:
@@ -65,8 +99,8 @@ class Service:
 
     async def _first(self, context: Context) -> Any:
         request = await self._read_soon(context)
-        if request is grpc.aio.EOF or not request.HasField("open"):
-            raise RefusedError("A stream's first message must have `open`.")
+        if request is grpc.aio.EOF or not request.open.table:
+            raise RefusedError("A stream's first message must have `open`, with a table.")
         return request
 
     async def _read_soon(self, context: Context) -> Any:
@@ -78,7 +112,7 @@ class Service:
 
     async def Write(self, _: object, context: Context) -> None:
         async with self._call(context, Role.ACTOR):
-            first: pb.WriteRequest = await self._first(context)
+            first: _Written = await self._first(context)
             exchange, woken = self._state.exchange(first.open.table), asyncio.Event()
             intake = exchange.open_writer(first.open, woken.set)
 
@@ -93,14 +127,15 @@ class Service:
             async def speak() -> None:
                 await context.write(status())
 
+            def hear(request: _Written) -> None:
+                exchange.hear_writer(intake, request.offers, request.data)
+
             done = False
             try:
                 greeting = status()
                 greeting.limits.CopyFrom(write_limits(exchange.table))
                 await context.write(greeting)
-                done = await _converse(
-                    context, intake, first, woken, lambda r: exchange.hear_writer(intake, r), speak
-                )
+                done = await _converse(context, intake, first, woken, hear, speak)
             finally:
                 exchange.close_writer(intake, for_good=done)
             if done:

@@ -27,12 +27,12 @@ class Writer:
 
     def offer(self, count, size=10):
         offers = [pb.Offer(size=size, steps=1)] * count
-        self.exchange.hear_writer(self.intake, pb.WriteRequest(offers=offers))
+        self.exchange.hear_writer(self.intake, offers, memoryview(b""))
 
     def send(self):
         while size := self.intake.credit - self.sent:
             self.sent += size
-            self.exchange.hear_writer(self.intake, pb.WriteRequest(data=bytes(size)))
+            self.exchange.hear_writer(self.intake, [], memoryview(bytes(size)))
 
 
 class Reader:
@@ -51,7 +51,7 @@ class Reader:
 
     def receive(self):
         while response := self.exchange.next_response(self.outlet):
-            self.got += response.deliveries
+            self.got += pb.ReadResponse.FromString(response).deliveries
 
 
 def test_blocked_writers_take_turns_however_much_each_offers():
@@ -75,7 +75,7 @@ def test_a_stream_of_small_items_does_not_starve_a_large_one():
         small.send()
         large.send()
         reader.take()
-        assert len(reader.got) < 30
+        assert len(reader.got) <= 25 + 6 + 1  # those queued, one more turn, and the large one
 
 
 def test_credit_that_is_never_used_goes_to_the_next_writer():
