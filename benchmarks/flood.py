@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import logging
 import multiprocessing
 import sys
 import time
@@ -46,12 +47,11 @@ async def offer(writer, item, count, patience):
 async def polite_flood(server, budget, policy):
     async with contextlib.AsyncExitStack() as stack:
         clients = [AsyncClient(server.address) for _ in range(CONNECTIONS + 1)]
-        for client in clients:
-            stack.push_async_callback(client.close)
-        reader = clients.pop()
+        stack.push_async_callback(lambda: asyncio.gather(*(c.close() for c in clients)))
+        reader = clients[0]
         writers = [
             client.writer("default", producer=f"writer-{n}", buffer_bytes=500_000)
-            for n, client in enumerate(clients)
+            for n, client in enumerate(clients[1:])
         ]
         await writers[0].put(trajectory(SMALL))
         await reader.batches("default", 1, prefetch=4).next()  # and never again
@@ -142,6 +142,7 @@ async def describe(server, client):
 
 def load(name, budget, pid, address):
     """Runs in a process of its own, whose end closes every connection."""
+    logging.disable(logging.WARNING)  # blocked writers are given up on purpose
     server = psutil.Process(pid)
     server.address = address
     if name in POLICIES:

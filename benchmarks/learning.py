@@ -1,7 +1,7 @@
 """Runs `headrace train` on several seeds, and reports how it learnt and what memory it used.
 
     python benchmarks/learning.py cartpole --goal 475
-    python benchmarks/learning.py starpilot-mini --goal 8 -- --set ppo.correction=vtrace
+    python benchmarks/learning.py starpilot-mini --goal 8 -- --set ppo.correction=decoupled
 
 Arguments after `--` go to `headrace train`. Each line printed is JSON, one for each seed.
 """
@@ -26,9 +26,8 @@ def resident_megabytes(launcher):
     with contextlib.suppress(psutil.Error):
         sizes["launcher"] = launcher.memory_info().rss / 1e6
         for child in launcher.children():
-            command = child.cmdline()
-            if "headrace.cli" in command:
-                sizes[command[command.index("headrace.cli") + 1]] = child.memory_info().rss / 1e6
+            for role in {"replay", "learner", "actor"}.intersection(child.cmdline()):
+                sizes[role] = child.memory_info().rss / 1e6
     return sizes
 
 
@@ -61,12 +60,14 @@ def run(arguments, seed, folder):
     rows = [json.loads(line) for line in metrics.read_text().splitlines()]
     summary = json.loads((folder / "summary.json").read_text())
     reached = [r for r in rows if r["episodes"] >= 100 and r["mean_return"] >= arguments.goal]
+    later = [row["mean_return"] for row in rows[rows.index(reached[0]) :]] if reached else []
     return {
         "seed": seed,
         "launch_to_exit_seconds": round(seconds, 1),
         "steps": summary["steps"],
         "steps_to_goal": reached[0]["steps"] if reached else None,
         "final_return": round(summary["mean_return"], 2),
+        "lowest_return_after_goal": round(min(later), 2) if later else None,
         "steps_per_second": round(summary["steps_per_second"]),
         "mean_policy_lag": round(statistics.mean(row["policy_lag"] for row in rows), 2),
         "peak_rss_mb_by_fifth": peaks_by_update(samples, len(rows)),

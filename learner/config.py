@@ -24,7 +24,7 @@ class PpoConfig(Settings):
     max_gradient_norm: Positive = 0.5
     normalize_rewards: bool = True
     """Divide rewards by the running deviation of the discounted return."""
-    correction: Literal["decoupled", "vtrace"] = "decoupled"
+    correction: Literal["vtrace", "decoupled"] = "vtrace"
     """How to allow for data from older weights."""
 
     @model_validator(mode="after")

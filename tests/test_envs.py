@@ -83,6 +83,16 @@ def test_procgen_starts_the_next_episode_in_the_step_that_ends_one():
     assert lengths[0] == lengths[1] == lengths[2]
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("procgen"), reason="needs the procgen module")
+def test_a_missing_system_library_is_named_with_its_install_command(monkeypatch):
+    import cffi
+
+    load = cffi.FFI.dlopen
+    monkeypatch.setattr(cffi.FFI, "dlopen", lambda ffi, **_: load(ffi, "/absent/libGL.so.1"))
+    with pytest.raises(ConfigError, match=r"libGL\.so\.1.*apt-get install libgl1"):
+        make_env("procgen:starpilot", {}, count=1, seed=0)
+
+
 @needs_envpool
 def test_envpool_keeps_the_final_observation_of_a_truncated_episode():
     env = make_env("envpool:CartPole-v1", {"max_episode_steps": 3}, count=2, seed=0)

@@ -46,6 +46,7 @@ def collect(env_id, unroll, unrolls, probability=0.25):
 
 
 def prepare(batch, policy, **settings):
+    """By default the policy that acted is as likely to act so as this one: every weight is 1."""
     config = PpoConfig(normalize_rewards=False, **settings)
     ppo = Ppo(policy, config, CPU, bf16=False, chunk=3, check_stop=lambda: None)
     return ppo.prepare(batch, torch.from_numpy(batch.data["observation"]).flatten(0, 1))
