@@ -73,7 +73,7 @@ def say(line: str, error: bool = False) -> None:
 def describe_end(summary: Summary, folder: Path) -> str:
     saved = f"Saved {folder / summary.checkpoint}" if summary.checkpoint else "Nothing to save yet"
     return (
-        f"Run ended: {summary.reason}. {summary.steps:,} steps in {summary.seconds:,.0f} s "
+        f"Run ended: {summary.reason}.\n{summary.steps:,} steps in {summary.seconds:,.0f} s "
         f"({summary.steps_per_second:,.0f} steps/s), mean return {_number(summary.mean_return)}.\n"
         f"{saved}."
     )
