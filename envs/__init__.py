@@ -1,1 +1,1 @@
-"""Gymnasium, Procgen and EnvPool behind one vector interface. Internal."""
+"""Gymnasium, Procgen, Atari and EnvPool behind one vector interface. Internal."""

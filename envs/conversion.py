@@ -1,48 +1,135 @@
-"""From Gymnasium's spaces to the forms that the networks take."""
+"""Between an environment's own values and the named arrays of `Spaces`. Needs no environment."""
 
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces as gym_spaces
-from numpy.typing import NDArray
 
-from ..core.errors import ConfigError
-from ..core.spaces import Spaces
-from .vector import Array
-
-_MOST_CHANNELS = 16
+from ..core.spaces import Layout, Spaces
+from .failures import MismatchError
+from .layout import Leaf, heads_of, is_channels_first, leaves, part_of
+from .masks import MASK_KEY, MaskReader
+from .vector import Array, Arrays
 
 
 class Conversion:
-    def __init__(self, observations: gym_spaces.Space[Any], actions: gym_spaces.Space[Any]) -> None:
-        if not isinstance(actions, gym_spaces.Discrete):
-            raise ConfigError(
-                f"The environment's actions are {type(actions).__name__}, and only Discrete "
-                "actions can be trained. Change env.id."
-            )
-        if not isinstance(observations, gym_spaces.Box):
-            raise ConfigError(
-                f"The environment's observations are {type(observations).__name__}, and only Box "
-                "observations can be trained on. Change env.id."
-            )
-        shape = observations.shape
-        self._is_image = (
-            observations.dtype == np.uint8
-            and len(shape) == 3
-            and min(shape[0], shape[2]) <= _MOST_CHANNELS
-        )
-        self._channels_first = self._is_image and shape[0] < shape[2]
-        if self._channels_first:
-            shape = (*shape[1:], shape[0])
-        elif not self._is_image:
-            shape = (int(np.prod(shape)),)
-        self._first_action = int(actions.start)
-        self.spaces = Spaces(observation_shape=shape, action_count=int(actions.n))
+    def __init__(self, spaces: Spaces) -> None:
+        if not spaces.observation_layout or not spaces.action_layout:
+            raise ValueError("These spaces did not come from an environment.")
+        self.spaces = spaces
+        self._parts = [_PartReader(x) for x in leaves(spaces.observation_layout, "observation")]
+        self._masks = MaskReader(spaces.action_layout)
+        self.batched_actions = _action_writer(spaces.action_layout, "action")
+        """The actions in the form that a vector environment takes."""
 
-    def observations(self, batch: Array) -> Array:
-        if self._is_image:
-            return batch.transpose(0, 2, 3, 1) if self._channels_first else batch
-        return batch.reshape(len(batch), -1).astype(np.float32, copy=False)
+    def observation(self, raw: Any, mask: Any = None) -> Arrays:
+        """A batch of one. `mask` is for environments that give it by info or by method."""
+        return self.observations([raw], [mask])
 
-    def actions(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        return indices + self._first_action
+    def observations(self, raws: Sequence[Any], masks: Sequence[Any]) -> Arrays:
+        """From one observation for each environment. The arrays are copies."""
+        arrays = {part.name: part.convert(part.gather(raws)) for part in self._parts}
+        if self.spaces.mask_source == "observation":
+            masks = [raw.get(MASK_KEY) for raw in raws]
+        return arrays | self._masks.by_head(masks) if self.spaces.mask_source else arrays
+
+    def batched_observations(self, batch: Any, masks: Any = None) -> Arrays:
+        """From the form that a vector environment gives. The arrays may be views of it."""
+        arrays = {part.name: part.convert(np.asarray(part.find(batch))) for part in self._parts}
+        if self.spaces.mask_source:
+            masks = batch[MASK_KEY] if self.spaces.mask_source == "observation" else masks
+            count = len(arrays[self._parts[0].name])
+            arrays |= self._masks.by_head(_row(masks, i) for i in range(count))
+        return arrays
+
+    def action(self, arrays: Arrays, index: int) -> Any:
+        return self.actions({name: arrays[name][index, None] for name in self.spaces.actions})[0]
+
+    def actions(self, arrays: Arrays) -> Sequence[Any]:
+        """One action for each environment."""
+        batch = self.batched_actions(arrays)
+        if isinstance(batch, np.ndarray):
+            return list(batch)
+        return [_row(batch, i) for i in range(len(arrays[next(iter(self.spaces.actions))]))]
+
+
+def _row(batch: Any, index: int) -> Any:
+    if isinstance(batch, dict):
+        return {key: _row(inner, index) for key, inner in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(_row(inner, index) for inner in batch)
+    return batch[index]
+
+
+class _PartReader:
+    def __init__(self, leaf: Leaf) -> None:
+        self.name, self._path, self._shape = leaf.name, leaf.path, leaf.layout.shape
+        self._part = part_of(leaf.layout)
+        self._starts, self._sizes = np.array(leaf.layout.starts), np.array(leaf.layout.sizes)
+
+    def find(self, raw: Any) -> Any:
+        try:
+            return functools.reduce(operator.getitem, self._path, raw)
+        except (LookupError, TypeError):
+            raise self._mismatch("is missing, though it is in the observation space") from None
+
+    def gather(self, raws: Sequence[Any]) -> Array:
+        values = [self.find(raw) for raw in raws] if self._path else raws
+        try:
+            return np.array(values)
+        except ValueError:
+            raise self._mismatch(f"varies in shape, but its space has {self._shape}") from None
+
+    def convert(self, batch: Array) -> Array:
+        kind = self._part.kind
+        if batch.shape[1:] != self._shape:
+            raise self._mismatch(f"has shape {batch.shape[1:]}, but its space has {self._shape}")
+        if batch.dtype.kind not in ("biu" if kind == "image" else "biuf"):
+            raise self._mismatch(f"holds {batch.dtype.name} values, which its space does not")
+        if kind == "image" and is_channels_first(self._shape):
+            batch = batch.transpose(0, 2, 3, 1)
+        batch = batch.reshape(len(batch), *self._part.shape)
+        if kind == "categories":
+            batch = self._from_zero(batch)
+        return batch.astype(self._part.dtype, copy=False)
+
+    def _from_zero(self, batch: Array) -> Array:
+        shifted: Array = batch - self._starts
+        valid = (shifted >= 0) & (shifted < self._sizes) & (shifted % 1 == 0)
+        if not valid.all():
+            row, entry = np.argwhere(~valid)[0]
+            first, size = self._starts[entry], self._sizes[entry]
+            raise self._mismatch(
+                f"holds {batch[row, entry]}, but its space has {first} to {first + size - 1}"
+            )
+        return shifted
+
+    def _mismatch(self, problem: str) -> MismatchError:
+        return MismatchError(f"The environment's {self.name!r} {problem}.")
+
+
+def _action_writer(layout: Layout, name: str) -> Callable[[Arrays], Any]:
+    """All that depends only on the space is worked out here, and not at every step."""
+    inner = {child.key: _action_writer(child, f"{name}.{child.key}") for child in layout.children}
+    heads = [head for head, _ in heads_of(layout, name)]
+    starts, low, high = np.array(layout.starts), np.array(layout.low), np.array(layout.high)
+
+    def shaped(values: Array) -> Array:
+        return values.astype(layout.dtype).reshape(len(values), *layout.shape)
+
+    match layout.type:
+        case "Dict":
+            return lambda arrays: {key: write(arrays) for key, write in inner.items()}
+        case "Tuple":
+            return lambda arrays: tuple(write(arrays) for write in inner.values())
+        case "Discrete":
+            return lambda arrays: shaped(arrays[name] + starts)
+        case "MultiDiscrete":
+            return lambda arrays: shaped(np.stack([arrays[h] for h in heads], axis=1) + starts)
+        case "MultiBinary":
+            return lambda arrays: shaped(arrays[name])
+        case "Box":
+            middle, reach = (high + low) / 2, (high - low) / 2
+            return lambda arrays: shaped(np.clip(middle + reach * arrays[name], low, high))

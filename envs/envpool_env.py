@@ -4,29 +4,57 @@ from typing import Any
 
 import numpy as np
 
+from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.extras import require
+from ..core.spaces import MaskSource
 from ..core.suggest import suggest
-from .conversion import Conversion
-from .resets import NextStepReset
-from .vector import VectorEnv
+from .batched import BatchedEnvs, indices
+from .describe import describe
+from .failures import explaining
+from .masks import MASK_KEY
+from .vector import Array, Arrays, Step, VectorEnv, row_of
 
 
-def make_envpool(task: str, args: dict[str, Any], count: int, seed: int) -> VectorEnv:
+def make_envpool(task: str, config: EnvConfig, count: int, seed: int, rendering: bool) -> VectorEnv:
     require("envpool", f"envpool:{task}", "pip install envpool")
     import envpool
 
     if task not in (tasks := envpool.list_all_envs()):
         raise ConfigError(f"Unknown environment 'envpool:{task}'. {suggest(task, tasks)}")
     known = envpool.make_spec(task).config._fields
-    for key in args.keys() - set(known):
+    for key in config.args.keys() - set(known):
         raise ConfigError(f"Unknown setting 'env.args.{key}'. {suggest(key, known)}")
     # Unseeded, every pool would play the same episodes. The seed cannot be given to `reset`.
-    settings = {"num_threads": 1, **args, "num_envs": count, "batch_size": count, "seed": seed}
-    env = envpool.make(task, env_type="gymnasium", **settings)
-    return NextStepReset(
-        env,
-        Conversion(env.observation_space, env.action_space),
-        None,
-        lambda ended: env.reset(np.flatnonzero(ended).astype(np.int32))[0],
-    )
+    args = {"num_threads": 1, **config.args, "num_envs": count, "batch_size": count, "seed": seed}
+    if rendering:
+        args["render_mode"] = "rgb_array"
+    with explaining(f"Making {config.id} from env.args"):
+        env = envpool.make(task, env_type="gymnasium", **args)
+    source: MaskSource | None = "info" if f"info:{MASK_KEY}" in env.spec.state_array_spec else None
+    spaces = describe(env.observation_space, env.action_space, config.action_masks, source)
+    return _EnvPool(env, spaces, config, seed)
+
+
+class _EnvPool(BatchedEnvs):
+    def render(self) -> Array:
+        picture: Array = self._env.render()[0]
+        return picture
+
+    def _read(self, batch: Any, info: dict[str, Any]) -> Arrays:
+        return self._convert.batched_observations(batch, info.get(MASK_KEY))
+
+    def _reset(self) -> Arrays:
+        return self._read(*self._env.reset())
+
+    def _step(self, actions: Any) -> Step:
+        batch, rewards, terminated, truncated, info = self._env.step(actions)
+        observations = self._read(batch, info)
+        truncated = truncated & ~terminated
+        finals = {i: row_of(observations, i) for i in indices(truncated)}
+        # The step after an episode's end would ignore its action, so we reset before it comes.
+        if ended := indices(terminated | truncated):
+            batch, info = self._env.reset(np.array(ended, np.int32))
+            for name, starts in self._read(batch, info).items():
+                observations[name][info["env_id"]] = starts
+        return Step(observations, rewards, terminated, truncated, finals)

@@ -1,64 +1,60 @@
-"""Any registered Gymnasium environment."""
+"""Finds and builds one Gymnasium environment, with the user's arguments and wrappers."""
 
-import importlib
-import sys
-from pathlib import Path
+import contextlib
+import re
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.envs.registration import EnvSpec
 
+from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
+from ..core.extras import install_command, require
+from ..core.imports import import_class, import_module
 from ..core.suggest import suggest
-from .conversion import Conversion
-from .names import PROCGEN_GAMES
-from .resets import NextStepReset, SameStepReset
-from .vector import VectorEnv
+from .atari_env import import_ale
+from .failures import explaining
+from .names import FAMILIES, PROCGEN_GAMES, split_id
+
+Env = gymnasium.Env[Any, Any]
 
 
-def _find(env_id: str) -> gymnasium.envs.registration.EnvSpec:
-    module, _, name = env_id.rpartition(":")
+def find_spec(env_id: str) -> EnvSpec:
+    module, name = split_id(env_id)
     if module:
-        # Last, so that a user's file never shadows a library.
-        sys.path.append(str(Path.cwd()))
         try:
-            importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            near = suggest(module, ["procgen", "envpool"])
-            hint = near if near.startswith("Did") else "Install it, or run from its folder."
-            raise ConfigError(f"Cannot import {module!r} for env.id: {error}. {hint}") from None
+            with explaining(f"Importing {module!r} for env.id"):
+                import_module(module, "env.id")
+        except ConfigError as error:
+            near = suggest(module, FAMILIES)
+            raise ConfigError(f"{error} {near}" if near.startswith("Did") else error) from None
+    if name not in gymnasium.registry and re.match(r"ALE/|\w+NoFrameskip-v", name):
+        import_ale()
     if name not in gymnasium.registry:
         known = [*gymnasium.registry, *(f"procgen:{game}" for game in PROCGEN_GAMES)]
         raise ConfigError(f"Unknown environment {env_id!r}. {suggest(name, known)}")
-    return gymnasium.registry[name]
+    spec = gymnasium.registry[name]
+    if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
+        for needed in ("mujoco", "imageio"):
+            require(needed, f"The 'mujoco' extra ({needed})", install_command("mujoco"))
+    return spec
 
 
-def make_gymnasium(env_id: str, args: dict[str, Any], count: int, seed: int) -> VectorEnv:
-    spec = _find(env_id)
-    how: dict[str, Any] = {}
-    if spec.entry_point is not None:
-        vector_args = {"autoreset_mode": AutoresetMode.SAME_STEP, "copy": False}
-        how = {"vectorization_mode": "sync", "vector_kwargs": vector_args}
-    try:
-        return adapt(gymnasium.make_vec(spec, count, **how, **args), seed)
-    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        raise ConfigError(f"{env_id} cannot be made: {error}") from None
-    except TypeError as error:
-        if "argument" not in str(error):
-            raise
-        reason = str(error).partition(" was raised from")[0]
-        raise ConfigError(f"env.args do not suit {env_id}: {reason}.") from None
-
-
-def adapt(env: gymnasium.vector.VectorEnv[Any, Any, Any], seed: int) -> VectorEnv:
-    conversion = Conversion(env.single_observation_space, env.single_action_space)
-    if env.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP:
-        return SameStepReset(env, conversion, seed)
-    if not isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
-        raise ConfigError(
-            f"{type(env.unwrapped).__name__} resets on the next step and cannot reset single "
-            "environments. Register it with an entry_point, or give it same-step autoreset."
-        )
-    return NextStepReset(
-        env, conversion, seed, lambda ended: env.reset(options={"reset_mask": ended})[0][ended]
-    )
+def build(config: EnvConfig, rendering: bool) -> Env:
+    spec = find_spec(config.id)
+    # Our own checks of the observations cover every step, and name the part that is wrong.
+    args = {"disable_env_checker": True, **config.args}
+    with explaining(f"Making {config.id} from env.id and env.args"):
+        env = gymnasium.make(spec, **args)
+        # Only an instance knows its modes, and one without them may not take the argument.
+        if rendering and "rgb_array" in env.metadata.get("render_modes", ()):
+            env.close()
+            env = gymnasium.make(spec, **args | {"render_mode": "rgb_array"})
+    with contextlib.ExitStack() as unless_wrapped:
+        unless_wrapped.callback(env.close)
+        for index, wrapper in enumerate(config.wrappers):
+            setting = f"env.wrappers.{index}"
+            with explaining(f"Making {wrapper.type} from {setting}"):
+                env = import_class(wrapper.type, gymnasium.Wrapper, setting)(env, **wrapper.args)
+        unless_wrapped.pop_all()
+    return env

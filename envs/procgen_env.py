@@ -3,51 +3,48 @@
 import contextlib
 import importlib.util
 import io
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from pydantic import Field
+from gymnasium.spaces import Box, Discrete
 
+from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.extras import install_command, require
-from ..core.settings import Settings, Whole
-from ..core.spaces import Spaces
-from ..core.suggest import suggest
-from ..core.validation import validate
+from .batched import BatchedEnvs
+from .describe import describe
 from .envpool_env import make_envpool
-from .names import PROCGEN_GAMES
-from .vector import Array, Step, VectorEnv
+from .names import split_id
+from .procgen_args import LEVEL_COUNT, ProcgenArgs, check_procgen_args
+from .vector import Array, Arrays, Step, VectorEnv
 
-PROCGEN_SPACES = Spaces(observation_shape=(64, 64, 3), action_count=15)
+PROCGEN_SPACES = describe(Box(0, 255, (64, 64, 3), np.uint8), Discrete(15), action_masks=False)
 
-
-class ProcgenArgs(Settings):
-    """Checked here, because a bad option makes the native library abort the process."""
-
-    distribution_mode: Literal["easy", "hard"] = "easy"
-    num_levels: Whole = Field(0, lt=2**30)
-    """0 means all."""
-    start_level: Whole = Field(0, lt=2**30)
+# With use_sequential_levels, each level won leads to the one 997 further on.
+_SEQUENTIAL_REACH = 997 * 100_000
 
 
-def check_procgen(game: str, args: dict[str, Any]) -> ProcgenArgs:
-    if game not in PROCGEN_GAMES:
-        raise ConfigError(f"Unknown environment 'procgen:{game}'. {suggest(game, PROCGEN_GAMES)}")
-    checked = validate(ProcgenArgs, args, "env.args")
+def check_procgen(game: str, config: EnvConfig) -> ProcgenArgs:
+    args = check_procgen_args(game, config.args)
     if not importlib.util.find_spec("procgen"):
         require("envpool", "Procgen", install_command("procgen"))
-    return checked
+    return args
 
 
-def make_procgen(game: str, args: dict[str, Any], count: int, seed: int) -> VectorEnv:
-    checked = check_procgen(game, args)
+def make_procgen(game: str, config: EnvConfig, count: int, seed: int, rendering: bool) -> VectorEnv:
+    args = check_procgen(game, config)
+    options = args.model_dump()
     try:
         if importlib.util.find_spec("procgen"):
-            return _ProcgenModule(game, checked, count, seed)
-        task = f"{game.capitalize()}{checked.distribution_mode.capitalize()}-v0"
-        options = checked.model_dump(exclude={"distribution_mode"}) | {"channel_first": False}
-        return make_envpool(task, options, count, seed)
+            with contextlib.redirect_stderr(io.StringIO()):  # Gym's notice that it is unmaintained
+                import procgen
+            options["render_mode"] = "rgb_array" if rendering else None
+            env = procgen.ProcgenGym3Env(count, game, rand_seed=seed, num_threads=0, **options)
+            return _ProcgenModule(env, PROCGEN_SPACES, config, seed)
+        task = f"{game.capitalize()}{options.pop('distribution_mode').capitalize()}-v0"
+        pooled = config.model_copy(update={"args": options | {"channel_first": False}})
+        return make_envpool(task, pooled, count, seed, rendering)
     except (OSError, ImportError) as error:
         if "cannot open shared object file" not in str(error):
             raise
@@ -58,27 +55,47 @@ def make_procgen(game: str, args: dict[str, Any], count: int, seed: int) -> Vect
         ) from None
 
 
-class _ProcgenModule:
+def held_out(configs: Sequence[EnvConfig]) -> EnvConfig:
+    """The last of `configs`, changed to play the longest run of levels that none of them plays."""
+    gaps, first_free = [], 0
+    stages = [_with_limited_levels(config) for config in configs]
+    for args in sorted(stages, key=lambda args: args.start_level):
+        reach = _SEQUENTIAL_REACH if args.use_sequential_levels else 0
+        gaps.append(range(first_free, args.start_level))
+        first_free = max(first_free, args.start_level + args.num_levels + reach)
+    levels = max([*gaps, range(first_free, LEVEL_COUNT)], key=len)
+    count = len(levels) - (_SEQUENTIAL_REACH if stages[-1].use_sequential_levels else 0)
+    if count <= 0:
+        raise ConfigError("No levels are held out: env.args.num_levels covers them all.")
+    changes = {
+        "distribution_mode": stages[-1].distribution_mode,
+        "start_level": levels.start,
+        "num_levels": count,
+    }
+    return configs[-1].model_copy(update={"args": configs[-1].args | changes})
+
+
+def _with_limited_levels(config: EnvConfig) -> ProcgenArgs:
+    family, game = split_id(config.id)
+    if family != "procgen":
+        raise ConfigError(f"Only Procgen has held-out levels, and env.id is {config.id!r}.")
+    args = check_procgen_args(game, config.args)
+    if not args.num_levels:
+        raise ConfigError("No levels are held out: env.args.num_levels is 0, which trains on all.")
+    return args
+
+
+class _ProcgenModule(BatchedEnvs):
     """It never shows a final frame or tells a time-out from a death: every end is terminal."""
 
-    spaces = PROCGEN_SPACES
+    def render(self) -> Array:
+        picture: Array = self._env.get_info()[0]["rgb"]
+        return picture
 
-    def __init__(self, game: str, args: ProcgenArgs, count: int, seed: int) -> None:
-        with contextlib.redirect_stderr(io.StringIO()):  # Gym's notice that it is unmaintained
-            import procgen
-        self._env = procgen.ProcgenGym3Env(
-            count, game, rand_seed=seed, num_threads=0, **args.model_dump()
-        )
-        self._never = np.zeros(count, np.bool_)
+    def _reset(self) -> Arrays:
+        return {"observation": self._env.observe()[1]["rgb"]}
 
-    def reset(self) -> Array:
-        frames: Array = self._env.observe()[1]["rgb"]
-        return frames
-
-    def step(self, actions: NDArray[np.int64]) -> Step:
+    def _step(self, actions: Any) -> Step:
         self._env.act(actions)
-        rewards, observations, first = self._env.observe()
-        return Step(observations["rgb"], rewards, first, self._never, {})
-
-    def close(self) -> None:
-        self._env.close()
+        rewards, batch, first = self._env.observe()
+        return Step({"observation": batch["rgb"]}, rewards, first, np.zeros_like(first), {})

@@ -1,29 +1,75 @@
-"""From an environment's id to the environment."""
+"""From an environment's settings to the environment."""
 
 import contextlib
-from typing import Any
 
+import gymnasium
+from gymnasium.vector import AutoresetMode
+
+from ..core.env_config import EnvConfig
+from ..core.errors import ConfigError
 from ..core.spaces import Spaces
+from .atari_env import make_atari
+from .batched import BatchedEnvs
+from .describe import describe
 from .envpool_env import make_envpool
-from .gymnasium_env import make_gymnasium
+from .failures import FailureLog, explaining
+from .gymnasium_env import find_spec
+from .names import FAMILIES, split_id
+from .parallel import ParallelEnvs
 from .procgen_env import PROCGEN_SPACES, check_procgen, make_procgen
+from .seeds import derive_seed
+from .serial import SerialEnvs
 from .vector import VectorEnv
+from .watchdog import Watchdog
 
 
-def make_env(env_id: str, args: dict[str, Any], count: int, seed: int) -> VectorEnv:
-    match env_id.split(":", 1):
-        case ["procgen", game]:
-            return make_procgen(game, args, count, seed)
-        case ["envpool", task]:
-            return make_envpool(task, args, count, seed)
-        case _:
-            return make_gymnasium(env_id, args, count, seed)
+def make_env(config: EnvConfig, count: int, seed: int, rendering: bool = False) -> VectorEnv:
+    family, name = split_id(config.id)
+    seeds = [derive_seed(seed, index) for index in range(count)]
+    if family in FAMILIES or find_spec(config.id).entry_point is None:
+        _refuse_single_env_settings(config)
+        match family:
+            case "procgen":
+                return make_procgen(name, config, count, seeds[0], rendering)
+            case "atari":
+                return make_atari(name, config, count, seeds[0])
+            case "envpool":
+                return make_envpool(name, config, count, seeds[0], rendering)
+            case _:
+                return _make_vector_only(config, count, seeds[0])
+    if config.processes:
+        return ParallelEnvs(config, seeds, rendering, FailureLog(config.id))
+    watchdog = Watchdog(config.timeout_seconds)
+    return SerialEnvs(config, seeds, rendering, watchdog, FailureLog(config.id))
 
 
-def find_spaces(env_id: str, args: dict[str, Any]) -> Spaces:
-    """Also checks the id and the arguments."""
-    if env_id.startswith("procgen:"):  # spares this process the games' assets
-        check_procgen(env_id.removeprefix("procgen:"), args)
+def find_spaces(config: EnvConfig) -> Spaces:
+    """Also checks the id, the arguments and the wrappers."""
+    family, name = split_id(config.id)
+    if family == "procgen":  # spares this process the games' assets
+        _refuse_single_env_settings(config)
+        check_procgen(name, config)
         return PROCGEN_SPACES
-    with contextlib.closing(make_env(env_id, args, count=1, seed=0)) as env:
+    with contextlib.closing(make_env(config, count=1, seed=0)) as env:
         return env.spaces
+
+
+def _refuse_single_env_settings(config: EnvConfig) -> None:
+    for setting in ("wrappers", "processes"):
+        if getattr(config, setting):
+            raise ConfigError(
+                f"env.{setting} is for single Gymnasium environments, and {config.id} steps all "
+                "its copies at once. Remove the setting."
+            )
+
+
+def _make_vector_only(config: EnvConfig, count: int, seed: int) -> VectorEnv:
+    with explaining(f"Making {config.id} from env.id and env.args"):
+        env = gymnasium.make_vec(find_spec(config.id), count, **config.args)
+    if env.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
+        raise ConfigError(
+            f"{config.id} resets on the next step and cannot reset single environments. "
+            "Register it with an entry_point, or give it same-step autoreset."
+        )
+    spaces = describe(env.single_observation_space, env.single_action_space, config.action_masks)
+    return BatchedEnvs(env, spaces, config, seed)

@@ -1,4 +1,4 @@
-"""The one interface to all environments. It hides how they reset."""
+"""The one interface to all environments. It hides how they reset, and how they fail."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -8,26 +8,39 @@ from numpy.typing import NDArray
 from ..core.spaces import Spaces
 
 Array = NDArray[Any]
+Arrays = dict[str, Array]
+"""By the names in `Spaces`, with the types and shapes that it gives."""
 
 
 class Step(NamedTuple):
-    """Every row is a real transition. The arrays are valid until the next step."""
+    """One row for each environment. The arrays are valid until the next step."""
 
-    observations: Array
+    observations: Arrays
     """What to act on next. Where an episode ended, the first observation of the next one."""
     rewards: Array
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
-    """Cut short by a limit. Never true together with `terminated`."""
-    final_observations: dict[int, Array]
+    """Cut short by a limit or a failure. Never true together with `terminated`."""
+    final_observations: dict[int, Arrays]
     """The last observation of each truncated episode, by environment."""
+    failed: tuple[int, ...] = ()
+    """Those that were rebuilt. Each is truncated at its last good observation, with no reward,
+    unless its episode had ended properly and only the reset after it failed."""
 
 
 class VectorEnv(Protocol):
     spaces: Spaces
 
-    def reset(self) -> Array: ...
+    def reset(self) -> Arrays: ...
 
-    def step(self, actions: NDArray[np.int64]) -> Step: ...
+    def step(self, actions: Arrays) -> Step: ...
+
+    def render(self) -> Array:
+        """The first environment, as uint8 (height, width, 3). Needs `rendering=True`."""
 
     def close(self) -> None: ...
+
+
+def row_of(arrays: Arrays, index: int) -> Arrays:
+    """One environment's share, copied."""
+    return {name: array[index].copy() for name, array in arrays.items()}

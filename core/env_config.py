@@ -1,0 +1,26 @@
+"""How to make an environment. It is here because the run spec and `envs` both need it."""
+
+from typing import Any
+
+from .imports import ImportPath
+from .settings import Count, Positive, Settings, Whole
+
+
+class WrapperConfig(Settings):
+    type: ImportPath
+    args: dict[str, Any] = {}
+
+
+class EnvConfig(Settings):
+    id: str
+    """A Gymnasium id, `module:id`, `procgen:GAME`, `atari:GAME` or `envpool:ID`."""
+    args: dict[str, Any] = {}
+    wrappers: tuple[WrapperConfig, ...] = ()
+    """Gymnasium wrappers for each environment, innermost first."""
+    processes: Whole = 0
+    """Subprocesses over which an actor spreads its environments. 0 steps them in the actor."""
+    timeout_seconds: Positive = 120.0
+    """A step or reset that takes longer has hung."""
+    action_masks: bool = True
+    """Use the environment's action masks if it has any."""
+    frame_stack: Count = 1

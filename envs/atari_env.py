@@ -1,0 +1,51 @@
+"""Atari games with the standard preprocessing, from ale-py's own vector environment."""
+
+import importlib
+from typing import Any
+
+from pydantic import Field
+
+from ..core.env_config import EnvConfig
+from ..core.errors import ConfigError
+from ..core.extras import install_command, require
+from ..core.settings import Count, Fraction, Settings, Whole
+from ..core.suggest import suggest
+from ..core.validation import validate
+from .batched import BatchedEnvs
+from .describe import describe
+from .vector import VectorEnv
+
+
+class AtariArgs(Settings):
+    """ale-py's names. Stacking and the scale of rewards are the learner's business."""
+
+    frameskip: Count = Field(4, lt=2**31)
+    img_height: Count = Field(84, ge=16, le=1024)
+    img_width: Count = Field(84, ge=16, le=1024)
+    noop_max: Whole = Field(30, lt=2**31)
+    repeat_action_probability: Fraction = 0.0
+    full_action_space: bool = False
+    use_fire_reset: bool = True
+    episodic_life: bool = False
+    reward_clipping: bool = False
+    max_num_frames_per_episode: Count = Field(108_000, lt=2**31)
+
+
+def import_ale() -> Any:
+    """This also registers the `ALE/` ids with Gymnasium."""
+    require("ale_py", "Atari", install_command("atari"))
+    ale = importlib.import_module("ale_py")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # or each emulator prints a banner
+    return ale
+
+
+def make_atari(game: str, config: EnvConfig, count: int, seed: int) -> VectorEnv:
+    ale = import_ale()
+    if game not in (games := ale.roms.get_all_rom_ids()):
+        raise ConfigError(f"Unknown environment {config.id!r}. {suggest(game, games)}")
+    args = validate(AtariArgs, config.args, "env.args").model_dump()
+    env = ale.AtariVectorEnv(
+        game, count, num_threads=1, stack_num=1, autoreset_mode="SameStep", **args
+    )
+    spaces = describe(env.single_observation_space, env.single_action_space, action_masks=False)
+    return BatchedEnvs(env, spaces, config, seed)

@@ -1,0 +1,61 @@
+"""Back ends that step all their environments in one call, with Gymnasium's vector `step`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.env_config import EnvConfig
+from ..core.spaces import Spaces
+from .conversion import Conversion
+from .pictures import picture_of
+from .vector import Array, Arrays, Step, row_of
+from .watchdog import Watchdog
+
+
+class BatchedEnvs:
+    """One of them cannot be rebuilt alone, so an error is raised, and a hang ends the process."""
+
+    def __init__(self, env: Any, spaces: Spaces, config: EnvConfig, seed: int) -> None:
+        self.spaces = spaces
+        self._env, self._convert = env, Conversion(spaces)
+        self._seed: int | None = seed
+        self._watchdog = Watchdog(config.timeout_seconds, interrupts=False)
+
+    def reset(self) -> Arrays:
+        with self._watchdog:
+            self._observations = self._reset()
+        self._seed = None
+        return self._observations
+
+    def step(self, actions: Arrays) -> Step:
+        with self._watchdog:
+            step = self._step(self._convert.batched_actions(actions))
+        self._observations = step.observations
+        return step._replace(rewards=step.rewards.astype(np.float32, copy=False))
+
+    def render(self) -> Array:
+        return picture_of(self._observations, self.spaces)
+
+    def close(self) -> None:
+        self._env.close()
+        self._watchdog.close()
+
+    def _reset(self) -> Arrays:
+        return self._convert.batched_observations(self._env.reset(seed=self._seed)[0])
+
+    def _step(self, actions: Any) -> Step:
+        """For those that start the next episode in the step that ends one."""
+        batch, rewards, terminated, truncated, info = self._env.step(actions)
+        truncated = truncated & ~terminated
+        finals = {
+            i: row_of(self._convert.observation(info["final_obs"][i]), 0)
+            for i in indices(truncated)
+        }
+        return Step(
+            self._convert.batched_observations(batch), rewards, terminated, truncated, finals
+        )
+
+
+def indices(flags: NDArray[np.bool_]) -> list[int]:
+    return [int(index) for index in np.flatnonzero(flags)]

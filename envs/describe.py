@@ -1,0 +1,114 @@
+"""From Gymnasium's spaces to `Spaces`, refusing by name whatever cannot be trained."""
+
+from collections.abc import Iterable
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from ..core.errors import ConfigError
+from ..core.signature import MAX_FIELDS, MAX_NAME_LENGTH
+from ..core.spaces import Layout, MaskSource, Part, Spaces, mask_name
+from .layout import heads_of, leaves, maskable_heads, part_of
+from .masks import MASK_KEY
+
+Named = TypeVar("Named")
+
+_OTHER_FIELDS = 12  # of a trajectory: rewards, ends and the like
+_LONGEST_NAME = MAX_NAME_LENGTH - 16  # leaves room for the prefixes of a trajectory's fields
+_NO_BOUND = 1e30  # the largest float often stands in for infinity
+_ADVICE = "Change it with a wrapper in env.wrappers, or change env.id."
+
+
+def describe(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    action_masks: bool,
+    other_mask_source: MaskSource | None = None,
+) -> Spaces:
+    action_layout = _layout(action_space, "action")
+    maskable = maskable_heads(action_layout) if action_masks else {}
+    source = other_mask_source if maskable else None
+    if maskable and isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces:
+        source = "observation"
+        observation_space = Dict(
+            [item for item in observation_space.items() if item[0] != MASK_KEY]
+        )
+    observation_layout = _layout(observation_space, "observation")
+
+    parts = [(name, part_of(leaf)) for name, _, leaf in leaves(observation_layout, "observation")]
+    if source:
+        parts += [(mask_name(n), Part(kind="mask", shape=(h.size,))) for n, h in maskable.items()]
+    heads = _by_name(heads_of(action_layout))
+    if 2 * len(parts) + len(heads) > MAX_FIELDS - _OTHER_FIELDS:
+        raise ConfigError(
+            f"The environment has {len(parts)} observation parts and masks, which count twice, and "
+            f"{len(heads)} action heads. A trajectory has room for {MAX_FIELDS - _OTHER_FIELDS}. "
+            + _ADVICE
+        )
+    return Spaces(
+        observations=_by_name(parts),
+        actions=heads,
+        observation_layout=observation_layout,
+        action_layout=action_layout,
+        mask_source=source,
+    )
+
+
+def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
+    def refuse(what: str) -> NoReturn:
+        raise ConfigError(
+            f"The environment's {name!r} is {what}, which cannot be trained. {_ADVICE}"
+        )
+
+    if isinstance(space, Dict | Tuple):
+        kind = "Dict" if isinstance(space, Dict) else "Tuple"
+        items = list(space.items() if isinstance(space, Dict) else enumerate(space))
+        if not items:
+            refuse(f"an empty {kind}")
+        if not all(isinstance(inner_key, str | int) for inner_key, _ in items):
+            refuse("a Dict with keys other than strings and integers")
+        children = tuple(_layout(inner, f"{name}.{at}", at) for at, inner in items)
+        return Layout(type=kind, key=key, children=children)
+
+    details: dict[str, Any]
+    match space:
+        case Discrete():
+            details = {"type": "Discrete", "starts": [space.start], "sizes": [space.n]}
+        case MultiDiscrete():
+            details = {
+                "type": "MultiDiscrete",
+                "starts": space.start.flat,
+                "sizes": space.nvec.flat,
+            }
+        case MultiBinary():
+            details = {"type": "MultiBinary"}
+        case Box() if name.startswith("action"):
+            if not np.issubdtype(space.dtype, np.floating):
+                refuse(f"a Box of {space.dtype} (use MultiDiscrete for whole numbers)")
+            low, high = space.low.ravel().tolist(), space.high.ravel().tolist()
+            if any(abs(bound) > _NO_BOUND for bound in low + high):
+                refuse("an unbounded Box")
+            details = {"type": "Box", "low": low, "high": high}
+        case Box():
+            details = {"type": "Box"}
+        case _:
+            refuse(f"a {type(space).__name__} space")
+    if 0 in space.shape:
+        refuse(f"an empty {details['type']}")
+    return Layout(key=key, shape=space.shape, dtype=str(space.dtype), **details)
+
+
+def _by_name(items: Iterable[tuple[str, Named]]) -> dict[str, Named]:
+    found: dict[str, Named] = {}
+    for name, item in items:
+        if name in found:
+            raise ConfigError(f"Two of the environment's spaces are named {name!r}. {_ADVICE}")
+        if len(name) > _LONGEST_NAME or not name.isprintable():
+            raise ConfigError(
+                f"The name of the environment's {name!r} must be at most {_LONGEST_NAME} "
+                f"printable characters. {_ADVICE}"
+            )
+        found[name] = item
+    return found

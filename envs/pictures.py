@@ -1,0 +1,18 @@
+"""Pictures of an environment that cannot draw itself."""
+
+import numpy as np
+
+from ..core.errors import ConfigError
+from ..core.spaces import Spaces
+from .vector import Array, Arrays
+
+
+def picture_of(observations: Arrays, spaces: Spaces) -> Array:
+    """The first environment's first image. Unless it is RGB, its last channel in grey."""
+    if not spaces.images:
+        raise ConfigError(
+            "The environment cannot be rendered: it has no 'rgb_array' among its render modes, "
+            "and no image among its observations."
+        )
+    image = observations[next(iter(spaces.images))][0]
+    return image.copy() if image.shape[-1] == 3 else np.repeat(image[..., -1:], 3, axis=-1)

@@ -1,0 +1,57 @@
+"""The small process behind a `Watchdog`. It is run as a script, and imports nothing of ours.
+
+A thread could not do its job, since native code can hang while it holds the interpreter's lock.
+"""
+
+import mmap
+import os
+import select
+import signal
+import sys
+
+CALL, LIMIT_MS, OVERDUE = range(3)
+"""Shared integers: the call in progress or 0, the time that it may take, and the last to hang."""
+SHARED_BYTES = 3 * 8
+
+INTERRUPT = signal.SIGURG  # ignored where no handler could be set
+END = signal.SIGVTALRM  # unlike SIGALRM and SIGUSR1, rarely in use
+_GRACE_SECONDS = 2.0
+
+
+def is_suspended(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:  # noqa: PTH123 (pathlib is slow to import)
+            return stat.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
+    except OSError:
+        return False
+
+
+def _watch(pid: int, shared: memoryview, tick: float) -> None:
+    """Until the process or our input ends. Counts ticks, for a clock runs on while suspended."""
+    watched, waited = 0, 0.0
+    while not select.select([sys.stdin], [], [], tick)[0] and os.getppid() == pid:
+        call, limit = shared[CALL], shared[LIMIT_MS] / 1000
+        if not call or call != watched or is_suspended(pid):
+            watched, waited = call, 0.0
+            continue
+        waited += tick
+        if waited >= limit and shared[OVERDUE] != call:
+            shared[OVERDUE] = call
+            os.kill(pid, INTERRUPT)
+        elif waited >= limit + _GRACE_SECONDS:
+            print(
+                f"An environment has hung for over {limit:g} s (env.timeout_seconds) and cannot "
+                f"be interrupted, so process {pid} ends here:",
+                file=sys.stderr,
+                flush=True,
+            )
+            os.kill(pid, END)
+            waited = 0.0
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    pid, descriptor, tick, ends_group = sys.argv[1:]
+    _watch(int(pid), memoryview(mmap.mmap(int(descriptor), SHARED_BYTES)).cast("q"), float(tick))
+    if ends_group == "True":
+        os.killpg(int(pid), signal.SIGKILL)

@@ -1,0 +1,200 @@
+"""Gymnasium environments stepped one after another, each rebuilt alone if it fails."""
+
+import contextlib
+import importlib.util
+import itertools
+from typing import Any
+
+import numpy as np
+
+from ..core.env_config import EnvConfig
+from ..core.errors import ConfigError
+from ..core.extras import install_command
+from ..core.spaces import MaskSource, Spaces
+from ..core.stopping import Stopped
+from .conversion import Conversion
+from .describe import describe
+from .failures import FAIR_STEPS, Failure, Hung, Report, Strikes, explaining
+from .gymnasium_env import Env, build
+from .masks import MASK_KEY
+from .pictures import picture_of
+from .seeds import derive_seed
+from .vector import Array, Arrays, Step, row_of
+from .watchdog import Watchdog
+
+_FAILURES = (Exception, Hung, SystemExit)
+
+
+class _Slot:
+    """One environment, through all its rebuilds."""
+
+    def __init__(self, seed: int, rendering: bool) -> None:
+        self.seeds = (derive_seed(seed, life) for life in itertools.count())
+        self.rendering = rendering
+        self.env: Any = None
+        self.observation: Any = None
+        self.mask: Any = None
+        self.steps = 0
+
+
+class SerialEnvs:
+    """Given `spaces`, these replace environments that worked, so the settings are not to blame."""
+
+    def __init__(
+        self,
+        config: EnvConfig,
+        seeds: list[int],
+        rendering: bool,
+        watchdog: Watchdog,
+        report: Report,
+        spaces: Spaces | None = None,
+    ) -> None:
+        self._config, self._watchdog, self._strikes = config, watchdog, Strikes(config.id, report)
+        self._slots = [_Slot(seed, rendering and i == 0) for i, seed in enumerate(seeds)]
+        self._settings_work = spaces is not None
+        with contextlib.ExitStack() as unless_ready:
+            unless_ready.callback(self.close)
+            if spaces is None:
+                self._mask_source: MaskSource | None = None
+                spaces = self._discover(self._slots[0])
+            self.spaces, self._mask_source = spaces, spaces.mask_source
+            self._convert = Conversion(spaces)
+            for slot in self._slots:
+                if slot.env is None:
+                    self._start(slot)
+            self._observe()
+            if rendering:
+                self._check_rendering()
+            unless_ready.pop_all()
+
+    def reset(self) -> Arrays:
+        for slot in self._slots:
+            if slot.steps:  # otherwise it still stands at its seeded start
+                self._restart(slot)
+        return self._observe()
+
+    def step(self, actions: Arrays) -> Step:
+        count, watchdog = len(self._slots), self._watchdog
+        rewards = np.zeros(count, np.float32)
+        terminated, truncated = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
+        finals, failed = {}, []
+        pairs = zip(self._slots, self._convert.actions(actions), strict=True)
+        for i, (slot, action) in enumerate(pairs):
+            try:
+                with watchdog:
+                    slot.observation, rewards[i], ended, cut, info = slot.env.step(action)
+                    slot.steps += 1
+                    if self._mask_source and not ended:
+                        slot.mask = self._mask(slot.env, info)
+                    if not (ended or cut):
+                        continue
+            except _FAILURES as error:
+                rewards[i], truncated[i], finals[i] = 0, True, row_of(self._observations, i)
+                self._discard(slot, error)
+                self._start(slot)
+                failed.append(i)
+                continue
+            self._strikes.clear()
+            if ended:
+                terminated[i] = True
+            else:
+                truncated[i] = True
+                finals[i] = row_of(self._convert.observation(slot.observation, slot.mask), 0)
+            if not self._restart(slot):
+                failed.append(i)
+        return Step(self._observe(), rewards, terminated, truncated, finals, tuple(failed))
+
+    def render(self) -> Array:
+        env = self._slots[0].env
+        if env.render_mode != "rgb_array":
+            return picture_of(self._observations, self.spaces)
+        with self._watchdog.building():  # the first picture may have to start a graphics driver
+            return np.array(env.render(), np.uint8)[..., :3]
+
+    def close(self) -> None:
+        for slot in self._slots:
+            self._close(slot)
+        self._watchdog.close()
+
+    def _observe(self) -> Arrays:
+        self._observations = self._convert.observations(
+            [slot.observation for slot in self._slots], [slot.mask for slot in self._slots]
+        )
+        return self._observations
+
+    def _mask(self, env: Env, info: dict[str, Any]) -> Any:
+        if self._mask_source == "method":
+            return env.get_wrapper_attr("action_masks")()
+        return info.get(MASK_KEY) if self._mask_source == "info" else None
+
+    def _discover(self, slot: _Slot) -> Spaces:
+        """Only a reset shows whether there is a mask in the info."""
+        info = self._start(slot)
+        env, source = slot.env, None
+        if MASK_KEY in info:
+            source = "info"
+        elif env.has_wrapper_attr("action_masks"):
+            source = "method"
+        spaces = describe(
+            env.observation_space, env.action_space, self._config.action_masks, source
+        )
+        self._mask_source = spaces.mask_source
+        with explaining(f"Reading the action mask of {self._config.id}"), self._watchdog.building():
+            slot.mask = self._mask(env, info)
+        return spaces
+
+    def _start(self, slot: _Slot) -> dict[str, Any]:
+        while True:
+            try:
+                with self._watchdog.building():
+                    slot.env = build(self._config, slot.rendering)
+                self._settings_work = True
+                return self._reset(slot, next(slot.seeds))
+            except _FAILURES as error:
+                if isinstance(error, ConfigError) and not self._settings_work:
+                    raise
+                self._discard(slot, error)
+
+    def _restart(self, slot: _Slot) -> bool:
+        """False if it took a rebuild."""
+        try:
+            self._reset(slot)
+        except _FAILURES as error:
+            self._discard(slot, error)
+            self._start(slot)
+            return False
+        return True
+
+    def _reset(self, slot: _Slot, seed: int | None = None) -> dict[str, Any]:
+        with self._watchdog:
+            slot.observation, info = slot.env.reset(seed=seed)
+            slot.mask = self._mask(slot.env, info)
+            return dict(info)
+
+    def _discard(self, slot: _Slot, error: BaseException) -> None:
+        if isinstance(error, Stopped):
+            raise error
+        if isinstance(error, ConfigError):  # on a rebuild, its cause is what matters
+            error = error.__cause__ or error
+        if slot.steps >= FAIR_STEPS:
+            self._strikes.clear()
+        self._close(slot)
+        # Hangs are counted together, or it would take five time-outs for every environment.
+        self._strikes.add(Hung if isinstance(error, Hung) else slot, Failure.of(error))
+
+    def _close(self, slot: _Slot) -> None:
+        env, slot.env, slot.steps = slot.env, None, 0
+        if env is not None:
+            with contextlib.suppress(*_FAILURES), self._watchdog:
+                env.close()
+
+    def _check_rendering(self) -> None:
+        try:
+            with explaining(f"Rendering {self._config.id}"):
+                self.render()
+        except ConfigError as error:
+            if "pygame" in str(error) and not importlib.util.find_spec("pygame"):
+                raise ConfigError(
+                    f"Rendering needs pygame. Install it with: {install_command('video')}"
+                ) from None
+            raise
