@@ -1,7 +1,7 @@
 """From Gymnasium's spaces to `Spaces`, refusing by name whatever cannot be trained."""
 
 from collections.abc import Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -63,8 +63,8 @@ def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
         )
 
     if isinstance(space, Dict | Tuple):
-        kind = "Dict" if isinstance(space, Dict) else "Tuple"
-        items = list(space.items() if isinstance(space, Dict) else enumerate(space))
+        kind: Literal["Dict", "Tuple"] = "Dict" if isinstance(space, Dict) else "Tuple"
+        items: list[Any] = list(space.items() if isinstance(space, Dict) else enumerate(space))
         if not items:
             refuse(f"an empty {kind}")
         if not all(isinstance(inner_key, str | int) for inner_key, _ in items):
@@ -95,9 +95,10 @@ def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
             details = {"type": "Box"}
         case _:
             refuse(f"a {type(space).__name__} space")
-    if 0 in space.shape:
+    shape = space.shape or ()
+    if 0 in shape:
         refuse(f"an empty {details['type']}")
-    return Layout(key=key, shape=space.shape, dtype=str(space.dtype), **details)
+    return Layout(key=key, shape=shape, dtype=str(space.dtype), **details)
 
 
 def _by_name(items: Iterable[tuple[str, Named]]) -> dict[str, Named]:

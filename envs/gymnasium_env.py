@@ -1,6 +1,9 @@
 """Finds and builds one Gymnasium environment, with the user's arguments and wrappers."""
 
 import contextlib
+import functools
+import importlib
+import logging
 import re
 from typing import Any
 
@@ -15,6 +18,8 @@ from ..core.suggest import suggest
 from .atari_env import import_ale
 from .failures import explaining
 from .names import FAMILIES, PROCGEN_GAMES, split_id
+
+log = logging.getLogger(__name__)
 
 Env = gymnasium.Env[Any, Any]
 
@@ -35,9 +40,21 @@ def find_spec(env_id: str) -> EnvSpec:
         raise ConfigError(f"Unknown environment {env_id!r}. {suggest(name, known)}")
     spec = gymnasium.registry[name]
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        for needed in ("mujoco", "imageio"):
-            require(needed, f"The 'mujoco' extra ({needed})", install_command("mujoco"))
+        _prepare_mujoco()
     return spec
+
+
+def _prepare_mujoco() -> None:
+    for needed in ("mujoco", "imageio"):
+        require(needed, f"The 'mujoco' extra ({needed})", install_command("mujoco"))
+    # Otherwise it prints each warning for every copy, and leaves MUJOCO_LOG.TXT behind.
+    with explaining("Importing MuJoCo"):
+        importlib.import_module("mujoco").set_mju_user_warning(_warn_once)
+
+
+@functools.lru_cache
+def _warn_once(text: str) -> None:
+    log.warning("MuJoCo: %s", text, extra={"once": text})
 
 
 def build(config: EnvConfig, rendering: bool) -> Env:
@@ -49,7 +66,8 @@ def build(config: EnvConfig, rendering: bool) -> Env:
         # Only an instance knows its modes, and one without them may not take the argument.
         if rendering and "rgb_array" in env.metadata.get("render_modes", ()):
             env.close()
-            env = gymnasium.make(spec, **args | {"render_mode": "rgb_array"})
+            args["render_mode"] = "rgb_array"
+            env = gymnasium.make(spec, **args)
     with contextlib.ExitStack() as unless_wrapped:
         unless_wrapped.callback(env.close)
         for index, wrapper in enumerate(config.wrappers):

@@ -42,7 +42,7 @@ class _Worker:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno())],
+                [sys.executable, "-Pu", "-m", f"{__package__}.worker", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -182,9 +182,9 @@ class ParallelEnvs:
     def _await_start(self, worker: _Worker, spaces: Spaces | None) -> Spaces:
         while True:
             try:
-                found: Spaces
-                found, worker.observations = worker.receive()
+                started: tuple[Spaces, Arrays] = worker.receive()
             except _Died as death:
                 self._replace(worker, death, spaces)
             else:
+                found, worker.observations = started
                 return found

@@ -7,12 +7,16 @@ from ..core.spaces import Spaces
 from .vector import Array, Arrays
 
 
-def picture_of(observations: Arrays, spaces: Spaces) -> Array:
-    """The first environment's first image. Unless it is RGB, its last channel in grey."""
+def pictured_part(spaces: Spaces) -> str:
     if not spaces.images:
         raise ConfigError(
-            "The environment cannot be rendered: it has no 'rgb_array' among its render modes, "
+            "The environment cannot be rendered: it has no 'rgb_array' mode for a single copy, "
             "and no image among its observations."
         )
-    image = observations[next(iter(spaces.images))][0]
+    return next(iter(spaces.images))
+
+
+def picture_of(observations: Arrays, spaces: Spaces) -> Array:
+    """The first environment's first image. Unless it is RGB, its last channel in grey."""
+    image = observations[pictured_part(spaces)][0]
     return image.copy() if image.shape[-1] == 3 else np.repeat(image[..., -1:], 3, axis=-1)

@@ -86,7 +86,10 @@ def _with_limited_levels(config: EnvConfig) -> ProcgenArgs:
 
 
 class _ProcgenModule(BatchedEnvs):
-    """It never shows a final frame or tells a time-out from a death: every end is terminal."""
+    """It never shows a final frame or tells a time-out from a death: every end is terminal.
+
+    Nor can it be told to reset, so `reset` starts new episodes only before the first step.
+    """
 
     def render(self) -> Array:
         picture: Array = self._env.get_info()[0]["rgb"]

@@ -16,6 +16,7 @@ from .failures import FailureLog, explaining
 from .gymnasium_env import find_spec
 from .names import FAMILIES, split_id
 from .parallel import ParallelEnvs
+from .pictures import pictured_part
 from .procgen_env import PROCGEN_SPACES, check_procgen, make_procgen
 from .seeds import derive_seed
 from .serial import SerialEnvs
@@ -36,7 +37,7 @@ def make_env(config: EnvConfig, count: int, seed: int, rendering: bool = False) 
             case "envpool":
                 return make_envpool(name, config, count, seeds[0], rendering)
             case _:
-                return _make_vector_only(config, count, seeds[0])
+                return _make_vector_only(config, count, seeds[0], rendering)
     if config.processes:
         return ParallelEnvs(config, seeds, rendering, FailureLog(config.id))
     watchdog = Watchdog(config.timeout_seconds)
@@ -63,7 +64,7 @@ def _refuse_single_env_settings(config: EnvConfig) -> None:
             )
 
 
-def _make_vector_only(config: EnvConfig, count: int, seed: int) -> VectorEnv:
+def _make_vector_only(config: EnvConfig, count: int, seed: int, rendering: bool) -> VectorEnv:
     with explaining(f"Making {config.id} from env.id and env.args"):
         env = gymnasium.make_vec(find_spec(config.id), count, **config.args)
     if env.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
@@ -72,4 +73,6 @@ def _make_vector_only(config: EnvConfig, count: int, seed: int) -> VectorEnv:
             "Register it with an entry_point, or give it same-step autoreset."
         )
     spaces = describe(env.single_observation_space, env.single_action_space, config.action_masks)
+    if rendering:
+        pictured_part(spaces)  # refuses now, rather than at the first picture
     return BatchedEnvs(env, spaces, config, seed)

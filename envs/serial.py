@@ -34,7 +34,8 @@ class _Slot:
         self.env: Any = None
         self.observation: Any = None
         self.mask: Any = None
-        self.steps = 0
+        self.steps, self.finished = 0, False
+        """Since it was built: its steps, and whether it has finished an episode."""
 
 
 class SerialEnvs:
@@ -95,6 +96,7 @@ class SerialEnvs:
                 failed.append(i)
                 continue
             self._strikes.clear()
+            slot.finished = True
             if ended:
                 terminated[i] = True
             else:
@@ -130,7 +132,8 @@ class SerialEnvs:
     def _discover(self, slot: _Slot) -> Spaces:
         """Only a reset shows whether there is a mask in the info."""
         info = self._start(slot)
-        env, source = slot.env, None
+        env = slot.env
+        source: MaskSource | None = None
         if MASK_KEY in info:
             source = "info"
         elif env.has_wrapper_attr("action_masks"):
@@ -176,14 +179,14 @@ class SerialEnvs:
             raise error
         if isinstance(error, ConfigError):  # on a rebuild, its cause is what matters
             error = error.__cause__ or error
-        if slot.steps >= FAIR_STEPS:
+        if slot.finished or slot.steps >= FAIR_STEPS:
             self._strikes.clear()
         self._close(slot)
         # Hangs are counted together, or it would take five time-outs for every environment.
         self._strikes.add(Hung if isinstance(error, Hung) else slot, Failure.of(error))
 
     def _close(self, slot: _Slot) -> None:
-        env, slot.env, slot.steps = slot.env, None, 0
+        env, slot.env, slot.steps, slot.finished = slot.env, None, 0, False
         if env is not None:
             with contextlib.suppress(*_FAILURES), self._watchdog:
                 env.close()

@@ -1,6 +1,11 @@
 """Small environments whose every transition can be worked out by hand."""
 
+import ctypes
+import itertools
+import os
+import sys
 import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -59,5 +64,90 @@ class Noise(gymnasium.Env):
         return self._frame(), reward, self.time % 10 == 0, False, {}
 
 
+class Scripted(gymnasium.Env):
+    """Has the spaces that it is given, observes its script in turn, and keeps its last action."""
+
+    def __init__(self, observation_space, action_space, script=None, masks=None, by="info"):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.script, self.masks, self.by = script, masks, by
+        if masks and by == "method":
+            self.action_masks = lambda: self.masks[self.time]
+
+    def _seen(self):
+        observation = self.script[self.time] if self.script else self.observation_space.sample()
+        by_info = self.masks and self.by == "info"
+        return observation, {"action_mask": self.masks[self.time]} if by_info else {}
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self._seen()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        Scripted.last_action = action
+        self.time += 1
+        observation, info = self._seen()
+        return observation, 0.0, False, self.time == 2, info
+
+
+class Fragile(gymnasium.Env):
+    """Observes (step, a number drawn from its seed, process id, whether torch is loaded).
+
+    Action 1 brings on its trouble, and action 2 ends the episode. It cannot be built while the
+    file `blocker` exists.
+    """
+
+    observation_space = gymnasium.spaces.Box(0, np.inf, (4,), np.float32)
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def __init__(self, trouble="raise", blocker=None):
+        if blocker and Path(blocker).exists():
+            raise OSError("no licence is free")
+        self.trouble, self.time = trouble, 0
+
+    def _seen(self):
+        return [self.time, self.drawn, os.getpid(), "torch" in sys.modules]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if self.trouble == "reset" and self.time:
+            raise RuntimeError("the simulator will not restart")
+        self.time, self.drawn = 0, self.np_random.random()
+        return self._seen(), {}
+
+    def step(self, action):
+        self.time += 1
+        match self.trouble if action == 1 else None:
+            case "raise":
+                raise RuntimeError("the simulator caught fire")
+            case "sleep":
+                time.sleep(600)
+            case "dawdle":
+                print("dawdling", flush=True)
+                for _ in range(10):
+                    time.sleep(0.01)
+            case "crash":
+                os._exit(7)
+            case "spin in C":  # holds the interpreter's lock, and never looks at signals
+                print("spinning", flush=True)
+                sum(itertools.repeat(0))
+            case "sleep in C":
+                ctypes.PyDLL(None).sleep(600)
+            case type() as error:
+                raise error
+        return self._seen(), 1.0, action == 2, False, {}
+
+
+class Scale(gymnasium.RewardWrapper):
+    def __init__(self, env, times=1, plus=0):
+        super().__init__(env)
+        self.times, self.plus = times, plus
+
+    def reward(self, reward):
+        return reward * self.times + self.plus
+
+
+gymnasium.register("Scripted-v0", Scripted)
+gymnasium.register("Fragile-v0", Fragile)
 gymnasium.register("Counting-v0", Counting)
 gymnasium.register("Noise-v0", Noise)
