@@ -1,93 +1,90 @@
-"""Records steps as trajectories, one for each environment.
+"""Records steps as trajectories, one for each environment. `policy.fields` lists their fields."""
 
-A trajectory of T steps has these fields, time first:
-
-    observation         T + 1   the last is where the next trajectory starts
-    action, log_prob    T       as the actor chose them
-    policy_version      T       of the weights that chose
-    reward              T       raw
-    terminated, truncated   T
-    discounted_return   T       a running sum, from which the learner scales rewards
-    final_observation   one for each truncated step
-    episode_return      one for each episode that ended
-"""
-
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
-from ..envs.vector import Array, Step
-
-_PER_STEP = {
-    "action": np.int64,
-    "log_prob": np.float32,
-    "policy_version": np.int64,
-    "reward": np.float32,
-    "terminated": np.bool_,
-    "truncated": np.bool_,
-    "discounted_return": np.float32,
-}
+from ..envs.vector import Array, Arrays, Step
+from ..policy.fields import final_name, trajectory_fields
+from ..policy.player import Player
+from ..policy.spec import RunSpec
 
 
 class Unroll:
     """Environment first and time second, so each trajectory is contiguous and compresses well."""
 
-    def __init__(self, like: Array, length: int) -> None:
-        count = len(like)
-        self.length = length
-        self.observations = np.empty((count, length + 1, *like.shape[1:]), like.dtype)
-        self.fields: dict[str, Array] = {
-            name: np.empty((count, length), dtype) for name, dtype in _PER_STEP.items()
+    def __init__(self, spec: RunSpec, actor: str) -> None:
+        self.length, self._count = spec.actor.unroll, spec.actor.envs
+        layout = trajectory_fields(spec)
+        self.fields = {
+            name: np.empty((self._count, field.rows, *field.shape), field.dtype)
+            for name, field in layout.items()
+            if field.rows
         }
-        self.finals: list[list[Array]] = [[] for _ in range(count)]
-        self.returns: list[list[float]] = [[] for _ in range(count)]
+        self.fields["run"][:], self.fields["stage"][:] = spec.first_version, spec.stage
+        self.fields["actor"] = np.tile(np.frombuffer(actor.encode(), np.uint8), (self._count, 1))
+        self.extras: defaultdict[tuple[int, str], list[Array]] = defaultdict(list)
+        """The rows of the fields whose length varies, by environment and field."""
+        self._varying = {name: field for name, field in layout.items() if name not in self.fields}
 
-    def trajectories(self) -> Iterator[dict[str, Array]]:
-        for env, observations in enumerate(self.observations):
-            finals = np.array(self.finals[env], observations.dtype)
-            yield {
-                "observation": observations,
-                **{name: values[env] for name, values in self.fields.items()},
-                "final_observation": finals.reshape(-1, *observations.shape[1:]),
-                "episode_return": np.array(self.returns[env], np.float32),
-            }
+    def trajectories(self) -> Iterator[Arrays]:
+        for env in range(self._count):
+            trajectory = {name: values[env] for name, values in self.fields.items()}
+            for name, field in self._varying.items():
+                rows = np.array(self.extras.get((env, name), ()), field.dtype)
+                trajectory[name] = rows.reshape(-1, *field.shape)
+            yield trajectory
 
 
 class Recorder:
     """Fills two unrolls in turn: a finished one is valid until the next is finished."""
 
-    def __init__(self, observations: Array, length: int, gamma: float) -> None:
-        self._unroll, self._spare = Unroll(observations, length), Unroll(observations, length)
-        self._gamma, self._time = gamma, 0
-        self._first = observations.copy()
-        self._returns, self._discounted = np.zeros((2, len(observations)))
+    def __init__(self, spec: RunSpec, actor: str) -> None:
+        self._unroll, self._spare = Unroll(spec, actor), Unroll(spec, actor)
+        self._parts, self._gamma, self._time = spec.spaces.observations, spec.gamma, 0
+        self._returns, self._discounted = np.zeros((2, spec.actor.envs))
 
-    def record(self, actions: Array, log_probs: Array, version: int, step: Step) -> Unroll | None:
+    def prepare(self, player: Player) -> None:
+        """Call before each action. A trajectory starts with all that the player then knows."""
+        if self._time:
+            return
+        fields = self._unroll.fields
+        self._unroll.extras.clear()
+        for name, stack in player.observations.items():
+            frames = np.split(stack, stack.shape[-1] // self._parts[name].shape[-1], -1)
+            for row, frame in enumerate(frames):
+                fields[name][:, row] = frame
+        if player.state is not None:
+            fields["memory"][:, 0] = player.state.cpu().numpy()
+
+    def record(self, actions: Arrays, log_probs: Array, version: int, step: Step) -> Unroll | None:
         """Returns the unroll that this step completes, if it does."""
         unroll, time, fields = self._unroll, self._time, self._unroll.fields
-        if time == 0:
-            unroll.observations[:, 0] = self._first
-            for finals, returns in zip(unroll.finals, unroll.returns, strict=True):
-                finals.clear()
-                returns.clear()
         self._returns += step.rewards
-        self._discounted = self._gamma * self._discounted + step.rewards
-        unroll.observations[:, time + 1] = step.observations
-        fields["action"][:, time] = actions
+        # One bad reward must spoil only its own trajectory.
+        self._discounted *= self._gamma
+        self._discounted += np.where(np.isfinite(step.rewards), step.rewards, 0)
+        for name, frame in step.observations.items():
+            fields[name][:, time - unroll.length] = frame
+        for name, chosen in actions.items():
+            fields[name][:, time] = chosen
         fields["log_prob"][:, time] = log_probs
         fields["policy_version"][:, time] = version
         fields["reward"][:, time] = step.rewards
         fields["terminated"][:, time] = step.terminated
         fields["truncated"][:, time] = step.truncated
         fields["discounted_return"][:, time] = self._discounted
-        for env, observation in step.final_observations.items():
-            unroll.finals[env].append(observation)
-        for ended in np.flatnonzero(step.terminated | step.truncated):
-            unroll.returns[ended].append(self._returns[ended])
-            self._returns[ended] = self._discounted[ended] = 0
+        for env, final in step.final_observations.items():
+            for name, frame in final.items():
+                unroll.extras[env, final_name(name)].append(frame.copy())
+        for env in np.flatnonzero(step.terminated | step.truncated).tolist():
+            was_cut_off = env in step.failed and step.truncated[env]
+            if not was_cut_off and np.isfinite(self._returns[env]):
+                unroll.extras[env, "episode_return"].append(self._returns[env])
+            self._returns[env] = self._discounted[env] = 0
         self._time = (time + 1) % unroll.length
         if self._time:
             return None
-        self._first = unroll.observations[:, -1]
         self._unroll, self._spare = self._spare, unroll
         return unroll

@@ -1,7 +1,7 @@
 """Runs `headrace train` on several seeds, and reports how it learnt and what memory it used.
 
     python benchmarks/learning.py cartpole --goal 475
-    python benchmarks/learning.py starpilot-mini --goal 8 -- --set ppo.correction=decoupled
+    python benchmarks/learning.py starpilot-mini --goal 8 -- --set learner.prefetch=0
 
 Arguments after `--` go to `headrace train`. Each line printed is JSON, one for each seed.
 """
@@ -27,12 +27,12 @@ def resident_megabytes(launcher):
         sizes["launcher"] = launcher.memory_info().rss / 1e6
         for child in launcher.children():
             for role in {"replay", "learner", "actor"}.intersection(child.cmdline()):
-                sizes[role] = child.memory_info().rss / 1e6
+                sizes[role] = max(sizes.get(role, 0), child.memory_info().rss / 1e6)
     return sizes
 
 
 def peaks_by_update(samples, updates):
-    """Each process's peak RSS in five equal spans of the run's updates."""
+    """The peak RSS of each role's largest process, in five equal spans of the run's updates."""
     peaks = {}
     for update, sizes in samples:
         span = min(4, 5 * update // updates)
@@ -65,8 +65,10 @@ def run(arguments, seed, folder):
         "seed": seed,
         "launch_to_exit_seconds": round(seconds, 1),
         "steps": summary["steps"],
+        "updates": summary["updates"],
+        "stage": summary["stage"],
         "steps_to_goal": reached[0]["steps"] if reached else None,
-        "final_return": round(summary["mean_return"], 2),
+        "final_return": summary["mean_return"],
         "lowest_return_after_goal": round(min(later), 2) if later else None,
         "steps_per_second": round(summary["steps_per_second"]),
         "mean_policy_lag": round(statistics.mean(row["policy_lag"] for row in rows), 2),

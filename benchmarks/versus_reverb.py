@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 from harness import replay_server, rss_mb, started
 
+from headrace.core.env_config import EnvConfig
 from headrace.envs.registry import make_env
 
 HERE = Path(__file__).parent
@@ -33,9 +34,11 @@ def record(name):
     rng = np.random.default_rng(0)
     if name == "vectors":
         return rng.normal(size=(128, STEPS, 4)).astype(np.float32)
-    env = make_env(f"procgen:{name}", {}, count=16, seed=0)
+    env = make_env(EnvConfig(id=f"procgen:{name}"), count=16, seed=0)
     env.reset()
-    frames = np.stack([env.step(rng.integers(0, 15, 16)).observations for _ in range(8 * STEPS)], 1)
+    steps = (env.step({"action": rng.integers(0, 15, 16)}) for _ in range(8 * STEPS))
+    frames = np.stack([step.observations["observation"].copy() for step in steps], 1)
+    env.close()
     return frames.reshape(128, STEPS, 64, 64, 3)
 
 

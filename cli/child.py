@@ -25,7 +25,7 @@ class Child:
         on_event: Callable[["Child", str, Any], None],
     ) -> None:
         self.name = name
-        self._on_event = on_event
+        self._was_killed = False
         events, their_events = socket.socketpair()
         output, their_output = socket.socketpair()
         with their_events, their_output:
@@ -54,8 +54,10 @@ class Child:
 
     def kill(self) -> None:
         """Also ends what its environments started, which is in its process group."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        if not self._was_killed:  # by now the number may be another's
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._was_killed = True
         self._process.wait()
 
     async def drain(self) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from . import roles
-from .sources import gather, parse_yaml
+from .sources import gather, parse_yaml, presets
 
 app = typer.Typer(
     help="Actors, replay and a learner for reinforcement learning.",
@@ -17,19 +17,20 @@ app = typer.Typer(
 )
 
 
-def _option(name: str, metavar: str | None, text: str) -> Any:
+def _option(name: str, metavar: str | None, text: str, **limits: Any) -> Any:
     variable = f"HEADRACE_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable)
+    return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable, **limits)
 
 
 Source = Annotated[
     str | None,
-    typer.Argument(metavar="[PRESET | FILE.yaml]", help="cartpole, starpilot or starpilot-mini."),
+    typer.Argument(metavar="[PRESET | FILE.yaml]", help=f"One of: {', '.join(presets())}."),
 ]
 Env = Annotated[str | None, _option("env", "ID", "As in CartPole-v1 or procgen:starpilot.")]
 Steps = Annotated[str | None, _option("steps", "N", "Stop after this many steps, as in 1e6.")]
 Seed = Annotated[str | None, _option("seed", "N", "Seeds the network and the actors.")]
 Out = Annotated[Path | None, _option("out", "DIR", "The run folder. Default: a new one in runs/.")]
+Resume = Annotated[bool, _option("resume", None, "Go on from the last checkpoint in --out.")]
 Assignments = Annotated[list[str] | None, _option("set", "KEY=VALUE", "Change any setting.")]
 Replay = Annotated[str, _option("replay", "HOST:PORT[,...]", "The replay server, or its shards.")]
 Token = Annotated[str | None, _option("token", "TOKEN", "Best given as the variable.")]
@@ -50,13 +51,23 @@ def train(
     env: Env = None,
     steps: Steps = None,
     actors: Annotated[str | None, _option("actors", "N", "How many actors to start.")] = None,
+    learners: Annotated[str | None, _option("learners", "N", "How many ranks to start.")] = None,
     seed: Seed = None,
     out: Out = None,
+    resume: Resume = False,
     assignments: Assignments = None,
 ) -> None:
-    """Train on this machine: starts replay, a learner and actors."""
-    flags = {"env.id": env, **_numbers(steps=steps, seed=seed, **{"actor.count": actors})}
-    raise typer.Exit(roles.train(context.obj, gather(source, flags, assignments or []), out))
+    """Train on this machine: starts replay, learner ranks and actors."""
+    from .folders import source_for
+
+    flags = {
+        "env.id": env,
+        "actor.count": _numbers(actors=actors)["actors"],
+        "learner.count": _numbers(learners=learners)["learners"],
+        **_numbers(steps=steps, seed=seed),
+    }
+    raw = gather(source_for(source, out, resume), flags, assignments or [])
+    roles.train(context.obj, raw, out, resume)
 
 
 @app.command()
@@ -129,6 +140,7 @@ def learner(
     steps: Steps = None,
     seed: Seed = None,
     out: Out = None,
+    resume: Resume = False,
     assignments: Assignments = None,
     token: Token = None,
     tls: UseTls = False,
@@ -136,7 +148,48 @@ def learner(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
 ) -> None:
-    """Train on batches from the replay server, and publish weights to it."""
-    raw = gather(source, {"env.id": env, **_numbers(steps=steps, seed=seed)}, assignments or [])
+    """Train on batches from replay, and publish weights. Under torchrun, be one rank."""
+    from .folders import source_for
+
+    flags = {"env.id": env, **_numbers(steps=steps, seed=seed)}
+    raw = gather(source_for(source, out, resume), flags, assignments or [])
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
-    roles.learner(context.obj, client, raw, out)
+    roles.learner(context.obj, client, raw, out, resume)
+
+
+@app.command("eval")
+def evaluate(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
+    episodes: Annotated[int, _option("episodes", "N", "How many to play.", min=1)] = 20,
+    checkpoint: Annotated[str, _option("checkpoint", "WHICH", "last, best or STEPS.")] = "last",
+    sample: Annotated[bool, _option("sample", None, "Draw actions, as in training.")] = False,
+    held_out: Annotated[
+        bool, _option("held-out", None, "Play Procgen levels that the run never saw.")
+    ] = False,
+    video: Annotated[
+        Path | None, _option("video", "FILE", "Record one episode, as .gif or .mp4.")
+    ] = None,
+    max_steps: Annotated[
+        int, _option("max-steps", "N", "Cut an episode short after this many.", min=1)
+    ] = 100_000,
+    seed: Annotated[int, _option("seed", "N", "Seeds the episodes.", min=0, max=2**63 - 1)] = 0,
+    assignments: Annotated[
+        list[str] | None, _option("set", "KEY=VALUE", "Change a setting under env.")
+    ] = None,
+    as_json: Annotated[bool, _option("json", None, "Print one JSON object.")] = False,
+) -> None:
+    """Play episodes with a run's policy, taking its likeliest actions."""
+    roles.evaluate(
+        context.obj,
+        as_json,
+        folder=folder,
+        checkpoint=checkpoint,
+        episodes=episodes,
+        max_steps=max_steps,
+        greedy=not sample,
+        held_out=held_out,
+        seed=seed,
+        video=video,
+        changes=gather(None, {}, assignments or []),
+    )

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -26,7 +26,7 @@ def _figures(progress: Progress) -> str:
     return (
         f"return {_number(progress.mean_return)}  {progress.steps_per_second:,.0f} steps/s  "
         f"queue {progress.queue_fill:.0%}  drops {progress.dropped:,}  "
-        f"lag {progress.policy_lag:.1f}"
+        f"lag {progress.policy_lag:.1f}" + f"  stage {progress.stage}" * bool(progress.stage)
     )
 
 
@@ -76,4 +76,13 @@ def describe_end(summary: Summary, folder: Path) -> str:
         f"Run ended: {summary.reason}.\n{summary.steps:,} steps in {summary.seconds:,.0f} s "
         f"({summary.steps_per_second:,.0f} steps/s), mean return {_number(summary.mean_return)}.\n"
         f"{saved}."
+    )
+
+
+def describe_evaluation(result: dict[str, Any]) -> str:
+    cut = f" {result['cut_short']} reached --max-steps." if result["cut_short"] else ""
+    return (
+        f"Mean return {_number(result['mean_return'])} (deviation {_number(result['std_return'])}) "
+        f"over {result['episodes']} {'greedy' if result['greedy'] else 'sampled'} episodes of "
+        f"{result['env']['id']}.{cut}\nFrom {result['checkpoint']}."
     )

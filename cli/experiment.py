@@ -7,71 +7,100 @@ from typing import Literal, Self
 from pydantic import model_validator
 from ruamel.yaml import YAML
 
-from ..core.errors import ConfigError
-from ..core.extras import require_training
+from ..core.env_config import EnvConfig
 from ..core.settings import Count, Settings, Whole
 from ..core.spaces import Spaces
 from ..core.validation import validate
-from ..learner.config import Job, LearnerConfig, PpoConfig
-from ..policy.spec import TABLE, ActorConfig, EnvConfig, NetworkConfig, RunSpec
+from ..learner.config import AlgorithmConfig, CheckpointConfig, Job, LearnerConfig
+from ..learner.curriculum import Curriculum, Stage
+from ..policy.spec import TABLE, ActorConfig, NetworkConfig, RunSpec
 from ..replay.config import ReplayConfig
-from .sources import Raw, merge
+from .sources import Raw
 
-# The declared defaults suit vectors. These lie over them where observations are images.
-IMAGE_DEFAULTS: Raw = {
-    "network": {"type": "nature"},
-    "actor": {"envs": 32},
-    "ppo": {"batch_steps": 2048, "epochs": 2, "learning_rate": 5e-4, "gae_lambda": 0.9},
-}
-_SMALLEST_NATURE_IMAGE = 36
+_CLIP = AlgorithmConfig().clip
 
 
 class Experiment(Settings):
     format: Literal[1] = 1
     env: EnvConfig
+    curriculum: tuple[Stage, ...] = ()
     steps: Count = 1_000_000
     target_return: float | None = None
-    """Stop when the mean return of the last 100 episodes reaches this."""
+    """Stop when the mean return of the last 100 episodes of the last stage reaches this."""
     seed: Whole = 0
     network: NetworkConfig = NetworkConfig()
     actor: ActorConfig = ActorConfig()
-    ppo: PpoConfig = PpoConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
     learner: LearnerConfig = LearnerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     replay: ReplayConfig = ReplayConfig()
 
     @model_validator(mode="after")
-    def _a_batch_can_be_made(self) -> Self:
-        batch, unroll = self.ppo.batch_steps, self.actor.unroll
-        if batch % unroll:
+    def _can_train(self) -> Self:
+        self._check_batch()
+        self._check_table()
+        if self.algorithm.type == "impala" and self.algorithm.clip != _CLIP:
+            raise ValueError("algorithm.clip does not apply to impala")
+        return self
+
+    def _check_batch(self) -> None:
+        algorithm, unroll, ranks = self.algorithm, self.actor.unroll, self.learner.count
+        if algorithm.batch_steps % (unroll * ranks):
             raise ValueError(
-                f"ppo.batch_steps ({batch}) must be a multiple of actor.unroll ({unroll})"
+                f"algorithm.batch_steps ({algorithm.batch_steps}) must be a multiple of "
+                f"actor.unroll ({unroll})" + (f" times learner.count ({ranks})" * (ranks > 1))
             )
+        in_order = algorithm.type == "impala" or self.network.memory != "none"
+        if in_order and algorithm.minibatch_steps % unroll:
+            raise ValueError(
+                "with impala or a memory, minibatches are whole trajectories: make "
+                f"algorithm.minibatch_steps a multiple of actor.unroll ({unroll})"
+            )
+
+    def _check_table(self) -> None:
+        steps = self.algorithm.batch_steps
+        items = steps // self.actor.unroll
         if (table := self.replay.all_tables.get(TABLE)) is None:
             raise ValueError(f"training needs a table named {TABLE!r} in replay.tables")
         if table.sample_limit != 1:
-            raise ValueError("PPO uses each trajectory once: set replay.max_times_sampled to 1")
-        if table.min_size > batch // unroll:
-            raise ValueError(f"replay.min_size must be at most a batch, {batch // unroll}")
-        for bound, needed in (("max_steps", batch), ("max_items", batch // unroll)):
+            raise ValueError("each trajectory is used once: set replay.max_times_sampled to 1")
+        if table.min_size > (share := items // self.learner.count):
+            raise ValueError(f"replay.min_size must be at most a rank's share of a batch, {share}")
+        for bound, needed in (("max_steps", steps), ("max_items", items)):
             if (getattr(table, bound) or needed) < needed:
                 raise ValueError(f"a batch can never fit: raise replay.{bound} to {needed} or more")
-        return self
 
     def to_yaml(self) -> str:
         text, yaml = io.StringIO(), YAML()
         yaml.dump(self.model_dump(mode="json"), text)
         return text.getvalue()
 
-    def job(self, spaces: Spaces, folder: Path) -> Job:
-        spec = RunSpec(
+    def stage_envs(self) -> list[EnvConfig]:
+        curriculum = Curriculum(self.curriculum)
+        return [curriculum.env_at(stage, self.env) for stage in range(len(self.curriculum) + 1)]
+
+    def spec(self, spaces: Spaces) -> RunSpec:
+        return RunSpec(
             env=self.env,
             spaces=spaces,
             network=self.network,
             actor=self.actor,
-            gamma=self.ppo.gamma,
+            gamma=self.algorithm.gamma,
             seed=self.seed,
         )
-        return Job(spec, self.ppo, self.learner, self.steps, self.target_return, folder)
+
+    def job(self, spaces: Spaces, folder: Path, resume: bool = False) -> Job:
+        return Job(
+            spec=self.spec(spaces),
+            algorithm=self.algorithm,
+            learner=self.learner,
+            checkpoint=self.checkpoint,
+            curriculum=Curriculum(self.curriculum),
+            steps=self.steps,
+            target_return=self.target_return,
+            folder=folder,
+            resume=resume,
+        )
 
 
 class _ForReplay(Experiment):
@@ -80,32 +109,11 @@ class _ForReplay(Experiment):
     env: EnvConfig = EnvConfig(id="")
 
     @model_validator(mode="after")
-    def _a_batch_can_be_made(self) -> Self:
+    def _can_train(self) -> Self:
         return self
 
 
 def replay_config(raw: Raw) -> ReplayConfig:
-    own = {key: value for key, value in raw.items() if key not in ("ppo", "actor")}
+    """Leaves out the groups that can be checked only with the environment's defaults."""
+    own = {key: value for key, value in raw.items() if key not in ("algorithm", "network")}
     return validate(_ForReplay, own).replay
-
-
-def resolve(raw: Raw) -> tuple[Experiment, Spaces]:
-    """Fills in the defaults that suit the environment's spaces."""
-    if "env" not in raw:
-        replay_config(raw)  # a misspelt `env` is the likelier mistake
-        raise ConfigError("Say what to train: a preset such as cartpole, a YAML file, or --env ID.")
-    env = validate(EnvConfig, raw["env"], "env")
-    require_training()
-    from ..envs.registry import find_spaces
-
-    spaces = find_spaces(env.id, env.args)
-    experiment = validate(Experiment, merge(IMAGE_DEFAULTS, raw) if spaces.is_image else raw)
-    network, shape = experiment.network.type, spaces.observation_shape
-    if network != "mlp" and not spaces.is_image:
-        raise ConfigError(f"{env.id} has no uint8 images for a CNN. Set network.type to mlp.")
-    if network == "nature" and min(shape[:2]) < _SMALLEST_NATURE_IMAGE:
-        raise ConfigError(
-            f"Images of {shape[0]}x{shape[1]} are too small for the Nature CNN. "
-            "Set network.type to impala or mlp."
-        )
-    return experiment, spaces

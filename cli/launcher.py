@@ -1,16 +1,20 @@
-"""`headrace train`: starts replay, a learner and actors on loopback, and sees them all end."""
+"""`headrace train`: starts replay, learner ranks and actors on loopback, and sees them all end."""
 
 import asyncio
 import dataclasses
 import os
 import secrets
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..actor.imports import needed_modules
+from ..core.errors import ConfigError, HeadraceError
 from ..core.stopping import Stop
-from ..envs.names import user_module
+from ..learner.placement import Placement
 from ..learner.progress import Progress, Summary
 from ..learner.run_folder import CONFIG, write_summary
 from .child import Child
@@ -21,110 +25,150 @@ from .experiment import Experiment
 _LEARNER_SECONDS, _REPLAY_SECONDS = 7.0, 1.5
 _ACTOR_SECONDS = 3.0
 _POLL_SECONDS = 0.05
+_DEATHS_FOR_EACH_ACTOR = 3
+"""With no update between them."""
 
 
 class Launcher:
-    def __init__(self, experiment: Experiment, folder: Path, stop: Stop) -> None:
-        self._experiment, self._folder, self._stop = experiment, folder, stop
+    def __init__(self, experiment: Experiment, folder: Path, resume: bool, stop: Stop) -> None:
+        self._experiment, self._folder, self._resume, self._stop = experiment, folder, resume, stop
         self._display = Display(experiment.env.id, experiment.steps)
-        self._children: list[Child] = []
+        self._servers: list[Child] = []
+        self._ranks: list[Child] = []
+        self._actors: list[Child] = []
+        self._finished: set[Child] = set()
         self._address = ""
         self._summary: Summary | None = None
-        self._failure = ""
-        self._failure_status = 1
+        self._failure: HeadraceError | None = None
+        self._steps = self._deaths = 0
+        self._shown_once: set[str] = set()
         # Our own flags must not leak into the children's. The token keeps other users out.
         self._variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         self._variables["HEADRACE_TOKEN"] = secrets.token_hex(16)
 
-    async def run(self) -> int:
-        """Returns the exit status."""
-        with self._display:
+    async def run(self) -> Summary | None:
+        with self._display, tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
             try:
-                await self._supervise()
+                await self._supervise(Path(scratch, "rendezvous"))
             finally:
                 await self._wind_down()
-        if self._summary:
-            reason = self._failure and f"the {self._failure.partition(':')[0]}"
-            summary = dataclasses.replace(self._summary, reason=reason or self._stop.reason)
+        summary = self._summary
+        if summary:
+            reason = str(self._failure).partition(":")[0] if self._failure else self._stop.reason
+            summary = dataclasses.replace(summary, reason=reason)
             write_summary(self._folder, summary)
             say(describe_end(summary, self._folder))
         elif not self._failure:
             say(f"Run ended: {self._stop.reason}, before training began.")
         if self._failure:
-            say(f"Error: the {self._failure}", error=True)
-            return self._failure_status
-        return self._stop.exit_status
+            raise self._failure
+        return summary
 
-    def _start(self, name: str, *arguments: str) -> None:
-        self._children.append(Child(name, arguments, self._variables, self._hear))
+    def _start(self, name: str, *arguments: str, **variables: str) -> Child:
+        return Child(name, arguments, self._variables | variables, self._hear)
 
-    async def _supervise(self) -> None:
-        config, experiment = str(self._folder.resolve() / CONFIG), self._experiment
-        self._start("replay server", "replay", config, "--listen=127.0.0.1:0")
+    def _start_actor(self) -> Child:
+        modules = needed_modules(self._experiment.env, self._experiment.network)
+        allowed = (f"--allow-import={module}" for module in modules)
+        return self._start("actor", "actor", f"--replay={self._address}", *allowed)
+
+    async def _supervise(self, rendezvous: Path) -> None:
+        config, count = str(self._folder.resolve() / CONFIG), self._experiment.learner.count
+        self._servers.append(self._start("replay server", "replay", config, "--listen=127.0.0.1:0"))
         await self._watch(until=lambda: bool(self._address))
         if self._stop:
             return
-        replay = f"--replay={self._address}"
-        self._start("learner", "learner", config, replay, f"--out={self._folder}")
-        module = user_module(experiment.env.id)
-        for _ in range(experiment.actor.count):
-            self._start("actor", "actor", replay, *([f"--allow-import={module}"] if module else []))
+        flags = [f"--replay={self._address}", f"--out={self._folder}", *["--resume"] * self._resume]
+        # Ranks meet in a file and talk over loopback, so nothing listens beyond this machine.
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        for rank in range(count):
+            place = Placement(rank, count, rank, count, f"file://{rendezvous}").to_variables()
+            name = f"learner (rank {rank})" if count > 1 else "learner"
+            self._ranks.append(self._start(name, "learner", config, *flags, **place, **interfaces))
+        for _ in range(self._experiment.actor.count):
+            self._actors.append(self._start_actor())
         await self._watch(until=lambda: False)
 
     async def _watch(self, until: Callable[[], bool]) -> None:
         while not self._stop and not until():
             await asyncio.sleep(_POLL_SECONDS)
-            for child in self._children:
-                if child.status is not None:
+            # The other ranks end when rank 0 does, and may be quicker.
+            for child in (*self._servers, *self._ranks):
+                if child.status or (child.status == 0 and child not in self._ranks[1:]):
                     await child.drain()
-                    if not self._stop and not (child.status == 0 and child.name == "actor"):
+                    if not self._stop:
                         self._fail(f"{child.name} {child.describe_exit()}")
-            actors = [child for child in self._children if child.name == "actor"]
-            if actors and all(actor.status is not None for actor in actors):
-                # They leave when the run has finished, which the learner is about to tell us.
-                await self._wait_for(self._children[1:2], _LEARNER_SECONDS / 2)
-                await self._children[1].drain()
-                if not self._stop:
-                    self._fail("actors were all stopped")
+            for place, actor in enumerate(self._actors):
+                if actor.status is not None and actor not in self._finished:
+                    await self._replace(place)
+
+    async def _replace(self, place: int) -> None:
+        """An actor whose error explains itself has ended the run: another would do the same."""
+        dead = self._actors[place]
+        dead.kill()
+        await dead.drain()
+        if dead in self._finished:
+            return
+        self._deaths += 1
+        if self._deaths >= _DEATHS_FOR_EACH_ACTOR * len(self._actors):
+            self._fail(f"actors keep dying: the last of {self._deaths} {dead.describe_exit()}")
+        if not self._stop:
+            say(f"An actor {dead.describe_exit()}. Starting another.", error=True)
+            self._actors[place] = self._start_actor()
 
     def _hear(self, child: Child, kind: str, value: Any) -> None:
         match kind:
             case "listening":
                 self._address = value
             case "progress":
+                if value["steps"] != self._steps:
+                    self._steps, self._deaths = value["steps"], 0
                 self._display.show(Progress(**value))
             case "ended":
                 self._summary = Summary(**value)
                 self._stop.request(self._summary.reason)
+            case "finished":
+                self._finished.add(child)
+            case "failed" if value["is_crash"] and child.name == "actor":
+                place = value["message"].rpartition("  File ")[2].partition("\n")[0]
+                self._say_once(place, value["message"].strip())
             case "failed":
                 self._fail(f"{child.name} failed: {value['message']}", value["status"])
+            case "once":
+                self._say_once(**value)
             case "output":
                 say(value, error=True)
 
+    def _say_once(self, key: str, text: str) -> None:
+        if key not in self._shown_once:
+            self._shown_once.add(key)
+            say(text, error=True)
+
     def _fail(self, what: str, status: int = 1) -> None:
         """Only the first failure is shown: the others are its echoes."""
-        if not self._failure:
-            self._failure, self._failure_status = what, status
+        kind = ConfigError if status == 2 else HeadraceError
+        self._failure = self._failure or kind(f"the {what}")
         self._stop.request("a failure")
 
     async def _wind_down(self) -> None:
-        replay, others = self._children[:1], self._children[1:]
-        learner, actors = others[:1], others[1:]
+        children = [*self._ranks, *self._actors, *self._servers]
         try:
-            for child in others:
+            for child in (*self._ranks, *self._actors):
                 child.terminate()
             started = time.monotonic()
-            await self._wait_for(learner, _LEARNER_SECONDS)
-            if learner and learner[0].status is None:
+            await self._wait_for(self._ranks[:1], _LEARNER_SECONDS)  # the one that saves
+            if self._ranks and self._ranks[0].status is None:
                 self._fail(f"learner did not stop within {_LEARNER_SECONDS:g} s, and was killed")
-            await self._wait_for(actors, _ACTOR_SECONDS - (time.monotonic() - started))
-            for child in replay:
+            others = [*self._ranks[1:], *self._actors]
+            await self._wait_for(others, _ACTOR_SECONDS - (time.monotonic() - started))
+            for child in self._servers:
                 child.terminate()
-            await self._wait_for(replay, _REPLAY_SECONDS)
+            await self._wait_for(self._servers, _REPLAY_SECONDS)
         finally:
-            for child in self._children:
+            for child in children:
                 child.kill()
-        await asyncio.gather(*(child.drain() for child in self._children))
+        await asyncio.gather(*(child.drain() for child in children))
 
     @staticmethod
     async def _wait_for(children: list[Child], seconds: float) -> None:

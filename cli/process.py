@@ -3,18 +3,27 @@
 import logging
 import os
 import sys
-import traceback
 
-from ..core.errors import ConfigError, HeadraceError
+from ..core.errors import ConfigError, describe, is_crash
 from ..core.stopping import Stop
-from .tether import find_tether
+from .tether import Tether, find_tether
+
+_LONGEST_TEXT = 50_000
 
 
 class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up each time, since a live display replaces it."""
 
+    def __init__(self, tether: Tether | None) -> None:
+        super().__init__()
+        self._tether = tether
+
     def emit(self, record: logging.LogRecord) -> None:
-        _print_error(self.format(record))
+        """A record with a `once` key is one that several children may have, word for word."""
+        if self._tether and (key := getattr(record, "once", None)):
+            self._tether.send("once", {"key": key, "text": self.format(record)[-_LONGEST_TEXT:]})
+        else:
+            _print_error(self.format(record))
 
 
 def _print_error(text: str) -> None:
@@ -35,19 +44,19 @@ class Process:
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame only ever draws for a video
         log = logging.getLogger("headrace")
-        log.addHandler(_StderrHandler())
+        log.addHandler(_StderrHandler(self.tether))
         log.setLevel(logging.INFO)
         log.propagate = False
 
     def fail(self, error: Exception) -> int:
         """Reports the error, and returns the exit status."""
         status = 2 if isinstance(error, ConfigError) else 1
-        message = str(error)
-        if not isinstance(error, HeadraceError | OSError):  # a bug, ours or an environment's
-            message = "\n" + "".join(traceback.format_exception(error)).rstrip()
+        message = describe(error)
         if self.tether:
-            self.tether.send("failed", {"message": message[-100_000:], "status": status})
+            failure = {"message": message[-_LONGEST_TEXT:], "status": status}
+            self.tether.send("failed", failure | {"is_crash": is_crash(error)})
         else:
             _print_error(f"Error: {message}")
         return status

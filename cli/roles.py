@@ -1,11 +1,14 @@
 """What each command does once its flags are read."""
 
 import contextlib
+import json
+import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..core.machine import reuse_freed_memory
+from ..core.stopping import Stopped
 from .process import Process
 from .sources import Raw
 
@@ -18,16 +21,19 @@ _STOP_SECONDS = 8.0
 _TRAINING_HEAP_SLACK, _SERVER_HEAP_SLACK = 1 << 30, 64 << 20
 
 
-def train(process: Process, raw: Raw, out: Path | None) -> int:
+def train(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
     import uvloop
 
-    from .experiment import resolve
     from .folders import claim_run_folder
     from .launcher import Launcher
+    from .resolution import resolve
 
     process.stop.enforce(_STOP_SECONDS + 1.5)
-    experiment, _ = resolve(raw)
-    return uvloop.run(Launcher(experiment, claim_run_folder(out, experiment), process.stop).run())
+    experiment, spaces = resolve(raw)
+    folder = claim_run_folder(out, experiment, spaces, resume)
+    summary = uvloop.run(Launcher(experiment, folder, resume, process.stop).run())
+    if process.tether and summary:
+        process.tether.send("ended", vars(summary) | {"folder": str(folder)})
 
 
 def replay(process: Process, raw: Raw, listen: str, access: "Access") -> None:
@@ -70,22 +76,26 @@ def actor(process: Process, client: "Client", allowed_modules: Collection[str]) 
 
     require_training()
     process.stop.enforce(_STOP_SECONDS)
-    from ..actor.rollout import run_actor
+    from ..actor.rollout import FINISHED, run_actor
 
     run_actor(client, allowed_modules, process.stop)
     if not process.tether:
         print(f"Actor ended: {process.stop.reason}.")
+    elif process.stop.reason == FINISHED:
+        process.tether.send("finished", None)
 
 
-def learner(process: Process, client: "Client", raw: Raw, out: Path | None) -> None:
+def learner(process: Process, client: "Client", raw: Raw, out: Path | None, resume: bool) -> None:
+    from ..learner.placement import find_placement
     from ..learner.progress import Progress
     from .display import Display, describe_end, say
-    from .experiment import resolve
     from .folders import claim_run_folder
+    from .resolution import resolve
 
     process.stop.enforce(_STOP_SECONDS)
-    (experiment, spaces), tether = resolve(raw), process.tether
-    folder = out if tether and out else claim_run_folder(out, experiment)
+    (experiment, spaces), tether, place = resolve(raw), process.tether, find_placement()
+    is_in_charge = not tether and place.rank == 0
+    folder = claim_run_folder(out, experiment, spaces, resume) if is_in_charge else out or Path()
     from ..learner.training import run_learner
 
     display = Display(experiment.env.id, experiment.steps)
@@ -96,9 +106,25 @@ def learner(process: Process, client: "Client", raw: Raw, out: Path | None) -> N
         else:
             display.show(progress)
 
-    with client, contextlib.nullcontext() if tether else display:
-        summary = run_learner(experiment.job(spaces, folder), client, process.stop, report)
-    if tether:
+    job = experiment.job(spaces, folder, resume)
+    with client, display if is_in_charge else contextlib.nullcontext():
+        summary = run_learner(job, place, client, process.stop, report)
+    if summary and tether:
         tether.send("ended", vars(summary))
-    else:
+    elif summary:
         say(describe_end(summary, folder))
+
+
+def evaluate(process: Process, as_json: bool, **options: Any) -> None:
+    from ..core.extras import require_training
+    from .display import describe_evaluation
+
+    require_training()
+    process.stop.enforce(_STOP_SECONDS)
+    from . import evaluation
+
+    # What an environment prints must not mix with the result.
+    with contextlib.suppress(Stopped):
+        with contextlib.redirect_stdout(sys.stderr):
+            result = evaluation.evaluate(evaluation.Evaluation(**options), process.stop)
+        print(json.dumps(result) if as_json else describe_evaluation(result))

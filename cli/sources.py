@@ -12,6 +12,7 @@ from ..core.errors import ConfigError
 from ..core.suggest import suggest
 
 Raw = dict[str, Any]
+_SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type"}
 
 
 def presets() -> dict[str, bytes]:
@@ -47,8 +48,9 @@ def read_source(source: str) -> Raw:
 def _tidy(raw: Raw) -> Raw:
     """`env: ID` is short for `env: {id: ID}`, and a heading with nothing under it says nothing."""
     tidy = {key: value for key, value in raw.items() if value is not None or key == "target_return"}
-    if isinstance(tidy.get("env"), str):
-        tidy["env"] = {"id": tidy["env"]}
+    for group, key in _SHORT_FORMS.items():
+        if isinstance(tidy.get(group), str):
+            tidy[group] = {key: tidy[group]}
     return tidy
 
 
@@ -67,7 +69,7 @@ def gather(source: str | None, flags: Mapping[str, Any], assignments: Sequence[s
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
-            raise ConfigError(f"--set takes KEY=VALUE, as in ppo.epochs=2, not {assignment!r}.")
+            raise ConfigError(f"--set takes KEY=VALUE, as in actor.envs=8, not {assignment!r}.")
         changes.append((key.strip(), parse_yaml(text, f"--set {key}")))
     for key, value in changes:
         for part in reversed(key.split(".")):

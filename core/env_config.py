@@ -1,20 +1,18 @@
 """How to make an environment. It is here because the run spec and `envs` both need it."""
 
-from typing import Any
-
 from .imports import ImportPath
-from .settings import Count, Positive, Settings, Whole
+from .settings import Arguments, Count, Positive, Settings, Whole
 
 
 class WrapperConfig(Settings):
     type: ImportPath
-    args: dict[str, Any] = {}
+    args: Arguments = {}
 
 
 class EnvConfig(Settings):
     id: str
     """A Gymnasium id, `module:id`, `procgen:GAME`, `atari:GAME` or `envpool:ID`."""
-    args: dict[str, Any] = {}
+    args: Arguments = {}
     wrappers: tuple[WrapperConfig, ...] = ()
     """Gymnasium wrappers for each environment, innermost first."""
     processes: Whole = 0

@@ -1,5 +1,7 @@
 """The errors that Headrace raises on purpose. Each message is written for the user."""
 
+import traceback
+
 
 class HeadraceError(Exception):
     """The base of every error that Headrace raises on purpose."""
@@ -19,3 +21,14 @@ class ConfigError(HeadraceError):
 
 class CorruptError(HeadraceError):
     """Stored or received bytes are not what they claim to be."""
+
+
+def is_crash(error: Exception) -> bool:
+    """A bug in our code or the user's, where other errors explain themselves."""
+    return not isinstance(error, HeadraceError | OSError)
+
+
+def describe(error: Exception) -> str:
+    if is_crash(error):
+        return "\n" + "".join(traceback.format_exception(error)).rstrip()
+    return str(error)

@@ -1,12 +1,15 @@
 """The base of every typed group of settings, and the kinds of value that they share."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, ser_json_inf_nan="constants"
+    )
 
 
 def _not_boolean(value: Any) -> Any:
@@ -30,3 +33,16 @@ def _at_least_a_byte(size: int) -> int:
 
 
 Size = Annotated[ByteSize, _Number, AfterValidator(_at_least_a_byte)]
+
+
+def _survives_json(value: Any) -> Any:
+    try:
+        if json.loads(json.dumps(value)) == value:
+            return value
+    except TypeError:
+        pass
+    raise ValueError("should hold only numbers, text, lists, and groups whose keys are text")
+
+
+Arguments = dict[str, Annotated[Any, AfterValidator(_survives_json)]]
+"""For the user's own code. They travel as JSON, and must arrive as they were written."""

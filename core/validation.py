@@ -32,11 +32,13 @@ def validate(model: type[Model], values: Any, prefix: str = "") -> Model:
             raise ConfigError(f"Bad value {error['input']!r} for {name!r}. {hint}")
         case "byte_size" | "byte_size_unit":
             message = "should be a size such as 64MB or 1GiB"
+        case "tuple_type":
+            message = "should be a list"
         case "model_type" | "dict_type":
             message = "should be a group of settings"
             if keys := list(_group(model, path).model_fields):
                 message += f", such as {name}.{keys[0]}"
-        case "value_error" if isinstance(error["input"], dict):
+        case "value_error" if isinstance(error["input"], dict) and "args" not in path:
             raise ConfigError(f"Bad settings{f' in {name!r}' if name else ''}: {message}.")
     raise ConfigError(f"Bad value {error['input']!r} for {name!r}: {message}.")
 
@@ -50,6 +52,8 @@ def _group(model: type[BaseModel], path: Sequence[str]) -> type[BaseModel]:
     for part in path:
         if typing.get_origin(kind) is dict:
             kind = typing.get_args(kind)[1]
+        elif typing.get_origin(kind) is tuple:
+            kind = typing.get_args(kind)[0]
         else:
             kind = kind.model_fields[part].annotation
     return kind if _is_group(kind) else _NoSettings

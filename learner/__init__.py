@@ -1,1 +1,1 @@
-"""The training loop. Internal: use it through `headrace learner`."""
+"""The training loop. Only `algorithm` is public: use the rest through `headrace learner`."""

@@ -9,11 +9,10 @@ def next_values(
 ) -> Tensor:
     """The value from which each step bootstraps, (B, T).
 
-    values: (B, T + 1). final_values: one for each truncated step, in row order. After an
-    episode's end, `values` holds the next episode's start, which must not be used.
+    values: (B, T + 1). After an episode's end it holds the next episode's start, which must not
+    be used. final_values: (B, T), read only at truncated steps.
     """
-    following = values[:, 1:].masked_scatter(truncated, final_values)
-    return following.masked_fill(terminated, 0.0)
+    return final_values.where(truncated, values[:, 1:]).masked_fill(terminated, 0.0)
 
 
 def advantages_and_targets(

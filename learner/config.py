@@ -2,53 +2,94 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from ..core.settings import Count, Fraction, NotNegative, Positive, Settings
-from ..policy.spec import RunSpec
+from ..core.imports import built_in_or_import_path, is_import_path
+from ..core.settings import Arguments, Count, Fraction, NotNegative, Positive, Settings
+from ..policy.spec import Device, RunSpec
+from .curriculum import Curriculum
+from .schedule import NumberOrSchedule, Schedule
 
 
-class PpoConfig(Settings):
+class AlgorithmConfig(Settings):
+    type: Annotated[str, built_in_or_import_path("ppo", "impala")] = "ppo"
+    args: Arguments = {}
+    """Keyword arguments of the user's own algorithm."""
     batch_steps: Count = 1024
-    """Steps in one update. A multiple of `actor.unroll`."""
+    """Steps in one update, over all ranks."""
     minibatch_steps: Count = 256
     epochs: Count = 4
-    learning_rate: Positive = 1e-3
+    learning_rate: NumberOrSchedule = Schedule(start=1e-3)
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
     clip: Positive = 0.2
-    entropy_weight: NotNegative = 0.01
+    entropy_weight: NumberOrSchedule = Schedule(start=0.01)
     value_weight: NotNegative = 0.5
     max_gradient_norm: Positive = 0.5
+    max_kl: Positive | None = None
+    """An update takes no more steps once it has moved the policy this far."""
     normalize_rewards: bool = True
     """Divide rewards by the running deviation of the discounted return."""
-    correction: Literal["vtrace", "decoupled"] = "vtrace"
-    """How to allow for data from older weights."""
 
     @model_validator(mode="after")
-    def _whole_minibatches(self) -> Self:
+    def _consistent(self) -> Self:
         if self.batch_steps % self.minibatch_steps:
             raise ValueError(
                 f"batch_steps ({self.batch_steps}) must be a multiple of "
                 f"minibatch_steps ({self.minibatch_steps})"
             )
+        if self.args and not is_import_path(self.type):
+            raise ValueError("args are for your own algorithm: set type to its import path")
         return self
+
+    @property
+    def minibatches(self) -> int:
+        return self.batch_steps // self.minibatch_steps
 
 
 class LearnerConfig(Settings):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    count: Count = 1
+    """How many ranks `headrace train` starts."""
+    device: Device = "auto"
     threads: Count | None = None
-    checkpoint_seconds: Positive = 300.0
-    checkpoints_kept: Count = 3
+    compile: bool = False
+    prefetch: Annotated[int, Field(ge=0, le=8)] = 1
+    """Batches made ready on the device during an update. Each adds 1 to the policy lag."""
+    straggler_seconds: Positive = 30.0
+    """How long ranks that have data wait for one that has none."""
+    timeout_seconds: Positive = 300.0
+    """A rank that does not answer for this long is lost."""
+    max_bad_updates: Count = 10
+    """The run stops after this many in a row that were lost to non-finite data or gradients."""
+
+
+class CheckpointConfig(Settings):
+    every_seconds: Positive = 300.0
+    every_updates: Count | None = None
+    keep: Count = 3
+    """The newest ones. The best is kept besides."""
 
 
 @dataclass(frozen=True)
 class Job:
     spec: RunSpec
-    ppo: PpoConfig
+    """At the first stage."""
+    algorithm: AlgorithmConfig
     learner: LearnerConfig
+    checkpoint: CheckpointConfig
+    curriculum: Curriculum
     steps: int
     target_return: float | None
     folder: Path
+    resume: bool = False
+
+    @property
+    def trajectories(self) -> int:
+        """In a batch, over all ranks."""
+        return self.algorithm.batch_steps // self.spec.actor.unroll
+
+    def spec_at(self, stage: int) -> RunSpec:
+        env = self.curriculum.env_at(stage, self.spec.env)
+        return self.spec.model_copy(update={"env": env, "stage": stage})

@@ -1,19 +1,24 @@
-"""PPO's policy loss, as a pure function of tensors."""
+"""Losses for each step, as pure functions of tensors."""
 
 import torch
 from torch import Tensor
 
 
 def clipped_policy_loss(
-    log_probs: Tensor, anchor_log_probs: Tensor, weights: Tensor, advantages: Tensor, clip: float
+    log_ratios: Tensor, weights: Tensor, advantages: Tensor, clip: float
 ) -> Tensor:
-    """The loss of each step. Every tensor is (N,).
+    """The decoupled PPO objective of Hilton et al. (2022). All tensors have one shape.
 
-    The ratio is clipped around the anchor policy. If that is not the policy that acted, `weights`
-    are anchor / behaviour: the decoupled objective of Hilton et al. (2022).
+    `log_ratios` are of the trained policy to the anchor, and `weights` of the anchor to the policy
+    that acted. With weights of 1 it is plain PPO.
     """
-    if not log_probs.shape == anchor_log_probs.shape == weights.shape == advantages.shape:
-        raise ValueError("log_probs, anchor_log_probs, weights and advantages must have one shape")
-    ratios = (log_probs - anchor_log_probs).exp()
+    if not log_ratios.shape == weights.shape == advantages.shape:
+        raise ValueError("log_ratios, weights and advantages must have one shape")
+    ratios = log_ratios.exp()
     clipped = ratios.clamp(1 - clip, 1 + clip)
     return -weights * torch.minimum(ratios * advantages, clipped * advantages)
+
+
+def approximate_kl(log_ratios: Tensor) -> Tensor:
+    """Over actions of the old policy, its mean is KL(old, new). It is never negative."""
+    return log_ratios.expm1() - log_ratios

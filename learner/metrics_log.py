@@ -1,24 +1,30 @@
 """Writes each update's figures to metrics.jsonl and to TensorBoard."""
 
 import json
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from .run_folder import METRICS
+from .run_folder import METRICS, set_aside_metrics
 
 
 class MetricsLog:
     """Uses tensorboardX's plain file writer: the usual one needs a multiprocessing queue."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, steps: int) -> None:
+        """A resumed run goes on from `steps`, and what was logged after them is set aside."""
+        set_aside_metrics(folder, steps)
         self._lines = (folder / METRICS).open("a", encoding="utf-8", buffering=1)
         self._events = EventsWriter(str(folder.resolve() / "events"))
+        restart = SessionLog(status=SessionLog.START)
+        self._events.write_event(Event(step=steps + 1, wall_time=time.time(), session_log=restart))
 
     def write(self, steps: int, values: Mapping[str, float | None]) -> None:
+        values = {k: v if v is not None and math.isfinite(v) else None for k, v in values.items()}
         self._lines.write(json.dumps({"steps": steps, **values}) + "\n")
         event = Event(step=steps, wall_time=time.time())
         for name, value in values.items():

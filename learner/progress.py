@@ -1,7 +1,6 @@
 """How far a run has come. This module does not import torch."""
 
 import time
-from collections import deque
 from dataclasses import dataclass, field
 
 RECENT_EPISODES = 100
@@ -13,7 +12,17 @@ class Counters:
     """Distinct environment steps trained on."""
     updates: int = 0
     episodes: int = 0
-    recent_returns: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
+    stage: int = 0
+    recent_returns: list[float] = field(default_factory=list)
+    """Of this stage's last episodes."""
+    non_finite_trajectories: int = 0
+    foreign_trajectories: int = 0
+    """Dropped for coming from another run, or from this one before it was resumed."""
+    skipped_steps: int = 0
+    """Optimiser steps that had a non-finite gradient."""
+
+    def note_returns(self, returns: list[float]) -> None:
+        self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
 
     @property
     def mean_return(self) -> float | None:
@@ -27,19 +36,20 @@ class Counters:
 class Pace:
     """Steps a second from the end of the first update, which leaves start-up out."""
 
-    def __init__(self) -> None:
-        self._started = time.monotonic()
-        self._first: tuple[float, int] | None = None
+    def __init__(self, steps: int, seconds: float) -> None:
+        """Where a resumed run stood."""
+        self._started = time.monotonic() - seconds
+        self._since, self._is_first = (seconds, steps), True
         self.steps_per_second = 0.0
 
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
     def note(self, steps: int) -> None:
-        now = self.seconds()
-        since, steps_then = self._first or (0.0, 0)
-        self.steps_per_second = (steps - steps_then) / (now - since)
-        self._first = self._first or (now, steps)
+        now, (then, steps_then) = self.seconds(), self._since
+        self.steps_per_second = (steps - steps_then) / (now - then)
+        if self._is_first:
+            self._since, self._is_first = (now, steps), False
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class Progress:
     """What a display shows."""
 
     steps: int = 0
+    stage: int = 0
     mean_return: float | None = None
     steps_per_second: float = 0.0
     policy_lag: float = 0.0
@@ -60,6 +71,7 @@ class Summary:
     steps: int
     updates: int
     episodes: int
+    stage: int
     seconds: float
     steps_per_second: float
     mean_return: float | None

@@ -1,6 +1,7 @@
 """The run folder, format 1. This module does not import torch."""
 
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 
@@ -14,6 +15,7 @@ CONFIG, METRICS, SUMMARY, CHECKPOINTS = (
     "summary.json",
     "checkpoints",
 )
+_UNDONE_METRICS = "metrics-undone.jsonl"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -24,6 +26,24 @@ def checkpoints_in(folder: Path) -> list[Path]:
 def has_trained(folder: Path) -> bool:
     metrics = folder / METRICS
     return bool(checkpoints_in(folder)) or (metrics.exists() and metrics.stat().st_size > 0)
+
+
+def set_aside_metrics(folder: Path, steps: int) -> None:
+    """Moves away the lines of updates that a resume undoes, and any that a crash cut off."""
+    path = folder / METRICS
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    kept = list(itertools.takewhile(lambda line: _is_within(line, steps), lines))
+    if undone := lines[len(kept) :]:
+        with (folder / _UNDONE_METRICS).open("a", encoding="utf-8") as aside:
+            aside.write("".join(undone).rstrip("\n") + "\n")
+        write_whole(path, "".join(kept))
+
+
+def _is_within(line: str, steps: int) -> bool:
+    try:
+        return line.endswith("\n") and bool(json.loads(line)["steps"] <= steps)
+    except ValueError:
+        return False
 
 
 def write_summary(folder: Path, summary: Summary) -> None:

@@ -1,175 +1,84 @@
-"""The learner: takes batches, updates the policy, publishes it and keeps the run folder."""
+"""The life of a rank: it joins the others, restores, trains, and on rank 0 always sums up."""
 
 import contextlib
 import logging
-import math
-import time
 from collections.abc import Callable
-from pathlib import Path
 
-import numpy as np
 import torch
 
-from ..client import Batch, Batches, Client
+from ..client import Client
 from ..core.errors import ConfigError, HeadraceError
 from ..core.machine import usable_cores
-from ..core.patience import patiently
 from ..core.stopping import Stop, Stopped
-from ..policy.networks import make_policy
-from ..policy.precision import uses_bf16
-from ..policy.spec import TABLE
+from ..policy.devices import choose_device
 from ..policy.threads import learner_threads
-from .checkpoints import save_checkpoint
 from .config import Job
-from .metrics_log import MetricsLog
-from .monitor import Monitor
-from .ppo import Ppo
-from .progress import Counters, Pace, Progress, Summary
-from .publisher import Publisher
-from .run_folder import write_summary
+from .loop import Loop
+from .model import Model
+from .placement import Placement
+from .progress import Progress, Summary
+from .ranks import Ranks
+from .records import Records
+from .restoring import restore
 
 log = logging.getLogger(__name__)
 
-BATCHES_IN_REPLAY = 2
-"""One that is being trained on and one that is being collected. More would only add lag."""
-# On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
-_CPU_CHUNKS = {"mlp": 8192, "nature": 256, "impala": 64}
-_CUDA_CHUNK = 4096
-
 
 def run_learner(
-    job: Job, client: Client, stop: Stop, report: Callable[[Progress], None]
-) -> Summary:
-    with contextlib.closing(Monitor(client, report)) as monitor:
-        return _Learner(job, client, stop, monitor).run()
+    job: Job, place: Placement, client: Client, stop: Stop, report: Callable[[Progress], None]
+) -> Summary | None:
+    """Only rank 0 has a summary, and only if it got as far as training."""
+    device = choose_device(job.learner.device, "learner.device", place.local_rank)
+    _check_placement(job, place, device)
+    threads = job.learner.threads or learner_threads(job.spec, usable_cores(), place.local_size)
+    torch.set_num_threads(threads)
+    records, end = None, ""
+    try:
+        with contextlib.suppress(Stopped):
+            ranks = Ranks(place, device, stop, job.learner.timeout_seconds)
+            with ranks.together():
+                _check_same_job(job, ranks)
+                model = Model(job, ranks, device, stop)
+                start = restore(job, model, ranks)
+                if ranks.rank == 0:
+                    _announce(job, model, ranks)
+                    records = Records(job, model, start, client, report)
+                end = Loop(job, model, start.counters, ranks, records, stop).run(client)
+    except Exception as error:
+        if records:
+            with contextlib.suppress(HeadraceError, OSError):  # the first failure is the cause
+                records.finish(f"failed: {error}")
+        raise
+    return records.finish(end or stop.reason) if records else None
 
 
-def make_ppo(job: Job, stop: Stop) -> Ppo:
-    spec, wanted = job.spec, job.learner.device
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("learner.device is cuda, but torch sees no GPU. Set it to auto or cpu.")
-    device = torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
-    torch.set_num_threads(job.learner.threads or learner_threads(spec, usable_cores()))
-    torch.manual_seed(spec.seed)
-    torch.backends.cudnn.benchmark = True
-    chunk = _CUDA_CHUNK if device.type == "cuda" else _CPU_CHUNKS[spec.network.type]
-    bf16 = uses_bf16(spec.network, device)
+def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
+    if job.trajectories % place.size:
+        raise ConfigError(
+            f"{place.size} ranks cannot share a batch of {job.trajectories} trajectories equally. "
+            f"Make algorithm.batch_steps a multiple of {place.size * job.spec.actor.unroll}."
+        )
+    if device.type == "cuda" and place.local_size > (gpus := torch.cuda.device_count()):
+        raise ConfigError(
+            f"{place.local_size} ranks need a GPU each, and this machine has {gpus}. "
+            "Start fewer, or set learner.device to cpu."
+        )
+
+
+def _check_same_job(job: Job, ranks: Ranks) -> None:
+    mine = repr((job.spec, job.algorithm, job.curriculum, job.steps, job.target_return))
+    first, *others = ranks.gather(mine)
+    for rank, theirs in enumerate(others, start=1):
+        if theirs != first:
+            raise ConfigError(f"Ranks 0 and {rank} have different settings. Give all the same.")
+
+
+def _announce(job: Job, model: Model, ranks: Ranks) -> None:
+    network = model.network
     log.info(
-        "Training %s with the %s network on %s, in %s.",
-        *(spec.env.id, spec.network.type, device, "bf16" if bf16 else "fp32"),
+        "Training %s with %s: the %s network (%s parameters) on %s, in %s.",
+        *(job.spec.env.id, job.algorithm.type, job.spec.network.type),
+        f"{sum(weight.numel() for weight in network.parameters()):,}",
+        network.device.type + (f" with {ranks.size} ranks" if ranks.size > 1 else ""),
+        "bf16" if network.bf16 else "fp32",
     )
-    return Ppo(make_policy(spec.network, spec.spaces), job.ppo, device, bf16, chunk, stop.check)
-
-
-class _Learner:
-    def __init__(self, job: Job, client: Client, stop: Stop, monitor: Monitor) -> None:
-        self._job, self._client, self._stop, self._monitor = job, client, stop, monitor
-        self._ppo, self._counters, self._pace = make_ppo(job, stop), Counters(), Pace()
-        self._version = 0
-        self._checkpoint: Path | None = None
-        self._next_checkpoint = time.monotonic() + job.learner.checkpoint_seconds
-
-    def run(self) -> Summary:
-        try:
-            with contextlib.suppress(Stopped):
-                self._train()
-        except Exception as error:
-            self._finish(f"failed: {error}")
-            raise
-        return self._finish(self._stop.reason)
-
-    def _train(self) -> None:
-        job, client, stop, policy = self._job, self._client, self._stop, self._ppo.policy
-        # Actors of an earlier run follow only higher versions, and a restarted server has
-        # forgotten theirs. The clock has not: no run makes an update every millisecond.
-        earlier = patiently(lambda seconds: client.weights_version(timeout=seconds), stop, 1.0)
-        first = max(earlier + 1, time.time_ns() // 1_000_000)
-        spec = job.spec.model_copy(update={"first_version": first})
-        size = job.ppo.batch_steps // job.spec.actor.unroll
-        max_steps = BATCHES_IN_REPLAY * job.ppo.batch_steps
-        with (
-            contextlib.closing(MetricsLog(job.folder)) as metrics,
-            contextlib.closing(Publisher(client, spec)) as publisher,
-            client.batches(TABLE, size, prefetch=1, max_steps=max_steps) as batches,
-        ):
-            while True:
-                finished = self._end_if_done()
-                publisher.publish(policy, finished)
-                self._version = publisher.version
-                stop.check()
-                if time.monotonic() >= self._next_checkpoint:
-                    self._save()
-                started = time.monotonic()
-                batch = self._next_batch(batches, first)
-                waited = time.monotonic() - started
-                figures = self._learn(batch)
-                metrics.write(self._counters.steps, figures | {"wait_seconds": waited})
-                del batch
-
-    def _end_if_done(self) -> bool:
-        job, counters = self._job, self._counters
-        if counters.has_reached(job.target_return):
-            self._stop.request(f"reached the target return of {job.target_return:g}")
-        elif counters.steps >= job.steps:
-            self._stop.request(f"reached the limit of {job.steps:,} steps")
-        else:
-            return False
-        return True
-
-    def _next_batch(self, batches: Batches, first_version: int) -> Batch:
-        while True:
-            batch = patiently(
-                lambda seconds: batches.next(timeout=seconds), self._stop, report_after=60
-            )
-            versions = batch.policy_versions
-            if first_version <= versions.min() and versions.max() <= self._version:
-                return batch
-            log.debug("Skipped a batch with trajectories of another run.")
-
-    def _learn(self, batch: Batch) -> dict[str, float | None]:
-        counters, pace, monitor = self._counters, self._pace, self._monitor
-        lag = float((self._version - batch.data["policy_version"]).mean())
-        losses = self._ppo.update(batch)
-        if broken := [name for name, value in losses.items() if not math.isfinite(value)]:
-            raise HeadraceError(
-                f"Update {counters.updates + 1} made {broken[0]} non-finite. Look for NaN or "
-                "infinity in the environment's output, or lower ppo.learning_rate."
-            )
-        returns = batch.data["episode_return"]
-        returns = returns[np.arange(returns.shape[1]) < batch.lengths["episode_return"][:, None]]
-        counters.steps += int(batch.steps.sum())
-        counters.updates += 1
-        counters.episodes += len(returns)
-        counters.recent_returns.extend(returns.tolist())
-        pace.note(counters.steps)
-        monitor.note(
-            steps=counters.steps,
-            mean_return=counters.mean_return,
-            steps_per_second=pace.steps_per_second,
-            policy_lag=lag,
-        )
-        clock = {"updates": counters.updates, "seconds": pace.seconds()}
-        progress = {name: v for name, v in vars(monitor.progress).items() if name != "steps"}
-        return {**clock, "episodes": counters.episodes, **progress, **losses}
-
-    def _save(self) -> None:
-        job = self._job
-        if self._counters.updates:
-            self._checkpoint = save_checkpoint(job, self._ppo, self._counters, self._version)
-        self._next_checkpoint = time.monotonic() + job.learner.checkpoint_seconds
-
-    def _finish(self, reason: str) -> Summary:
-        self._save()
-        counters, folder = self._counters, self._job.folder
-        summary = Summary(
-            reason=reason,
-            steps=counters.steps,
-            updates=counters.updates,
-            episodes=counters.episodes,
-            seconds=self._pace.seconds(),
-            steps_per_second=self._pace.steps_per_second,
-            mean_return=counters.mean_return,
-            checkpoint=str(self._checkpoint.relative_to(folder)) if self._checkpoint else None,
-        )
-        write_summary(folder, summary)
-        return summary

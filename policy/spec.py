@@ -1,29 +1,48 @@
 """The run spec: all that an actor needs to join a run. It travels with the weights."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
+from ..core.env_config import EnvConfig
 from ..core.errors import HeadraceError
-from ..core.settings import Count, Settings
+from ..core.imports import built_in_or_import_path, is_import_path
+from ..core.settings import Arguments, Count, Settings
 from ..core.spaces import Spaces
 
 TABLE = "default"
 _SPEC_KEY, _FINISHED_KEY = "headrace.run", "headrace.finished"
 
-Precision = Literal["auto", "fp32", "bf16"]
-
-
-class EnvConfig(Settings):
-    id: str
-    """A Gymnasium id, `module:id`, `procgen:GAME` or `envpool:ID`."""
-    args: dict[str, Any] = {}
+Device = Literal["auto", "cpu", "cuda"]
 
 
 class NetworkConfig(Settings):
-    type: Literal["mlp", "nature", "impala"] = "mlp"
-    precision: Precision = "auto"
-    """`auto` is bf16 for a CNN where the hardware has it, and fp32 otherwise."""
+    type: Annotated[str, built_in_or_import_path("mlp", "nature", "impala")] = "mlp"
+    args: Arguments = {}
+    """Keyword arguments of the user's own network."""
+    hidden: Count | None = None
+    """Units in a dense layer. Unset: 64 for `mlp`, 512 for `nature` and 256 for `impala`."""
+    width: Count = 1
+    """Multiplies a CNN's channels."""
+    pooled: bool = False
+    """Average a CNN's last layer over the image, in place of flattening it."""
+    memory: Literal["none", "lstm", "gru"] = "none"
+    memory_size: Count = 128
+    normalize_observations: bool = False
+    """Standardise vectors by their running moments."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 where the hardware has it, except for `mlp`."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        own = is_import_path(self.type)
+        if self.args and not own:
+            raise ValueError("args are for your own network: set type to its import path")
+        if (own or self.type == "mlp") and (self.width != 1 or self.pooled):
+            raise ValueError("width and pooled apply only to nature and impala")
+        if own and self.hidden:
+            raise ValueError("hidden does not apply to your own network: put it in args")
+        return self
 
 
 class ActorConfig(Settings):
@@ -33,14 +52,19 @@ class ActorConfig(Settings):
     """Environments in each actor."""
     unroll: Count = 32
     """Steps in a trajectory."""
+    device: Device = "cpu"
     threads: Count | None = None
 
 
 class RunSpec(Settings):
     format: Literal[1] = 1
     first_version: int = 1
-    """Of this run's weights. It tells one run from another."""
+    """Of this learner's weights. It tells a run from the last, and from itself before a resume."""
+    first_update: int = 0
+    """Where it was resumed. It gives the actors new seeds."""
+    stage: int = 0
     env: EnvConfig
+    """With the arguments of this stage."""
     spaces: Spaces
     network: NetworkConfig
     actor: ActorConfig

@@ -1,4 +1,4 @@
-"""How actors and a learner on one machine share its cores."""
+"""How actors and learners on one machine share its cores."""
 
 from .spec import RunSpec
 
@@ -10,8 +10,8 @@ def actor_threads(spec: RunSpec, cores: int) -> int:
     return max(1, cores // (4 * spec.actor.count))
 
 
-def learner_threads(spec: RunSpec, cores: int) -> int:
+def learner_threads(spec: RunSpec, cores: int, ranks_here: int) -> int:
     """Actors that wait for the learner leave their cores free, so a small machine shares all."""
     if spec.network.type == "mlp":
         return 1
-    return cores if cores <= 4 else cores - cores // 4
+    return max(1, (cores if cores <= 4 else cores - cores // 4) // ranks_here)

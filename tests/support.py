@@ -68,7 +68,7 @@ class Program:
     def __init__(self, command, folder, log, variables=None):
         self.log = log
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
-        environment["PYTHONPATH"] = str(ROOT / "tests")
+        environment["PYTHONPATH"] = f"{ROOT / 'tests'}:{ROOT / 'examples'}"
         with log.open("w") as output:
             self.process = psutil.Popen(
                 [str(part) for part in command],
@@ -99,7 +99,7 @@ class Program:
         for child in self.process.children():
             command = child.cmdline()
             found.setdefault(command[command.index("headrace.cli") + 1], []).append(child)
-            self._descendants.add(child)
+        self._descendants.update(self.process.children(recursive=True))
         return found
 
     def leftovers(self):

@@ -1,31 +1,22 @@
 """Real actors, with this process in the learner's place."""
 
-import safetensors.torch
-import torch
+from rollouts import CPU, make_job
 from support import wait_until
 
-from headrace.envs.registry import find_spaces
-from headrace.learner.publisher import copy_weights
-from headrace.policy.networks import make_policy
-from headrace.policy.spec import RunSpec
+from headrace.core.env_config import EnvConfig
+from headrace.learner.snapshot import Snapshot
+from headrace.policy.network import Network
+from headrace.policy.spec import NetworkConfig
 
 
-def spec_for(env_id):
-    return RunSpec(
-        env={"id": env_id},
-        spaces=find_spaces(env_id, {}),
-        network={},
-        actor={"envs": 2, "unroll": 4},
-        gamma=0.9,
-        seed=0,
-    )
+def spec_for(env_id, *settings):
+    return make_job(env_id, "actor={envs: 2, unroll: 4}", *settings).spec
 
 
 def publish(client, spec, version, action, finished=False):
-    policy = make_policy(spec.network, spec.spaces)
-    with torch.no_grad():
-        policy.policy[-1].bias[action] = 100
-    data = safetensors.torch.save(copy_weights(policy))
+    network = Network(spec, CPU).requires_grad_(False)
+    network.action_head.bias[action] = 100
+    data = Snapshot(network.state_dict()).to_bytes()
     client.publish_weights(data, version, metadata=spec.to_metadata(finished))
 
 
@@ -79,14 +70,28 @@ def test_actors_of_one_run_play_different_episodes(serve, headrace, connect):
     assert len({tuple(start) for start in starts}) == 4
 
 
+def test_a_new_stage_reaches_a_running_actor(serve, headrace, connect):
+    server = serve(max_items=4)
+    client = connect(server, timeout=60)
+    stage = "curriculum=[{args: {max_episode_steps: 2}, at_steps: 1}]"
+    job = make_job("CartPole-v1", "actor={envs: 2, unroll: 4}", stage)
+    headrace("actor", "--replay", server.address)
+    for stage, cut in enumerate(([False] * 4, [False, True] * 2)):
+        publish(client, job.spec_at(stage), 1 + stage, action=0)
+        while (data := client.sample("default", 1).data)["stage"] != stage:
+            pass
+        assert data["truncated"][0].tolist() == cut
+
+
 def test_an_actor_imports_only_what_its_command_line_allows(serve, headrace, connect, tmp_path):
-    server = serve()
-    (tmp_path / "marker.py").write_text("open('imported', 'w')")
-    spec = spec_for("CartPole-v1")
-    spec = spec.model_copy(update={"env": spec.env.model_copy(update={"id": "marker:CartPole-v1"})})
-    publish(connect(server), spec, 1, action=0)
-    actor = headrace("actor", "--replay", server.address)
+    server, spec = serve(), spec_for("CartPole-v1")
+    for module in "abcd":
+        (tmp_path / f"{module}.py").write_text("open('imported', 'w')")
+    env = EnvConfig(id="a:CartPole-v1", wrappers=[{"type": "b:Wrapper"}, {"type": "c:Wrapper"}])
+    spec = spec.model_copy(update={"env": env, "network": NetworkConfig(type="d:Network")})
+    connect(server).publish_weights(Snapshot({}).to_bytes(), 1, metadata=spec.to_metadata(False))
+    actor = headrace("actor", "--replay", server.address, "--allow-import", "c")
     assert actor.wait() == 2
-    assert "'marker'" in actor.output
+    assert "import 'a', 'b', 'd'. " in actor.output
     assert "--allow-import" in actor.output
     assert not (tmp_path / "imported").exists()

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from headrace.learner.advantages import advantages_and_targets, next_values
 from headrace.learner.losses import clipped_policy_loss
-from headrace.learner.reward_scale import RewardScale
 
 
 def literal(rewards, values, finals, terminated, truncated, rho, gamma, lam):
@@ -54,7 +53,7 @@ def test_advantages_and_targets_match_the_formulas(seed, length, gamma, lam, on_
     rho = np.ones((3, length)) if on_policy else np.minimum(1, rng.lognormal(size=(3, length)))
 
     tensor = torch.from_numpy
-    following = next_values(*map(tensor, (values, finals[truncated], terminated, truncated)))
+    following = next_values(*map(tensor, (values, finals, terminated, truncated)))
     advantages, targets = advantages_and_targets(
         *(tensor(rewards), tensor(values[:, :-1]), following, tensor(ending < 2), tensor(rho)),
         *(gamma, lam),
@@ -76,14 +75,5 @@ def test_mismatched_shapes_are_refused_rather_than_broadcast():
 def test_the_policy_loss_is_the_decoupled_objective(now, anchor, acted, advantage):
     ratio, weight = math.exp(now - anchor), math.exp(anchor - acted)
     expected = -weight * min(ratio * advantage, min(max(ratio, 0.8), 1.2) * advantage)
-    inputs = torch.tensor([[now], [anchor], [weight], [advantage]], dtype=torch.float64)
+    inputs = torch.tensor([[now - anchor], [weight], [advantage]], dtype=torch.float64)
     assert clipped_policy_loss(*inputs, clip=0.2).item() == pytest.approx(expected)
-
-
-def test_rewards_are_scaled_by_the_deviation_of_all_returns_seen():
-    returns = np.random.default_rng(0).normal(5, 3, (4, 1000))
-    scale = RewardScale()
-    for part in returns:
-        scale.observe(part)
-    scaled = scale.apply(np.array([2.0, -1e6]))
-    np.testing.assert_allclose(scaled, [2 / returns.std(), -10], rtol=1e-4)

@@ -4,17 +4,19 @@ import re
 import pytest
 from support import ROOT
 
-from headrace.cli.experiment import Experiment, replay_config, resolve
+from headrace.cli.experiment import Experiment, replay_config
+from headrace.cli.resolution import resolve
 from headrace.cli.sources import gather, presets
 from headrace.core.errors import ConfigError
 from headrace.core.validation import setting_names
+from headrace.policy.spec import RunSpec
 
 
 def load(source, *assignments):
     return resolve(gather(source, {}, assignments))[0]
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize("preset", [*presets(), *map(str, ROOT.glob("examples/*.yaml"))])
 def test_a_resolved_preset_reads_back_the_same(preset, tmp_path):
     experiment = load(preset)
     (tmp_path / "config.yaml").write_text(experiment.to_yaml())
@@ -28,7 +30,7 @@ def test_a_resolved_preset_reads_back_the_same(preset, tmp_path):
         ("replay.max_bytes", "1GiB", 2**30),
         ("replay.max_bytes", "1.5 gb", 1_500_000_000),
         ("replay.max_bytes", "1e6", 1_000_000),
-        ("ppo.learning_rate", "5e-4", 0.0005),
+        ("algorithm.clip", "5e-4", 0.0005),
         ("steps", "1e6", 1_000_000),
         ("steps", "1_000_000", 1_000_000),
         ("target_return", "null", None),
@@ -51,6 +53,20 @@ def test_files_saved_on_windows_read_the_same(encoding, tmp_path):
     assert load(str(tmp_path / "run.yaml")) == load("cartpole")
 
 
+def test_an_infinite_argument_reaches_the_actors_and_the_run_folder(tmp_path):
+    wrapper = "{type: 'gymnasium.wrappers:ClipReward', args: {max_reward: .inf}}"
+    experiment, spaces = resolve(gather("cartpole", {}, [f"env.wrappers=[{wrapper}]"]))
+    (tmp_path / "config.yaml").write_text(experiment.to_yaml())
+    sent = RunSpec.from_metadata(experiment.spec(spaces).to_metadata(False))
+    for env in (sent.env, load(str(tmp_path / "config.yaml")).env):
+        assert env.wrappers[0].args == {"max_reward": float("inf")}
+
+
+def test_stages_must_share_their_spaces():
+    with pytest.raises(ConfigError, match="stage 1 of the curriculum: Its args change the spaces"):
+        load(None, "env=own_envs:Recall-v0", "curriculum=[{args: {cues: 9}, at_steps: 1}]")
+
+
 def test_set_wins_over_flags_and_flags_over_the_file():
     raw = gather("cartpole", {"steps": 5, "seed": 7, "env.id": None}, ["steps=9"])
     assert (raw["steps"], raw["seed"], raw["env"]["id"]) == (9, 7, "CartPole-v1")
@@ -64,20 +80,35 @@ def test_an_environment_alone_picks_the_network_from_its_spaces():
 @pytest.mark.parametrize(
     ("assignment", "said"),
     [
-        ("ppo.learning_rat=1", "Unknown setting 'ppo.learning_rat'. Did you mean 'learning_rate'?"),
-        ("gamma=0.9", "Unknown setting 'gamma'. Did you mean 'ppo.gamma'?"),
+        (
+            "algorithm.learning_rat=1",
+            "Unknown setting 'algorithm.learning_rat'. Did you mean 'learning_rate'?",
+        ),
+        ("gamma=0.9", "Unknown setting 'gamma'. Did you mean 'algorithm.gamma'?"),
         ("replay.tables.default.max_byte=1", "Did you mean 'max_bytes'?"),
         ("replay.on_full=drop_oldest", "for 'replay.on_full'. Did you mean 'drop-oldest'?"),
-        ("network.type=resnet", "Choose from: mlp, nature, impala."),
-        ("network=impala", "a group of settings, such as network.type"),
+        ("network.type=resnet", "should be mlp, nature, impala or an import path"),
+        ("actor=4", "a group of settings, such as actor.count"),
+        ("network.pooled=true", "width and pooled apply only to nature and impala"),
+        ("algorithm={type: impala, clip: 0.1}", "does not apply to impala"),
+        ("env.args.table={1: 2}", "for 'env.args.table': should hold only numbers, text"),
+        ("algorithm={type: impala, minibatch_steps: 16}", "minibatches are whole trajectories"),
+        ("algorithm.learning_rate=fast", "'algorithm.learning_rate"),
+        ("algorithm.entropy_weight={start: 1, stop: 0}", "setting 'algorithm.entropy_weight.stop'"),
+        ("algorithm.entropy_weight={start: 1, end: 0, shape: exponential}", "start or end at 0"),
+        ("learner.count=3", "actor.unroll (32) times learner.count (3)"),
+        ("curriculum={args: {}}", "'curriculum': should be a list"),
+        ("curriculum=[{args: {}}]", "a stage needs at_steps or at_return"),
+        ("curriculum=[{args: {}, at_step: 1}]", "Did you mean 'at_steps'?"),
+        ("curriculum=[{args: {gravity: 1}, at_steps: 1}]", "In stage 1 of the curriculum"),
         ("network.type=impala", "CartPole-v1 has no uint8 images"),
         ("replay.max_bytes=lots", "'replay.max_bytes': should be a size such as 64MB"),
         ("replay.max_bytes=0", "'replay.max_bytes'"),
         ("steps=1.5", "Bad value 1.5 for 'steps'"),
         ("steps=true", "should be a number"),
-        ("ppo.gamma=.nan", "'ppo.gamma'"),
-        ("ppo.gamma=99", "less than or equal to 1"),
-        ("ppo.minibatch_steps=1000", "must be a multiple of minibatch_steps (1000)"),
+        ("algorithm.gamma=.nan", "'algorithm.gamma'"),
+        ("algorithm.gamma=99", "less than or equal to 1"),
+        ("algorithm.minibatch_steps=1000", "must be a multiple of minibatch_steps (1000)"),
         ("actor.unroll=100", "must be a multiple of actor.unroll (100)"),
         ("replay.max_steps=100", "a batch can never fit: raise replay.max_steps to 1024"),
         ("env.id=cartpole-v1", "Unknown environment 'cartpole-v1'. Did you mean 'CartPole-v1'?"),
@@ -99,7 +130,7 @@ def test_a_mistake_gets_one_line_that_names_it(assignment, said):
     ("text", "said"),
     [
         ("env: CartPole-v1\nsteps: 1\nsteps: 2", 'line 3: found duplicate key "steps"'),
-        ("env: CartPole-v1\nppo:\n\tepochs: 1", "line 3"),
+        ("env: CartPole-v1\nalgorithm:\n\tepochs: 1", "line 3"),
         ("- cartpole", "should hold settings"),
         ("evn: CartPole-v1", "Did you mean 'env'?"),
         ("", "Say what to train"),
@@ -150,5 +181,5 @@ def test_bad_usage_exits_with_2_and_one_line(headrace, tmp_path):
 def test_the_manual_lists_exactly_the_settings_that_exist():
     page = (ROOT / "docs/configuration.md").read_text()
     listed = set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE))
-    names = set(setting_names(Experiment))
+    names = {name for name in setting_names(Experiment) if name.count(".") < 2}  # not a schedule's
     assert listed == {n for n in names if not any(other.startswith(f"{n}.") for other in names)}

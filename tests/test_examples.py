@@ -23,6 +23,13 @@ def test_your_own_actor_and_learner_learn_together(serve, launch):
     assert returns[-1] >= 100
 
 
+def test_your_own_network_and_algorithm_learn(headrace):
+    own = ("--set=network=own_parts:Residual", "--set=algorithm=own_parts:ActorCritic")
+    run = headrace("train", "cartpole", *own, "--set=target_return=80", "--steps=3e5")
+    assert run.wait(100) == 0, run.output
+    assert "reached the target return of 80" in run.output
+
+
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
 def test_a_node_client_and_the_sdk_read_each_others_trajectories(serve, connect, launch):
     server, example = serve(), ROOT / "examples/node"

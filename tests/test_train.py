@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import time
@@ -11,12 +12,12 @@ import pytest
 import safetensors.torch
 from support import HEADRACE, free_port, is_balanced, read_json_lines, wait_until
 
-from headrace.policy.networks import make_policy
-from headrace.policy.spec import RunSpec
+from headrace.learner.checkpoints import read_checkpoint
+from headrace.learner.run_folder import checkpoints_in
 
 NOISE = (
     *("--env", "toy_envs:Noise-v0", "--out", "run", "--set", "network.type=mlp"),
-    *("--set", "actor.envs=4", "--set", "ppo.batch_steps=256"),
+    *("--set", "actor.envs=4", "--set", "algorithm.batch_steps=256"),
 )
 
 
@@ -43,13 +44,10 @@ def summary_of(folder):
 
 
 def assert_saved(folder):
-    checkpoint = folder / summary_of(folder)["checkpoint"]
-    state = json.loads((checkpoint / "state.json").read_text())
-    spec = RunSpec(**state["spec"])
-    weights = safetensors.torch.load_file(checkpoint / "policy.safetensors")
-    make_policy(spec.network, spec.spaces).load_state_dict(weights)
+    checkpoint = read_checkpoint(folder / summary_of(folder)["checkpoint"])
+    weights = safetensors.torch.load(checkpoint.tensors["policy"])
     assert all(tensor.isfinite().all() for tensor in weights.values())
-    assert (state["format"], state["counters"]["steps"]) == (1, summary_of(folder)["steps"])
+    assert checkpoint.state.counters.steps == summary_of(folder)["steps"]
 
 
 def test_cartpole_is_solved_and_leaves_a_whole_run_folder(headrace, folder):
@@ -67,14 +65,9 @@ def test_cartpole_is_solved_and_leaves_a_whole_run_folder(headrace, folder):
     assert b"mean_return" in events.read_bytes()
     assert_saved(folder)
 
-    again = headrace("train", "cartpole", "--out", "run")
-    assert again.wait() == 2
-    assert "already holds a run" in again.output
-    assert summary_of(folder) == summary
-
 
 def test_procgen_trains_to_its_step_limit_with_a_live_display(tmp_path, folder):
-    flags = ["--steps", "512", "--set", "ppo.batch_steps=256", "--set", "actor.envs=8"]
+    flags = ["--steps", "512", "--set", "algorithm.batch_steps=256", "--set", "actor.envs=8"]
     screen, terminal = pty.openpty()
     status = subprocess.run(
         [*HEADRACE, "train", "starpilot-mini", "--out", folder, *flags],
@@ -140,30 +133,96 @@ def test_children_save_and_leave_when_the_launcher_is_killed(training, folder):
     assert_saved(folder)
 
 
-def test_an_error_in_every_actor_is_shown_once(training, folder):
+def wait_for_updates(folder, count):
+    goal = len(read_json_lines(folder / "metrics.jsonl")) + count
+    wait_until(lambda: len(read_json_lines(folder / "metrics.jsonl")) >= goal, 60)
+
+
+def test_environments_that_raise_are_rebuilt_with_one_traceback_and_dead_actors_replaced(
+    training, folder
+):
     run = training("--actors", "2", "--set", "env.args.trouble=raise")
-    assert run.wait() == 1
+    wait_for_updates(folder, 30)  # each environment fails after 200 steps
+    run.roles["actor"][0].kill()
+    run.roles["actor"][1].terminate()
+    wait_for_updates(folder, 10)
+    assert len(run.children()["actor"]) == 2
+    assert run.stop() == 0
+    assert run.output.count("Starting another.") == 2
     assert run.output.count("RuntimeError: the simulator caught fire") == 1
     assert run.output.count("Traceback") == 1
     assert not run.leftovers()
+
+
+def test_an_environment_that_always_fails_ends_the_run(headrace):
+    run = headrace("train", "--env", "toy_envs:Broken-v0")
+    assert run.wait() == 1
+    assert "Error: the actor failed: toy_envs:Broken-v0 always fails" in run.output
+    assert run.output.count("Traceback") == 1
+
+
+def test_actors_that_keep_crashing_end_the_run(headrace):
+    run = headrace("train", "cartpole", "--set", "network=toy_parts:FailsInActors")
+    assert run.wait() == 1
+    assert "Error: the actors keep dying: the last of 3 exited with status 1" in run.output
+    assert run.output.count("MemoryError: out of memory") == 1
+
+
+def test_a_run_that_finishes_waits_for_a_slow_disk(headrace, folder):
+    run = headrace(
+        "train", "cartpole", "--out=run", "--steps=1", "--set=algorithm=toy_parts:SlowToSave"
+    )
+    assert run.wait() == 0, run.output
     assert_saved(folder)
 
 
-@pytest.mark.parametrize("role", ["replay", "learner"])
-def test_a_child_that_is_killed_fails_the_run(training, role):
+def test_a_kill_during_a_save_loses_only_that_checkpoint_and_more_ranks_resume(
+    training, headrace, folder
+):
+    run = training("--set=checkpoint={every_updates: 1, keep: 99}", "--set=network.hidden=128")
+    (learner,), partial = run.roles["learner"], folder / "checkpoints/partial"
+    wait_until(lambda: checkpoints_in(folder))
+    while True:
+        learner.suspend()
+        wait_until(lambda: learner.status() == "stopped")
+        if partial.exists():
+            break
+        learner.resume()
+        time.sleep(0.003)
+    whole = [read_checkpoint(path) for path in checkpoints_in(folder)]
+    learner.kill()
+    assert run.wait(10) == 1
+    assert "Error: the learner was killed by SIGKILL" in run.output
+    assert not run.leftovers()
+    assert [saved.state.counters.updates - 1 for saved in whole] == [*range(len(whole))]
+
+    steps = 256 * (len(whole) + 3)
+    again = headrace("train", "--resume", "--out", "run", "--learners", "2", "--steps", steps)
+    assert again.wait() == 0, again.output
+    assert "half-written checkpoint run/checkpoints/partial" in again.output
+    assert f"Resuming from run/checkpoints/{whole[-1].path.name}" in again.output
+    rows = read_json_lines(folder / "metrics.jsonl")
+    assert [row["steps"] for row in rows] == [*range(256, steps + 1, 256)]
+    assert_saved(folder)
+
+
+def test_a_replay_server_that_is_killed_fails_the_run(training):
     run = training()
-    run.roles[role][0].kill()
+    run.roles["replay"][0].kill()
     assert run.wait(10) == 1
     assert run.output.count("Error:") == 1
-    assert f"Error: the {role}" in run.output
+    assert "Error: the replay" in run.output
     assert "Traceback" not in run.output
     assert not run.leftovers()
 
 
-def test_a_loss_that_is_not_finite_ends_the_run_with_the_last_good_weights(headrace, folder):
+def test_data_that_stays_non_finite_ends_the_run_with_the_field_and_the_actor(headrace, folder):
     run = headrace("train", *NOISE, "--set", "env.args.trouble=nan")
     assert run.wait() == 1
-    assert "non-finite" in run.output
+    assert re.search(
+        r"Dropped a trajectory with a non-finite 'reward' from actor '.+:\d+'", run.output
+    )
+    assert "80 trajectories in a row were non-finite" in run.output
     assert_saved(folder)
 
 
@@ -174,18 +233,25 @@ def test_a_batch_that_can_never_fit_ends_the_run_with_the_setting_to_change(head
     assert "max_bytes = 1 MB" in run.output
 
 
-def test_an_actor_outlives_its_server_and_learner_and_follows_the_next(headrace, serve, tmp_path):
+def test_the_others_go_on_after_a_restart_of_the_server_and_then_of_the_learner(
+    headrace, serve, folder
+):
     server = serve()
     actor = headrace("actor", "--replay", server.address)
-    first = headrace("learner", "cartpole", "--replay", server.address, "--out", "first")
-    wait_until(lambda: len(read_json_lines(tmp_path / "first/metrics.jsonl")) > 25, 60)
-    assert first.stop() == server.stop() == 0
+    flags = ("--replay", server.address, "--out", "run", "--set", "checkpoint.every_updates=5")
+    first = headrace("learner", "cartpole", *flags, "--set", "target_return=null")
+    wait_for_updates(folder, 3)
+    server.stop(signal.SIGKILL)
     serve(listen=server.address)
-    flags = ("--replay", server.address, "--out", "second", "--steps", "3000")
-    assert (headrace("learner", "cartpole", *flags).wait(), actor.wait(10)) == (0, 0)
-    rows = read_json_lines(tmp_path / "second/metrics.jsonl")
-    assert rows[0]["mean_return"] < 40 < summary_of(tmp_path / "first")["mean_return"]
-    assert all(0 <= row["policy_lag"] < 3 for row in rows)
+    wait_for_updates(folder, 10)
+    first.stop(signal.SIGKILL)
+    steps = int(checkpoints_in(folder)[-1].name) + 5000
+    second = headrace("learner", "--resume", *flags, "--steps", steps)
+    assert (second.wait(), actor.wait(10)) == (0, 0)
+    rows = read_json_lines(folder / "metrics.jsonl")
+    assert rows[-1]["foreign_trajectories"] > 0
+    assert all(0 <= row["policy_lag"] < 5 for row in rows)
+    assert_saved(folder)
 
 
 @pytest.mark.parametrize("policy", ["block", "drop-oldest"])
@@ -206,7 +272,7 @@ def test_with_the_learner_stopped_memory_levels_off_and_the_ledger_balances(
         time.sleep(seconds)
         table = client.stats()["default"]
         assert is_balanced(table)
-        assert table.used_steps <= table.max_steps == 512
+        assert table.used_steps <= table.max_steps == 256
         return table, [program.process.memory_info().rss for program in (actor, server)]
 
     (early, before), (late, after) = sizes_after(2), sizes_after(4)

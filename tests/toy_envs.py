@@ -138,6 +138,11 @@ class Fragile(gymnasium.Env):
         return self._seen(), 1.0, action == 2, False, {}
 
 
+class Broken(Counting):
+    def step(self, action):
+        raise RuntimeError("the simulator has no licence")
+
+
 class Scale(gymnasium.RewardWrapper):
     def __init__(self, env, times=1, plus=0):
         super().__init__(env)
@@ -149,5 +154,6 @@ class Scale(gymnasium.RewardWrapper):
 
 gymnasium.register("Scripted-v0", Scripted)
 gymnasium.register("Fragile-v0", Fragile)
+gymnasium.register("Broken-v0", Broken)
 gymnasium.register("Counting-v0", Counting)
 gymnasium.register("Noise-v0", Noise)

@@ -8,7 +8,7 @@ network:
 actor:
   envs: 64
   unroll: 32
-ppo:
+algorithm:
   batch_steps: 2048
   minibatch_steps: 256
   epochs: 2

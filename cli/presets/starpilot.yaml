@@ -8,7 +8,7 @@ network:
 actor:
   envs: 64
   unroll: 256
-ppo:
+algorithm:
   batch_steps: 16384
   minibatch_steps: 2048
   epochs: 3

@@ -1,0 +1,14 @@
+"""Loads a policy from a run folder."""
+
+from os import PathLike
+from pathlib import Path
+
+from ..cli.trained import Policy, find_checkpoint, load_network
+
+
+def load_policy(
+    run_folder: str | PathLike[str], *, checkpoint: str | int = "last", device: str = "cpu"
+) -> Policy:
+    """`checkpoint` is "last", "best", or the steps of one."""
+    found = find_checkpoint(Path(run_folder), str(checkpoint))
+    return Policy(load_network(found, device), found.state.spec)

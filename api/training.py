@@ -1,0 +1,91 @@
+"""Trains by running `headrace train`, so the caller's signals and event loop are left alone."""
+
+import asyncio
+import concurrent.futures
+import io
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from ..cli.child import Child
+from ..cli.display import say
+from ..core.errors import ConfigError, HeadraceError
+from ..core.stopping import POLL_SECONDS, Stop
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """How a run ended. Its folder's `summary.json` has more."""
+
+    folder: Path
+    reason: str
+    steps: int
+    mean_return: float | None
+
+
+def train(
+    source: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+) -> Run:
+    """Trains a preset or YAML file, with `settings` (nested, or by dotted key) laid over it.
+
+    On KeyboardInterrupt the run saves and ends before the exception goes on.
+    """
+    arguments = ["train", *["--resume"] * resume, *([f"--out={os.fspath(out)}"] if out else [])]
+    arguments += [f"--set={key}={_as_yaml(key, value)}" for key, value in (settings or {}).items()]
+    arguments += ["--", os.fspath(source)] if source else []
+    stop = Stop()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(asyncio.run, _run(arguments, stop)).result()
+        finally:
+            stop.request("interrupted")
+
+
+def _as_yaml(key: str, value: Any) -> str:
+    text = io.StringIO()
+    try:
+        YAML(typ="safe", pure=True).dump(value, text)
+    except YAMLError:
+        raise ConfigError(
+            f"{key!r} should hold only numbers, text, lists and dicts. Give a path as text, and a "
+            "class as 'my_module:MyClass'."
+        ) from None
+    return text.getvalue()
+
+
+async def _run(arguments: list[str], stop: Stop) -> Run:
+    events: dict[str, Any] = {}
+
+    def hear(_: Child, kind: str, value: Any) -> None:
+        if kind in ("output", "once"):
+            say(value if kind == "output" else value["text"])
+        else:
+            events[kind] = value
+
+    # The children must find the modules that the caller can import.
+    variables = {name: v for name, v in os.environ.items() if not name.startswith("HEADRACE_")}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    child = Child("run", arguments, variables, hear)
+    while child.status is None:
+        await asyncio.sleep(POLL_SECONDS)
+        if stop:
+            child.terminate()
+    await child.drain()
+    if failure := events.get("failed"):
+        raise (ConfigError if failure["status"] == 2 else HeadraceError)(failure["message"])
+    if not (end := events.get("ended")):
+        raise HeadraceError(f"The run {child.describe_exit()}, and left no summary.")
+    folder = Path(end["folder"])
+    return Run(
+        folder=folder, reason=end["reason"], steps=end["steps"], mean_return=end["mean_return"]
+    )

@@ -1,0 +1,94 @@
+"""Trains each small task on three seeds, and draws the learning curves in docs/.
+
+    python benchmarks/curves.py tasks RUNS        # runs that RUNS already holds are not repeated
+    python benchmarks/curves.py starpilot RUN...  # draws finished runs beside the published PPO
+
+Drawing needs matplotlib.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from matplotlib import pyplot
+from matplotlib.ticker import EngFormatter
+
+ROOT = Path(__file__).resolve().parent.parent
+SEEDS = (1, 2, 3)
+IMPALA, NO_MEMORY = "--set=algorithm=impala", "--set=network.memory=none"
+ACROBOT = ["--env=Acrobot-v1", "--set=target_return=-100"]
+TASKS = {
+    "CartPole": (475, {"PPO": ["cartpole"], "IMPALA": ["cartpole", IMPALA]}),
+    "Acrobot": (-100, {"PPO": ACROBOT, "IMPALA": [*ACROBOT, IMPALA]}),
+    "Pendulum": (-250, {"PPO": ["pendulum"]}),
+    "Recall": (0.95, {"LSTM": ["recall.yaml"], "MLP": ["recall.yaml", NO_MEMORY]}),
+    "Courier": (9, {"PPO": ["courier.yaml"]}),
+}
+# The mean of three seeds on easy, all levels, from the logs of openai/train-procgen.
+PUBLISHED_STARPILOT = {100e3: 2.2, 300e3: 3.4, 500e3: 4.9, 1e6: 9.0}
+
+
+def curve(folder):
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return list(
+        zip(
+            *((r["steps"], r["mean_return"]) for r in rows if r["mean_return"] is not None),
+            strict=True,
+        )
+    )
+
+
+def label(axes, title):
+    axes.set(title=title, xlabel="steps", ylabel="mean return of 100 episodes")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+
+
+def tasks(runs):
+    figure, grid = pyplot.subplots(2, 3, figsize=(12, 6.5), layout="constrained")
+    grid[-1, -1].remove()
+    for axes, (task, (goal, variants)) in zip(grid.flat, TASKS.items(), strict=False):
+        for number, (variant, arguments) in enumerate(variants.items()):
+            for seed in SEEDS:
+                folder = runs.resolve() / f"{task}-{variant}-{seed}"
+                if not (folder / "summary.json").exists():
+                    command = [sys.executable, "-m", "headrace.cli", "train", *arguments]
+                    command += [f"--seed={seed}", f"--out={folder}"]
+                    subprocess.run(
+                        command, cwd=ROOT / "examples", stdout=sys.stderr, check=True, timeout=900
+                    )
+                summary = json.loads((folder / "summary.json").read_text())
+                print(
+                    folder.name,
+                    summary["steps"],
+                    round(summary["mean_return"], 2),
+                    summary["reason"],
+                )
+                name = variant if seed == SEEDS[0] else None
+                axes.plot(*curve(folder), color=f"C{number}", linewidth=1, label=name)
+        axes.axhline(goal, color="grey", linestyle=":", label="goal")
+        label(axes, task)
+    figure.savefig(ROOT / "docs/learning.png", dpi=80)
+
+
+def starpilot(folders):
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    for folder in folders:
+        axes.plot(*curve(folder), linewidth=1.2, label=f"Headrace, {folder.name}")
+    axes.plot(
+        *zip(*PUBLISHED_STARPILOT.items(), strict=True), "ko--", label="published synchronous PPO"
+    )
+    axes.axhline(8, color="grey", linestyle=":", label="goal")
+    label(axes, "StarPilot, easy, all levels")
+    figure.savefig(ROOT / "docs/starpilot.png", dpi=90)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("figure", choices=["tasks", "starpilot"])
+    parser.add_argument("folders", type=Path, nargs="+")
+    arguments = parser.parse_args()
+    tasks(arguments.folders[0]) if arguments.figure == "tasks" else starpilot(arguments.folders)

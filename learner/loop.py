@@ -1,0 +1,142 @@
+"""A rank's loop: agree on a batch, update, count, and decide whether to go on."""
+
+import contextlib
+import logging
+import time
+
+from ..client import Client
+from ..core.errors import DeadlineError, HeadraceError
+from ..core.patience import patiently
+from ..core.repeats import is_worth_telling
+from ..core.stopping import Stop
+from .config import Job
+from .feed import Feed, Share, make_share
+from .gathering import Gathering
+from .model import Model
+from .progress import Counters
+from .ranks import Ranks
+from .records import Records
+from .screening import stand_in
+
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    """All ranks hold the same counters, so each comes to the same decisions by itself."""
+
+    def __init__(
+        self,
+        job: Job,
+        model: Model,
+        counters: Counters,
+        ranks: Ranks,
+        records: Records | None,
+        stop: Stop,
+    ) -> None:
+        self._job, self._model, self._counters = job, model, counters
+        self._ranks, self._records, self._stop = ranks, records, stop
+        self._version = self._bad_updates = 0
+
+    def run(self, client: Client) -> str:
+        """Returns why the run is over, unless it is stopped first."""
+        job, ranks, records, counters = self._job, self._ranks, self._records, self._counters
+        self._version, device = self._choose_first_version(client), self._model.network.device
+        life = {"first_version": self._version, "first_update": counters.updates}
+        spec = job.spec.model_copy(update=life)
+        gathering = Gathering(ranks, job.learner.straggler_seconds)
+        feed = Feed(client, job, spec, job.trajectories // ranks.size, device)
+
+        def take(seconds: float) -> Share | None:
+            if records:  # no data would come of weights that could not be published
+                records.publisher.check()
+            return feed.take(seconds)
+
+        with contextlib.closing(feed):
+            while True:
+                end = self._why_over()
+                if records:
+                    env = job.spec_at(counters.stage).env
+                    now = spec.model_copy(update={"env": env, "stage": counters.stage})
+                    metadata = now.to_metadata(finished=bool(end))
+                    records.publisher.publish(self._model.network, self._version, metadata)
+                if end:
+                    return end
+                started = time.monotonic()
+                share, sizes = gathering.wait(take)
+                waited = time.monotonic() - started
+                batch = (share or make_share(stand_in(spec), spec, device)).trajectories
+                figures = self._model.update(batch, sizes, counters)
+                figures |= self._count(share, sizes, feed, figures) | {"wait_seconds": waited}
+                if share:
+                    feed.release()
+                del share, batch
+                self._after_update(figures)
+
+    def _choose_first_version(self, client: Client) -> int:
+        """Actors of an earlier run follow only higher versions, and a restarted server has
+        forgotten theirs. The clock has not: no run makes an update every millisecond.
+        """
+
+        def attempt(seconds: float) -> int:
+            """All ranks keep voting, so that none is thought lost while replay is away."""
+            mine, error = 0, DeadlineError(f"Waited {seconds} s for rank 0 to reach replay.")
+            if self._ranks.rank == 0:
+                try:
+                    earlier = client.weights_version(timeout=seconds)
+                    mine = max(earlier + 1, time.time_ns() // 1_000_000)
+                except DeadlineError as late:
+                    error = late
+            if version := self._ranks.vote(mine)[0]:
+                return version
+            raise error
+
+        return patiently(attempt, self._stop, 1.0)
+
+    def _why_over(self) -> str:
+        job, counters = self._job, self._counters
+        if job.curriculum.is_last(counters.stage) and counters.has_reached(job.target_return):
+            return f"reached the target return of {job.target_return:g}"
+        return f"reached the limit of {job.steps:,} steps" if counters.steps >= job.steps else ""
+
+    def _count(
+        self, share: Share | None, sizes: list[int], feed: Feed, figures: dict[str, float]
+    ) -> dict[str, float]:
+        counters = self._counters
+        mine = (share.returns, share.mean_version) if share else ([], 0.0)
+        lag = 0.0
+        reports = self._ranks.gather((*mine, *feed.screen.take_counts()))
+        for size, (returns, version, non_finite, foreign) in zip(sizes, reports, strict=True):
+            counters.episodes += len(returns)
+            counters.note_returns([value for stage, value in returns if stage == counters.stage])
+            counters.non_finite_trajectories += non_finite
+            counters.foreign_trajectories += foreign
+            lag += (self._version - version) * size / sum(sizes)
+        counters.steps += sum(sizes) * self._job.spec.actor.unroll
+        counters.updates += 1
+        counters.skipped_steps += int(figures["skipped_steps"])
+        self._version += 1
+        return {"policy_lag": lag, "starved_ranks": sizes.count(0)}
+
+    def _after_update(self, figures: dict[str, float]) -> None:
+        job, counters, records = self._job, self._counters, self._records
+        if records:
+            records.note_update(figures)
+        self._check_gradients(int(figures["skipped_steps"]), int(figures["optimizer_steps"]))
+        while job.curriculum.is_due(counters):
+            counters.stage, counters.recent_returns = counters.stage + 1, []
+            if records:
+                args = job.spec_at(counters.stage).env.args
+                log.info("Stage %d from step %s: %s", counters.stage, f"{counters.steps:,}", args)
+        if records:
+            records.save_if_due()
+
+    def _check_gradients(self, skipped: int, taken: int) -> None:
+        total = self._counters.skipped_steps
+        if self._records and is_worth_telling(total - skipped, total):
+            log.warning("Skipped a step with a non-finite gradient (%d so far).", total)
+        self._bad_updates = self._bad_updates + 1 if skipped and not taken else 0
+        if self._bad_updates >= self._job.learner.max_bad_updates:
+            raise HeadraceError(
+                f"Every gradient of the last {self._bad_updates} updates was non-finite. Lower "
+                "algorithm.learning_rate, or scale observations and rewards down."
+            )

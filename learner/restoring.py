@@ -1,0 +1,45 @@
+"""Gives every rank the state that rank 0 starts from. Only rank 0 needs the run folder."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+from pydantic import TypeAdapter
+
+from ..core.errors import ConfigError
+from .checkpoints import TENSOR_FILES, restore_newest
+from .config import Job
+from .model import Model
+from .progress import Counters
+from .ranks import Ranks
+from .snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+_COUNTERS = TypeAdapter(Counters)
+
+
+class Start(NamedTuple):
+    counters: Counters
+    seconds: float
+    checkpoint: Path | None
+
+
+def restore(job: Job, model: Model, ranks: Ranks) -> Start:
+    start, tensors = Start(Counters(), 0.0, None), dict.fromkeys(TENSOR_FILES, b"")
+    if ranks.rank == 0 and job.resume:
+        checkpoint = restore_newest(job.folder)
+        state, tensors = checkpoint.state, checkpoint.tensors
+        start = Start(state.counters, state.seconds, checkpoint.path)
+        log.info("Resuming from %s.", checkpoint.path)
+    elif ranks.rank == 0:
+        tensors = {name: Snapshot(part).to_bytes() for name, part in model.state().items()}
+    state_by_file = {name: safetensors.torch.load(ranks.share(tensors[name])) for name in tensors}
+    try:
+        model.load(state_by_file)
+    except (RuntimeError, KeyError) as error:
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"The network or algorithm no longer fits its state: {reason}") from None
+    counters = _COUNTERS.validate_json(ranks.share(_COUNTERS.dump_json(start.counters)))
+    return start._replace(counters=counters)

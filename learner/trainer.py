@@ -1,0 +1,127 @@
+"""What an algorithm works with. It hides ranks, devices, chunking and the guards on a step."""
+
+import contextlib
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..policy.inputs import Tensors
+from ..policy.network import Network
+from . import minibatches
+from .config import AlgorithmConfig
+from .minibatches import Layout
+from .optimizer import Optimizer
+from .prediction import Prediction, Predictor
+from .ranks import Ranks
+from .trajectories import Steps, Trajectories, whole
+
+Loss = Callable[[Steps], Tensors]
+
+
+class Trainer:
+    """Every rank must make the same calls to `fit` and `standardize`, in the same order."""
+
+    def __init__(
+        self,
+        network: Network,
+        config: AlgorithmConfig,
+        ranks: Ranks,
+        chunk: int,
+        predictor: Predictor,
+    ) -> None:
+        self.config = config
+        self.entropy_weight = 0.0
+        """Where its schedule stands."""
+        self._network, self._ranks, self._chunk, self._predictor = network, ranks, chunk, predictor
+        self._generator = torch.Generator(network.device)
+        self._optimizer: Optimizer
+        self._begin(Layout(0, 0, 0, 0), 0, 0.0, 0.0)
+
+    def predict(self, batch: Trajectories, steps: Steps, bootstrap: bool = False) -> Prediction:
+        """`bootstrap` asks for `next_values`, and needs whole trajectories."""
+        return self._predictor.predict(batch, steps, bootstrap)
+
+    def review(self, batch: Trajectories) -> Prediction:
+        """The prediction for every step, as (B, T), with `next_values` and no gradient."""
+        chunks = self._chunks(batch._everything())
+        with self._predictor.as_actors_do():
+            parts = [self.predict(batch, part, bootstrap=True) for part in chunks]
+        log_probs, entropies, values, following = zip(*parts, strict=True)
+        joined = {name: torch.cat([part[name] for part in entropies]) for name in entropies[0]}
+        return Prediction(torch.cat(log_probs), joined, torch.cat(values), torch.cat(following))
+
+    def standardize(self, values: Tensor) -> Tensor:
+        """To a mean of 0 and a deviation of 1 over all ranks."""
+        exact = values.detach().double()
+        sums = torch.stack((exact.new_full((), exact.numel()), exact.sum(), exact.square().sum()))
+        self._ranks.add_up(sums)
+        mean = sums[1] / sums[0]
+        deviation = (sums[2] / sums[0] - mean.square()).clamp(min=0).sqrt()
+        return (values - mean.float()) / (deviation.float() + 1e-8)
+
+    def fit(self, loss: Loss, whole_trajectories: bool = False) -> None:
+        """Takes an optimiser step on each minibatch of each epoch.
+
+        `loss` returns named tensors with an entry for each step that it is given. The mean of
+        `loss` is minimised, the mean of `kl` is held to `max_kl`, and all means are logged.
+        """
+        config = self.config
+        in_order = whole_trajectories or self._network.memory is not None
+        cut = minibatches.of_trajectories if in_order else minibatches.of_steps
+        gone_too_far = torch.zeros((), dtype=torch.bool, device=self._network.device)
+        for _ in range(config.epochs):
+            for steps in cut(self._layout, config.minibatches, self._generator):
+                gone_too_far = self._step(loss, steps, gone_too_far)
+            if config.max_kl and gone_too_far.item():
+                break
+
+    def _chunks(self, steps: Steps) -> list[Steps]:
+        count = math.ceil(len(steps.rows) / max(1, self._chunk // steps.times.shape[1]))
+        parts = zip(steps.rows.tensor_split(count), steps.times.tensor_split(count), strict=True)
+        return [Steps(*part) for part in parts]
+
+    def _step(self, loss: Loss, steps: Steps, gone_too_far: Tensor) -> Tensor:
+        optimizer, is_empty = self._optimizer, not len(steps.rows)
+        if is_empty:  # this rank must still learn the names, and add zeros under them
+            steps = whole(steps.rows.new_zeros(1), steps.times.shape[1])
+        optimizer.gradient.zero_()
+        chunk_sums = []
+        for part in self._chunks(steps):
+            with self._predictor.as_actors_do() if is_empty else contextlib.nullcontext():
+                terms = {name: values.sum().float() for name, values in loss(part).items()}
+            if not is_empty:
+                terms["loss"].backward()  # type: ignore[no-untyped-call]
+            count = terms["loss"].new_full((), part.times.numel())
+            chunk_sums.append(torch.stack((count, *terms.values())).detach())
+        sums = torch.stack(chunk_sums).sum(0)
+        means, norm = optimizer.combine(sums.zero_() if is_empty else sums)
+        if self.config.max_kl and "kl" in terms:
+            gone_too_far = gone_too_far | (means[1 + list(terms).index("kl")] > self.config.max_kl)
+        is_finite, has_data = norm.isfinite(), means[0] > 0
+        skip = ~(is_finite & has_data) | gone_too_far
+        optimizer.step(self._learning_rate, skip)
+        counted = torch.cat((means, norm[None])).where(is_finite & has_data, 0)
+        self._records.append(((*terms, "gradient_norm"), counted))
+        self._outcomes.append(torch.stack((~skip, ~is_finite)))
+        return gone_too_far
+
+    def _begin(self, layout: Layout, seed: int, learning_rate: float, entropy: float) -> None:
+        self._layout, self._learning_rate, self.entropy_weight = layout, learning_rate, entropy
+        self._generator.manual_seed(seed)
+        self._predictor.forget_batch()
+        self._records: list[tuple[tuple[str, ...], Tensor]] = []
+        self._outcomes: list[Tensor] = []
+
+    def _end(self) -> dict[str, float]:
+        """The update's figures. This is where the host waits for the device."""
+        figures = {"optimizer_steps": 0.0, "skipped_steps": 0.0}
+        if self._outcomes:
+            figures = dict(zip(figures, torch.stack(self._outcomes).sum(0).tolist(), strict=True))
+        for names in dict.fromkeys(names for names, _ in self._records):
+            rows = [counted for these, counted in self._records if these == names]
+            count, *totals = torch.stack(rows).sum(0).tolist()
+            if count:
+                figures |= {name: total / count for name, total in zip(names, totals, strict=True)}
+        return figures

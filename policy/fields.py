@@ -1,0 +1,56 @@
+"""The fields of a trajectory of T steps, time first, with a stack of K frames.
+
+observation...        K + T   K - 1 earlier frames, one for each step, and the next one
+mask...               1 + T
+action..., log_prob   T       as the actor chose them
+policy_version        T       of the weights that chose
+reward                T       raw
+terminated, truncated T
+discounted_return     T       a running sum, from which the learner scales rewards
+final_observation...  one frame for each truncated step
+episode_return        one for each episode that ended
+memory                1       its state before the first step, if the network has one
+run, stage            1       the spec's first_version and stage
+actor                 the actor's name in UTF-8
+"""
+
+from typing import NamedTuple
+
+from .spec import RunSpec
+
+
+class Field(NamedTuple):
+    dtype: str
+    rows: int | None
+    """None where it varies."""
+    shape: tuple[int, ...] = ()
+
+
+def final_name(part: str) -> str:
+    return f"final_{part}"
+
+
+def trajectory_fields(spec: RunSpec) -> dict[str, Field]:
+    length, network, fields = spec.actor.unroll, spec.network, {}
+    for name, part in spec.spaces.observations.items():
+        frames = 1 if part.kind == "mask" else spec.env.frame_stack
+        fields[name] = Field(part.dtype, length + frames, part.shape)
+        if part.kind != "mask":
+            fields[final_name(name)] = Field(part.dtype, None, part.shape)
+    fields["reward"] = Field("float32", length)
+    for name, head in spec.spaces.actions.items():
+        fields[name] = Field(head.dtype, length, head.shape)
+    if network.memory != "none":
+        size = network.memory_size * (2 if network.memory == "lstm" else 1)
+        fields["memory"] = Field("float32", 1, (size,))
+    return fields | {
+        "log_prob": Field("float32", length),
+        "policy_version": Field("int64", length),
+        "terminated": Field("bool", length),
+        "truncated": Field("bool", length),
+        "discounted_return": Field("float32", length),
+        "episode_return": Field("float32", None),
+        "run": Field("int64", 1),
+        "stage": Field("int64", 1),
+        "actor": Field("uint8", None),
+    }

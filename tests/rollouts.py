@@ -1,0 +1,73 @@
+"""An actor's path from the environment through the codec, and a learner's model, in one process."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from headrace.actor.unroll import Recorder
+from headrace.cli.resolution import resolve
+from headrace.cli.sources import gather
+from headrace.core.codec import Codec, signature_of
+from headrace.core.stopping import Stop
+from headrace.envs.registry import make_env
+from headrace.learner.model import Model
+from headrace.learner.placement import Placement
+from headrace.learner.progress import Counters
+from headrace.learner.ranks import Ranks
+from headrace.learner.screening import Screen
+from headrace.learner.trajectories import to_device
+from headrace.policy.player import Player
+
+CPU = torch.device("cpu")
+torch.set_num_threads(1)  # a second thread only spins, on a core that another process needs
+
+
+def make_job(env_id, *assignments, folder=Path(), resume=False):
+    experiment, spaces = resolve(gather(None, {"env.id": env_id}, assignments))
+    return experiment.job(spaces, folder, resume)
+
+
+def make_model(job, device=CPU, ranks=None):
+    return Model(job, ranks or Ranks(Placement(), device, Stop(), 60), device, Stop())
+
+
+def play(spec, network, unrolls, seed=0):
+    """Trajectories, unroll by unroll, and what the network saw at each step."""
+    count, trajectories, seen = spec.actor.envs, [], []
+    env, player = make_env(spec.env, count, seed), Player(network, spec, count)
+    recorder = Recorder(spec, "an-actor")
+    torch.manual_seed(seed)
+    player.observe(env.reset(), np.ones(count, bool))
+    for _ in range(unrolls * spec.actor.unroll):
+        recorder.prepare(player)
+        seen.append({name: array.copy() for name, array in player.observations.items()})
+        actions, log_probs = player.act()
+        step = env.step(actions)
+        if unroll := recorder.record(actions, log_probs, 1, step):
+            trajectories += [{k: v.copy() for k, v in t.items()} for t in unroll.trajectories()]
+        player.observe(step.observations, step.terminated | step.truncated)
+    env.close()
+    network.train()
+    return trajectories, seen
+
+
+def through_codec(trajectories):
+    codec = Codec(signature_of(trajectories[0]))
+    payloads = [codec.encode(codec.arrays(trajectory)) for trajectory in trajectories]
+    data, lengths = codec.decode([codec.parse(payload, 10**9) for payload in payloads])
+    return SimpleNamespace(data=data, lengths=lengths)
+
+
+def as_batch(spec, trajectories, device=CPU):
+    return to_device(Screen(spec, 100).sift(through_codec(trajectories)), spec, device)
+
+
+def update(model, job, trajectories, counters=None):
+    batch = as_batch(job.spec, trajectories, model.network.device)
+    return model.update(batch, [len(batch)], counters or Counters())
+
+
+def flat_weights(module):
+    return torch.cat([tensor.flatten().double().cpu() for tensor in module.state_dict().values()])

@@ -1,0 +1,264 @@
+"""From an environment's steps, through the actor's recorder and the codec, to an update."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from rollouts import CPU, as_batch, flat_weights, make_job, make_model, play, through_codec, update
+
+from headrace.core.errors import ConfigError, HeadraceError
+from headrace.learner import model as model_module
+from headrace.learner.minibatches import Layout, of_steps, of_trajectories
+from headrace.learner.progress import Counters
+from headrace.learner.screening import Screen
+from headrace.policy.network import Network
+
+SMALL = ("actor.envs=2", "actor.unroll=8", "algorithm={batch_steps: 32, minibatch_steps: 32}")
+COURIER = "own_envs:Courier-v0"
+# Two episodes: one that terminates after 3 steps, and one that is truncated after 5.
+REWARDS = [1, 2, 3, 11, 12, 13, 14, 15]
+
+
+def counting(unroll, *settings):
+    """The value of an observation is 100 x its episode + its step."""
+    own = ("network=toy_parts:PassThrough", "actor.envs=1", f"actor.unroll={unroll}")
+    job = make_job("toy_envs:Counting-v0", *own, "algorithm.gamma=0.5", *settings)
+    model = make_model(job)
+    model.network.value_head.weight.data.zero_()[0, -3:-1] = torch.tensor([100.0, 1.0])
+    return job, model, play(job.spec, model.network, 8 // unroll)[0]
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+@pytest.mark.parametrize("unroll", [1, 2, 4, 8])
+def test_a_truncated_episode_bootstraps_from_its_own_last_observation(unroll, frames):
+    job, model, trajectories = counting(unroll, f"env.frame_stack={frames}")
+    batch = as_batch(job.spec, trajectories)
+    assert batch.rewards.flatten().tolist() == REWARDS
+    # Nothing follows the termination, and 105 follows the truncation: not 200, the next start.
+    following = model._trainer.review(batch).next_values
+    assert following.flatten().tolist() == [1, 2, 0, 101, 102, 103, 104, 105]
+
+
+@pytest.mark.parametrize("memory", ["lstm", "gru"])
+def test_the_last_observation_of_a_truncated_episode_is_valued_with_that_episodes_memory(memory):
+    job, model, trajectories = counting(2, f"network.memory={memory}")
+    network, state = model.network, torch.zeros(1, model.network.memory.state_size)
+    actions = np.concatenate([trajectory["action"] for trajectory in trajectories])[3:]
+    for time, action in enumerate([0, *actions]):
+        state = network.memory(torch.tensor([[1.0, time, action]]), state)
+    following = model._trainer.review(as_batch(job.spec, trajectories)).next_values
+    assert following[-1, -1].item() == pytest.approx(
+        network.values(network.memory.output(state)).item(), abs=1e-5
+    )
+
+
+def test_episode_returns_are_raw_and_span_unrolls():
+    job, _, trajectories = counting(2)
+    rows = Screen(job.spec, 1).sift(through_codec(trajectories))
+    assert rows.returns == [(0, 6), (0, 65)]
+    assert rows.fixed["discounted_return"][:2].ravel().tolist() == [1, 2.5, 4.25, 11]
+
+
+@pytest.mark.parametrize("unroll", [1, 2, 4, 16])
+def test_stacks_are_rebuilt_as_gymnasium_makes_them_from_frames_sent_once(unroll):
+    settings = ("env.frame_stack=4", "actor.envs=1", f"actor.unroll={unroll}")
+    job = make_job("toy_envs:Counting-v0", *settings)
+    trajectories, seen = play(job.spec, Network(job.spec, CPU), 32 // unroll)
+    assert {len(trajectory["observation"]) for trajectory in trajectories} == {unroll + 4}
+    env = gymnasium.wrappers.FrameStackObservation(gymnasium.make("Counting-v0"), 4)
+    batch, expected, finals = as_batch(job.spec, trajectories), [env.reset()[0].flatten()], []
+    for action in batch.actions["action"].flatten().tolist():
+        stack, _, terminated, truncated, _ = env.step(action)
+        finals += [stack.flatten()] * truncated
+        expected.append((env.reset()[0] if terminated or truncated else stack).flatten())
+    rebuilt = batch.observations(batch._everything())["observation"].flatten(0, 1)
+    np.testing.assert_array_equal(rebuilt, expected[:-1])
+    np.testing.assert_array_equal([step["observation"][0] for step in seen], expected[:-1])
+    np.testing.assert_array_equal(batch._final_observations()["observation"], finals)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings"),
+    [
+        (COURIER, ["network.memory=lstm", "env.frame_stack=2", "env.args.size=2"]),
+        (COURIER, ["env.wrappers=[{type: 'own_envs:CourierWithMap'}]", "network.pooled=true"]),
+        ("own_envs:Recall-v0", ["network.memory=gru"]),
+        ("toy_envs:Noise-v0", ["network={type: impala, width: 2}", "env.frame_stack=3"]),
+        ("Pendulum-v1", ["env.args.max_episode_steps=11"]),
+        ("Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3", []),
+    ],
+)
+@pytest.mark.parametrize("algorithm", ["ppo", "impala"])
+def test_the_learner_finds_the_probabilities_that_the_actor_acted_on(env_id, settings, algorithm):
+    job = make_job(env_id, *SMALL, "network.precision=fp32", f"algorithm={algorithm}", *settings)
+    model = make_model(job)
+    torch.nn.init.normal_(model.network.action_head.weight, std=0.3)
+    trajectories = play(job.spec, model.network, 6)[0]
+    batch = as_batch(job.spec, trajectories)
+    assert batch.log_probs.std() > 0.05
+    torch.testing.assert_close(
+        model._trainer.review(batch).log_probs, batch.log_probs, atol=1e-4, rtol=0
+    )
+    before, figures = flat_weights(model.network), update(model, job, trajectories)
+    assert (figures["optimizer_steps"], figures["skipped_steps"]) == (job.algorithm.epochs, 0)
+    assert not torch.equal(before, flat_weights(model.network))
+
+
+def test_entropy_is_reported_for_each_head_and_counts_only_what_masks_allow():
+    job = make_job(COURIER, *SMALL, "algorithm.epochs=1")
+    model = make_model(job)
+    trajectories, seen = play(job.spec, model.network, 2)
+    figures = update(model, job, trajectories)
+    choices = {name: np.array([step[f"mask.{name}"] for step in seen]) for name in job_heads(job)}
+    expected = {
+        name: np.log(allowed.sum(-1) + ("ring" in name)).mean() for name, allowed in choices.items()
+    }
+    assert {name: figures[f"entropy/action.{name}"] for name in expected} == pytest.approx(
+        expected, abs=1e-3
+    )
+    assert figures["entropy"] == pytest.approx(sum(expected.values()), abs=1e-3)
+
+
+def job_heads(job):
+    return [name.removeprefix("action.") for name in job.spec.spaces.actions]
+
+
+def gradient(job, trajectories, device=CPU):
+    model = make_model(job, device)
+    return update(model, job, trajectories), model._optimizer.gradient.cpu()
+
+
+def noise(network, precision):
+    settings = (f"network={{type: {network}, precision: {precision}}}", "algorithm.epochs=1")
+    job = make_job("toy_envs:Noise-v0", *SMALL, *settings, "algorithm.max_gradient_norm=1e9")
+    trajectories = play(job.spec, make_model(job).network, 2)[0]
+    for trajectory in trajectories:
+        trajectory["reward"] = trajectory["action"].astype(np.float32)
+    return job, trajectories
+
+
+@pytest.mark.parametrize("network", ["mlp", "nature", "impala"])
+def test_chunking_a_minibatch_does_not_change_its_gradient(network, monkeypatch):
+    job, trajectories = noise(network, "fp32")
+    figures, whole = gradient(job, trajectories)
+    monkeypatch.setitem(model_module._CPU_CHUNKS, network, 5)
+    chunked_figures, chunked = gradient(job, trajectories)
+    assert whole.norm().item() == pytest.approx(figures["gradient_norm"], rel=1e-3)
+    assert (chunked - whole).norm() < 1e-3 * whole.norm()
+    assert chunked_figures == pytest.approx(figures, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("network", ["mlp", "nature", "impala"])
+def test_bf16_follows_the_fp32_gradient(network):
+    job, trajectories = noise(network, "fp32")
+    exact, rounded = (gradient(j, trajectories)[1] for j in (job, noise(network, "bf16")[0]))
+    assert torch.cosine_similarity(exact, rounded, dim=0) > 0.95
+    assert not torch.equal(exact, rounded)
+
+
+def cartpole(*settings):
+    job = make_job("CartPole-v1", *SMALL, *settings)
+    model = make_model(job)
+    return job, model, play(job.spec, model.network, 2)[0]
+
+
+def test_the_gradient_is_clipped_to_its_limit():
+    job, model, trajectories = cartpole("algorithm.max_gradient_norm=0.001")
+    assert update(model, job, trajectories)["gradient_norm"] > 0.1
+    assert model._optimizer.gradient.norm().item() == pytest.approx(0.001, rel=1e-3)
+
+
+def test_an_update_ends_at_the_kl_limit():
+    steps = []
+    for limit in ("null", 1e-3):
+        job, model, trajectories = cartpole(f"algorithm={{epochs: 30, max_kl: {limit}}}")
+        steps.append(update(model, job, trajectories)["optimizer_steps"])
+    assert steps[0] == 30
+    assert 1 <= steps[1] < 10
+
+
+@pytest.mark.parametrize(
+    ("schedule", "quarter", "end"),
+    [
+        ("0.4", 0.4, 0.4),
+        ("{start: 0.4, end: 0}", 0.3, 0),
+        ("{start: 0.4, end: 0.2, steps: 500}", 0.3, 0.2),
+        ("{start: 0.4, end: 0, shape: cosine}", 0.2 + 0.2 * 0.5**0.5, 0),
+        ("{start: 0.16, end: 0.01, shape: exponential}", 0.08, 0.01),
+    ],
+)
+def test_schedules_follow_the_steps_trained(schedule, quarter, end):
+    both = (f"algorithm.{key}={schedule}" for key in ("learning_rate", "entropy_weight"))
+    job, model, trajectories = cartpole("steps=1000", "algorithm.epochs=1", *both)
+    bias = model.network.value_head.bias
+    figures = update(model, job, trajectories, Counters(steps=250))
+    assert figures["entropy_weight"] == pytest.approx(quarter)
+    assert abs(bias.item()) == pytest.approx(quarter, rel=1e-2)  # Adam's first step is the rate
+    assert update(model, job, trajectories, Counters(steps=2000))["learning_rate"] == end
+
+
+def test_normalisers_hold_the_moments_of_all_that_was_trained_on():
+    job, model, trajectories = cartpole("network.normalize_observations=true")
+    for half in (trajectories[:2], trajectories[2:]):
+        update(model, job, half)
+    seen = np.concatenate([trajectory["observation"][:-1] for trajectory in trajectories])
+    inputs = model.network.inputs({"observation": torch.from_numpy(seen)})["observation"]
+    np.testing.assert_allclose(inputs, (seen - seen.mean(0)) / seen.std(0), atol=0.05)
+    returns = np.concatenate([trajectory["discounted_return"] for trajectory in trajectories])
+    scaled = model._returns.scale(torch.tensor([2.0, -1e6]))
+    np.testing.assert_allclose(scaled, [2 / returns.std(), -10], rtol=1e-3)
+
+
+@pytest.mark.parametrize("cut", [of_steps, of_trajectories])
+@pytest.mark.parametrize(("size", "count"), [(1, 4), (5, 3), (8, 16)])
+def test_an_epoch_holds_each_step_once(cut, size, count):
+    taken = torch.zeros(size, 8)
+    parts = cut(Layout(3, size, 20, 8), count, torch.Generator())
+    for steps in parts:
+        taken[steps] += 1
+    assert len(parts) == count
+    assert taken.eq(1).all()
+
+
+def test_bad_trajectories_are_dropped_counted_and_blamed(caplog):
+    job, _, trajectories = cartpole()
+    trajectories[0]["observation"][3, 1] = np.inf
+    trajectories[1]["run"][0] += 1
+    screen = Screen(job.spec, most_bad=3)
+    kept = screen.sift(through_codec(trajectories))
+    np.testing.assert_array_equal(kept.fixed["action"], [t["action"] for t in trajectories[2:]])
+    assert (screen.take_counts(), screen.take_counts()) == ([1, 1], [0, 0])
+    assert "a non-finite 'observation' from actor 'an-actor'" in caplog.text
+    assert screen.sift(through_codec(trajectories[:1] * 2)) is None
+    with pytest.raises(HeadraceError, match="3 trajectories in a row were non-finite"):
+        screen.sift(through_codec(trajectories[:1]))
+
+
+def test_batch_norm_trains_with_a_lone_truncation_and_the_anchor_has_no_dropout():
+    job, model, trajectories = counting(8, "network=toy_parts:Normed")
+    batch = as_batch(job.spec, trajectories)
+    torch.testing.assert_close(model._trainer.review(batch).log_probs, batch.log_probs)
+    assert update(model, job, trajectories)["optimizer_steps"] == 16
+
+
+def test_the_impala_cnn_has_the_published_size():
+    network = Network(make_job("procgen:starpilot", "network=impala").spec, CPU)
+    stages = [(3, 16), (16, 32), (32, 32)]
+    convolutions = sum((9 * i + 1) * o + 4 * (9 * o + 1) * o for i, o in stages)
+    dense = (8 * 8 * 32 + 1) * 256 + (256 + 1) * (15 + 1)
+    assert sum(p.numel() for p in network.parameters()) == convolutions + dense
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("network=toy_parts:TooManyAxes", r"tensor of \(2, features\), not \(2, 1, 4\)"),
+        ("network=toy_parts:PassThru", "Did you mean 'PassThrough'"),
+        ("network={type: 'toy_parts:Normed', args: {size: 1}}", "network.args do not suit Normed"),
+        ("algorithm=toy_parts:Normed", "has no Algorithm named 'Normed'"),
+        ("algorithm=absent:Thing", "Cannot import 'absent' for algorithm.type"),
+    ],
+)
+def test_a_mistake_in_the_users_own_parts_is_named(setting, said):
+    with pytest.raises(ConfigError, match=said):
+        make_model(make_job("CartPole-v1", setting))

@@ -1,0 +1,75 @@
+"""A user's own networks and algorithms, for tests."""
+
+import time
+
+import torch
+from torch import nn
+
+from headrace.learner.algorithm import Algorithm
+from headrace.learner.ppo import Ppo
+
+
+class PassThrough(nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+
+    def forward(self, inputs):
+        return inputs["observation"]
+
+
+class Normed(nn.Module):
+    """Its buffers move with each rank's own data, and it draws random numbers."""
+
+    def __init__(self, shapes):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(shapes["observation"][0], 8), nn.BatchNorm1d(8), nn.Dropout(0.2)
+        )
+
+    def forward(self, inputs):
+        return self.layers(inputs["observation"])
+
+
+class TooManyAxes(PassThrough):
+    def forward(self, inputs):
+        return inputs["observation"][:, None]
+
+
+class Poisoned(Algorithm):
+    """Its gradient is NaN wherever a reward is 13."""
+
+    def update(self, batch):
+        def loss(steps):
+            errors = (self.trainer.predict(batch, steps).values - 1).square()
+            return {"loss": errors * torch.where(batch.rewards[steps] == 13, torch.nan, 1)}
+
+        self.trainer.fit(loss)
+
+
+class Vandal(Ppo):
+    """Its third update leaves a weight infinite."""
+
+    def __init__(self, trainer):
+        super().__init__(trainer)
+        self.register_buffer("updates", torch.tensor(0))
+
+    def update(self, batch):
+        super().update(batch)
+        self.updates += 1
+        if self.updates == 3:
+            self.trainer._network.value_head.bias.data.fill_(torch.inf)
+
+
+class FailsInActors(PassThrough):
+    def forward(self, inputs):
+        if torch.is_inference_mode_enabled():
+            raise MemoryError("out of memory")
+        return super().forward(inputs)
+
+
+class SlowToSave(Ppo):
+    """Takes longer than any process is given after a signal."""
+
+    def update(self, batch):
+        super().update(batch)
+        self.register_state_dict_pre_hook(lambda *_: time.sleep(8.5))
