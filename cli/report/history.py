@@ -1,0 +1,99 @@
+"""Thins metrics.jsonl, however long, to a few hundred points for each figure."""
+
+import contextlib
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from pydantic_core import from_json
+
+RATE = "steps_per_second"
+"""From the row before. It replaces the logged figure, which is a mean over the whole run."""
+_MOST_POINTS = 240
+_LARGEST = 1e100  # leaves out NaN and infinity, and lets no sum overflow
+
+Row = dict[str, float]
+
+
+class Point(NamedTuple):
+    """Stands for neighbouring rows. Their extremes are kept, so that no spike is lost."""
+
+    steps: float
+    seconds: float
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass
+class History:
+    figures: dict[str, list[Point]] = field(default_factory=dict)
+    latest: Row = field(default_factory=dict)
+    """The last value that each figure had, as it was logged."""
+    stage_ends: list[Row] = field(default_factory=list)
+    """The last row before each change, with the `stage` that followed."""
+
+
+def read_history(path: Path) -> History:
+    history = History()
+    if not path.exists():
+        return history
+    with path.open("rb") as file:
+        count = sum(1 for _ in file)
+        file.seek(0)
+        rows = _follow(_parse(itertools.islice(file, count)), history)  # the file may be growing
+        for first in rows:
+            rest = itertools.islice(rows, (count - 1) // _MOST_POINTS)
+            for name, point in _condense(itertools.chain([first], rest)).items():
+                history.figures.setdefault(name, []).append(point)
+    return history
+
+
+def _parse(lines: Iterable[bytes]) -> Iterator[Row]:
+    """Skips what is not a row, such as a line that is still being written."""
+    for line in lines:
+        with contextlib.suppress(ValueError, AttributeError):
+            row = {
+                name: value
+                for name, value in from_json(line).items()
+                if type(value) in (float, int) and abs(value) < _LARGEST
+            }
+            if "steps" in row:
+                yield row
+
+
+def _follow(rows: Iterable[Row], history: History) -> Iterator[Row]:
+    """Does what needs the row before, which thinning would lose."""
+    before: Row = {}
+    for row in rows:
+        history.latest |= row
+        if row.get("stage", 0) > before.get("stage", math.inf):
+            history.stage_ends.append(before | {"stage": row["stage"]})
+        row.pop(RATE, None)
+        elapsed = row.get("seconds", -math.inf) - before.get("seconds", math.inf)
+        if elapsed > 0 and row["steps"] > before["steps"]:
+            row[RATE] = (row["steps"] - before["steps"]) / elapsed
+        yield row
+        before = row
+
+
+def _condense(rows: Iterable[Row]) -> dict[str, Point]:
+    columns = defaultdict[str, list[float]](list)
+    for row in rows:
+        for name, value in row.items():
+            columns[name].append(value)
+    steps, seconds = (fmean(columns.pop(name, [0])) for name in ("steps", "seconds"))
+    return {
+        name: Point(steps, seconds, _mean(name, values), min(values), max(values))
+        for name, values in columns.items()
+    }
+
+
+def _mean(name: str, values: list[float]) -> float:
+    """Slow updates last longer, so a plain mean of rates would flatter the run."""
+    return 1 / fmean([1 / rate for rate in values]) if name == RATE else fmean(values)
