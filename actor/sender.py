@@ -25,8 +25,8 @@ class Sender:
         return self._sending is None
 
     def is_held_back(self) -> bool:
-        """Steps taken while the table is full would only grow stale."""
-        return bool(self._sending and self._writer.stats().waiting_for) and not self.is_idle()
+        """Whether the last unroll waits for room in the table, or for a server."""
+        return bool(self._sending and not self._sending.done() and self._writer.stats().waiting_for)
 
     def send(self, unroll: Unroll) -> None:
         self._sending = self._thread.submit(self._send, unroll)

@@ -10,6 +10,9 @@ from ..policy.fields import final_name, trajectory_fields
 from ..policy.player import Player
 from ..policy.spec import RunSpec
 
+_LARGEST_SCALE_DISCOUNT = 0.99
+"""As in the published Procgen baseline. A longer sum would shrink rewards, and the value loss."""
+
 
 class Unroll:
     """Environment first and time second, so each trajectory is contiguous and compresses well."""
@@ -42,7 +45,8 @@ class Recorder:
 
     def __init__(self, spec: RunSpec, actor: str) -> None:
         self._unroll, self._spare = Unroll(spec, actor), Unroll(spec, actor)
-        self._parts, self._gamma, self._time = spec.spaces.observations, spec.gamma, 0
+        self._parts, self._time = spec.spaces.observations, 0
+        self._gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
         self._returns, self._discounted = np.zeros((2, spec.actor.envs))
 
     def prepare(self, player: Player) -> None:

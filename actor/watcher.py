@@ -36,15 +36,23 @@ class Watcher:
             raise self._failure
         return self._newest
 
-    def wait_for_a_run(self, stop: Stop) -> Publication:
-        """A run that had finished before this actor came is not one to join, or to leave with."""
+    def wait_for_a_run(self, stop: Stop, may_be_finished: bool) -> Publication:
+        """A run that had finished before this actor came is not one to join, or to leave with.
+
+        With `may_be_finished` it is, once its server has gone too and so no other will follow.
+        """
 
         def attempt(seconds: float) -> Publication:
             self._arrived.wait(seconds)
             self._arrived.clear()
             if (newest := self.newest()) and not newest.finished:
                 return newest
-            self._client.weights_version(timeout=0)  # says so if the server cannot be reached
+            try:
+                self._client.weights_version(timeout=0)
+            except DeadlineError:
+                if newest and may_be_finished:
+                    return newest
+                raise  # it says that the server cannot be reached
             raise DeadlineError(f"Waited {seconds} s for a learner to start a run.")
 
         return patiently(attempt, stop)

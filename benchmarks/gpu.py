@@ -38,7 +38,7 @@ from headrace.policy.threads import learner_threads
 
 WARM_UP = 3
 """Updates that are left out: they include compiling, and cuDNN's choice of kernels."""
-ON_A_GPU = ["actor={count: 8, envs: 8, device: cuda, threads: 1}"]
+ON_A_GPU = ["actor={count: 8, envs: 8, device: cuda, threads: 1}", "learner.prefetch=1"]
 
 
 def rate_on_device(job, device, updates):
@@ -89,7 +89,7 @@ def whole_run(experiment, device, updates):
     busy = [percent for count, percent in samples if WARM_UP <= count < WARM_UP + updates]
     return {
         "steps_per_second": (rows[-1]["steps"] - first["steps"]) / seconds,
-        "waiting_share": sum(row["wait_seconds"] for row in rows) / seconds,
+        "waiting_share": sum(row["time/waiting"] for row in rows) / seconds,
         "gpu_utilization": statistics.fmean(busy) / 100 if busy else None,
         "policy_lag": statistics.fmean(row["policy_lag"] for row in rows),
     }

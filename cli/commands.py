@@ -33,6 +33,14 @@ Out = Annotated[Path | None, _option("out", "DIR", "The run folder. Default: a n
 Resume = Annotated[bool, _option("resume", None, "Go on from the last checkpoint in --out.")]
 Assignments = Annotated[list[str] | None, _option("set", "KEY=VALUE", "Change any setting.")]
 Replay = Annotated[str, _option("replay", "HOST:PORT[,...]", "The replay server, or its shards.")]
+Metrics = Annotated[
+    str | None, _option("metrics", "HOST:PORT", "Serve /metrics, /healthz and /readyz here.")
+]
+LogFormat = Annotated[str, _option("log-format", "FORMAT", "text or json.")]
+ExitWhenFinished = Annotated[
+    bool, _option("exit-when-finished", None, "Do not stay for another run after a finished one.")
+]
+AsJson = Annotated[bool, _option("json", None, "Print JSON.")]
 Token = Annotated[str | None, _option("token", "TOKEN", "Best given as the variable.")]
 UseTls = Annotated[bool, _option("tls", None, "Use TLS. Implied by the other --tls flags.")]
 TlsCa = Annotated[Path | None, _option("tls-ca", "FILE", "Trust this authority for the server.")]
@@ -100,8 +108,12 @@ def replay(
     allow_unauthenticated: Annotated[
         bool, _option("allow-unauthenticated", None, "Listen beyond loopback with no token.")
     ] = False,
+    exit_when_finished: ExitWhenFinished = False,
+    metrics: Metrics = None,
+    log_format: LogFormat = "text",
 ) -> None:
     """Serve tables of trajectories, and the newest weights."""
+    context.obj.show_as("replay", log_format, metrics)
     from ..replay.access import Access
 
     flags = {
@@ -110,7 +122,9 @@ def replay(
         "replay.snapshot_dir": snapshot_dir,
     }
     access = Access(token, actor_token, tls_cert, tls_key, tls_client_ca, allow_unauthenticated)
-    roles.replay(context.obj, gather(source, flags, assignments or []), listen, access)
+    roles.replay(
+        context.obj, gather(source, flags, assignments or []), listen, access, exit_when_finished
+    )
 
 
 @app.command()
@@ -125,10 +139,14 @@ def actor(
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    exit_when_finished: ExitWhenFinished = False,
+    metrics: Metrics = None,
+    log_format: LogFormat = "text",
 ) -> None:
     """Step environments for whatever run the replay server has."""
+    context.obj.show_as("actor", log_format, metrics)
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
-    roles.actor(context.obj, client, allow_import or [])
+    roles.actor(context.obj, client, allow_import or [], exit_when_finished)
 
 
 @app.command()
@@ -147,14 +165,49 @@ def learner(
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    resume_or_start: Annotated[
+        bool, _option("resume-or-start", None, "Resume if --out has a checkpoint, else start.")
+    ] = False,
+    metrics: Metrics = None,
+    log_format: LogFormat = "text",
 ) -> None:
     """Train on batches from replay, and publish weights. Under torchrun, be one rank."""
-    from .folders import source_for
+    from ..learner.placement import find_placement
+    from .folders import can_resume, source_for
 
+    context.obj.show_as("learner", log_format, metrics, find_placement().local_rank)
+    resume = resume or (resume_or_start and can_resume(out))
     flags = {"env.id": env, **_numbers(steps=steps, seed=seed)}
     raw = gather(source_for(source, out, resume), flags, assignments or [])
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
-    roles.learner(context.obj, client, raw, out, resume)
+    roles.learner(context.obj, client, raw, out, resume, resume_or_start)
+
+
+@app.command()
+def status(
+    context: typer.Context,
+    replay: Replay,
+    as_json: AsJson = False,
+    watch: Annotated[bool, _option("watch", None, "Go on until Ctrl-C.")] = False,
+    token: Token = None,
+    tls: UseTls = False,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+) -> None:
+    """Show the tables, actors and ranks of a running system, and what limits it."""
+    from .status import show_status
+
+    with roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key) as client:
+        show_status(client, as_json, watch, context.obj.stop)
+
+
+@app.command()
+def report(folders: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")]) -> None:
+    """Write report.html, a page of one run or several, into the first folder."""
+    from .report import write_report
+
+    print(write_report(folders))
 
 
 @app.command("eval")
@@ -177,7 +230,7 @@ def evaluate(
     assignments: Annotated[
         list[str] | None, _option("set", "KEY=VALUE", "Change a setting under env.")
     ] = None,
-    as_json: Annotated[bool, _option("json", None, "Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy, taking its likeliest actions."""
     roles.evaluate(

@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,11 +32,13 @@ def _figures(progress: Progress) -> str:
 
 
 class Display:
-    def __init__(self, title: str, steps: int) -> None:
-        self._title, self._steps = title, steps
+    def __init__(self, title: str, steps: int, log: Callable[[str], None] | None = None) -> None:
+        """With `log`, lines go there even on a terminal."""
+        self._title, self._steps, self._say = title, steps, log or say
+        self._limit_told: str | None = None
         self._console = Console(highlight=False)
         self._live = None
-        if sys.stdout.isatty() and not self._console.is_dumb_terminal:
+        if not log and sys.stdout.isatty() and not self._console.is_dumb_terminal:
             self._live = Live(console=self._console, auto_refresh=False)
         self._started, self._last_line = time.monotonic(), -math.inf
 
@@ -57,11 +60,15 @@ class Display:
             row = Table.grid(padding=(0, 2))
             bar = ProgressBar(self._steps, progress.steps, width=24, pulse=not progress.steps)
             row.add_row(Text(self._title, style="bold"), bar, count)
+            lines = (row, Text(_figures(progress)), Text(progress.diagnosis, style="dim"))
             with contextlib.suppress(OSError):  # a terminal that has gone must not stop the save
-                self._live.update(Group(row, Text(_figures(progress))), refresh=True)
+                self._live.update(Group(*lines), refresh=True)
         elif progress.steps and seconds - self._last_line >= _PLAIN_SECONDS:
             self._last_line = seconds
-            say(f"{count}  {_figures(progress)}")
+            self._say(f"{count}  {_figures(progress)}")
+            if progress.limit != self._limit_told:
+                self._limit_told = progress.limit
+                self._say(progress.diagnosis)
 
 
 def say(line: str, error: bool = False) -> None:
@@ -75,7 +82,8 @@ def describe_end(summary: Summary, folder: Path) -> str:
     return (
         f"Run ended: {summary.reason}.\n{summary.steps:,} steps in {summary.seconds:,.0f} s "
         f"({summary.steps_per_second:,.0f} steps/s), mean return {_number(summary.mean_return)}.\n"
-        f"{saved}."
+        + (f"{summary.diagnosis}\n" if summary.diagnosis else "")
+        + f"{saved}."
     )
 
 

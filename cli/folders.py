@@ -29,17 +29,30 @@ def source_for(source: str | None, out: Path | None, resume: bool) -> str | None
     return source
 
 
+def can_resume(out: Path | None) -> bool:
+    if out is None:
+        raise ConfigError("--resume-or-start needs --out, the folder of the run.")
+    return bool(checkpoints_in(out))
+
+
 def claim_run_folder(
-    out: Path | None, experiment: Experiment, spaces: Spaces, resume: bool
+    out: Path | None,
+    experiment: Experiment,
+    spaces: Spaces,
+    resume: bool,
+    may_start_over: bool = False,
 ) -> Path:
-    """Writes the resolved settings into it, and locks it for as long as this process lives."""
+    """Writes the resolved settings into it, and locks it for as long as this process lives.
+
+    `may_start_over` admits a run that died before its first checkpoint.
+    """
     try:
         folder = out or _new_folder(experiment.env.id)
         if resume:
             _check_resumable(folder, experiment, spaces)
         folder.mkdir(parents=True, exist_ok=True)
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if has_trained(folder) and not resume:
+        if has_trained(folder) and not (resume or may_start_over):
             choice = "Add --resume to go on with it" if checkpoints_in(folder) else "Remove it"
             raise ConfigError(f"{folder} already holds a run. {choice}, or choose another --out.")
         text = experiment.to_yaml()

@@ -36,7 +36,9 @@ def train(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
         process.tether.send("ended", vars(summary) | {"folder": str(folder)})
 
 
-def replay(process: Process, raw: Raw, listen: str, access: "Access") -> None:
+def replay(
+    process: Process, raw: Raw, listen: str, access: "Access", exit_when_finished: bool
+) -> None:
     reuse_freed_memory(_SERVER_HEAP_SLACK)
     import uvloop
 
@@ -47,12 +49,14 @@ def replay(process: Process, raw: Raw, listen: str, access: "Access") -> None:
         if process.tether:
             process.tether.send("listening", address)
         else:
-            print(f"Listening on {address}", flush=True)
+            process.say(f"Listening on {address}")
 
     config = replay_config(raw)
     if config.snapshot_dir is None:  # the last snapshot takes as long as the disk needs
         process.stop.enforce(_STOP_SECONDS)
-    uvloop.run(serve(config, listen, access, process.stop, ready))
+    uvloop.run(
+        serve(config, listen, access, process.stop, ready, process.vitals, exit_when_finished)
+    )
 
 
 def connect(
@@ -71,34 +75,49 @@ def connect(
     )
 
 
-def actor(process: Process, client: "Client", allowed_modules: Collection[str]) -> None:
+def actor(
+    process: Process, client: "Client", allowed_modules: Collection[str], exit_when_finished: bool
+) -> None:
     from ..core.extras import require_training
 
     require_training()
     process.stop.enforce(_STOP_SECONDS)
-    from ..actor.rollout import FINISHED, run_actor
+    from ..actor.acting import FINISHED, run_actor
 
-    run_actor(client, allowed_modules, process.stop)
+    run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals)
     if not process.tether:
-        print(f"Actor ended: {process.stop.reason}.")
+        process.say(f"Actor ended: {process.stop.reason}.")
     elif process.stop.reason == FINISHED:
         process.tether.send("finished", None)
 
 
-def learner(process: Process, client: "Client", raw: Raw, out: Path | None, resume: bool) -> None:
+def learner(
+    process: Process,
+    client: "Client",
+    raw: Raw,
+    out: Path | None,
+    resume: bool,
+    may_start_over: bool,
+) -> None:
     from ..learner.placement import find_placement
     from ..learner.progress import Progress
-    from .display import Display, describe_end, say
+    from .display import Display, describe_end
     from .folders import claim_run_folder
     from .resolution import resolve
 
     process.stop.enforce(_STOP_SECONDS)
     (experiment, spaces), tether, place = resolve(raw), process.tether, find_placement()
     is_in_charge = not tether and place.rank == 0
-    folder = claim_run_folder(out, experiment, spaces, resume) if is_in_charge else out or Path()
+    folder = (
+        claim_run_folder(out, experiment, spaces, resume, may_start_over)
+        if is_in_charge
+        else out or Path()
+    )
     from ..learner.training import run_learner
 
-    display = Display(experiment.env.id, experiment.steps)
+    display = Display(
+        experiment.env.id, experiment.steps, process.say if process.log.json_role else None
+    )
 
     def report(progress: Progress) -> None:
         if tether:
@@ -108,11 +127,11 @@ def learner(process: Process, client: "Client", raw: Raw, out: Path | None, resu
 
     job = experiment.job(spaces, folder, resume)
     with client, display if is_in_charge else contextlib.nullcontext():
-        summary = run_learner(job, place, client, process.stop, report)
+        summary = run_learner(job, place, client, process.stop, report, process.vitals)
     if summary and tether:
         tether.send("ended", vars(summary))
     elif summary:
-        say(describe_end(summary, folder))
+        process.say(describe_end(summary, folder))
 
 
 def evaluate(process: Process, as_json: bool, **options: Any) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..core.errors import HeadraceError, RefusedError
 from ..core.limits import check_priority
+from ..core.machine import process_name
 from ..proto import replay_pb2 as pb
 from .batches import AsyncBatches
 from .calls import ask_all
@@ -56,7 +56,7 @@ class AsyncClient:
 
         The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
         """
-        producer = producer or f"{socket.gethostname()[:100]}:{os.getpid()}"
+        producer = producer or process_name()
         self._outboxes.add(outbox := Outbox(self._shards, table, buffer_bytes))
         return AsyncWriter(outbox, table, producer, self._timeout)
 

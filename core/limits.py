@@ -1,4 +1,6 @@
-"""What one trajectory may be. The SDK checks before it sends, and the server checks again."""
+"""Limits that both sides know. The SDK checks before it sends, and the server checks again."""
+
+from typing import Any
 
 from ..proto import replay_pb2 as pb
 from .errors import RefusedError
@@ -6,6 +8,16 @@ from .units import format_bytes
 
 MAX_PRIORITY = 1e30
 """Far below the largest float, so that a table's sum of priorities stays finite."""
+_UNITS = ("bytes", "steps", "items")
+MAX_HEARTBEAT_BYTES = 2048
+SILENT_SECONDS = 15.0
+"""Heartbeats come every 2 s."""
+
+
+def fill_of(table: Any) -> float:
+    """How full a table is, by the tightest of the bounds in its stats."""
+    bounds = [(getattr(table, f"used_{unit}"), getattr(table, f"max_{unit}")) for unit in _UNITS]
+    return float(max(used / bound for used, bound in bounds if bound))
 
 
 def check_fits(table: str, limits: pb.WriteLimits, size: int, steps: int) -> None:

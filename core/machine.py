@@ -5,9 +5,13 @@ import ctypes
 import math
 import os
 import platform
+import socket
 import sys
 from pathlib import Path
 
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 
@@ -16,9 +20,26 @@ def usable_cores() -> int:
     """The cores that affinity and a cgroup v2 quota leave us."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def usable_memory() -> int:
+    """The bytes that the machine and our container's cgroup, v2 or v1, allow."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int((_CGROUP / name).read_text()))
+    return int(min(limits))
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def process_name() -> str:
+    return f"{socket.gethostname()[:100]}:{os.getpid()}"
 
 
 def reuse_freed_memory(keep_bytes: int) -> None:

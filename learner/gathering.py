@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable
 
-from ..core.repeats import is_worth_telling
 from ..core.stopping import POLL_SECONDS
 from .feed import Share
 from .ranks import Ranks
@@ -23,7 +22,7 @@ class Gathering:
     def __init__(self, ranks: Ranks, patience_seconds: float) -> None:
         self._ranks, self._patience = ranks, patience_seconds
         self._starved: set[int] = set()
-        self._times_starved, self._last_start = 0, time.monotonic()
+        self._last_start = time.monotonic()
 
     def wait(self, take: Callable[[float], Share | None]) -> tuple[Share | None, list[int]]:
         """This rank's share, and how many trajectories each rank has."""
@@ -43,13 +42,11 @@ class Gathering:
                 since = time.monotonic()
             if any(sizes) and (without <= self._starved or all(vote % 2 for vote in votes if vote)):
                 break
-        if without - self._starved:
-            self._times_starved += 1
-            if ranks.rank == 0 and is_worth_telling(self._times_starved - 1, self._times_starved):
-                log.warning(
-                    "Going on without rank %s, which has no data (%d such cases so far). Check its "
-                    "link to replay, or if actors are slow, raise learner.straggler_seconds.",
-                    *(", ".join(map(str, sorted(without))), self._times_starved),
-                )
+        if ranks.rank == 0 and without - self._starved:
+            log.warning(
+                "Going on without rank %s, which has no data. Check its link to replay, or if "
+                "actors are slow, raise learner.straggler_seconds.",
+                ", ".join(map(str, sorted(without))),
+            )
         self._starved, self._last_start = without, time.monotonic()
         return share, sizes

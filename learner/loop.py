@@ -7,7 +7,6 @@ import time
 from ..client import Client
 from ..core.errors import DeadlineError, HeadraceError
 from ..core.patience import patiently
-from ..core.repeats import is_worth_telling
 from ..core.stopping import Stop
 from .config import Job
 from .feed import Feed, Share, make_share
@@ -33,6 +32,7 @@ class Loop:
         records: Records | None,
         stop: Stop,
     ) -> None:
+        self._clock, self._seconds = ranks.clock, ranks.clock.seconds()
         self._job, self._model, self._counters = job, model, counters
         self._ranks, self._records, self._stop = ranks, records, stop
         self._version = self._bad_updates = 0
@@ -57,16 +57,16 @@ class Loop:
                 if records:
                     env = job.spec_at(counters.stage).env
                     now = spec.model_copy(update={"env": env, "stage": counters.stage})
-                    metadata = now.to_metadata(finished=bool(end))
-                    records.publisher.publish(self._model.network, self._version, metadata)
+                    records.publisher.publish(self._model.network, self._version, now, bool(end))
                 if end:
                     return end
-                started = time.monotonic()
+                self._clock.begin("waiting")
                 share, sizes = gathering.wait(take)
-                waited = time.monotonic() - started
+                self._clock.begin("update")
                 batch = (share or make_share(stand_in(spec), spec, device)).trajectories
                 figures = self._model.update(batch, sizes, counters)
-                figures |= self._count(share, sizes, feed, figures) | {"wait_seconds": waited}
+                figures |= self._count(share, sizes, feed, figures)
+                self._clock.begin("other")
                 if share:
                     feed.release()
                 del share, batch
@@ -115,7 +115,11 @@ class Loop:
         counters.updates += 1
         counters.skipped_steps += int(figures["skipped_steps"])
         self._version += 1
-        return {"policy_lag": lag, "starved_ranks": sizes.count(0)}
+        self._clock.steps += sizes[self._ranks.rank] * self._job.spec.actor.unroll
+        self._clock.updates += 1
+        before, self._seconds = self._seconds, self._clock.seconds()
+        spent = {f"time/{name}": total - before[name] for name, total in self._seconds.items()}
+        return {"policy_lag": lag, "starved_ranks": sizes.count(0), **spent}
 
     def _after_update(self, figures: dict[str, float]) -> None:
         job, counters, records = self._job, self._counters, self._records
@@ -131,9 +135,8 @@ class Loop:
             records.save_if_due()
 
     def _check_gradients(self, skipped: int, taken: int) -> None:
-        total = self._counters.skipped_steps
-        if self._records and is_worth_telling(total - skipped, total):
-            log.warning("Skipped a step with a non-finite gradient (%d so far).", total)
+        if self._records and skipped:
+            log.warning("Skipped a step with a non-finite gradient.")
         self._bad_updates = self._bad_updates + 1 if skipped and not taken else 0
         if self._bad_updates >= self._job.learner.max_bad_updates:
             raise HeadraceError(

@@ -1,5 +1,7 @@
 """PPO (Schulman et al., 2017) for data that is a few updates old."""
 
+import torch
+
 from ..policy.inputs import Tensors
 from .advantages import advantages_and_targets
 from .algorithm import Algorithm, Steps, Trajectories
@@ -15,13 +17,15 @@ class Ppo(Algorithm):
         # Ratios are clipped around the current weights. Clipped around those that acted, each
         # update would undo the last, and a lag of 1 would halve the pace of learning.
         anchor = trainer.review(batch)
-        ratios = (anchor.log_probs - batch.log_probs).exp()
+        weights = (anchor.log_probs - batch.log_probs).exp().clamp(max=_MAX_WEIGHT)
+        # Plain GAE: V-trace's clipped weights would shorten the traces, as a lower λ does.
         advantages, targets = advantages_and_targets(
             *(batch.rewards, anchor.values, anchor.next_values),
-            *(batch.terminated | batch.truncated, ratios.clamp(max=1)),
+            *(batch.terminated | batch.truncated, torch.ones_like(weights)),
             *(config.gamma, config.gae_lambda),
         )
-        advantages, weights = trainer.standardize(advantages), ratios.clamp(max=_MAX_WEIGHT)
+        explained = 1 - advantages.square() / (targets.var(correction=0) + 1e-8)
+        advantages = trainer.standardize(advantages)
 
         def loss(steps: Steps) -> Tensors:
             now = trainer.predict(batch, steps)
@@ -33,6 +37,7 @@ class Ppo(Algorithm):
                 "loss": policy + config.value_weight * value - bonus,
                 "policy_loss": policy,
                 "value_loss": value,
+                "explained_variance": explained[steps],
                 "kl": approximate_kl(log_ratios.detach()),
                 "clip_fraction": log_ratios.detach().expm1().abs() > config.clip,
                 **now.entropies,

@@ -63,6 +63,10 @@ class Progress:
     policy_lag: float = 0.0
     queue_fill: float = 0.0
     dropped: int = 0
+    limit: str | None = None
+    diagnosis: str = ""
+    warnings: dict[str, str] = field(default_factory=dict)
+    """Those that hold now, by kind."""
 
 
 @dataclass(frozen=True)
@@ -77,3 +81,6 @@ class Summary:
     mean_return: float | None
     checkpoint: str | None
     """Relative to the run folder."""
+    limit: str | None = None
+    """What limited the run for most of its time."""
+    diagnosis: str | None = None

@@ -6,9 +6,12 @@ import contextlib
 from torch import nn
 
 from ..client import Client, DeadlineError
+from ..policy.spec import RunSpec
 from .snapshot import Snapshot
 
 _WAIT_SECONDS = 2.0
+_LAST_WAIT_SECONDS = 60.0
+"""Nothing follows the last weights, and actors leave only when they have them."""
 
 
 class Publisher:
@@ -17,21 +20,22 @@ class Publisher:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "publisher")
         self._queued: list[concurrent.futures.Future[None]] = []
 
-    def publish(self, network: nn.Module, version: int, metadata: dict[str, str]) -> None:
+    def publish(self, network: nn.Module, version: int, spec: RunSpec, finished: bool) -> None:
         """Takes the place of any weights that are still waiting their turn."""
         self._queued = [future for future in self._queued if not future.cancel()]
         self.check()
         weights = Snapshot(network.state_dict())
-        self._queued.append(self._thread.submit(self._send, weights, version, metadata))
+        self._queued.append(self._thread.submit(self._send, weights, version, spec, finished))
 
     def check(self) -> None:
         while self._queued and self._queued[0].done():
             self._queued.pop(0).result()
 
-    def _send(self, weights: Snapshot, version: int, metadata: dict[str, str]) -> None:
-        data = weights.to_bytes()
+    def _send(self, weights: Snapshot, version: int, spec: RunSpec, finished: bool) -> None:
+        data, metadata = weights.to_bytes(), spec.to_metadata(finished)
+        seconds = _LAST_WAIT_SECONDS if finished else _WAIT_SECONDS
         with contextlib.suppress(DeadlineError):  # the client goes on trying by itself
-            self._client.publish_weights(data, version, metadata=metadata, timeout=_WAIT_SECONDS)
+            self._client.publish_weights(data, version, metadata=metadata, timeout=seconds)
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -19,6 +19,7 @@ from torch import Tensor, distributed
 from ..core.errors import ConfigError, DeadlineError, HeadraceError, describe
 from ..core.patience import patiently
 from ..core.stopping import POLL_SECONDS, Stop, Stopped
+from ..core.time_split import RANK_ACTIVITIES, TimeSplit
 from .placement import Placement
 
 _LEAVING = -1
@@ -31,6 +32,7 @@ class Ranks:
         self.rank, self.size = place.rank, place.size
         self.is_idle = False
         """This rank has only a stand-in for data, and adds nothing to any sum."""
+        self.clock = TimeSplit(RANK_ACTIVITIES)
         self._device, self._stop = device, stop
         self._has_left = self.size == 1
         self._votes: Any = None
@@ -161,6 +163,14 @@ class Ranks:
             self._wait(work)
 
     def _wait(self, work: Any) -> None:
+        activity = self.clock.activity
+        self.clock.begin("ranks" if activity == "update" else activity)
+        try:
+            self._wait_for(work)
+        finally:
+            self.clock.begin(activity)
+
+    def _wait_for(self, work: Any) -> None:
         stopped_for = 0.0
         while not work.is_completed():
             with contextlib.suppress(RuntimeError):  # not done yet, or failed: see below

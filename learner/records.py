@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from typing import Any
 
 from ..client import Client
+from ..core.machine import resident_bytes
 from .config import Job
 from .metrics_log import MetricsLog
 from .model import Model
@@ -11,8 +13,10 @@ from .monitor import Monitor
 from .progress import Pace, Progress, Summary
 from .publisher import Publisher
 from .restoring import Start
-from .run_folder import write_summary
+from .run_folder import read_summary, write_summary
 from .saver import Saver
+
+_LOGGED_PROGRESS = ("mean_return", "steps_per_second", "queue_fill", "dropped")
 
 
 class Records:
@@ -28,13 +32,17 @@ class Records:
         self._pace = Pace(start.counters.steps, start.seconds)
         self._metrics = MetricsLog(job.folder, start.counters.steps)
         self._saver = Saver(job, model, start.checkpoint)
-        self._monitor = Monitor(client, report)
+        self.monitor = Monitor(job, client, report, self._pace.seconds)
         self.publisher = Publisher(client)
+        self.latest: dict[str, Any] = dict(vars(start.counters))
+        """The figures of the last update."""
+        self.gpu_utilization: float | None = None
+        self._first_update = start.counters.updates
         self._show(0.0)
 
     def _show(self, policy_lag: float) -> None:
         counters = self._counters
-        self._monitor.note(
+        self.monitor.note(
             steps=counters.steps,
             stage=counters.stage,
             mean_return=counters.mean_return,
@@ -46,9 +54,18 @@ class Records:
         counters = self._counters
         self._pace.note(counters.steps)
         self._show(figures["policy_lag"])
-        values = vars(counters) | vars(self._monitor.progress) | {"seconds": self._pace.seconds()}
-        del values["recent_returns"], values["steps"]
-        self._metrics.write(counters.steps, figures | values)
+        self.monitor.examine_update(figures)
+        progress = self.monitor.progress
+        self.latest = {
+            **figures,
+            **{name: value for name, value in vars(counters).items() if name != "recent_returns"},
+            **{name: getattr(progress, name) for name in _LOGGED_PROGRESS},
+            **self.monitor.actor_figures,
+            "seconds": self._pace.seconds(),
+            "memory_bytes": resident_bytes(),
+            "gpu_utilization": self.gpu_utilization,
+        }
+        self._metrics.write(counters.steps, {k: v for k, v in self.latest.items() if k != "steps"})
 
     def save_if_due(self) -> None:
         if self._saver.is_due(self._counters.updates):
@@ -56,26 +73,34 @@ class Records:
 
     def finish(self, reason: str) -> Summary:
         """Writes the summary even if the last checkpoint cannot be written."""
-        counters, folder = self._counters, self._job.folder
         try:
-            with closing(self._monitor), closing(self._metrics), closing(self.publisher):
-                self._saver.save(counters, self._pace.seconds())
+            with closing(self.monitor), closing(self._metrics), closing(self.publisher):
+                self._saver.save(self._counters, self._pace.seconds())
                 self._saver.wait()
         except Exception as error:
             reason = f"failed: {error}"
             raise
         finally:
-            newest = self._saver.newest
-            summary = Summary(
-                reason=reason,
-                steps=counters.steps,
-                updates=counters.updates,
-                episodes=counters.episodes,
-                stage=counters.stage,
-                seconds=self._pace.seconds(),
-                steps_per_second=self._pace.steps_per_second,
-                mean_return=counters.mean_return,
-                checkpoint=str(newest.relative_to(folder)) if newest else None,
-            )
-            write_summary(folder, summary)
+            summary = self._sum_up(reason)
+            write_summary(self._job.folder, summary)
         return summary
+
+    def _sum_up(self, reason: str) -> Summary:
+        counters, folder, newest = self._counters, self._job.folder, self._saver.newest
+        pace, (limit, diagnosis) = self._pace.steps_per_second, self.monitor.usual_limit()
+        if counters.updates == self._first_update and (earlier := read_summary(folder)):
+            # A finished run that is started again has nothing newer to say.
+            pace, limit, diagnosis = earlier.steps_per_second, earlier.limit, earlier.diagnosis
+        return Summary(
+            reason=reason,
+            steps=counters.steps,
+            updates=counters.updates,
+            episodes=counters.episodes,
+            stage=counters.stage,
+            seconds=self._pace.seconds(),
+            steps_per_second=pace,
+            mean_return=counters.mean_return,
+            checkpoint=str(newest.relative_to(folder)) if newest else None,
+            limit=limit,
+            diagnosis=diagnosis,
+        )

@@ -5,6 +5,8 @@ import itertools
 import json
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from ..core.files import write_whole
 from .progress import Summary
 
@@ -15,6 +17,7 @@ CONFIG, METRICS, SUMMARY, CHECKPOINTS = (
     "summary.json",
     "checkpoints",
 )
+WARNINGS = "warnings.jsonl"
 _UNDONE_METRICS = "metrics-undone.jsonl"
 
 
@@ -44,6 +47,19 @@ def _is_within(line: str, steps: int) -> bool:
         return line.endswith("\n") and bool(json.loads(line)["steps"] <= steps)
     except ValueError:
         return False
+
+
+def append_warning(folder: Path, steps: int, seconds: float, kind: str, message: str) -> None:
+    line = json.dumps({"steps": steps, "seconds": seconds, "kind": kind, "message": message})
+    with (folder / WARNINGS).open("a", encoding="utf-8") as file:
+        file.write(line + "\n")
+
+
+def read_summary(folder: Path) -> Summary | None:
+    try:
+        return TypeAdapter(Summary).validate_json((folder / SUMMARY).read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 def write_summary(folder: Path, summary: Summary) -> None:

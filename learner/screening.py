@@ -1,7 +1,6 @@
 """Checks a batch from replay, on the host, and keeps the trajectories that can be trained on."""
 
 import logging
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -10,13 +9,11 @@ import numpy as np
 from ..client import Batch
 from ..core.codec import Array
 from ..core.errors import HeadraceError
-from ..core.repeats import is_worth_telling
 from ..policy.fields import trajectory_fields
 from ..policy.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
-_MOST_CULPRITS = 1024
 _NON_FINITE, _FOREIGN = 0, 1
 
 
@@ -59,7 +56,6 @@ class Screen:
         self._counts, self._counts_taken = np.zeros((2, 2), np.int64)
         self._run, self._fields = spec.first_version, trajectory_fields(spec)
         self._most_bad, self._bad_in_a_row = most_bad, 0
-        self._culprits: Counter[tuple[str, str]] = Counter()
 
     def take_counts(self) -> list[int]:
         """Non-finite and foreign trajectories since the last call. Another thread may call it."""
@@ -104,12 +100,8 @@ class Screen:
         actor = actor_bytes.tobytes().decode(errors="replace")
         self._counts[_NON_FINITE] += 1
         self._bad_in_a_row += 1
-        if len(self._culprits) > _MOST_CULPRITS:
-            self._culprits.clear()
-        self._culprits[name, actor] += 1
-        count, what = self._culprits[name, actor], f"a non-finite {name!r} from actor {actor!r}"
-        if is_worth_telling(count - 1, count):
-            log.warning("Dropped a trajectory with %s (%d so far).", what, count)
+        what = f"a non-finite {name!r} from actor {actor!r}"
+        log.warning("Dropped a trajectory with %s.", what)
         if self._bad_in_a_row >= self._most_bad:
             raise HeadraceError(
                 f"{self._bad_in_a_row:,} trajectories in a row were non-finite, the last with "

@@ -10,6 +10,7 @@ from ..client import Client
 from ..core.errors import ConfigError, HeadraceError
 from ..core.machine import usable_cores
 from ..core.stopping import Stop, Stopped
+from ..core.vitals import Vitals
 from ..policy.devices import choose_device
 from ..policy.threads import learner_threads
 from .config import Job
@@ -20,12 +21,18 @@ from .progress import Progress, Summary
 from .ranks import Ranks
 from .records import Records
 from .restoring import restore
+from .telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 
 
 def run_learner(
-    job: Job, place: Placement, client: Client, stop: Stop, report: Callable[[Progress], None]
+    job: Job,
+    place: Placement,
+    client: Client,
+    stop: Stop,
+    report: Callable[[Progress], None],
+    vitals: Vitals,
 ) -> Summary | None:
     """Only rank 0 has a summary, and only if it got as far as training."""
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
@@ -43,7 +50,10 @@ def run_learner(
                 if ranks.rank == 0:
                     _announce(job, model, ranks)
                     records = Records(job, model, start, client, report)
-                end = Loop(job, model, start.counters, ranks, records, stop).run(client)
+                telemetry = Telemetry(client, ranks.rank, device, ranks.clock, records)
+                vitals.read, vitals.is_ready = telemetry.readings, True
+                with contextlib.closing(telemetry):
+                    end = Loop(job, model, start.counters, ranks, records, stop).run(client)
     except Exception as error:
         if records:
             with contextlib.suppress(HeadraceError, OSError):  # the first failure is the cause

@@ -7,11 +7,11 @@ from pydantic import ValidationError, model_validator
 from ..core.env_config import EnvConfig
 from ..core.errors import HeadraceError
 from ..core.imports import built_in_or_import_path, is_import_path
+from ..core.metadata import FINISHED, RUN_SPEC
 from ..core.settings import Arguments, Count, Settings
 from ..core.spaces import Spaces
 
 TABLE = "default"
-_SPEC_KEY, _FINISHED_KEY = "headrace.run", "headrace.finished"
 
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -72,12 +72,12 @@ class RunSpec(Settings):
     seed: int
 
     def to_metadata(self, finished: bool) -> dict[str, str]:
-        return {_SPEC_KEY: self.model_dump_json(), **({_FINISHED_KEY: "yes"} if finished else {})}
+        return {RUN_SPEC: self.model_dump_json(), **({FINISHED: "yes"} if finished else {})}
 
     @classmethod
     def from_metadata(cls, metadata: dict[str, str]) -> Self:
         try:
-            return cls.model_validate_json(metadata.get(_SPEC_KEY, ""))
+            return cls.model_validate_json(metadata.get(RUN_SPEC, ""))
         except ValidationError:
             raise HeadraceError(
                 "The weights on the replay server have no run spec that this actor can read. "
@@ -86,4 +86,4 @@ class RunSpec(Settings):
 
 
 def is_finished(metadata: dict[str, str]) -> bool:
-    return _FINISHED_KEY in metadata
+    return FINISHED in metadata

@@ -580,15 +580,101 @@ class GetStatsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BY_PRODUCER_FIELD_NUMBER: builtins.int
+    WITH_HEARTBEATS_FIELD_NUMBER: builtins.int
     by_producer: builtins.bool
+    with_heartbeats: builtins.bool
     def __init__(
         self,
         *,
         by_producer: builtins.bool = ...,
+        with_heartbeats: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["by_producer", b"by_producer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_producer", b"by_producer", "with_heartbeats", b"with_heartbeats"]) -> None: ...
 
 Global___GetStatsRequest: typing_extensions.TypeAlias = GetStatsRequest
+
+@typing.final
+class Heartbeat(google.protobuf.message.Message):
+    """At most 2 KiB. The server keeps the last one of each name for two minutes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ValuesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class WarningsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    IS_RANK_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    IS_LEAVING_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    is_rank: builtins.bool
+    """Needs the learner's token."""
+    is_leaving: builtins.bool
+    """The sender is ending on purpose, and is to be forgotten."""
+    age_seconds: builtins.float
+    """Set by the server."""
+    @property
+    def values(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Finite. docs/monitoring.md lists those of Headrace's own processes."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Those that hold now, by kind."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        is_rank: builtins.bool = ...,
+        values: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        warnings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        is_leaving: builtins.bool = ...,
+        age_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "is_leaving", b"is_leaving", "is_rank", b"is_rank", "name", b"name", "values", b"values", "warnings", b"warnings"]) -> None: ...
+
+Global___Heartbeat: typing_extensions.TypeAlias = Heartbeat
+
+@typing.final
+class SendHeartbeatResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___SendHeartbeatResponse: typing_extensions.TypeAlias = SendHeartbeatResponse
 
 @typing.final
 class ProducerStats(google.protobuf.message.Message):
@@ -773,16 +859,32 @@ class GetStatsResponse(google.protobuf.message.Message):
 
     TABLES_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
+    HEARTBEATS_FIELD_NUMBER: builtins.int
+    BUSY_SHARE_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    IS_FINISHED_FIELD_NUMBER: builtins.int
     weights_version: builtins.int
     """0 until weights are published."""
+    busy_share: builtins.float
+    """Of the last few seconds, the share in which the server's event loop was not idle."""
+    memory_bytes: builtins.int
+    """Resident."""
+    is_finished: builtins.bool
+    """The newest weights have the metadata key "headrace.finished"."""
     @property
     def tables(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, Global___TableStats]: ...
+    @property
+    def heartbeats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Heartbeat]: ...
     def __init__(
         self,
         *,
         tables: collections.abc.Mapping[builtins.str, Global___TableStats] | None = ...,
         weights_version: builtins.int = ...,
+        heartbeats: collections.abc.Iterable[Global___Heartbeat] | None = ...,
+        busy_share: builtins.float = ...,
+        memory_bytes: builtins.int = ...,
+        is_finished: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["tables", b"tables", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_share", b"busy_share", "heartbeats", b"heartbeats", "is_finished", b"is_finished", "memory_bytes", b"memory_bytes", "tables", b"tables", "weights_version", b"weights_version"]) -> None: ...
 
 Global___GetStatsResponse: typing_extensions.TypeAlias = GetStatsResponse

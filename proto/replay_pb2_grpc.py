@@ -69,6 +69,11 @@ class ReplayStub(object):
                 request_serializer=headrace_dot_proto_dot_replay__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=headrace_dot_proto_dot_replay__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
+        self.SendHeartbeat = channel.unary_unary(
+                '/headrace.v1.Replay/SendHeartbeat',
+                request_serializer=headrace_dot_proto_dot_replay__pb2.Heartbeat.SerializeToString,
+                response_deserializer=headrace_dot_proto_dot_replay__pb2.SendHeartbeatResponse.FromString,
+                _registered_method=True)
 
 
 class ReplayServicer(object):
@@ -121,6 +126,13 @@ class ReplayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SendHeartbeat(self, request, context):
+        """Tells how an actor or a learner rank is doing. GetStats passes it on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReplayServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -158,6 +170,11 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=headrace_dot_proto_dot_replay__pb2.GetStatsRequest.FromString,
                     response_serializer=headrace_dot_proto_dot_replay__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'SendHeartbeat': grpc.unary_unary_rpc_method_handler(
+                    servicer.SendHeartbeat,
+                    request_deserializer=headrace_dot_proto_dot_replay__pb2.Heartbeat.FromString,
+                    response_serializer=headrace_dot_proto_dot_replay__pb2.SendHeartbeatResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -349,6 +366,33 @@ class Replay(object):
             '/headrace.v1.Replay/GetStats',
             headrace_dot_proto_dot_replay__pb2.GetStatsRequest.SerializeToString,
             headrace_dot_proto_dot_replay__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SendHeartbeat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/headrace.v1.Replay/SendHeartbeat',
+            headrace_dot_proto_dot_replay__pb2.Heartbeat.SerializeToString,
+            headrace_dot_proto_dot_replay__pb2.SendHeartbeatResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -144,7 +144,23 @@ _ReplayGetStatsType = typing_extensions.TypeVar(
     ],
 )
 
-class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayReadType, _ReplayUpdatePrioritiesType, _ReplayPublishWeightsType, _ReplayGetWeightsType, _ReplayDrawTicketType, _ReplayGetStatsType]):
+_ReplaySendHeartbeatType = typing_extensions.TypeVar(
+    '_ReplaySendHeartbeatType',
+    grpc.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.Heartbeat,
+        headrace.proto.replay_pb2.SendHeartbeatResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.Heartbeat,
+        headrace.proto.replay_pb2.SendHeartbeatResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.Heartbeat,
+        headrace.proto.replay_pb2.SendHeartbeatResponse,
+    ],
+)
+
+class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayReadType, _ReplayUpdatePrioritiesType, _ReplayPublishWeightsType, _ReplayGetWeightsType, _ReplayDrawTicketType, _ReplayGetStatsType, _ReplaySendHeartbeatType]):
     @typing.overload
     def __init__(self: ReplayStub[
         grpc.StreamStreamMultiCallable[
@@ -174,6 +190,10 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayReadType, _ReplayUpdate
         grpc.UnaryUnaryMultiCallable[
             headrace.proto.replay_pb2.GetStatsRequest,
             headrace.proto.replay_pb2.GetStatsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            headrace.proto.replay_pb2.Heartbeat,
+            headrace.proto.replay_pb2.SendHeartbeatResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -207,6 +227,10 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayReadType, _ReplayUpdate
             headrace.proto.replay_pb2.GetStatsRequest,
             headrace.proto.replay_pb2.GetStatsResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            headrace.proto.replay_pb2.Heartbeat,
+            headrace.proto.replay_pb2.SendHeartbeatResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Write: _ReplayWriteType
@@ -227,6 +251,9 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayReadType, _ReplayUpdate
     """Gives a number that this server has given to nobody else. Actors make their seeds from it."""
 
     GetStats: _ReplayGetStatsType
+
+    SendHeartbeat: _ReplaySendHeartbeatType
+    """Tells how an actor or a learner rank is doing. GetStats passes it on."""
 
 ReplayAsyncStub: typing_extensions.TypeAlias = ReplayStub[
     grpc.aio.StreamStreamMultiCallable[
@@ -256,6 +283,10 @@ ReplayAsyncStub: typing_extensions.TypeAlias = ReplayStub[
     grpc.aio.UnaryUnaryMultiCallable[
         headrace.proto.replay_pb2.GetStatsRequest,
         headrace.proto.replay_pb2.GetStatsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.Heartbeat,
+        headrace.proto.replay_pb2.SendHeartbeatResponse,
     ],
 ]
 
@@ -313,5 +344,13 @@ class ReplayServicer(metaclass=abc.ABCMeta):
         request: headrace.proto.replay_pb2.GetStatsRequest,
         context: _ServicerContext,
     ) -> typing.Union[headrace.proto.replay_pb2.GetStatsResponse, collections.abc.Awaitable[headrace.proto.replay_pb2.GetStatsResponse]]: ...
+
+    @abc.abstractmethod
+    def SendHeartbeat(
+        self,
+        request: headrace.proto.replay_pb2.Heartbeat,
+        context: _ServicerContext,
+    ) -> typing.Union[headrace.proto.replay_pb2.SendHeartbeatResponse, collections.abc.Awaitable[headrace.proto.replay_pb2.SendHeartbeatResponse]]:
+        """Tells how an actor or a learner rank is doing. GetStats passes it on."""
 
 def add_ReplayServicer_to_server(servicer: ReplayServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

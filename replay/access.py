@@ -17,7 +17,7 @@ from ..core.tokens import check_token
 class Role(enum.IntEnum):
     STRANGER = 0
     ACTOR = 1
-    """May write trajectories, fetch weights, draw tickets and see stats."""
+    """May write trajectories, fetch weights, draw tickets, send heartbeats and see stats."""
     LEARNER = 2
     """May also read trajectories, update priorities and publish weights."""
 

@@ -6,6 +6,7 @@ from ..core.errors import RefusedError
 
 DELIVERED = "delivered"
 """The one fate that is not a drop. Every other fate is the reason for the drop."""
+DROP_REASONS = ("evicted", "full", "age", "lag", "corrupt")
 FORMER_PRODUCERS = "(former producers)"
 
 

@@ -1,6 +1,9 @@
 """Runs the replay server until it is asked to stop."""
 
 import asyncio
+import itertools
+import math
+import time
 from collections.abc import Callable
 
 import grpc
@@ -10,20 +13,33 @@ from grpc_reflection.v1alpha import reflection
 from ..core.errors import ConfigError
 from ..core.stopping import Stop
 from ..core.transport import SERVER_OPTIONS, join_address, split_address
+from ..core.vitals import Vitals
 from .access import Access
 from .config import ReplayConfig
+from .load import check_budget_fits
+from .readings import readings
 from .service import DESCRIPTOR, Service
 from .snapshots import Snapshots
 from .state import State
 
 _SERVICE_NAME = DESCRIPTOR.full_name
-_TICK_SECONDS = 0.1
+_TICK_SECONDS, _TICKS_FOR_READINGS = 0.1, 5
+_STUCK_SECONDS = 30.0
+_LINGER_SECONDS = 10.0
+"""For actors to hear that the run has finished."""
 
 
 async def serve(
-    config: ReplayConfig, listen: str, access: Access, stop: Stop, ready: Callable[[str], None]
+    config: ReplayConfig,
+    listen: str,
+    access: Access,
+    stop: Stop,
+    ready: Callable[[str], None],
+    vitals: Vitals,
+    exit_when_finished: bool,
 ) -> None:
     """Calls `ready` with the address once clients can connect."""
+    check_budget_fits(config)
     state = State(config)
     server = grpc.aio.server(options=SERVER_OPTIONS)
     server.add_generic_rpc_handlers([Service(state, config, access).handler()])
@@ -42,16 +58,34 @@ async def serve(
 
     saver = snapshots and asyncio.create_task(snapshots.save_every(config.snapshot_seconds, stop))
     try:
-        while not stop:
-            await asyncio.sleep(_TICK_SECONDS)
-            for exchange in state.exchanges.values():
-                exchange.tick()
+        await _keep_time(state, stop, vitals, exit_when_finished)
     finally:
+        vitals.is_ready, vitals.alive_until = False, math.inf
         await health_service.enter_graceful_shutdown()
         await server.stop(grace=None)
     if snapshots and saver:
         await saver
         await snapshots.save()
+
+
+async def _keep_time(state: State, stop: Stop, vitals: Vitals, exit_when_finished: bool) -> None:
+    # Finished weights from a snapshot end nothing: their run may be about to go on.
+    restored, last_unfinished = state.weights.version, time.monotonic()
+    for tick in itertools.count():
+        now = time.monotonic()
+        if tick % _TICKS_FOR_READINGS == 0:  # copied, since another thread serves them
+            vitals.read = list(readings(state)).copy
+        vitals.is_ready, vitals.alive_until = True, now + _STUCK_SECONDS
+        if not state.is_finished or state.weights.version == restored:
+            last_unfinished = now
+        if exit_when_finished and now - last_unfinished >= _LINGER_SECONDS:
+            stop.request("the run has finished")
+        if stop:
+            return
+        await asyncio.sleep(_TICK_SECONDS)
+        state.load.note_tick(_TICK_SECONDS)
+        for exchange in state.exchanges.values():
+            exchange.tick()
 
 
 def _bind(server: grpc.aio.Server, listen: str, access: Access) -> str:

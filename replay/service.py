@@ -198,7 +198,12 @@ class Service:
 
     async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
         async with self._call(context, Role.ACTOR):
-            return self._state.stats(request.by_producer)
+            return self._state.stats(request.by_producer, request.with_heartbeats)
+
+    async def SendHeartbeat(self, beat: pb.Heartbeat, context: Context) -> pb.SendHeartbeatResponse:
+        async with self._call(context, Role.LEARNER if beat.is_rank else Role.ACTOR):
+            self._state.heartbeats.hear(beat)
+            return pb.SendHeartbeatResponse()
 
 
 async def _converse(

@@ -4,11 +4,15 @@ import random
 import time
 
 from ..core.errors import RefusedError
+from ..core.machine import resident_bytes
+from ..core.metadata import FINISHED
 from ..core.suggest import suggest
 from ..proto import replay_pb2 as pb
 from .config import ReplayConfig
 from .exchange import Exchange
+from .heartbeats import Heartbeats
 from .ledger import Ledger
+from .load import Load
 from .table import Table
 from .weights import WeightStore
 
@@ -23,7 +27,12 @@ class State:
             for name, table in config.all_tables.items()
         }
         self.weights = WeightStore(config.max_weights_bytes)
+        self.heartbeats, self.load = Heartbeats(config.max_producers, time.monotonic), Load()
         self.tickets = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.weights.newest is not None and FINISHED in self.weights.newest.header.metadata
 
     def exchange(self, table: str) -> Exchange:
         if table not in self.exchanges:
@@ -36,9 +45,17 @@ class State:
             exchange.table.weights_version = self.weights.version
             exchange.pump()
 
-    def stats(self, by_producer: bool) -> pb.GetStatsResponse:
-        tables = {name: _table_stats(e.table, by_producer) for name, e in self.exchanges.items()}
-        return pb.GetStatsResponse(tables=tables, weights_version=self.weights.version)
+    def stats(
+        self, by_producer: bool = False, with_heartbeats: bool = False
+    ) -> pb.GetStatsResponse:
+        return pb.GetStatsResponse(
+            tables={name: _table_stats(e.table, by_producer) for name, e in self.exchanges.items()},
+            weights_version=self.weights.version,
+            heartbeats=self.heartbeats.recent() if with_heartbeats else (),
+            busy_share=self.load.busy_share,
+            memory_bytes=resident_bytes(),
+            is_finished=self.is_finished,
+        )
 
 
 def _table_stats(table: Table, by_producer: bool) -> pb.TableStats:

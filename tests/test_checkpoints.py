@@ -14,6 +14,7 @@ from support import ROOT, read_json_lines
 from headrace.api import load_policy
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.core.stopping import Stop
+from headrace.core.vitals import Vitals
 from headrace.learner.checkpoints import read_checkpoint, restore_newest
 from headrace.learner.placement import Placement
 from headrace.learner.run_folder import checkpoints_in
@@ -44,7 +45,9 @@ def learn(serve, connect, tmp_path):
         client, stop, published = connect(server), Stop(), []
         version = client.weights_version()
         with concurrent.futures.ThreadPoolExecutor(1) as thread, connect(server) as theirs:
-            running = thread.submit(run_learner, job, Placement(), theirs, stop, lambda _: None)
+            running = thread.submit(
+                run_learner, job, Placement(), theirs, stop, lambda _: None, Vitals()
+            )
             try:
                 for update in range(done, until):
                     if not (weights := newer_weights(client, version, running)):

@@ -73,3 +73,19 @@ class SlowToSave(Ppo):
     def update(self, batch):
         super().update(batch)
         self.register_state_dict_pre_hook(lambda *_: time.sleep(8.5))
+
+
+class Dawdler(Algorithm):
+    """Slow, with a value loss that spikes in its 12th update."""
+
+    updates = 0
+
+    def update(self, batch):
+        self.updates += 1
+        time.sleep(0.3)
+
+        def loss(steps):
+            errors = self.trainer.predict(batch, steps).values.square()
+            return {"loss": errors, "value_loss": errors + 1400 * (self.updates == 12)}
+
+        self.trainer.fit(loss)

@@ -1,0 +1,30 @@
+"""What an actor tells replay in its heartbeat, and Prometheus."""
+
+from collections.abc import Iterator
+
+from ..client import Client
+from ..client.heart import Heart
+from ..core.machine import process_name
+from ..core.time_split import ACTOR_ACTIVITIES, TimeSplit
+from ..core.vitals import Reading
+
+
+class Telemetry:
+    def __init__(self, client: Client) -> None:
+        self.name, self.clock, self.env_failures = process_name(), TimeSplit(ACTOR_ACTIVITIES), 0
+        self._heart = Heart(client, self.name, self._values)
+
+    @property
+    def is_heard(self) -> bool:
+        return self._heart.is_heard
+
+    def _values(self) -> dict[str, float]:
+        return {**self.clock.lately(), "steps": self.clock.steps, "env_failures": self.env_failures}
+
+    def readings(self) -> Iterator[Reading]:
+        yield from self.clock.readings("actor")
+        yield Reading("headrace_actor_steps_total", "Environment steps taken.", self.clock.steps)
+        yield Reading("headrace_actor_env_failures_total", "Rebuilds.", self.env_failures)
+
+    def close(self) -> None:
+        self._heart.close()

@@ -1,0 +1,69 @@
+"""The HTTP port of --metrics: Prometheus metrics, and probes that need neither TLS nor a token."""
+
+import socket
+import threading
+from collections.abc import Iterable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
+
+from ..core.errors import ConfigError
+from ..core.transport import split_address
+from ..core.vitals import Vitals
+
+
+class _Readings(Collector):
+    def __init__(self, vitals: Vitals) -> None:
+        self._vitals = vitals
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for name, meaning, value, labels in self._vitals.read():
+            kind = "counter" if name.endswith("_total") else "gauge"
+            family = families.setdefault(name, Metric(name.removesuffix("_total"), meaning, kind))
+            if value is not None:
+                family.add_sample(name, dict(labels), float(value))
+        return families.values()
+
+
+def serve_vitals(address: str, offset: int, vitals: Vitals) -> None:
+    """Until the process ends. `offset` is added to the port."""
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_Readings(vitals))
+    host, port = split_address(address)
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            path, body = self.path.partition("?")[0], b""
+            probes = {"/healthz": vitals.is_alive, "/readyz": vitals.is_alive and vitals.is_ready}
+            status = HTTPStatus.NOT_FOUND
+            if path == "/metrics":
+                status, body = HTTPStatus.OK, generate_latest(registry)
+            elif path in probes:
+                status = HTTPStatus.OK if probes[path] else HTTPStatus.SERVICE_UNAVAILABLE
+            self.send_response(status)
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(body or f"{status.phrase}\n".encode())
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        def handle_error(self, *_: object) -> None:
+            """A scraper that hangs up is none of the run's concern."""
+
+    try:
+        server = Server((host, port + offset), Handler)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(
+            f"Cannot serve metrics on {address}: {error}. Change --metrics."
+        ) from None
+    threading.Thread(target=server.serve_forever, name="endpoint", daemon=True).start()

@@ -1,0 +1,161 @@
+"""`headrace status`: the tables, actors and ranks of a running system, and what limits it."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from ..client import Client, DeadlineError
+from ..client.fleet import Fleet, Member, survey
+from ..core.limits import fill_of
+from ..core.stopping import POLL_SECONDS, Stop
+from ..core.time_split import ACTOR_ACTIVITIES, RANK_ACTIVITIES
+from ..core.units import format_bytes
+from ..learner.diagnosis import diagnose
+
+_PERIOD_SECONDS, _TIMEOUT_SECONDS = 2.0, 5.0
+_MOST_ACTORS = 16
+_RUN_FIGURES = ("steps", "updates", "stage", "mean_return", "policy_lag")
+
+
+def show_status(client: Client, as_json: bool, watch: bool, stop: Stop) -> None:
+    console = Console(highlight=False)
+    is_live = watch and not as_json and console.is_terminal
+    with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
+        while not stop:
+            try:
+                status = describe(survey(client, _TIMEOUT_SECONDS))
+            except DeadlineError as error:
+                if not watch:
+                    raise
+                status = {"error": str(error)}
+            if as_json:
+                print(json.dumps(status), flush=True)
+            elif live:
+                live.update(Group(*_render(status)), refresh=True)
+            else:
+                console.print(*_render(status))
+            if not watch:
+                return
+            end = time.monotonic() + _PERIOD_SECONDS
+            while not stop and time.monotonic() < end:
+                time.sleep(POLL_SECONDS)
+
+
+def describe(fleet: Fleet) -> dict[str, Any]:
+    limit, text, wanted = diagnose(fleet)
+    chiefs = [rank for rank in fleet.ranks if rank.values.get("rank") == 0]
+    chief = min(chiefs, key=lambda rank: rank.age_seconds, default=None)
+    run = {name: chief.values.get(name) if chief else None for name in _RUN_FIGURES}
+    tables = {}
+    for name, table in fleet.tables.items():
+        tables[name] = dataclasses.asdict(table) | {"fill": fill_of(table)}
+        del tables[name]["producers"]
+    return {
+        "limit": limit,
+        "diagnosis": text,
+        "actors_wanted": wanted,
+        "warnings": chief.warnings if chief else {},
+        "finished": fleet.is_finished,
+        **run,
+        "shards": {k: view and dataclasses.asdict(view) for k, view in fleet.shards.items()},
+        "tables": tables,
+        "ranks": [_member(rank) for rank in fleet.ranks],
+        "actors": [_member(actor) for actor in fleet.actors],
+    }
+
+
+def _member(member: Member) -> dict[str, Any]:
+    heard = {"heartbeat_age_seconds": member.age_seconds, "silent": member.is_silent}
+    return {**member.values, "name": member.name, **heard}
+
+
+def _grid(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
+    for place, header in enumerate(headers):
+        table.add_column(header, justify="right" if place else "left", overflow="fold")
+    return table
+
+
+def _cell(values: Mapping[str, Any], key: str, form: str) -> str:
+    if (value := values.get(key)) is None:
+        return "-"
+    return format_bytes(value) if form == "bytes" else format(value, form)
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """What another process sent is neither markup nor a terminal's control codes."""
+    return Text("".join(c if c.isprintable() else "?" for c in text), style)
+
+
+def _render(status: dict[str, Any]) -> Iterator[RenderableType]:
+    if "error" in status:
+        yield _plain(status["error"], "red")
+        return
+    yield _plain(status["diagnosis"], "bold")
+    yield from (_plain(f"Warning: {text}", "yellow") for text in status["warnings"].values())
+    if status["steps"] is not None:
+        forms = zip(_RUN_FIGURES, (",.0f", ",.0f", ".0f", ",.2f", ".1f"), strict=True)
+        yield "  ".join(
+            f"{key.replace('_', ' ')} {_cell(status, key, form)}" for key, form in forms
+        )
+    for table in (_shards(status), _tables(status), _ranks(status), _actors(status)):
+        if table.rows:
+            yield from ("", table)
+
+
+def _shards(status: dict[str, Any]) -> Table:
+    grid = _grid("shard", "busy", "memory")
+    for address, view in status["shards"].items():
+        cells = (f"{view['busy_share']:.0%}", format_bytes(view["memory_bytes"])) if view else ()
+        grid.add_row(_plain(address), *(cells or ("no answer",)))
+    return grid
+
+
+def _tables(status: dict[str, Any]) -> Table:
+    counts = ("accepted", "delivered", "queued", "out_with_readers")
+    grid = _grid("table", "fill", "used", *counts[:3], "out", "dropped")
+    for name, table in status["tables"].items():
+        used = f"{format_bytes(table['used_bytes'])}/{format_bytes(table['max_bytes'])}"
+        dropped = ", ".join(f"{count:,} {reason}" for reason, count in table["dropped"].items())
+        cells = (f"{table['fill']:.0%}", used, *(f"{table[key]:,}" for key in counts))
+        grid.add_row(_plain(name), *cells, _plain(dropped or "0"))
+    return grid
+
+
+def _heard(member: dict[str, Any]) -> Text:
+    return Text(f"{member['heartbeat_age_seconds']:.0f} s", "red" if member["silent"] else "")
+
+
+def _ranks(status: dict[str, Any]) -> Table:
+    grid = _grid("rank", "steps/s", *RANK_ACTIVITIES, "GPU", "GPU memory", "heard")
+    for rank in status["ranks"]:
+        grid.add_row(
+            _plain(f"{_cell(rank, 'rank', '.0f')} {rank['name']}"),
+            _cell(rank, "steps_per_second", ",.0f"),
+            *(_cell(rank, f"time/{activity}", ".0%") for activity in RANK_ACTIVITIES),
+            *(_cell(rank, "gpu_utilization", ".0%"), _cell(rank, "gpu_memory_bytes", "bytes")),
+            _heard(rank),
+        )
+    return grid
+
+
+def _actors(status: dict[str, Any]) -> Table:
+    """Of many, the silent and the slowest."""
+    grid = _grid("actor", "steps/s", "inference", "env", "full", "sending", "other", "heard")
+    actors = status["actors"]
+    if (more := len(actors) - _MOST_ACTORS) > 0:
+        actors = sorted(actors, key=lambda a: (not a["silent"], a.get("steps_per_second", 0)))
+        grid.caption = f"and {more:,} faster ones: see --json"
+    for actor in actors[:_MOST_ACTORS]:
+        shares = (_cell(actor, f"time/{activity}", ".0%") for activity in ACTOR_ACTIVITIES)
+        pace = _cell(actor, "steps_per_second", ",.0f")
+        grid.add_row(_plain(actor["name"]), pace, *shares, _heard(actor))
+    return grid

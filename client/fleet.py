@@ -1,0 +1,94 @@
+"""Internal: heartbeats to replay, and the view of a whole run that comes back from it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..core.limits import SILENT_SECONDS
+from ..proto import replay_pb2 as pb
+from .background import run
+from .blocking import Client
+from .calls import ask_all
+from .deadline import Deadline
+from .results import TableStats, sum_tables
+from .shards import Shard
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    age_seconds: float
+    values: Mapping[str, float]
+    warnings: Mapping[str, str]
+
+    @property
+    def is_silent(self) -> bool:
+        return self.age_seconds >= SILENT_SECONDS
+
+
+@dataclass(frozen=True)
+class ShardView:
+    busy_share: float
+    memory_bytes: int
+    used_bytes: int
+
+
+@dataclass(frozen=True)
+class Fleet:
+    tables: dict[str, TableStats]
+    shards: dict[str, ShardView | None]
+    """By address. None for one that did not answer."""
+    actors: list[Member]
+    ranks: list[Member]
+    is_finished: bool = False
+
+
+def send_heartbeat(
+    client: Client,
+    name: str,
+    is_rank: bool,
+    values: Mapping[str, float] | None,
+    warnings: Mapping[str, str],
+    seconds: float,
+) -> None:
+    """No `values` says farewell."""
+    beat = pb.Heartbeat(
+        name=name, is_rank=is_rank, values=values, warnings=warnings, is_leaving=values is None
+    )
+    deadline = Deadline(seconds, seconds)
+
+    async def send(shard: Shard) -> None:
+        await shard.stub.SendHeartbeat(beat, metadata=shard.metadata, timeout=deadline.for_rpc())
+
+    run(ask_all(client._inner._shards, send, deadline, "a server to hear a heartbeat"))
+
+
+def survey(client: Client, seconds: float) -> Fleet:
+    shards, deadline = client._inner._shards, Deadline(seconds, seconds)
+
+    async def ask(shard: Shard) -> tuple[str, pb.GetStatsResponse]:
+        request, limit = pb.GetStatsRequest(with_heartbeats=True), deadline.for_rpc()
+        return shard.address, await shard.stub.GetStats(
+            request, metadata=shard.metadata, timeout=limit
+        )
+
+    answers = dict(run(ask_all(shards, ask, deadline, "stats")))
+    views: dict[str, ShardView | None] = {shard.address: None for shard in shards.known}
+    tables, beats = defaultdict(list), list[pb.Heartbeat]()
+    for address, answer in answers.items():
+        used = sum(table.used_bytes for table in answer.tables.values())
+        views[address] = ShardView(answer.busy_share, answer.memory_bytes, used)
+        beats += answer.heartbeats
+        for name, table in answer.tables.items():
+            tables[name].append(table)
+    members: dict[bool, dict[str, Member]] = {False: {}, True: {}}
+    for beat in sorted(beats, key=lambda beat: -beat.age_seconds):  # the youngest wins
+        member = Member(beat.name, beat.age_seconds, dict(beat.values), dict(beat.warnings))
+        members[beat.is_rank][beat.name] = member
+    return Fleet(
+        tables={name: sum_tables(parts) for name, parts in sorted(tables.items())},
+        shards=views,
+        actors=sorted(members[False].values(), key=lambda actor: actor.name),
+        ranks=sorted(members[True].values(), key=lambda rank: rank.values.get("rank", 0)),
+        is_finished=max(answers.values(), key=lambda a: a.weights_version).is_finished,
+    )

@@ -1,0 +1,3 @@
+"""The keys that a learner puts in the metadata of its weights."""
+
+RUN_SPEC, FINISHED = "headrace.run", "headrace.finished"

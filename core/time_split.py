@@ -1,0 +1,72 @@
+"""Where a process's main thread spends its time."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .vitals import Reading
+
+ACTOR_ACTIVITIES = ("inference", "environment", "table_full", "sending", "other")
+RANK_ACTIVITIES = ("waiting", "update", "ranks", "other")
+_SHORTEST_WINDOW_SECONDS, _FEWEST_UPDATES, _MOST_SAMPLES = 10.0, 2, 300
+
+
+class _Sample(NamedTuple):
+    seconds: dict[str, float]
+    steps: int
+    updates: int
+
+
+class TimeSplit:
+    """One thread calls `begin`, and any may read."""
+
+    def __init__(self, activities: Sequence[str]) -> None:
+        self.activity, self.steps, self.updates = "other", 0, 0
+        self._seconds, self._since = dict.fromkeys(activities, 0.0), time.monotonic()
+        self._lock = threading.Lock()
+        self._window: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)
+
+    def begin(self, activity: str) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self._seconds[self.activity] += now - self._since
+            self.activity, self._since = activity, now
+
+    def seconds(self) -> dict[str, float]:
+        with self._lock:
+            running = self._seconds[self.activity] + time.monotonic() - self._since
+            return self._seconds | {self.activity: running}
+
+    def lately(self) -> dict[str, float]:
+        """Shares as `time/ACTIVITY`, and the pace. Call it every few seconds, from one thread.
+
+        The window spans whole updates. Within one, learner and actors take turns to look idle.
+        """
+        window, now = self._window, _Sample(self.seconds(), self.steps, self.updates)
+
+        def age(sample: _Sample) -> float:
+            return sum(now.seconds.values()) - sum(sample.seconds.values())
+
+        if not self.steps:  # start-up says nothing of the run
+            window.clear()
+        window.append(now)
+        while (
+            len(window) > 2
+            and age(window[1]) >= _SHORTEST_WINDOW_SECONDS
+            and now.updates - window[1].updates >= _FEWEST_UPDATES
+        ):
+            window.popleft()
+        if len(window) > 1 and not window[0].steps:
+            window.popleft()
+        first = window[0]
+        if not (span := age(first)):
+            return {}
+        shares = {f"time/{k}": (v - first.seconds[k]) / span for k, v in now.seconds.items()}
+        return shares | {"steps_per_second": (now.steps - first.steps) / span}
+
+    def readings(self, role: str) -> Iterator[Reading]:
+        for activity, seconds in self.seconds().items():
+            name = f"headrace_{role}_seconds_total"
+            yield Reading(name, "Time of the main thread.", seconds, {"activity": activity})

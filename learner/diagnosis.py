@@ -1,0 +1,98 @@
+"""What limits a run, in words. This module does not import torch.
+
+In a sound pipeline one end is always busy, and that end is the limit. If both wait much of the
+time, it is lost between them: in replay if that is busy, and otherwise on the network.
+"""
+
+import math
+import statistics
+from typing import Literal, NamedTuple, get_args
+
+from ..client.fleet import Fleet, Member
+
+Limit = Literal["actors", "learner", "replay", "network"]
+LIMITS: tuple[Limit, ...] = get_args(Limit)
+_BUSY, _BUSY_SERVER = 0.6, 0.5
+_MOST_GROWTH = 4
+
+
+class Diagnosis(NamedTuple):
+    limit: Limit | None
+    text: str
+    actors_wanted: int
+    """How many actors the learner could use."""
+
+
+def mean_share(members: list[Member], activity: str) -> float | None:
+    """Over those that have been heard from, and have been at work long enough to tell."""
+    key = f"time/{activity}"
+    shares = [m.values[key] for m in members if not m.is_silent and key in m.values]
+    return statistics.fmean(shares) if shares else None
+
+
+def diagnose(fleet: Fleet) -> Diagnosis:
+    count = sum(not actor.is_silent for actor in fleet.actors)
+    as_now = max(1, count)
+    if fleet.is_finished:
+        return Diagnosis(None, "The run has finished.", 0)
+    if missing := [address for address, view in fleet.shards.items() if view is None]:
+        text = f"Replay is the limit: no answer from {', '.join(missing)}. Check it and its link."
+        return Diagnosis("replay", text, as_now)
+    if all(rank.is_silent for rank in fleet.ranks):
+        return Diagnosis(None, "No learner is running. Start `headrace learner`.", 0)
+    if not count:
+        return Diagnosis("actors", "Actors are the limit: none is running. Start some.", 1)
+    waiting = mean_share(fleet.ranks, "waiting")
+    held = [mean_share(fleet.actors, activity) for activity in ("table_full", "sending")]
+    if waiting is None or held[0] is None or held[1] is None:
+        return Diagnosis(None, "It is too early to tell what limits the run.", as_now)
+    blocked = held[0] + held[1]
+    evidence = (
+        f"the learner waits for data {waiting:.0%} of the time, and actors wait {blocked:.0%}"
+    )
+    learner_busy, actors_busy = 1 - waiting, 1 - blocked
+    if max(learner_busy, actors_busy) < _BUSY:
+        return _between(fleet, evidence, as_now)
+    ratio = min(_MOST_GROWTH, actors_busy / max(learner_busy, 1e-6))
+    wanted = max(1, math.ceil(round(count * ratio, 1)))
+    if learner_busy >= actors_busy:
+        return Diagnosis(
+            "learner", f"The learner is the limit: {evidence}. {_for_learner(fleet)}", wanted
+        )
+    return Diagnosis(
+        "actors", f"Actors are the limit: {evidence}. {_for_actors(fleet, wanted)}", wanted
+    )
+
+
+def _between(fleet: Fleet, evidence: str, count: int) -> Diagnosis:
+    busy = max(view.busy_share for view in fleet.shards.values() if view)
+    if busy >= _BUSY_SERVER:
+        advice = "Add shards, give them a whole core each, or raise actor.unroll."
+        text = f"Replay is the limit: {evidence}, while a shard is {busy:.0%} busy. {advice}"
+        return Diagnosis("replay", text, count)
+    text = (
+        f"The network is the limit: {evidence}, while replay is only {busy:.0%} busy. Move the "
+        "parts closer or use a faster link, shrink the observations, or raise learner.prefetch."
+    )
+    return Diagnosis("network", text, count)
+
+
+def _for_learner(fleet: Fleet) -> str:
+    if (in_step := mean_share(fleet.ranks, "ranks") or 0) > 0.3:
+        return (
+            f"Ranks spend {in_step:.0%} of it on each other: look for a slow rank or link, or "
+            "raise algorithm.minibatch_steps."
+        )
+    used = [r.values["gpu_utilization"] for r in fleet.ranks if "gpu_utilization" in r.values]
+    if used and (mean := statistics.fmean(used)) < 0.5:
+        return f"Its GPUs are only {mean:.0%} busy: raise algorithm.minibatch_steps."
+    return "To go faster, add ranks, lower algorithm.epochs or shrink the network."
+
+
+def _for_actors(fleet: Fleet, wanted: int) -> str:
+    stepping, thinking = (mean_share(fleet.actors, a) or 0 for a in ("environment", "inference"))
+    if stepping >= thinking:
+        remedy = f"Environments take {stepping:.0%} of their time: set env.processes"
+    else:
+        remedy = f"Inference takes {thinking:.0%} of their time: raise actor.envs or use a GPU"
+    return f"{remedy}, or run {wanted} actors."

@@ -1,0 +1,120 @@
+"""Signs that a run is going wrong. This module does not import torch."""
+
+import itertools
+import statistics
+from collections import deque
+from collections.abc import Mapping
+
+from ..client.fleet import Fleet
+from ..core.spaces import Spaces
+from ..core.units import format_bytes
+
+KINDS = ("entropy", "value_loss", "lag", "silent_actors", "memory")
+_COLLAPSED = 0.1
+_SPIKE, _SMALLEST_SPIKE, _ENOUGH_UPDATES = 10, 1.0, 10
+_MEMORY_PERIOD_SECONDS, _MEMORY_SAMPLES, _SMALLEST_GROWTH = 30.0, 4, 30e6
+_MOST_NAMED = 3
+
+Findings = dict[str, str | None]
+"""By kind. None where all is well."""
+
+
+class Learning:
+    def __init__(self, spaces: Spaces) -> None:
+        # A Gaussian's entropy falls below zero in a healthy run.
+        heads = [name for name, head in spaces.actions.items() if head.kind != "continuous"]
+        several = len(spaces.actions) > 1
+        self._peaks = {f"entropy/{name}" if several else "entropy": 0.0 for name in heads}
+        self._value_losses: deque[float] = deque(maxlen=100)
+        self._lags: deque[float] = deque(maxlen=_ENOUGH_UPDATES)
+        self._updates, self._usual_lag = 0, 0.0
+
+    def examine(self, figures: Mapping[str, float]) -> Findings:
+        return {
+            "entropy": self._entropy(figures),
+            "value_loss": self._value_loss(figures.get("value_loss")),
+            "lag": self._lag(figures["policy_lag"]),
+        }
+
+    def _entropy(self, figures: Mapping[str, float]) -> str | None:
+        found = None
+        for name in self._peaks.keys() & figures.keys():
+            self._peaks[name] = peak = max(self._peaks[name], figures[name])
+            if figures[name] < _COLLAPSED * peak:
+                found = (
+                    f"The policy has nearly stopped exploring: {name} fell from {peak:.2g} to "
+                    f"{figures[name]:.2g}. Unless the return is already good, raise "
+                    "algorithm.entropy_weight or lower algorithm.learning_rate."
+                )
+        return found
+
+    def _value_loss(self, loss: float | None) -> str | None:
+        if loss is None:
+            return None
+        earlier = list(self._value_losses)
+        self._value_losses.append(loss)
+        if len(earlier) < _ENOUGH_UPDATES:
+            return None
+        if loss <= max(_SMALLEST_SPIKE, _SPIKE * (usual := statistics.median(earlier))):
+            return None
+        return (
+            f"The value loss spiked to {loss:,.4g}, from a usual {usual:,.2g}. Look for a huge "
+            "reward, set algorithm.normalize_rewards, or lower algorithm.learning_rate."
+        )
+
+    def _lag(self, lag: float) -> str | None:
+        """The first updates, in which the queue fills, are not the measure."""
+        self._lags.append(lag)
+        self._updates += 1
+        recent = statistics.median(self._lags)
+        if self._updates <= 2 * _ENOUGH_UPDATES:
+            self._usual_lag = recent
+        if recent <= 2 * self._usual_lag + 2:
+            return None
+        return (
+            f"Policy lag grew from {self._usual_lag:.1f} to {recent:.1f} updates. Run fewer "
+            "actors, raise algorithm.batch_steps, or set replay.max_policy_lag."
+        )
+
+
+class Processes:
+    def __init__(self) -> None:
+        self._floors: dict[str, deque[float]] = {}
+        self._next_period = 0.0
+
+    def examine(self, fleet: Fleet, now: float) -> Findings:
+        return {"silent_actors": _silent(fleet), "memory": self._memory(fleet, now)}
+
+    def _memory(self, fleet: Fleet, now: float) -> str | None:
+        """A leak lifts a process's floor in one period after another. A warm-up does not."""
+        sizes = {
+            **{f"actor {a.name}": a.values.get("memory_bytes", 0) for a in fleet.actors},
+            **{f"the rank at {r.name}": r.values.get("memory_bytes", 0) for r in fleet.ranks},
+            **{f"shard {k}": v.memory_bytes - v.used_bytes for k, v in fleet.shards.items() if v},
+        }
+        self._floors = {
+            name: self._floors.get(name) or deque([size], _MEMORY_SAMPLES + 2)
+            for name, size in sizes.items()
+        }
+        if is_new_period := now >= self._next_period:
+            self._next_period = now + _MEMORY_PERIOD_SECONDS
+        found = None
+        for name, floors in self._floors.items():
+            floors.append(sizes[name] if is_new_period else min(floors.pop(), sizes[name]))
+            whole = list(floors)[:-1]
+            rises = [later - earlier for earlier, later in itertools.pairwise(whole)]
+            if len(rises) == _MEMORY_SAMPLES and min(rises) > _SMALLEST_GROWTH / _MEMORY_SAMPLES:
+                found = (
+                    f"The memory of {name} keeps growing: by {format_bytes(sum(rises))} in two "
+                    "minutes. Look for a leak in your own environment, network or algorithm."
+                )
+        return found
+
+
+def _silent(fleet: Fleet) -> str | None:
+    if not (names := [actor.name for actor in fleet.actors if actor.is_silent]):
+        return None
+    return (
+        f"{len(names)} of {len(fleet.actors)} actors went silent, such as "
+        f"{', '.join(names[:_MOST_NAMED])}. They were killed or frozen, or lost their link."
+    )
