@@ -14,7 +14,7 @@ run: $(VENV)/.run-ready
 	@echo "  $(BIN)/headrace train starpilot-mini"
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.test-ready
 	$(BIN)/ruff check

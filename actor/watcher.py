@@ -53,7 +53,7 @@ class Watcher:
                 if newest and may_be_finished:
                     return newest
                 raise  # it says that the server cannot be reached
-            raise DeadlineError(f"Waited {seconds} s for a learner to start a run.")
+            raise DeadlineError.after(seconds, "a learner to start a run")
 
         return patiently(attempt, stop)
 

@@ -7,7 +7,6 @@ import logging
 import sys
 from collections import Counter
 
-from ..core.repeats import is_worth_telling
 from .tether import Tether
 
 LONGEST_TEXT = 50_000
@@ -33,7 +32,7 @@ class Log(logging.Handler):
             if len(self._counts) > _MOST_COUNTED:
                 self._counts.clear()
             self._counts[key := getattr(record, "kind", text)] += 1
-            if not is_worth_telling((count := self._counts[key]) - 1, count):
+            if str(count := self._counts[key]).rstrip("0") != "1":
                 return
         if self._tether and (once := getattr(record, "once", None)):
             self._tether.send("once", {"key": once, "text": text[-LONGEST_TEXT:]})

@@ -27,7 +27,7 @@ class Deadline:
 
     def error(self, awaited: str, reasons: Iterable[str] = ()) -> DeadlineError:
         why = "; ".join(dict.fromkeys(filter(None, reasons)))
-        return DeadlineError(f"Waited {self.seconds:g} s for {awaited}{': ' * bool(why)}{why}.")
+        return DeadlineError.after(self.seconds, f"{awaited}{': ' * bool(why)}{why}")
 
 
 class Signal:

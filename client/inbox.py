@@ -6,7 +6,7 @@ import random
 from collections import deque
 from typing import NamedTuple
 
-from ..core.codec import Codec
+from ..core.codec import BYTES_WORTH_A_THREAD, Codec
 from ..core.errors import HeadraceError, RefusedError
 from ..core.signature import check_match
 from ..proto import replay_pb2 as pb
@@ -18,8 +18,6 @@ from .results import Batch
 from .shards import Shard, Shards
 
 log = logging.getLogger(__name__)
-
-_WORTH_A_THREAD = 256 * 1024
 
 
 class Ready(NamedTuple):
@@ -97,7 +95,10 @@ class Inbox:
                 codec = codec or Codec(arrivals[0].link.signature)
                 for link in {arrival.link for arrival in arrivals}:
                     check_match(codec.signature, link.signature)
-                if codec.step_bytes * sum(a.delivery.steps for a in arrivals) > _WORTH_A_THREAD:
+                if (
+                    codec.step_bytes * sum(a.delivery.steps for a in arrivals)
+                    > BYTES_WORTH_A_THREAD
+                ):
                     result = await asyncio.to_thread(assemble, codec, arrivals)
                 else:
                     result = assemble(codec, arrivals)

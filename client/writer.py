@@ -7,7 +7,7 @@ from typing import Self
 
 from numpy.typing import ArrayLike
 
-from ..core.codec import Codec, signature_of
+from ..core.codec import BYTES_WORTH_A_THREAD, Codec, signature_of
 from ..core.errors import HeadraceError, RefusedError
 from ..core.limits import check_offer
 from ..core.signature import check_name, to_wire
@@ -22,7 +22,6 @@ Trajectory = Mapping[str, ArrayLike]
 
 LAST_FLUSH_SECONDS = 2.0
 """For a flush that nobody asked for, and that must not hold up an exception or an exit."""
-_WORTH_A_THREAD = 256 * 1024
 
 
 class AsyncWriter:
@@ -51,7 +50,7 @@ class AsyncWriter:
         deadline = Deadline(timeout, self._timeout)
         arguments = (trajectory, policy_version, priority, steps)
         arrays = trajectory.values() if isinstance(trajectory, Mapping) else ()
-        if sum(getattr(array, "nbytes", 0) for array in arrays) > _WORTH_A_THREAD:
+        if sum(getattr(array, "nbytes", 0) for array in arrays) > BYTES_WORTH_A_THREAD:
             parcel = await asyncio.to_thread(self._pack, *arguments)
         else:
             parcel = self._pack(*arguments)

@@ -17,6 +17,8 @@ from .units import format_bytes
 
 Array = NDArray[Any]
 
+BYTES_WORTH_A_THREAD = 256 * 1024
+"""Less is quicker to encode or decode on the event loop."""
 _VERSION = 1
 _RAW, _ZSTD = 0, 1
 _CHECKSUM = struct.Struct("<I")

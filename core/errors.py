@@ -1,6 +1,7 @@
 """The errors that Headrace raises on purpose. Each message is written for the user."""
 
 import traceback
+from typing import Self
 
 
 class HeadraceError(Exception):
@@ -9,6 +10,14 @@ class HeadraceError(Exception):
 
 class DeadlineError(HeadraceError, TimeoutError):
     """A call ran out of time. The message says what it waited for."""
+
+    awaited = ""
+
+    @classmethod
+    def after(cls, seconds: float, awaited: str) -> Self:
+        error = cls(f"Waited {seconds:g} s for {awaited}.")
+        error.awaited = awaited
+        return error
 
 
 class RefusedError(HeadraceError):

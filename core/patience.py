@@ -29,5 +29,5 @@ def patiently(
             return attempt(seconds)
         except DeadlineError as error:
             if (waited := time.monotonic() - started) >= report_after:
-                log.info("Waited %.0f s for %s", waited, str(error).partition(" s for ")[2])
+                log.info("Waited %.0f s for %s.", waited, error.awaited)
                 report_after += min(2 * report_after, _LONGEST_SILENCE_SECONDS)

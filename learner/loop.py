@@ -79,7 +79,7 @@ class Loop:
 
         def attempt(seconds: float) -> int:
             """All ranks keep voting, so that none is thought lost while replay is away."""
-            mine, error = 0, DeadlineError(f"Waited {seconds} s for rank 0 to reach replay.")
+            mine, error = 0, DeadlineError.after(seconds, "rank 0 to reach replay")
             if self._ranks.rank == 0:
                 try:
                     earlier = client.weights_version(timeout=seconds)

@@ -61,7 +61,7 @@ class Ranks:
 
         def attempt(seconds: float) -> Any:
             if not concurrent.futures.wait([joined], seconds).done:
-                raise DeadlineError(f"Waited {seconds} s for all {self.size} ranks to start.")
+                raise DeadlineError.after(seconds, f"all {self.size} ranks to start")
             return joined.result()
 
         threading.Thread(target=join, name="join", daemon=True).start()  # it cannot be cut short

@@ -83,7 +83,7 @@ class Trainer:
         return [Steps(*part) for part in parts]
 
     def _step(self, loss: Loss, steps: Steps, gone_too_far: Tensor) -> Tensor:
-        optimizer, is_empty = self._optimizer, not len(steps.rows)
+        optimizer, is_empty = self._optimizer, self._ranks.is_idle or not len(steps.rows)
         if is_empty:  # this rank must still learn the names, and add zeros under them
             steps = whole(steps.rows.new_zeros(1), steps.times.shape[1])
         optimizer.gradient.zero_()
