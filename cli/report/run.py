@@ -11,11 +11,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ...core.errors import ConfigError
-from ...learner.run_folder import CONFIG, FORMAT, METRICS, SUMMARY
+from ...learner.run_folder import CONFIG, FORMAT, METRICS, SUMMARY, WARNINGS
 from ..sources import parse_yaml
 from .history import History, read_history
 
-WARNINGS = "warnings.jsonl"
 _MOST_WARNINGS = 50
 _RUNNING_FIGURES = ("steps", "seconds", "steps_per_second", "mean_return")
 

@@ -21,7 +21,7 @@ _RETURN = Chart(
 _THROUGHPUT = (
     Chart(RATE, "Steps a second", "from update to update", includes=(0,)),
     Chart("actors", "Actors", includes=(0, 5), warning="silent_actors"),
-    Chart("memory_bytes", "Learner's memory", label=format_bytes, includes=(0,), warning="memory"),
+    Chart("memory_bytes", "Memory of rank 0", label=format_bytes, includes=(0,), warning="memory"),
     Chart("gpu_utilization", "GPU utilisation", label=percent, includes=(0, 1)),
 )
 _QUEUE = (

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
+from ...learner.run_folder import WARNINGS
 from .labels import duration, figure, or_dash, whole
 from .markup import colour, swatched, tag
-from .run import WARNINGS, Run
+from .run import Run
 
 
 def head(run: Run) -> Element:
