@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: headrace
+    type: file
+    options: {path: /dashboards}
