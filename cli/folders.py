@@ -52,7 +52,8 @@ def claim_run_folder(
             _check_resumable(folder, experiment, spaces)
         folder.mkdir(parents=True, exist_ok=True)
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if has_trained(folder) and not (resume or may_start_over):
+        is_free = not (checkpoints_in(folder) if may_start_over else has_trained(folder))
+        if not (resume or is_free):
             choice = "Add --resume to go on with it" if checkpoints_in(folder) else "Remove it"
             raise ConfigError(f"{folder} already holds a run. {choice}, or choose another --out.")
         text = experiment.to_yaml()

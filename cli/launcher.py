@@ -56,7 +56,8 @@ class Launcher:
         if summary:
             reason = str(self._failure).partition(":")[0] if self._failure else self._stop.reason
             summary = dataclasses.replace(summary, reason=reason)
-            write_summary(self._folder, summary)
+            recorded = f"failed: {self._failure}" if self._failure else reason
+            write_summary(self._folder, dataclasses.replace(summary, reason=recorded))
             say(describe_end(summary, self._folder))
         elif not self._failure:
             say(f"Run ended: {self._stop.reason}, before training began.")

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import sys
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -142,8 +142,8 @@ def evaluate(process: Process, as_json: bool, **options: Any) -> None:
     process.stop.enforce(_STOP_SECONDS)
     from . import evaluation
 
-    # What an environment prints must not mix with the result.
-    with contextlib.suppress(Stopped):
-        with contextlib.redirect_stdout(sys.stderr):
-            result = evaluation.evaluate(evaluation.Evaluation(**options), process.stop)
-        print(json.dumps(result) if as_json else describe_evaluation(result))
+    # What an environment prints, from native code or a subprocess too, must not join the result.
+    with contextlib.suppress(Stopped), os.fdopen(os.dup(1), "w", encoding="utf-8") as output:
+        os.dup2(2, 1)
+        result = evaluation.evaluate(evaluation.Evaluation(**options), process.stop)
+        print(json.dumps(result) if as_json else describe_evaluation(result), file=output)

@@ -41,7 +41,7 @@ def show_status(client: Client, as_json: bool, watch: bool, stop: Stop) -> None:
             elif live:
                 live.update(Group(*_render(status)), refresh=True)
             else:
-                console.print(*_render(status))
+                console.print(Group(*_render(status)))
             if not watch:
                 return
             end = time.monotonic() + _PERIOD_SECONDS

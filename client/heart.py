@@ -10,7 +10,7 @@ from ..core.machine import resident_bytes
 from .blocking import Client
 from .fleet import send_heartbeat
 
-_PERIOD_SECONDS, _FAREWELL_SECONDS = 2.0, 0.2
+_PERIOD_SECONDS, _FAREWELL_SECONDS = 2.0, 1.0
 
 Values = Mapping[str, float | None]
 

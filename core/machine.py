@@ -17,11 +17,12 @@ _LARGEST_MMAP_THRESHOLD = 32 << 20
 
 
 def usable_cores() -> int:
-    """The cores that affinity and a cgroup v2 quota leave us."""
+    """The cores that affinity and a cgroup quota, v2 or v1, leave us."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())
+            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
 
 

@@ -27,7 +27,7 @@ def mean_share(members: list[Member], activity: str) -> float | None:
     """Over those that have been heard from, and have been at work long enough to tell."""
     key = f"time/{activity}"
     shares = [m.values[key] for m in members if not m.is_silent and key in m.values]
-    return statistics.fmean(shares) if shares else None
+    return statistics.fmean(min(1, max(0, share)) for share in shares) if shares else None
 
 
 def diagnose(fleet: Fleet) -> Diagnosis:
@@ -44,15 +44,18 @@ def diagnose(fleet: Fleet) -> Diagnosis:
         return Diagnosis("actors", "Actors are the limit: none is running. Start some.", 1)
     waiting = mean_share(fleet.ranks, "waiting")
     held = [mean_share(fleet.actors, activity) for activity in ("table_full", "sending")]
-    if waiting is None or held[0] is None or held[1] is None:
+    if waiting is None:
         return Diagnosis(None, "It is too early to tell what limits the run.", as_now)
-    blocked = held[0] + held[1]
+    if held[0] is None or held[1] is None:
+        text = "Actors are the limit: none has taken a step yet. If that lasts, read their logs."
+        return Diagnosis("actors", text, as_now)
+    blocked = min(1, held[0] + held[1])
     evidence = (
         f"the learner waits for data {waiting:.0%} of the time, and actors wait {blocked:.0%}"
     )
     learner_busy, actors_busy = 1 - waiting, 1 - blocked
     if max(learner_busy, actors_busy) < _BUSY:
-        return _between(fleet, evidence, as_now)
+        return _between(fleet, evidence, as_now, is_table_full=held[0] > held[1])
     ratio = min(_MOST_GROWTH, actors_busy / max(learner_busy, 1e-6))
     wanted = max(1, math.ceil(round(count * ratio, 1)))
     if learner_busy >= actors_busy:
@@ -60,20 +63,22 @@ def diagnose(fleet: Fleet) -> Diagnosis:
             "learner", f"The learner is the limit: {evidence}. {_for_learner(fleet)}", wanted
         )
     return Diagnosis(
-        "actors", f"Actors are the limit: {evidence}. {_for_actors(fleet, wanted)}", wanted
+        "actors",
+        f"Actors are the limit: {evidence}. {_for_actors(fleet, max(wanted, count + 1))}",
+        wanted,
     )
 
 
-def _between(fleet: Fleet, evidence: str, count: int) -> Diagnosis:
+def _between(fleet: Fleet, evidence: str, count: int, is_table_full: bool) -> Diagnosis:
     busy = max(view.busy_share for view in fleet.shards.values() if view)
     if busy >= _BUSY_SERVER:
         advice = "Add shards, give them a whole core each, or raise actor.unroll."
         text = f"Replay is the limit: {evidence}, while a shard is {busy:.0%} busy. {advice}"
         return Diagnosis("replay", text, count)
-    text = (
-        f"The network is the limit: {evidence}, while replay is only {busy:.0%} busy. Move the "
-        "parts closer or use a faster link, shrink the observations, or raise learner.prefetch."
-    )
+    advice = "Move the parts closer, use a faster link, or shrink the observations."
+    if is_table_full:  # of trajectories on their way in or out
+        advice += " If the links are fast, it is decoding: raise learner.prefetch, or add ranks."
+    text = f"The network is the limit: {evidence}, while replay is only {busy:.0%} busy. {advice}"
     return Diagnosis("network", text, count)
 
 
@@ -92,7 +97,7 @@ def _for_learner(fleet: Fleet) -> str:
 def _for_actors(fleet: Fleet, wanted: int) -> str:
     stepping, thinking = (mean_share(fleet.actors, a) or 0 for a in ("environment", "inference"))
     if stepping >= thinking:
-        remedy = f"Environments take {stepping:.0%} of their time: set env.processes"
+        remedy = f"Environments take {stepping:.0%} of their time: speed them up"
     else:
         remedy = f"Inference takes {thinking:.0%} of their time: raise actor.envs or use a GPU"
     return f"{remedy}, or run {wanted} actors."

@@ -9,7 +9,7 @@ from pathlib import Path
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from .run_folder import METRICS, set_aside_metrics
+from .run_folder import METRICS, set_aside_undone
 
 
 class MetricsLog:
@@ -17,7 +17,7 @@ class MetricsLog:
 
     def __init__(self, folder: Path, steps: int) -> None:
         """A resumed run goes on from `steps`, and what was logged after them is set aside."""
-        set_aside_metrics(folder, steps)
+        set_aside_undone(folder, steps)
         self._lines = (folder / METRICS).open("a", encoding="utf-8", buffering=1)
         self._events = EventsWriter(str(folder.resolve() / "events"))
         restart = SessionLog(status=SessionLog.START)

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ..client import Client, HeadraceError
+from ..client import Client, DeadlineError, HeadraceError
 from ..client.fleet import Fleet, survey
 from ..core.limits import fill_of
 from ..core.time_split import ACTOR_ACTIVITIES
@@ -68,9 +68,13 @@ class Monitor:
 
     def _watch(self) -> None:
         while not self._closed.wait(_PERIOD_SECONDS):
-            # The training loop is the one to report a server that is away, or a full disk.
+            # The training loop is the one to end the run for a refusal, or a full disk.
             with contextlib.suppress(HeadraceError, OSError):
-                self._take_in(survey(self._client, _SURVEY_SECONDS))
+                try:
+                    self._take_in(survey(self._client, _SURVEY_SECONDS))
+                except DeadlineError as error:
+                    text = f"Replay is the limit: waiting for {error.awaited}."
+                    self._note_diagnosis(self.diagnosis._replace(limit="replay", text=text))
             self._report(self.progress)
 
     def _take_in(self, fleet: Fleet) -> None:
@@ -78,13 +82,16 @@ class Monitor:
             self.note(queue_fill=fill_of(table), dropped=sum(table.dropped.values()))
         shares = {f"actor_time/{a}": mean_share(fleet.actors, a) for a in ACTOR_ACTIVITIES}
         self.actor_figures = shares | {"actors": sum(not a.is_silent for a in fleet.actors)}
-        self.diagnosis = found = diagnose(fleet)
+        self._note_diagnosis(diagnose(fleet))
+        self._note_findings(self._processes.examine(fleet, time.monotonic()))
+
+    def _note_diagnosis(self, found: Diagnosis) -> None:
         with self._lock:
+            self.diagnosis = found
             if found.limit and self.progress.steps:
                 self._votes[found.limit] += 1
                 self._texts[found.limit] = found.text
                 self.note(limit=found.limit, diagnosis=found.text)
-        self._note_findings(self._processes.examine(fleet, time.monotonic()))
 
     def close(self) -> None:
         self._closed.set()

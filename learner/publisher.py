@@ -1,13 +1,15 @@
 """Sends weights to replay while the next update runs."""
 
 import concurrent.futures
-import contextlib
+import logging
 
 from torch import nn
 
 from ..client import Client, DeadlineError
 from ..policy.spec import RunSpec
 from .snapshot import Snapshot
+
+log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 2.0
 _LAST_WAIT_SECONDS = 60.0
@@ -34,8 +36,11 @@ class Publisher:
     def _send(self, weights: Snapshot, version: int, spec: RunSpec, finished: bool) -> None:
         data, metadata = weights.to_bytes(), spec.to_metadata(finished)
         seconds = _LAST_WAIT_SECONDS if finished else _WAIT_SECONDS
-        with contextlib.suppress(DeadlineError):  # the client goes on trying by itself
+        try:
             self._client.publish_weights(data, version, metadata=metadata, timeout=seconds)
+        except DeadlineError as error:  # the client goes on trying by itself, while it lives
+            if finished:
+                log.warning("Actors may not learn that the run has finished. %s", error)
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -75,8 +75,7 @@ class Records:
         """Writes the summary even if the last checkpoint cannot be written."""
         try:
             with closing(self.monitor), closing(self._metrics), closing(self.publisher):
-                self._saver.save(self._counters, self._pace.seconds())
-                self._saver.wait()
+                self._saver.save_last(self._counters, self._pace.seconds())
         except Exception as error:
             reason = f"failed: {error}"
             raise

@@ -18,7 +18,6 @@ CONFIG, METRICS, SUMMARY, CHECKPOINTS = (
     "checkpoints",
 )
 WARNINGS = "warnings.jsonl"
-_UNDONE_METRICS = "metrics-undone.jsonl"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -31,15 +30,15 @@ def has_trained(folder: Path) -> bool:
     return bool(checkpoints_in(folder)) or (metrics.exists() and metrics.stat().st_size > 0)
 
 
-def set_aside_metrics(folder: Path, steps: int) -> None:
+def set_aside_undone(folder: Path, steps: int) -> None:
     """Moves away the lines of updates that a resume undoes, and any that a crash cut off."""
-    path = folder / METRICS
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    kept = list(itertools.takewhile(lambda line: _is_within(line, steps), lines))
-    if undone := lines[len(kept) :]:
-        with (folder / _UNDONE_METRICS).open("a", encoding="utf-8") as aside:
-            aside.write("".join(undone).rstrip("\n") + "\n")
-        write_whole(path, "".join(kept))
+    for path in (folder / METRICS, folder / WARNINGS):
+        lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+        kept = list(itertools.takewhile(lambda line: _is_within(line, steps), lines))
+        if undone := lines[len(kept) :]:
+            with path.with_stem(f"{path.stem}-undone").open("a", encoding="utf-8") as aside:
+                aside.write("".join(undone).rstrip("\n") + "\n")
+            write_whole(path, "".join(kept))
 
 
 def _is_within(line: str, steps: int) -> bool:

@@ -32,7 +32,7 @@ class Saver:
 
     def save(self, counters: Counters, seconds: float) -> None:
         """Waits for the one before, so that a slow disk costs time and not memory."""
-        self.wait()
+        self._wait()
         job, path = self._job, path_for(self._job.folder, counters.steps)
         self._last_time = time.monotonic()
         if not counters.updates or path == self.newest:
@@ -46,13 +46,22 @@ class Saver:
         snapshots = {name: Snapshot(tensors) for name, tensors in self._model.state().items()}
         self._writing = self._thread.submit(self._write, path, state, snapshots)
 
+    def save_last(self, counters: Counters, seconds: float) -> None:
+        """Is tried even if the one before could not be written."""
+        try:
+            self._wait()
+        except OSError as error:
+            log.warning("The checkpoint before the last could not be written: %s", error)
+        self.save(counters, seconds)
+        self._wait()
+
     def _write(self, path: Path, state: State, snapshots: dict[str, Snapshot]) -> None:
         tensors = {name: snapshots.pop(name).to_bytes() for name in list(snapshots)}
         write_checkpoint(Checkpoint(path, state, tensors))
         self.newest = path
         prune(self._job.folder, self._job.checkpoint.keep)
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             while not concurrent.futures.wait([writing], _REPORT_SECONDS).done:

@@ -14,6 +14,9 @@ from .diagnosis import LIMITS
 from .health import KINDS
 from .records import Records
 
+_LONG_WAIT = 30.0
+_LONGEST_WARNING_BYTES = 280
+"""So that one of each kind fits a heartbeat."""
 _OF_THE_RUN = {
     "steps_total": "Distinct steps trained on.",
     "updates_total": "Updates made.",
@@ -54,13 +57,22 @@ class Telemetry:
     def _values(self) -> dict[str, float | None]:
         self._gpu = gpu_figures(self._device)
         values: dict[str, float | None] = {"rank": self._rank, **self._clock.lately(), **self._gpu}
+        clock = self._clock
+        if (
+            not clock.steps
+            and clock.activity == "waiting"
+            and clock.seconds()["waiting"] > _LONG_WAIT
+        ):
+            values["time/waiting"] = 1  # it has no shares until it has trained
         if records := self._records:
             records.gpu_utilization = self._gpu.get("gpu_utilization")
             values |= {name: records.latest.get(name) for name in map(_figure, _OF_THE_RUN)}
         return values
 
     def _warnings(self) -> dict[str, str]:
-        return self._records.monitor.progress.warnings if self._records else {}
+        warnings = self._records.monitor.progress.warnings if self._records else {}
+        cut = {kind: text.encode()[:_LONGEST_WARNING_BYTES] for kind, text in warnings.items()}
+        return {kind: data.decode(errors="ignore") for kind, data in cut.items()}
 
     def readings(self) -> Iterator[Reading]:
         yield from self._clock.readings("learner")

@@ -15,9 +15,10 @@ from headrace.api import load_policy
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.core.stopping import Stop
 from headrace.core.vitals import Vitals
+from headrace.learner import saver
 from headrace.learner.checkpoints import read_checkpoint, restore_newest
 from headrace.learner.placement import Placement
-from headrace.learner.run_folder import checkpoints_in
+from headrace.learner.run_folder import append_warning, checkpoints_in
 from headrace.learner.training import run_learner
 from headrace.policy.network import Network
 from headrace.policy.spec import RunSpec, is_finished
@@ -156,7 +157,9 @@ def test_damaged_checkpoints_are_named_and_the_last_good_one_is_used(learn, capl
     flip_a_bit(saved[4] / "optimizer.safetensors")
     (saved[3] / "policy.safetensors").unlink()
     (saved[2] / "state.json").write_text('{"format": 1, "sp')
+    append_warning(folder, 160, 1.0, "lag", "Undone.")
     learn("run", 5, done=2)
+    assert read_json_lines(folder / "warnings-undone.jsonl")[-1]["message"] == "Undone."
     for path, file in zip(saved[2:], ("state.json", "policy", "optimizer"), strict=True):
         assert f"damaged checkpoint {path}: {file}" in caplog.text
         assert path.with_suffix(".damaged").exists()
@@ -167,6 +170,19 @@ def test_damaged_checkpoints_are_named_and_the_last_good_one_is_used(learn, capl
         flip_a_bit(path / "policy.safetensors")
     with pytest.raises(ConfigError, match="has no whole checkpoint"):
         restore_newest(folder)
+
+
+def test_the_last_checkpoint_is_tried_even_if_the_one_before_failed(learn, monkeypatch, caplog):
+    faults, write = [OSError("the disk is full")], saver.write_checkpoint
+
+    def flaky(checkpoint):
+        if faults:
+            raise faults.pop()
+        write(checkpoint)
+
+    monkeypatch.setattr(saver, "write_checkpoint", flaky)
+    assert steps_saved(learn("run", 3, "checkpoint.every_updates=2")) == [96]
+    assert "the disk is full" in caplog.text
 
 
 def test_weights_that_are_not_finite_are_neither_published_nor_saved(learn, tmp_path):

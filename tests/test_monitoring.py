@@ -92,7 +92,7 @@ def test_heartbeats_need_their_roles_token_and_stay_text(serve, connect, headrac
     watch = headrace("status", "--replay", server.address, "--watch", "--token", "actor-token")
     wait_until(lambda: watch.output.count("[bold]a    1,234") >= 2)
     assert watch.stop() == 0
-    assert "Warning: ?[2J[/red]" in watch.output
+    assert "\nWarning: ?[2J[/red]\n" in watch.output
     send_heartbeat(actor, "[bold]a", False, None, {}, 5)
     assert survey(actor, 5).actors == []
 
@@ -121,7 +121,19 @@ def test_a_budget_that_cannot_fit_the_container_is_refused(file, tmp_path, monke
         check_budget_fits(replay_config({"replay": {"tables": tables}}))
 
 
-def test_threads_follow_the_containers_quota(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("files", "is_limited"),
+    [
+        ({"cpu.max": "50000 100000"}, True),
+        ({"cpu.max": "max 100000"}, False),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, True),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
+    ],
+)
+def test_threads_follow_the_containers_quota(files, is_limited, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    assert machine.usable_cores() == 1
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: range(64))
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    assert machine.usable_cores() == (1 if is_limited else 64)

@@ -206,12 +206,13 @@ def test_a_kill_during_a_save_loses_only_that_checkpoint_and_more_ranks_resume(
     assert_saved(folder)
 
 
-def test_a_replay_server_that_is_killed_fails_the_run(training):
+def test_a_replay_server_that_is_killed_fails_the_run(training, folder):
     run = training()
     run.roles["replay"][0].kill()
     assert run.wait(10) == 1
     assert run.output.count("Error:") == 1
     assert "Error: the replay" in run.output
+    assert summary_of(folder)["reason"].startswith("failed: the replay server was killed")
     assert "Traceback" not in run.output
     assert not run.leftovers()
 
