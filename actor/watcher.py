@@ -1,6 +1,7 @@
 """Fetches and decodes new weights in the background."""
 
 import threading
+import time
 from typing import NamedTuple
 
 import safetensors.torch
@@ -11,6 +12,7 @@ from ..core.patience import patiently
 from ..core.stopping import Stop
 from ..policy.spec import RunSpec, is_finished
 
+_GONE_SECONDS = 5.0
 _FETCH_SECONDS = 300.0
 """Long enough for large weights on a slow link. Closing the client ends the wait."""
 
@@ -42,7 +44,10 @@ class Watcher:
         With `may_be_finished` it is, once its server has gone too and so no other will follow.
         """
 
+        last_answer = time.monotonic()
+
         def attempt(seconds: float) -> Publication:
+            nonlocal last_answer
             self._arrived.wait(seconds)
             self._arrived.clear()
             if (newest := self.newest()) and not newest.finished:
@@ -50,9 +55,10 @@ class Watcher:
             try:
                 self._client.weights_version(timeout=0)
             except DeadlineError:
-                if newest and may_be_finished:
+                if newest and may_be_finished and time.monotonic() - last_answer > _GONE_SECONDS:
                     return newest
                 raise  # it says that the server cannot be reached
+            last_answer = time.monotonic()
             raise DeadlineError.after(seconds, "a learner to start a run")
 
         return patiently(attempt, stop)
