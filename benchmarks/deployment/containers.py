@@ -74,13 +74,13 @@ class Container:
     def _launch(self):
         words, env = _command(self.spec, self._folder)
         with self.log.open("a") as log:
-            self._process = self.host.start(
-                *words, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            self._process = subprocess.Popen(
+                self.host.command(*words), env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
 
     def _keep(self):
         while True:
-            self.exits.append(int(self._process.wait()))
+            self.exits.append(self._process.wait())
             again = {"no": False, "on-failure": self.exits[-1], "always": True}[self.spec.restart]
             if not again or self._stopping.wait(RESTART_SECONDS):
                 return
@@ -94,9 +94,10 @@ class Container:
         return not self._keeper.is_alive()
 
     def processes(self):
-        """Process 1 first, and the program that does the work last."""
+        """Process 1 comes first."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            return self._process.children(recursive=True)
+            if self._process.returncode is None:  # or its id may be another's by now
+                return psutil.Process(self._process.pid).children(recursive=True)
         return []
 
     def send(self, how):

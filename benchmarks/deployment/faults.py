@@ -64,7 +64,10 @@ class Faults:
         wait_until(lambda: not self._stack.updates()[-1]["starved_ranks"], "data on every rank")
 
     def _worker(self, name):
-        return self._stack.containers[name].processes()[-1]
+        """Neither tini nor torchrun above it, nor a helper below it."""
+        processes = self._stack.containers[name].processes()
+        (worker,) = (each for each in processes if each.name() == "headrace")
+        return worker
 
     def _kill(self, name, *going_with_it):
         """Returns a wait for the end of those containers' lives."""

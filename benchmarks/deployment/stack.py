@@ -97,7 +97,7 @@ class Stack:
 
     def check_nothing_runs(self):
         for helper in self.helpers:
-            helper.stop()
+            helper.stop(signal.SIGKILL)
             helper.wait()
         left = {name: pids for name, host in self.hosts.items() if (pids := host.pids())}
         check(not left, f"no process is left on any of the {len(self.hosts)} hosts", left)
