@@ -11,7 +11,7 @@ steps: 20e6
 network:
   type: impala
   width: 4
-  hidden: 1152
+  hidden: 1024
 actor:
   count: 4
   envs: 64

@@ -82,7 +82,9 @@ class Processes:
         self._floors: dict[str, deque[float]] = {}
         self._next_period = 0.0
 
-    def examine(self, fleet: Fleet, now: float) -> Findings:
+    def examine(self, fleet: Fleet, now: float, updates: int) -> Findings:
+        if updates < _ENOUGH_UPDATES:  # heaps are still growing to their working size
+            self._floors = {}
         return {"silent_actors": _silent(fleet), "memory": self._memory(fleet, now)}
 
     def _memory(self, fleet: Fleet, now: float) -> str | None:

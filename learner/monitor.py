@@ -39,6 +39,7 @@ class Monitor:
         self._folder, self._client, self._report, self._clock = job.folder, client, report, clock
         self._learning, self._processes = Learning(job.spec.spaces), Processes()
         self._votes: Counter[str] = Counter()
+        self._updates = 0
         self._texts: dict[str, str] = {}
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
@@ -49,6 +50,7 @@ class Monitor:
             self.progress = dataclasses.replace(self.progress, **values)
 
     def examine_update(self, figures: dict[str, float]) -> None:
+        self._updates += 1
         self._note_findings(self._learning.examine(figures))
 
     def usual_limit(self) -> tuple[str | None, str | None]:
@@ -83,7 +85,7 @@ class Monitor:
         shares = {f"actor_time/{a}": mean_share(fleet.actors, a) for a in ACTOR_ACTIVITIES}
         self.actor_figures = shares | {"actors": sum(not a.is_silent for a in fleet.actors)}
         self._note_diagnosis(diagnose(fleet))
-        self._note_findings(self._processes.examine(fleet, time.monotonic()))
+        self._note_findings(self._processes.examine(fleet, time.monotonic(), self._updates))
 
     def _note_diagnosis(self, found: Diagnosis) -> None:
         with self._lock:

@@ -15,7 +15,7 @@ class Ppo(Algorithm):
     def update(self, batch: Trajectories) -> None:
         trainer, config = self.trainer, self.trainer.config
         # Ratios are clipped around the current weights. Clipped around those that acted, each
-        # update would undo the last, and a lag of 1 would halve the pace of learning.
+        # update would pull back towards older weights, and undo the one before.
         anchor = trainer.review(batch)
         weights = (anchor.log_probs - batch.log_probs).exp().clamp(max=_MAX_WEIGHT)
         # Plain GAE: V-trace's clipped weights would shorten the traces, as a lower λ does.

@@ -93,7 +93,7 @@ def test_growing_lag_is_noticed_but_not_a_queue_that_fills_at_the_start():
 
 
 def test_silent_actors_are_named():
-    found = Processes().examine(fleet(actors=[member("up"), member("gone", age=16)]), 0)
+    found = Processes().examine(fleet(actors=[member("up"), member("gone", age=16)]), 0, 0)
     assert "1 of 2 actors went silent, such as gone." in found["silent_actors"]
 
 
@@ -108,7 +108,8 @@ def test_silent_actors_are_named():
 def test_a_leak_is_told_from_a_warm_up_and_from_a_sawtooth(size_at, is_leak):
     processes = Processes()
     views = (fleet(actors=[member("a", memory=size_at(t))]) for t in range(300))
-    found = [processes.examine(view, t)["memory"] for t, view in enumerate(views)]
+    found = [processes.examine(view, t, t // 10)["memory"] for t, view in enumerate(views)]
+    assert not any(found[:200])
     assert any(found) == is_leak
     assert not is_leak or "actor a keeps growing" in found[-1]
 
