@@ -42,7 +42,8 @@ MASKS = {
 
 def scripted(observations=VECTOR, actions=CHOICE, action_masks=True, **args):
     args |= {"observation_space": observations, "action_space": actions}
-    return EnvConfig(id="toy_envs:Scripted-v0", args=args, action_masks=action_masks)
+    config = EnvConfig(id="toy_envs:Scripted-v0", action_masks=action_masks)
+    return config.model_copy(update={"args": args})  # unchecked: these are live objects
 
 
 def as_lists(arrays, row=0, prefix=""):

@@ -25,7 +25,8 @@ def make(cleanup):
 
     def make(config, count=1, seed=0, rendering=False, **settings):
         if isinstance(config, str):
-            config = EnvConfig(id=config, **settings)
+            args = {"args": settings.pop("args", {})}  # unchecked: tests pass live objects
+            config = EnvConfig(id=config, **settings).model_copy(update=args)
         return cleanup.enter_context(contextlib.closing(make_env(config, count, seed, rendering)))
 
     return make
