@@ -16,7 +16,13 @@ _CONTINUOUS: Raw = {
 _IMAGES: Raw = {
     "network": {"type": "nature"},
     "actor": {"envs": 32},
-    "algorithm": {"batch_steps": 2048, "epochs": 2, "learning_rate": 5e-4, "gae_lambda": 0.9},
+    "algorithm": {
+        "batch_steps": 2048,
+        "epochs": 2,
+        "learning_rate": 5e-4,
+        "gae_lambda": 0.9,
+        "correction": "vtrace",
+    },
 }
 _IMPALA: Raw = {"algorithm": {"batch_steps": 512, "epochs": 1}}
 

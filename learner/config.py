@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -25,6 +25,8 @@ class AlgorithmConfig(Settings):
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
     clip: Positive = 0.2
+    correction: Literal["decoupled", "vtrace"] = "decoupled"
+    """How PPO allows for data from older weights."""
     entropy_weight: NumberOrSchedule = Schedule(start=0.01)
     value_weight: NotNegative = 0.5
     max_gradient_norm: Positive = 0.5

@@ -10,7 +10,8 @@ from ..core.spaces import Spaces
 from ..core.units import format_bytes
 
 KINDS = ("entropy", "value_loss", "lag", "silent_actors", "memory")
-_COLLAPSED = 0.1
+_COLLAPSED, _LEAST_PEAK = 0.1, 0.3
+"""A head whose entropy was never higher is mostly decided by its mask."""
 _SPIKE, _SMALLEST_SPIKE, _ENOUGH_UPDATES = 10, 1.0, 10
 _MEMORY_PERIOD_SECONDS, _MEMORY_SAMPLES, _SMALLEST_GROWTH = 30.0, 4, 30e6
 _MOST_NAMED = 3
@@ -40,7 +41,7 @@ class Learning:
         found = None
         for name in self._peaks.keys() & figures.keys():
             self._peaks[name] = peak = max(self._peaks[name], figures[name])
-            if figures[name] < _COLLAPSED * peak:
+            if peak >= _LEAST_PEAK and figures[name] < _COLLAPSED * peak:
                 found = (
                     f"The policy has nearly stopped exploring: {name} fell from {peak:.2g} to "
                     f"{figures[name]:.2g}. Unless the return is already good, raise "

@@ -14,14 +14,16 @@ _MAX_WEIGHT = 2.0
 class Ppo(Algorithm):
     def update(self, batch: Trajectories) -> None:
         trainer, config = self.trainer, self.trainer.config
-        # Ratios are clipped around the current weights. Clipped around those that acted, each
-        # update would pull back towards older weights, and undo the one before.
-        anchor = trainer.review(batch)
-        weights = (anchor.log_probs - batch.log_probs).exp().clamp(max=_MAX_WEIGHT)
-        # Plain GAE: V-trace's clipped weights would shorten the traces, as a lower λ does.
+        current = trainer.review(batch)
+        ratios = (current.log_probs - batch.log_probs).exp()
+        ones = torch.ones_like(ratios)
+        if config.correction == "decoupled":
+            anchors, weights, traces = current.log_probs, ratios.clamp(max=_MAX_WEIGHT), ones
+        else:
+            anchors, weights, traces = batch.log_probs, ones, ratios.clamp(max=1)
         advantages, targets = advantages_and_targets(
-            *(batch.rewards, anchor.values, anchor.next_values),
-            *(batch.terminated | batch.truncated, torch.ones_like(weights)),
+            *(batch.rewards, current.values, current.next_values),
+            *(batch.terminated | batch.truncated, traces),
             *(config.gamma, config.gae_lambda),
         )
         explained = 1 - advantages.square() / (targets.var(correction=0) + 1e-8)
@@ -29,7 +31,7 @@ class Ppo(Algorithm):
 
         def loss(steps: Steps) -> Tensors:
             now = trainer.predict(batch, steps)
-            log_ratios = now.log_probs - anchor.log_probs[steps]
+            log_ratios = now.log_probs - anchors[steps]
             policy = clipped_policy_loss(log_ratios, weights[steps], advantages[steps], config.clip)
             value = 0.5 * (now.values - targets[steps]).square()
             bonus = trainer.entropy_weight * now.entropies["entropy"]
@@ -38,7 +40,7 @@ class Ppo(Algorithm):
                 "policy_loss": policy,
                 "value_loss": value,
                 "explained_variance": explained[steps],
-                "kl": approximate_kl(log_ratios.detach()),
+                "kl": approximate_kl(now.log_probs.detach() - current.log_probs[steps]),
                 "clip_fraction": log_ratios.detach().expm1().abs() > config.clip,
                 **now.entropies,
             }

@@ -77,6 +77,7 @@ def test_a_collapse_of_entropy_is_noticed_but_not_a_gaussians_narrowing():
     *healthy, collapsed = findings("entropy", [5.6, 3, 0.8, 0.13])
     assert healthy == [None] * 3
     assert "entropy fell from 5.6 to 0.13" in collapsed
+    assert findings("entropy", [0.13, 0.005]) == [None] * 2  # a head that is mostly masked
     assert findings("entropy", [1.4, 0, -2], head="continuous") == [None] * 3
 
 

@@ -162,6 +162,14 @@ def cartpole(*settings):
     return job, model, play(job.spec, model.network, 2)[0]
 
 
+@pytest.mark.parametrize(("correction", "clipped"), [("decoupled", 0), ("vtrace", 1)])
+def test_ppo_clips_around_the_current_weights_or_those_that_acted(correction, clipped):
+    job, model, trajectories = cartpole(f"algorithm={{epochs: 1, correction: {correction}}}")
+    for trajectory in trajectories:
+        trajectory["log_prob"] -= 0.5
+    assert update(model, job, trajectories)["clip_fraction"] == clipped
+
+
 def test_the_gradient_is_clipped_to_its_limit():
     job, model, trajectories = cartpole("algorithm.max_gradient_norm=0.001")
     assert update(model, job, trajectories)["gradient_norm"] > 0.1

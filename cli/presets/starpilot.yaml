@@ -16,6 +16,7 @@ algorithm:
   gamma: 0.999
   gae_lambda: 0.95
   clip: 0.2
+  correction: decoupled
   entropy_weight: 0.01
   value_weight: 0.5
   max_gradient_norm: 0.5
