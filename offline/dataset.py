@@ -1,0 +1,313 @@
+"""Reads the episodes of a Minari dataset as the arrays of `Spaces`, and refuses damaged ones."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.env_config import EnvConfig
+from ..core.errors import ConfigError, CorruptError, HeadraceError
+from ..core.extras import install_command, require
+from ..core.spaces import Layout, MaskSource, Spaces, mask_name
+from ..core.stopping import Stopped
+from ..envs.conversion import Conversion
+from ..envs.layout import heads_of, leaves
+from ..envs.masks import MASK_KEY
+from ..envs.names import user_modules
+from ..envs.vector import Array, Arrays
+
+ENV_KEY, MASK_SOURCE_KEY = "headrace_env", "headrace_mask_source"
+"""What a recording adds to Minari's metadata."""
+
+_ROUNDING = 1e-5  # of a continuous action at a bound, as a share of its range
+_PROBED_EPISODES = 8
+
+
+class Episode(NamedTuple):
+    observations: Arrays
+    """With the masks. One row more than there are steps."""
+    actions: Arrays
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    """The last step is one or the other, and no other step is either."""
+
+
+def require_minari() -> None:
+    for module in ("minari", "h5py", "PIL"):
+        require(module, f"The 'datasets' extra ({module})", install_command("datasets"))
+
+
+class Dataset:
+    """It keeps no file open and nothing about an episode, so its size never grows."""
+
+    def __init__(self, source: str) -> None:
+        require_minari()
+        import minari
+        from minari.dataset.minari_storage import MinariStorage
+
+        self._source, self._conversions = source, dict[bool, Conversion]()
+        with _raising(ConfigError, f"dataset.path {source!r} is not a readable Minari dataset. "):
+            folder = _find(source)
+            metadata = MinariStorage.read_raw_metadata(folder)
+            if (version := metadata["minari_version"]) not in minari.supported_dataset_versions:
+                raise ConfigError(f"Minari {minari.__version__} cannot read those of {version}.")
+            if not {"observation_space", "action_space"} <= metadata.keys():
+                raise ConfigError("It lists no spaces, and Minari would run its code to get them.")
+            self._storage = MinariStorage.read(folder)
+            self._observation_space, self._action_space = (
+                _in_written_order(getattr(self._storage, key), json.loads(metadata[key]))
+                for key in ("observation_space", "action_space")
+            )
+            self.episodes = int(metadata["total_episodes"])
+            self.steps = int(metadata["total_steps"])
+            if min(self.episodes, self.steps) < 1:
+                raise ConfigError("It is empty.")
+            self._recorded_by_method = metadata.get(MASK_SOURCE_KEY) == "method"
+        self.env = _env_of(metadata)
+        """Where it was recorded. None if it does not say, or names code to import."""
+
+    def spaces(self, action_masks: bool = True) -> Spaces:
+        return self._conversion(action_masks).spaces
+
+    def check(self, spaces: Spaces) -> None:
+        """Refuses unless its episodes mean the same in a run with these spaces."""
+        ours, theirs = _outline(self.spaces(bool(spaces.mask_source))), _outline(spaces)
+        for name in theirs | ours:
+            if ours.get(name) == theirs.get(name):
+                continue
+            advice = "Change dataset.path, or env.id, env.args or env.wrappers."
+            if name.startswith("mask") and name not in ours:
+                advice = "Set env.action_masks to false, or change dataset.path."
+            raise ConfigError(
+                f"The dataset {self._source} does not fit this run: {name!r} is "
+                f"{ours.get(name, 'missing')} in the dataset, and {theirs.get(name, 'missing')} "
+                f"in the run. {advice}"
+            )
+
+    def read(self, number: int, spaces: Spaces) -> Episode:
+        """`spaces` must have passed `check`."""
+        conversion = self._conversion(bool(spaces.mask_source))
+        raw = self._load(number)
+        with _raising(CorruptError), np.errstate(over="ignore"):
+            return _convert(raw, conversion)
+
+    def _load(self, number: int) -> dict[str, Any]:
+        with _raising(CorruptError, "It cannot be read. "):
+            (raw,) = self._storage.get_episodes([number])
+        return dict(raw)
+
+    def _conversion(self, action_masks: bool) -> Conversion:
+        from ..envs.describe import describe
+
+        if action_masks not in self._conversions:
+            with _raising(ConfigError, f"The spaces of dataset.path {self._source!r} are unfit. "):
+                spaces = describe(
+                    self._observation_space, self._action_space, action_masks, self._mask_source
+                )
+            self._conversions[action_masks] = Conversion(spaces)
+        return self._conversions[action_masks]
+
+    @functools.cached_property
+    def _mask_source(self) -> MaskSource | None:
+        """Minari keeps no list of the infos, so only an episode shows whether masks are there."""
+        for number in range(min(self.episodes, _PROBED_EPISODES)):
+            with contextlib.suppress(CorruptError):
+                if MASK_KEY not in (self._load(number)["infos"] or {}):
+                    return None
+                return "method" if self._recorded_by_method else "info"
+        return None
+
+
+@contextlib.contextmanager
+def _raising(kind: type[HeadraceError], preface: str = "") -> Iterator[None]:
+    """Minari, HDF5 and Pillow raise nearly every kind of error on bad bytes."""
+    try:
+        yield
+    except Stopped:
+        raise
+    except HeadraceError as error:
+        raise kind(preface + str(error).replace("The environment's", "Its")) from error
+    except Exception as error:
+        reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")
+        raise kind(f"{preface}{reason}.") from error
+
+
+def _find(source: str) -> Path:
+    from minari.storage.datasets_root_dir import get_dataset_path
+
+    folder = Path(source).expanduser()
+    if not folder.exists() and re.fullmatch(r"\w[\w/-]*-v\d+", source):
+        folder = get_dataset_path(source)
+        if not folder.exists():
+            raise ConfigError(f"There is no {folder}. To fetch it: minari download {source}")
+    if not folder.is_dir():
+        raise ConfigError("There is no such folder.")
+    return (folder / "data" if (folder / "data").is_dir() else folder).resolve()
+
+
+def _in_written_order(space: Any, written: dict[str, Any]) -> Any:
+    """Minari sorts a Dict's keys as it loads, but a flat mask lists the heads in their order."""
+    from gymnasium.spaces import Dict, Tuple
+
+    inner = written.get("subspaces", ())
+    if isinstance(space, Dict):
+        return Dict([(key, _in_written_order(space[key], inner[key])) for key in inner])
+    if isinstance(space, Tuple):
+        return Tuple(map(_in_written_order, space, inner))
+    return space
+
+
+def _env_of(metadata: dict[str, Any]) -> EnvConfig | None:
+    import gymnasium
+
+    try:
+        if ENV_KEY in metadata:
+            config = EnvConfig.model_validate(metadata[ENV_KEY])
+        else:
+            spec = json.loads(metadata["env_spec"])
+            if spec.get("additional_wrappers"):
+                return None
+            usual: dict[str, Any] = {}
+            if known := gymnasium.registry.get(spec["id"]):
+                usual = known.kwargs | {"max_episode_steps": known.max_episode_steps}
+            args = spec["kwargs"] | {"max_episode_steps": spec["max_episode_steps"]}
+            args.pop("render_mode", None)
+            changed = {key: value for key, value in args.items() if value != usual.get(key)}
+            config = EnvConfig(id=spec["id"], args=changed)
+    except (AttributeError, KeyError, TypeError, ValueError):  # the episodes are good without it
+        return None
+    return None if user_modules(config) else config
+
+
+def _outline(spaces: Spaces) -> dict[str, str]:
+    """All that gives each array its meaning, in words."""
+    found = {
+        name: f"{part.kind} {part.shape}" + (f" of sizes {part.sizes}" if part.sizes else "")
+        for name, part in spaces.observations.items()
+    } | {name: f"{head.kind} of size {head.size}" for name, head in spaces.actions.items()}
+    if spaces.observation_layout and spaces.action_layout:
+        for name, _, leaf in leaves(spaces.observation_layout, "observation"):
+            found[name] += f" from {leaf.starts}" if any(leaf.starts) else ""
+        for name, _, leaf in leaves(spaces.action_layout, "action"):
+            for index, (head, _) in enumerate(heads_of(leaf, name)):
+                if leaf.type == "Box":
+                    found[head] += f" from {_bounds(leaf.low)} to {_bounds(leaf.high)}"
+                elif any(leaf.starts):
+                    found[head] += f" from {leaf.starts[index]}"
+    return found
+
+
+def _bounds(values: tuple[float, ...]) -> str:
+    words = [f"{value + 0.0:g}" for value in values]  # the sum turns -0 into 0
+    return words[0] if len(set(words)) == 1 else f"({', '.join(words)})"
+
+
+def _convert(raw: dict[str, Any], conversion: Conversion) -> Episode:
+    spaces, steps = conversion.spaces, len(raw["rewards"])
+    assert spaces.observation_layout
+    assert spaces.action_layout
+    if not steps:
+        raise CorruptError("It has no steps.")
+    rewards = _finite("rewards", _shaped("rewards", raw["rewards"], (steps,)).astype(np.float32))
+    terminated, truncated = (
+        _bits(key, _shaped(key, raw[key], (steps,))) for key in ("terminations", "truncations")
+    )
+    if (early := (terminated | truncated)[:-1]).any():
+        raise CorruptError(f"It ends at step {early.argmax()}, but has {steps} steps.")
+    truncated[-1] = not terminated[-1]
+
+    masks = (raw["infos"] or {}).get(MASK_KEY)
+    if spaces.mask_source in ("info", "method") and masks is None:
+        raise CorruptError(f"Its infos have no {MASK_KEY!r}.")
+    batch = _checked(raw["observations"], spaces.observation_layout, "observation", steps + 1)
+    observations = {
+        name: np.ascontiguousarray(_finite(name, values))
+        for name, values in conversion.batched_observations(batch, masks).items()
+    }
+    batch = _checked(raw["actions"], spaces.action_layout, "action", steps)
+    actions = dict(_heads(batch, spaces.action_layout, "action"))
+    for name, taken in actions.items():
+        if (mask := observations.get(mask_name(name))) is not None:
+            _check_allowed(name, taken, mask[:-1])
+    return Episode(observations, actions, rewards, terminated, truncated)
+
+
+def _checked(batch: Any, layout: Layout, name: str, rows: int) -> Any:
+    if layout.children:
+        inner = dict(enumerate(batch) if layout.type == "Tuple" else batch)
+        for child in layout.children:
+            if child.key not in inner:
+                raise CorruptError(f"Its '{name}.{child.key}' is missing.")
+            inner[child.key] = _checked(inner[child.key], child, f"{name}.{child.key}", rows)
+        return inner
+    if layout.dtype == "uint8" and len(layout.shape) == 3:
+        height, width, channels = layout.shape
+        if np.shape(batch) == (rows, height, width * channels):  # see `writing._as_png`
+            batch = batch.reshape(rows, *layout.shape)
+    return _shaped(name, batch, (rows, *layout.shape))
+
+
+def _heads(batch: Any, layout: Layout, name: str) -> Iterator[tuple[str, Array]]:
+    """The inverse of `Conversion.batched_actions`."""
+    if layout.children:
+        for child in layout.children:
+            yield from _heads(batch[child.key], child, f"{name}.{child.key}")
+        return
+    values = _finite(name, batch).reshape(len(batch), -1)
+    if layout.type == "MultiBinary":
+        yield name, _bits(name, values)
+    elif layout.type == "Box":
+        low, high = np.array(layout.low), np.array(layout.high)
+        slack = _ROUNDING * (high - low)
+        _check_inside(name, values, (low - slack <= values) & (values <= high + slack))
+        scaled = (2 * values.astype(np.float64) - high - low) / np.where(high > low, high - low, 1)
+        yield name, scaled.clip(-1, 1).astype(np.float32)
+    else:
+        choices = values - np.array(layout.starts)
+        _check_inside(name, values, (choices >= 0) & (choices < layout.sizes) & (choices % 1 == 0))
+        for (head, _), column in zip(heads_of(layout, name), choices.T, strict=True):
+            yield head, column.astype(np.int64)
+
+
+def _shaped(name: str, values: Any, shape: tuple[int, ...]) -> Array:
+    array = np.asarray(values)
+    if array.shape != shape:
+        raise CorruptError(f"Its {name!r} has shape {array.shape}, but should have {shape}.")
+    if array.dtype.kind not in "biuf":
+        raise CorruptError(f"Its {name!r} holds {array.dtype.name} values, not numbers.")
+    return array
+
+
+def _finite(name: str, values: Array) -> Array:
+    if values.dtype.kind == "f":
+        _check_inside(name, values, np.isfinite(values), "is not finite")
+    return values
+
+
+def _bits(name: str, values: Array) -> Array:
+    _check_inside(name, values, (values == 0) | (values == 1))
+    return values.astype(np.bool_)
+
+
+def _check_allowed(name: str, taken: Array, mask: Array) -> None:
+    if taken.dtype == np.bool_:
+        allowed = mask | ~taken
+    else:  # to the policy, a mask that allows nothing allows everything
+        allowed = mask[np.arange(len(taken)), taken] | ~mask.any(axis=1)
+    _check_inside(name, taken, allowed, "its mask forbids")
+
+
+def _check_inside(
+    name: str, values: Array, good: Array, problem: str = "is outside its space"
+) -> None:
+    if not good.all():
+        place = tuple(np.argwhere(~good)[0])
+        raise CorruptError(
+            f"At step {place[0]}, its {name!r} holds {values[place]}, which {problem}."
+        )
