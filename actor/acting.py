@@ -5,9 +5,11 @@ import logging
 from collections.abc import Collection
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from ..client import Client
+from ..core.errors import ConfigError
 from ..core.machine import usable_cores
 from ..core.patience import patiently
 from ..core.stopping import Stop, Stopped
@@ -15,17 +17,14 @@ from ..core.vitals import Vitals
 from ..envs.registry import make_env
 from ..policy.devices import choose_device
 from ..policy.network import Network
-from ..policy.spec import TABLE
 from ..policy.threads import actor_threads
 from .imports import check_allowed
 from .rollout import roll_out
 from .sender import Sender
 from .telemetry import Telemetry
-from .watcher import Watcher
+from .watcher import FINISHED, Watcher
 
 log = logging.getLogger(__name__)
-
-FINISHED = "the run has finished"
 
 
 def run_actor(
@@ -36,12 +35,14 @@ def run_actor(
     vitals: Vitals,
 ) -> None:
     """`exit_when_finished` is about a run that had finished before this actor came."""
-    watcher, telemetry = Watcher(client), Telemetry(client)
+    watcher, telemetry = Watcher(client, safetensors.torch.load), Telemetry(client)
     vitals.read, vitals.is_ready = telemetry.readings, True
     try:
         joined = watcher.wait_for_a_run(stop, exit_when_finished)
         while not joined.finished:
             spec = joined.spec
+            if spec.dataset:
+                raise ConfigError("This run trains on a dataset. Start `headrace feed` for it.")
             check_allowed(spec.env, spec.network, allowed_modules)
             ticket = patiently(lambda seconds: client.draw_ticket(timeout=seconds), stop, 1.0)
             # A restarted server repeats its tickets, but by then the version has moved on.
@@ -52,10 +53,10 @@ def run_actor(
             torch.set_num_threads(actor_threads(spec, usable_cores()))
             network = Network(spec, choose_device(spec.actor.device, "actor.device", ticket))
             env = make_env(spec.env, spec.actor.envs, env_seed)
-            sender = Sender(client.writer(TABLE), stop)
+            sender = Sender(client, spec, stop)
             with contextlib.closing(env), contextlib.closing(sender):
                 log.debug("Acting in %d of %s, seed %d.", spec.actor.envs, spec.env.id, env_seed)
-                joined = roll_out(env, network, joined, watcher, sender, telemetry, stop)
+                joined = roll_out(env, network, ticket, joined, watcher, sender, telemetry, stop)
         stop.request(FINISHED)
     except Stopped:
         pass

@@ -7,6 +7,7 @@ from ..core.stopping import Stop
 from ..envs.vector import VectorEnv
 from ..policy.network import Network
 from ..policy.player import Player
+from .exploring import Explorer
 from .sender import Sender
 from .telemetry import Telemetry
 from .unroll import Recorder
@@ -16,6 +17,7 @@ from .watcher import Publication, Watcher
 def roll_out(
     env: VectorEnv,
     network: Network,
+    ticket: int,
     current: Publication,
     watcher: Watcher,
     sender: Sender,
@@ -29,6 +31,7 @@ def roll_out(
     network.requires_grad_(False).load_state_dict(current.tensors)
     player, recorder = Player(network, spec, spec.actor.envs), Recorder(spec, telemetry.name)
     player.observe(env.reset(), np.ones(spec.actor.envs, np.bool_))
+    explorer = Explorer(spec, spec.q, player, ticket) if spec.q else None
     finished_unroll = None
     while True:
         stop.check()
@@ -54,6 +57,8 @@ def roll_out(
         step = env.step(actions)
         clock.begin("other")
         finished_unroll = recorder.record(actions, log_probs, current.version, step)
+        if explorer:
+            explorer.note(step, finished_unroll)
         player.observe(step.observations, step.terminated | step.truncated)
         clock.steps += spec.actor.envs
         telemetry.env_failures += len(step.failed)

@@ -1,19 +1,27 @@
 """Compresses and sends one unroll while the next is being stepped."""
 
 import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Callable
 
-from ..client import Writer
+import numpy as np
+
+from ..client import Client, Writer
 from ..core.patience import patiently
 from ..core.stopping import POLL_SECONDS, Stop
+from ..envs.vector import Arrays
+from ..policy.spec import REPORTS, TABLE, RunSpec
 from .unroll import Unroll
 
 # Waiting for a slow learner is an actor's normal state, and one update can take minutes.
-_REPORT_AFTER_SECONDS = 300.0
+REPORT_AFTER_SECONDS = 300.0
 
 
 class Sender:
-    def __init__(self, writer: Writer, stop: Stop) -> None:
-        self._writer, self._stop = writer, stop
+    def __init__(self, client: Client, spec: RunSpec, stop: Stop) -> None:
+        self._writer, self._spec, self._stop = client.writer(TABLE), spec, stop
+        self._reports = client.writer(REPORTS) if spec.q else None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "sender")
         self._sending: concurrent.futures.Future[None] | None = None
 
@@ -33,25 +41,37 @@ class Sender:
 
     def _send(self, unroll: Unroll) -> None:
         version = int(unroll.fields["policy_version"][0, 0])
-        for trajectory in unroll.trajectories():
-            patiently(
-                lambda seconds, trajectory=trajectory: self._writer.put(  # type: ignore[misc]
-                    trajectory, policy_version=version, steps=unroll.length, timeout=seconds
-                ),
-                self._stop,
-                report_after=_REPORT_AFTER_SECONDS,
-            )
+        put = functools.partial(self._writer.put, policy_version=version, steps=unroll.length)
+        for trajectory, priority in zip(unroll.trajectories(), unroll.priorities, strict=True):
+            self._insist(functools.partial(put, trajectory, priority=float(priority)))
+        self._insist(self._writer.flush)
+        if self._reports:
+            self._insist(functools.partial(self._reports.put, self._report(unroll), steps=1))
+
+    def _report(self, unroll: Unroll) -> Arrays:
+        """Only the calmer half of the environments tell how good the policy is."""
+        spec, count = self._spec, self._spec.actor.envs
+        return {
+            "run": np.array([spec.first_version]),
+            "stage": np.array([spec.stage]),
+            "steps": np.array([count * unroll.length]),
+            "episode_return": unroll.returns(range(count // 2, count)),
+        }
+
+    def _insist(self, call: Callable[..., None]) -> None:
         patiently(
-            lambda seconds: self._writer.flush(timeout=seconds),
-            self._stop,
-            report_after=_REPORT_AFTER_SECONDS,
+            lambda seconds: call(timeout=seconds), self._stop, report_after=REPORT_AFTER_SECONDS
         )
 
     def close(self) -> None:
-        """Gives up what the table has no room for. Closing the writer ends the thread."""
-        try:
-            self._writer.close(timeout=POLL_SECONDS)
-        except TimeoutError:
-            pass
-        finally:
-            self._thread.shutdown()
+        """Closing the writers ends the thread."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._thread.shutdown)
+            for writer in filter(None, (self._writer, self._reports)):
+                stack.callback(abandon, writer)
+
+
+def abandon(writer: Writer) -> None:
+    """Gives up what the table has no room for."""
+    with contextlib.suppress(TimeoutError):
+        writer.close(timeout=POLL_SECONDS)

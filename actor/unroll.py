@@ -25,10 +25,11 @@ class Unroll:
             for name, field in layout.items()
             if field.rows
         }
-        self.fields["run"][:], self.fields["stage"][:] = spec.first_version, spec.stage
+        self.fields["run"][:], self.fields["stage"][:] = spec.tag, spec.stage
         self.fields["actor"] = np.tile(np.frombuffer(actor.encode(), np.uint8), (self._count, 1))
         self.extras: defaultdict[tuple[int, str], list[Array]] = defaultdict(list)
         """The rows of the fields whose length varies, by environment and field."""
+        self.priorities = np.ones(self._count)
         self._varying = {name: field for name, field in layout.items() if name not in self.fields}
 
     def trajectories(self) -> Iterator[Arrays]:
@@ -38,6 +39,10 @@ class Unroll:
                 rows = np.array(self.extras.get((env, name), ()), field.dtype)
                 trajectory[name] = rows.reshape(-1, *field.shape)
             yield trajectory
+
+    def returns(self, envs: range) -> Array:
+        ended = [value for env in envs for value in self.extras.get((env, "episode_return"), ())]
+        return np.array(ended, np.float32)
 
 
 class Recorder:

@@ -2,16 +2,15 @@
 
 import threading
 import time
-from typing import NamedTuple
-
-import safetensors.torch
-from torch import Tensor
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ..client import Client, DeadlineError
 from ..core.patience import patiently
 from ..core.stopping import Stop
 from ..policy.spec import RunSpec, is_finished
 
+FINISHED = "the run has finished"
 _GONE_SECONDS = 5.0
 _FETCH_SECONDS = 300.0
 """Long enough for large weights on a slow link. Closing the client ends the wait."""
@@ -20,13 +19,13 @@ _FETCH_SECONDS = 300.0
 class Publication(NamedTuple):
     version: int
     spec: RunSpec
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Any]
     finished: bool
 
 
 class Watcher:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, decode: Callable[[bytes], dict[str, Any]]) -> None:
+        self._client, self._decode = client, decode
         self._newest: Publication | None = None
         self._failure: Exception | None = None
         self._arrived = threading.Event()
@@ -69,7 +68,7 @@ class Watcher:
             try:
                 weights = self._client.weights(newer_than=version, timeout=_FETCH_SECONDS)
                 version, spec = weights.version, RunSpec.from_metadata(weights.metadata)
-                tensors = safetensors.torch.load(weights.data)
+                tensors = self._decode(weights.data)
                 self._newest = Publication(version, spec, tensors, is_finished(weights.metadata))
             except DeadlineError:
                 continue

@@ -3,7 +3,8 @@
 from os import PathLike
 from pathlib import Path
 
-from ..cli.trained import Policy, find_checkpoint, load_network
+from ..cli.trained import Policy, load_network
+from ..learner.checkpoints import find_checkpoint
 
 
 def load_policy(

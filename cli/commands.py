@@ -46,6 +46,12 @@ UseTls = Annotated[bool, _option("tls", None, "Use TLS. Implied by the other --t
 TlsCa = Annotated[Path | None, _option("tls-ca", "FILE", "Trust this authority for the server.")]
 TlsCert = Annotated[Path | None, _option("tls-cert", "FILE", "This process's certificate.")]
 TlsKey = Annotated[Path | None, _option("tls-key", "FILE", "The certificate's private key.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
+Episodes = Annotated[int, _option("episodes", "N", "How many to play.", min=1)]
+Which = Annotated[str, _option("checkpoint", "WHICH", "last, best or STEPS.")]
+Sample = Annotated[bool, _option("sample", None, "Draw actions, as in training.")]
+MaxSteps = Annotated[int, _option("max-steps", "N", "Cut an episode short after this many.", min=1)]
+EpisodeSeed = Annotated[int, _option("seed", "N", "Seeds the episodes.", min=0, max=2**63 - 1)]
 
 
 def _numbers(**flags: str | None) -> dict[str, Any]:
@@ -58,7 +64,7 @@ def train(
     source: Source = None,
     env: Env = None,
     steps: Steps = None,
-    actors: Annotated[str | None, _option("actors", "N", "How many actors to start.")] = None,
+    actors: Annotated[str | None, _option("actors", "N", "How many actors or feeders.")] = None,
     learners: Annotated[str | None, _option("learners", "N", "How many ranks to start.")] = None,
     seed: Seed = None,
     out: Out = None,
@@ -150,6 +156,28 @@ def actor(
 
 
 @app.command()
+def feed(
+    context: typer.Context,
+    dataset: Annotated[
+        str, typer.Argument(metavar="DATASET", help="A Minari folder, or local id.")
+    ],
+    replay: Replay,
+    token: Token = None,
+    tls: UseTls = False,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    exit_when_finished: ExitWhenFinished = False,
+    metrics: Metrics = None,
+    log_format: LogFormat = "text",
+) -> None:
+    """Send a dataset's episodes, in the place of an actor."""
+    context.obj.show_as("feeder", log_format, metrics)
+    client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
+    roles.feed(context.obj, client, dataset, exit_when_finished)
+
+
+@app.command()
 def learner(
     context: typer.Context,
     replay: Replay,
@@ -213,20 +241,18 @@ def report(folders: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")])
 @app.command("eval")
 def evaluate(
     context: typer.Context,
-    folder: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
-    episodes: Annotated[int, _option("episodes", "N", "How many to play.", min=1)] = 20,
-    checkpoint: Annotated[str, _option("checkpoint", "WHICH", "last, best or STEPS.")] = "last",
-    sample: Annotated[bool, _option("sample", None, "Draw actions, as in training.")] = False,
+    folder: RunFolder,
+    episodes: Episodes = 20,
+    checkpoint: Which = "last",
+    sample: Sample = False,
     held_out: Annotated[
         bool, _option("held-out", None, "Play Procgen levels that the run never saw.")
     ] = False,
     video: Annotated[
         Path | None, _option("video", "FILE", "Record one episode, as .gif or .mp4.")
     ] = None,
-    max_steps: Annotated[
-        int, _option("max-steps", "N", "Cut an episode short after this many.", min=1)
-    ] = 100_000,
-    seed: Annotated[int, _option("seed", "N", "Seeds the episodes.", min=0, max=2**63 - 1)] = 0,
+    max_steps: MaxSteps = 100_000,
+    seed: EpisodeSeed = 0,
     assignments: Annotated[
         list[str] | None, _option("set", "KEY=VALUE", "Change a setting under env.")
     ] = None,
@@ -245,4 +271,30 @@ def evaluate(
         seed=seed,
         video=video,
         changes=gather(None, {}, assignments or []),
+    )
+
+
+@app.command()
+def record(
+    context: typer.Context,
+    folder: RunFolder,
+    out: Annotated[
+        Path | None, _option("out", "DIR", "The new dataset. Default: RUN_DIR/dataset.")
+    ] = None,
+    episodes: Episodes = 100,
+    checkpoint: Which = "last",
+    sample: Sample = False,
+    max_steps: MaxSteps = 100_000,
+    seed: EpisodeSeed = 0,
+) -> None:
+    """Write episodes of a run's policy as a Minari dataset."""
+    roles.record(
+        context.obj,
+        folder=folder,
+        out=out or folder / "dataset",
+        checkpoint=checkpoint,
+        episodes=episodes,
+        max_steps=max_steps,
+        greedy=not sample,
+        seed=seed,
     )

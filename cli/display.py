@@ -23,9 +23,15 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.2f}"
 
 
+def _merit(state: Progress | Summary, prefix: str = "") -> str:
+    if state.held_out_loss is not None:
+        return f"held-out loss {state.held_out_loss:.3g}"
+    return f"{prefix}return {_number(state.mean_return)}"
+
+
 def _figures(progress: Progress) -> str:
     return (
-        f"return {_number(progress.mean_return)}  {progress.steps_per_second:,.0f} steps/s  "
+        f"{_merit(progress)}  {progress.steps_per_second:,.0f} steps/s  "
         f"queue {progress.queue_fill:.0%}  drops {progress.dropped:,}  "
         f"lag {progress.policy_lag:.1f}" + f"  stage {progress.stage}" * bool(progress.stage)
     )
@@ -81,7 +87,7 @@ def describe_end(summary: Summary, folder: Path) -> str:
     saved = f"Saved {folder / summary.checkpoint}" if summary.checkpoint else "Nothing to save yet"
     return (
         f"Run ended: {summary.reason}.\n{summary.steps:,} steps in {summary.seconds:,.0f} s "
-        f"({summary.steps_per_second:,.0f} steps/s), mean return {_number(summary.mean_return)}.\n"
+        f"({summary.steps_per_second:,.0f} steps/s), {_merit(summary, 'mean ')}.\n"
         + (f"{summary.diagnosis}\n" if summary.diagnosis else "")
         + f"{saved}."
     )
@@ -93,4 +99,11 @@ def describe_evaluation(result: dict[str, Any]) -> str:
         f"Mean return {_number(result['mean_return'])} (deviation {_number(result['std_return'])}) "
         f"over {result['episodes']} {'greedy' if result['greedy'] else 'sampled'} episodes of "
         f"{result['env']['id']}.{cut}\nFrom {result['checkpoint']}."
+    )
+
+
+def describe_recording(result: dict[str, Any]) -> str:
+    return (
+        f"Recorded {result['steps']:,} steps in {result['episodes']:,} episodes, with a mean "
+        f"return of {_number(result['mean_return'])}.\nSaved {result['path']}."
     )

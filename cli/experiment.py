@@ -13,18 +13,26 @@ from ..core.spaces import Spaces
 from ..core.validation import validate
 from ..learner.config import AlgorithmConfig, CheckpointConfig, Job, LearnerConfig
 from ..learner.curriculum import Curriculum, Stage
-from ..policy.spec import TABLE, ActorConfig, NetworkConfig, RunSpec
+from ..offline.config import DatasetConfig
+from ..offline.dataset import Dataset
+from ..policy.spec import ActorConfig, DatasetSpec, NetworkConfig, QSpec, RunSpec
 from ..replay.config import ReplayConfig
-from .sources import Raw
+from .sources import Raw, merge
+from .tables import check_table, kind_of, table_defaults, with_side_tables
 
-_CLIP = AlgorithmConfig().clip
+NO_ENV = "none"
+"""The `env.id` of a run that knows only its dataset."""
 
 
 class Experiment(Settings):
     format: Literal[1] = 1
     env: EnvConfig
     curriculum: tuple[Stage, ...] = ()
-    steps: Count = 1_000_000
+    dataset: DatasetConfig | None = None
+    start_from: Path | None = None
+    """A run folder, whose last policy this run starts with."""
+    steps: Count | None = 1_000_000
+    updates: Count | None = None
     target_return: float | None = None
     """Stop when the mean return of the last 100 episodes of the last stage reaches this."""
     seed: Whole = 0
@@ -38,10 +46,19 @@ class Experiment(Settings):
     @model_validator(mode="after")
     def _can_train(self) -> Self:
         self._check_batch()
-        self._check_table()
-        if self.algorithm.type == "impala" and self.algorithm.clip != _CLIP:
-            raise ValueError("algorithm.clip does not apply to impala")
+        self._check_dataset()
+        kind, steps = self.algorithm.kind, self.algorithm.batch_steps
+        check_table(self.replay, kind, steps, steps // self.actor.unroll, self.learner.count)
         return self
+
+    def _check_dataset(self) -> None:
+        if not self.dataset:
+            if self.algorithm.kind == "bc":
+                raise ValueError("behaviour cloning needs dataset.path")
+        elif self.algorithm.kind != "bc":
+            raise ValueError("only behaviour cloning trains on a dataset: set algorithm.type to bc")
+        elif self.curriculum or self.target_return is not None:
+            raise ValueError("a dataset gives no returns: remove curriculum and target_return")
 
     def _check_batch(self) -> None:
         algorithm, unroll, ranks = self.algorithm, self.actor.unroll, self.learner.count
@@ -50,25 +67,16 @@ class Experiment(Settings):
                 f"algorithm.batch_steps ({algorithm.batch_steps}) must be a multiple of "
                 f"actor.unroll ({unroll})" + (f" times learner.count ({ranks})" * (ranks > 1))
             )
-        in_order = algorithm.type == "impala" or self.network.memory != "none"
+        in_order = algorithm.type in ("impala", "dqn") or self.network.memory != "none"
         if in_order and algorithm.minibatch_steps % unroll:
             raise ValueError(
-                "with impala or a memory, minibatches are whole trajectories: make "
+                "with impala, dqn or a memory, minibatches are whole trajectories: make "
                 f"algorithm.minibatch_steps a multiple of actor.unroll ({unroll})"
             )
 
-    def _check_table(self) -> None:
-        steps = self.algorithm.batch_steps
-        items = steps // self.actor.unroll
-        if (table := self.replay.all_tables.get(TABLE)) is None:
-            raise ValueError(f"training needs a table named {TABLE!r} in replay.tables")
-        if table.sample_limit != 1:
-            raise ValueError("each trajectory is used once: set replay.max_times_sampled to 1")
-        if table.min_size > (share := items // self.learner.count):
-            raise ValueError(f"replay.min_size must be at most a rank's share of a batch, {share}")
-        for bound, needed in (("max_steps", steps), ("max_items", items)):
-            if (getattr(table, bound) or needed) < needed:
-                raise ValueError(f"a batch can never fit: raise replay.{bound} to {needed} or more")
+    @property
+    def title(self) -> str:
+        return self.dataset.path if self.dataset else self.env.id
 
     def to_yaml(self) -> str:
         text, yaml = io.StringIO(), YAML()
@@ -80,6 +88,13 @@ class Experiment(Settings):
         return [curriculum.env_at(stage, self.env) for stage in range(len(self.curriculum) + 1)]
 
     def spec(self, spaces: Spaces) -> RunSpec:
+        algorithm, q, size = self.algorithm, None, None
+        if algorithm.kind == "dqn":
+            q = QSpec(n_step=algorithm.n_step, exploration=algorithm.exploration)
+        if self.dataset:
+            data = Dataset(self.dataset.path)
+            held_out = self.dataset.held_out_of(data.episodes)
+            size = DatasetSpec(episodes=data.episodes, steps=data.steps, held_out=held_out)
         return RunSpec(
             env=self.env,
             spaces=spaces,
@@ -87,6 +102,8 @@ class Experiment(Settings):
             actor=self.actor,
             gamma=self.algorithm.gamma,
             seed=self.seed,
+            q=q,
+            dataset=size,
         )
 
     def job(self, spaces: Spaces, folder: Path, resume: bool = False) -> Job:
@@ -97,7 +114,10 @@ class Experiment(Settings):
             checkpoint=self.checkpoint,
             curriculum=Curriculum(self.curriculum),
             steps=self.steps,
+            updates=self.updates,
             target_return=self.target_return,
+            dataset=self.dataset,
+            start_from=self.start_from,
             folder=folder,
             resume=resume,
         )
@@ -105,8 +125,6 @@ class Experiment(Settings):
 
 class _ForReplay(Experiment):
     """The server reads the same file, so a misspelt key is caught, but needs no environment."""
-
-    env: EnvConfig = EnvConfig(id="")
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:
@@ -116,4 +134,5 @@ class _ForReplay(Experiment):
 def replay_config(raw: Raw) -> ReplayConfig:
     """Leaves out the groups that can be checked only with the environment's defaults."""
     own = {key: value for key, value in raw.items() if key not in ("algorithm", "network")}
-    return validate(_ForReplay, own).replay
+    config = validate(_ForReplay, merge(table_defaults(raw) | {"env": {"id": NO_ENV}}, own)).replay
+    return with_side_tables(config, kind_of(raw))

@@ -1,5 +1,6 @@
 """Chooses and claims the folder of a run."""
 
+import dataclasses
 import fcntl
 import itertools
 import os
@@ -10,9 +11,10 @@ from pathlib import Path
 from ..core.errors import ConfigError
 from ..core.files import write_whole
 from ..core.spaces import Spaces
-from ..learner.checkpoints import readable_states
+from ..learner.config import Job
 from ..learner.placement import find_placement
 from ..learner.run_folder import CONFIG, checkpoints_in, has_trained
+from .continuing import check_resumable, check_startable, nothing_to_resume
 from .experiment import Experiment
 
 
@@ -24,7 +26,7 @@ def source_for(source: str | None, out: Path | None, resume: bool) -> str | None
         if not (out / CONFIG).exists() and find_placement().rank:
             raise ConfigError(f"This machine has no {out / CONFIG}. Name the run's YAML file too.")
         if not (out / CONFIG).exists():
-            raise _nothing_to_resume(out)
+            raise nothing_to_resume(out)
         return str(out / CONFIG)
     return source
 
@@ -41,15 +43,18 @@ def claim_run_folder(
     spaces: Spaces,
     resume: bool,
     may_start_over: bool = False,
-) -> Path:
+) -> Job:
     """Writes the resolved settings into it, and locks it for as long as this process lives.
 
     `may_start_over` admits a run that died before its first checkpoint.
     """
+    job = experiment.job(spaces, out or Path(), resume)
     try:
-        folder = out or _new_folder(experiment.env.id)
-        if resume:
-            _check_resumable(folder, experiment, spaces)
+        if resume:  # before the run's own settings are overwritten
+            check_resumable(job)
+        elif job.start_from:
+            check_startable(job.start_from, job.spec)
+        folder = out or _new_folder(Path(job.dataset.path).name if job.dataset else job.spec.env.id)
         folder.mkdir(parents=True, exist_ok=True)
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
         is_free = not (checkpoints_in(folder) if may_start_over else has_trained(folder))
@@ -63,42 +68,11 @@ def claim_run_folder(
     except OSError as error:
         why = "another run is using it" if isinstance(error, BlockingIOError) else error.strerror
         raise ConfigError(f"Cannot write to {out or 'runs'}: {why}. Change --out.") from None
-    return folder
+    return dataclasses.replace(job, folder=folder)
 
 
-def _nothing_to_resume(folder: Path) -> ConfigError:
-    return ConfigError(
-        f"{folder} has no checkpoint to resume from. Check --out, or start a run without --resume."
-    )
-
-
-def _check_resumable(folder: Path, experiment: Experiment, spaces: Spaces) -> None:
-    """Comes before the run's own settings are overwritten."""
-    if not checkpoints_in(folder):
-        raise _nothing_to_resume(folder)
-    for state in list(readable_states(folder).values())[-1:]:
-        old, new = state.spec, experiment.spec(spaces)
-        fixed = {
-            "env.id": (old.env.id, new.env.id),
-            "env.frame_stack": (old.env.frame_stack, new.env.frame_stack),
-            "algorithm.type": (state.algorithm["type"], experiment.algorithm.type),
-        }
-        for key, value in new.network.model_dump(mode="json", exclude={"precision"}).items():
-            fixed[f"network.{key}"] = (getattr(old.network, key), value)
-        for setting, (then, now) in fixed.items():
-            if then != now:
-                raise ConfigError(
-                    f"{folder} was trained with {setting} = {then!r}, so it cannot be resumed with "
-                    f"{now!r}. Change it back, or start a run in another folder."
-                )
-        if old.spaces != spaces:
-            raise ConfigError(f"{folder} was trained on other spaces. Change `env` back.")
-        if state.counters.stage > len(experiment.curriculum):
-            raise ConfigError(f"{folder} is in stage {state.counters.stage}: restore `curriculum`.")
-
-
-def _new_folder(env_id: str) -> Path:
-    name = re.sub(r"[^\w-]+", "-", env_id) + time.strftime("-%Y%m%d-%H%M%S")
+def _new_folder(title: str) -> Path:
+    name = re.sub(r"[^\w-]+", "-", title) + time.strftime("-%Y%m%d-%H%M%S")
     for attempt in itertools.count(1):
         folder = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
         try:

@@ -14,9 +14,10 @@ from typing import Any
 from ..actor.imports import needed_modules
 from ..core.errors import ConfigError, HeadraceError
 from ..core.stopping import Stop
+from ..learner.config import Job
 from ..learner.placement import Placement
 from ..learner.progress import Progress, Summary
-from ..learner.run_folder import CONFIG, write_summary
+from ..learner.run_folder import CONFIG, SNAPSHOTS, write_summary
 from .child import Child
 from .display import Display, describe_end, say
 from .experiment import Experiment
@@ -24,15 +25,20 @@ from .experiment import Experiment
 # Together these keep the end of a run within 10 s of its cause.
 _LEARNER_SECONDS, _REPLAY_SECONDS = 7.0, 1.5
 _ACTOR_SECONDS = 3.0
+_SNAPSHOT_SECONDS = 600.0
 _POLL_SECONDS = 0.05
 _DEATHS_FOR_EACH_ACTOR = 3
 """With no update between them."""
 
 
 class Launcher:
-    def __init__(self, experiment: Experiment, folder: Path, resume: bool, stop: Stop) -> None:
-        self._experiment, self._folder, self._resume, self._stop = experiment, folder, resume, stop
-        self._display = Display(experiment.env.id, experiment.steps)
+    def __init__(self, experiment: Experiment, job: Job, stop: Stop) -> None:
+        self._experiment, self._folder, self._resume = experiment, job.folder, job.resume
+        self._stop, self._display = stop, Display(experiment.title, job.horizon)
+        self._role = "feeder" if experiment.dataset else "actor"
+        self._snapshots = experiment.replay.snapshot_dir
+        if job.spec.q and not self._snapshots:  # the buffer is part of what a resume needs
+            self._snapshots = job.folder / SNAPSHOTS
         self._servers: list[Child] = []
         self._ranks: list[Child] = []
         self._actors: list[Child] = []
@@ -69,13 +75,19 @@ class Launcher:
         return Child(name, arguments, self._variables | variables, self._hear)
 
     def _start_actor(self) -> Child:
+        if dataset := self._experiment.dataset:
+            return self._start("feeder", "feed", f"--replay={self._address}", "--", dataset.path)
         modules = needed_modules(self._experiment.env, self._experiment.network)
         allowed = (f"--allow-import={module}" for module in modules)
         return self._start("actor", "actor", f"--replay={self._address}", *allowed)
 
     async def _supervise(self, rendezvous: Path) -> None:
         config, count = str(self._folder.resolve() / CONFIG), self._experiment.learner.count
-        self._servers.append(self._start("replay server", "replay", config, "--listen=127.0.0.1:0"))
+        flags = [
+            "--listen=127.0.0.1:0",
+            *[f"--snapshot-dir={self._snapshots}"] * bool(self._snapshots),
+        ]
+        self._servers.append(self._start("replay server", "replay", config, *flags))
         await self._watch(until=lambda: bool(self._address))
         if self._stop:
             return
@@ -113,9 +125,11 @@ class Launcher:
             return
         self._deaths += 1
         if self._deaths >= _DEATHS_FOR_EACH_ACTOR * len(self._actors):
-            self._fail(f"actors keep dying: the last of {self._deaths} {dead.describe_exit()}")
+            self._fail(
+                f"{self._role}s keep dying: the last of {self._deaths} {dead.describe_exit()}"
+            )
         if not self._stop:
-            say(f"An actor {dead.describe_exit()}. Starting another.", error=True)
+            say(f"One {self._role} {dead.describe_exit()}. Starting another.", error=True)
             self._actors[place] = self._start_actor()
 
     def _hear(self, child: Child, kind: str, value: Any) -> None:
@@ -131,7 +145,7 @@ class Launcher:
                 self._stop.request(self._summary.reason)
             case "finished":
                 self._finished.add(child)
-            case "failed" if value["is_crash"] and child.name == "actor":
+            case "failed" if value["is_crash"] and child.name == self._role:
                 place = value["message"].rpartition("  File ")[2].partition("\n")[0]
                 self._say_once(place, value["message"].strip())
             case "failed":
@@ -166,6 +180,10 @@ class Launcher:
             for child in self._servers:
                 child.terminate()
             await self._wait_for(self._servers, _REPLAY_SECONDS)
+            if self._snapshots and any(child.status is None for child in self._servers):
+                self._stop.lift_deadline()
+                say(f"Waiting for replay to write its last snapshot in {self._snapshots}.")
+                await self._wait_for(self._servers, _SNAPSHOT_SECONDS)
         finally:
             for child in children:
                 child.kill()

@@ -30,10 +30,10 @@ def train(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
 
     process.stop.enforce(_STOP_SECONDS + 1.5)
     experiment, spaces = resolve(raw)
-    folder = claim_run_folder(out, experiment, spaces, resume)
-    summary = uvloop.run(Launcher(experiment, folder, resume, process.stop).run())
+    job = claim_run_folder(out, experiment, spaces, resume)
+    summary = uvloop.run(Launcher(experiment, job, process.stop).run())
     if process.tether and summary:
-        process.tether.send("ended", vars(summary) | {"folder": str(folder)})
+        process.tether.send("ended", vars(summary) | {"folder": str(job.folder)})
 
 
 def replay(
@@ -82,11 +82,26 @@ def actor(
 
     require_training()
     process.stop.enforce(_STOP_SECONDS)
-    from ..actor.acting import FINISHED, run_actor
+    from ..actor.acting import run_actor
 
     run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals)
+    _say_farewell(process, "Actor")
+
+
+def feed(process: Process, client: "Client", source: str, exit_when_finished: bool) -> None:
+    process.stop.enforce(_STOP_SECONDS)
+    from ..actor.feeding import run_feeder
+    from ..offline.dataset import Dataset
+
+    run_feeder(client, Dataset(source), exit_when_finished, process.stop, process.vitals)
+    _say_farewell(process, "Feeder")
+
+
+def _say_farewell(process: Process, role: str) -> None:
+    from ..actor.watcher import FINISHED
+
     if not process.tether:
-        process.say(f"Actor ended: {process.stop.reason}.")
+        process.say(f"{role} ended: {process.stop.reason}.")
     elif process.stop.reason == FINISHED:
         process.tether.send("finished", None)
 
@@ -108,16 +123,14 @@ def learner(
     process.stop.enforce(_STOP_SECONDS)
     (experiment, spaces), tether, place = resolve(raw), process.tether, find_placement()
     is_in_charge = not tether and place.rank == 0
-    folder = (
+    job = (
         claim_run_folder(out, experiment, spaces, resume, may_start_over)
         if is_in_charge
-        else out or Path()
+        else experiment.job(spaces, out or Path(), resume)
     )
     from ..learner.training import run_learner
 
-    display = Display(
-        experiment.env.id, experiment.steps, process.say if process.log.json_role else None
-    )
+    display = Display(experiment.title, job.horizon, process.say if process.log.json_role else None)
 
     def report(progress: Progress) -> None:
         if tether:
@@ -125,13 +138,12 @@ def learner(
         else:
             display.show(progress)
 
-    job = experiment.job(spaces, folder, resume)
     with client, display if is_in_charge else contextlib.nullcontext():
         summary = run_learner(job, place, client, process.stop, report, process.vitals)
     if summary and tether:
         tether.send("ended", vars(summary))
     elif summary:
-        process.say(describe_end(summary, folder))
+        process.say(describe_end(summary, job.folder))
 
 
 def evaluate(process: Process, as_json: bool, **options: Any) -> None:
@@ -147,3 +159,16 @@ def evaluate(process: Process, as_json: bool, **options: Any) -> None:
         os.dup2(2, 1)
         result = evaluation.evaluate(evaluation.Evaluation(**options), process.stop)
         print(json.dumps(result) if as_json else describe_evaluation(result), file=output)
+
+
+def record(process: Process, **options: Any) -> None:
+    from ..core.extras import require_training
+    from .display import describe_recording
+
+    require_training()
+    process.stop.enforce(_STOP_SECONDS)
+    from . import recording
+
+    with contextlib.suppress(Stopped):
+        result = recording.record(recording.Recording(**options), process.stop)
+        process.say(describe_recording(result))

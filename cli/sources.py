@@ -12,7 +12,7 @@ from ..core.errors import ConfigError
 from ..core.suggest import suggest
 
 Raw = dict[str, Any]
-_SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type"}
+_SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type", "dataset": "path"}
 
 
 def presets() -> dict[str, bytes]:
@@ -52,6 +52,11 @@ def _tidy(raw: Raw) -> Raw:
         if isinstance(tidy.get(group), str):
             tidy[group] = {key: tidy[group]}
     return tidy
+
+
+def group_of(raw: Raw, key: str) -> Raw:
+    """Empty if it is missing, or malformed: validation has the words for that."""
+    return raw[key] if isinstance(raw.get(key), dict) else {}
 
 
 def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Raw:

@@ -1,36 +1,16 @@
 """A trained policy, loaded from a run folder."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 
-from ..core.errors import ConfigError, CorruptError
 from ..envs.conversion import Conversion
-from ..learner.checkpoints import Checkpoint, best_first, first_good, read_checkpoint
-from ..learner.run_folder import CHECKPOINTS, checkpoints_in
+from ..learner.checkpoints import Checkpoint
 from ..policy.network import Network
 from ..policy.player import Player
 from ..policy.spec import RunSpec
-
-
-def find_checkpoint(folder: Path, which: str) -> Checkpoint:
-    """`which` is `last`, `best`, or the steps of one."""
-    if not (found := checkpoints_in(folder)):
-        raise ConfigError(f"There are no checkpoints in {folder / CHECKPOINTS}. Name a run folder.")
-    if which in ("last", "best"):
-        return first_good(best_first(folder) if which == "best" else reversed(found), folder)
-    by_steps = {path.name.lstrip("0"): path for path in found}
-    if not (path := by_steps.get(which.lstrip("0"))):
-        raise ConfigError(
-            f"No checkpoint {which!r}. Choose from: last, best, {', '.join(by_steps)}."
-        )
-    try:
-        return read_checkpoint(path)
-    except CorruptError as error:
-        raise CorruptError(f"The checkpoint {path} is damaged: {error}.") from None
 
 
 def load_network(checkpoint: Checkpoint, device: str) -> Network:

@@ -22,6 +22,7 @@ class Stop:
     def __init__(self) -> None:
         self.reason = ""
         self.exit_status = 0
+        self._is_lifted = False
 
     def __bool__(self) -> bool:
         return bool(self.reason)
@@ -48,7 +49,12 @@ class Stop:
             while not self:
                 time.sleep(POLL_SECONDS)
             time.sleep(grace_seconds)
-            log.error("Still busy %g s after %s: exiting now.", grace_seconds, self.reason)
-            os._exit(1)
+            if not self._is_lifted:
+                log.error("Still busy %g s after %s: exiting now.", grace_seconds, self.reason)
+                os._exit(1)
 
         threading.Thread(target=watch, name="stop-deadline", daemon=True).start()
+
+    def lift_deadline(self) -> None:
+        """For a last wait that has a deadline of its own."""
+        self._is_lifted = True

@@ -1,5 +1,6 @@
 """Turns a failed validation of settings into one line that names the setting."""
 
+import types
 import typing
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -55,8 +56,12 @@ def _group(model: type[BaseModel], path: Sequence[str]) -> type[BaseModel]:
         elif typing.get_origin(kind) is tuple:
             kind = typing.get_args(kind)[0]
         else:
-            kind = kind.model_fields[part].annotation
+            kind = _unless_none(kind.model_fields[part].annotation)
     return kind if _is_group(kind) else _NoSettings
+
+
+def _unless_none(kind: Any) -> Any:
+    return typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
 
 
 def _is_group(kind: Any) -> typing.TypeGuard[type[BaseModel]]:
@@ -66,8 +71,8 @@ def _is_group(kind: Any) -> typing.TypeGuard[type[BaseModel]]:
 def setting_names(model: type[BaseModel]) -> Iterator[str]:
     for name, field in model.model_fields.items():
         yield name
-        if _is_group(field.annotation):
-            yield from (f"{name}.{inner}" for inner in setting_names(field.annotation))
+        if _is_group(kind := _unless_none(field.annotation)):
+            yield from (f"{name}.{inner}" for inner in setting_names(kind))
 
 
 def _nearest_key(model: type[BaseModel], path: Sequence[str]) -> str:

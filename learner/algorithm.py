@@ -4,11 +4,12 @@ import abc
 
 from torch import nn
 
-from .prediction import Prediction
+from ..policy.action_values import ActionValues
+from .prediction import Frozen, Prediction
 from .trainer import Trainer
 from .trajectories import Steps, Trajectories
 
-__all__ = ["Algorithm", "Prediction", "Steps", "Trainer", "Trajectories"]
+__all__ = ["ActionValues", "Algorithm", "Frozen", "Prediction", "Steps", "Trainer", "Trajectories"]
 
 
 class Algorithm(nn.Module, abc.ABC):

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 TENSOR_FILES = ("policy", "algorithm", "optimizer")
-_STATE, _SUMS, _PARTIAL = "state.json", "SHA256SUMS", "partial"
+_STATE, _SUMS, _PARTIAL, _REPLACED = "state.json", "SHA256SUMS", "partial", "replaced"
 
 
 class State(Settings):
@@ -60,7 +60,12 @@ def write_checkpoint(checkpoint: Checkpoint) -> None:
     partial.mkdir(parents=True)
     for name, data in (files | {_SUMS: _sums(files)}).items():
         (partial / name).write_bytes(data)
+    replaced = checkpoint.path.with_name(_REPLACED)
+    shutil.rmtree(replaced, ignore_errors=True)
+    if checkpoint.path.exists():  # off-policy updates need not bring new steps
+        checkpoint.path.rename(replaced)
     put_in_place(partial, checkpoint.path)
+    shutil.rmtree(replaced, ignore_errors=True)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -113,12 +118,30 @@ def readable_states(folder: Path) -> dict[Path, State]:
 
 
 def best_first(folder: Path) -> list[Path]:
-    """The latest stage, then the highest mean return, then the newest."""
+    """The latest stage, then the highest mean return or lowest held-out loss, then the newest."""
     merits = []
     for path, state in readable_states(folder).items():
-        mean = state.counters.mean_return
-        merits.append((state.counters.stage, -math.inf if mean is None else mean, path))
+        loss = state.counters.held_out_loss
+        merit = state.counters.mean_return if loss is None else -loss
+        merits.append((state.counters.stage, -math.inf if merit is None else merit, path))
     return [path for _, _, path in sorted(merits, reverse=True)]
+
+
+def find_checkpoint(folder: Path, which: str) -> Checkpoint:
+    """`which` is `last`, `best`, or the steps of one."""
+    if not (found := checkpoints_in(folder)):
+        raise ConfigError(f"There are no checkpoints in {folder / CHECKPOINTS}. Name a run folder.")
+    if which in ("last", "best"):
+        return first_good(best_first(folder) if which == "best" else reversed(found), folder)
+    by_steps = {path.name.lstrip("0"): path for path in found}
+    if not (path := by_steps.get(which.lstrip("0"))):
+        raise ConfigError(
+            f"No checkpoint {which!r}. Choose from: last, best, {', '.join(by_steps)}."
+        )
+    try:
+        return read_checkpoint(path)
+    except CorruptError as error:
+        raise CorruptError(f"The checkpoint {path} is damaged: {error}.") from None
 
 
 def prune(folder: Path, keep: int) -> None:

@@ -1,20 +1,34 @@
 """The learner's settings. This module does not import torch."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from ..core.imports import built_in_or_import_path, is_import_path
 from ..core.settings import Arguments, Count, Fraction, NotNegative, Positive, Settings
-from ..policy.spec import Device, RunSpec
+from ..offline.config import DatasetConfig
+from ..policy.spec import Device, Exploration, RunSpec
 from .curriculum import Curriculum
 from .schedule import NumberOrSchedule, Schedule
 
+Kind = Literal["ppo", "impala", "dqn", "bc"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+_ON_POLICY = ("ppo", "impala")
+ONLY_FOR = {
+    **dict.fromkeys(("clip", "correction"), ("ppo",)),
+    **dict.fromkeys(("gae_lambda", "entropy_weight", "value_weight", "max_kl"), _ON_POLICY),
+    **dict.fromkeys(("n_step", "target_updates", "importance_exponent", "exploration"), ("dqn",)),
+    "gamma": (*_ON_POLICY, "dqn"),
+}
+
 
 class AlgorithmConfig(Settings):
-    type: Annotated[str, built_in_or_import_path("ppo", "impala")] = "ppo"
+    type: Annotated[str, built_in_or_import_path(*KINDS)] = "ppo"
+    like: Kind | None = None
+    """The built-in algorithm whose data and defaults the user's own one takes. Unset: `ppo`."""
     args: Arguments = {}
     """Keyword arguments of the user's own algorithm."""
     batch_steps: Count = 1024
@@ -34,6 +48,11 @@ class AlgorithmConfig(Settings):
     """An update takes no more steps once it has moved the policy this far."""
     normalize_rewards: bool = True
     """Divide rewards by the running deviation of the discounted return."""
+    n_step: Count = 3
+    target_updates: Count = 25
+    """The target network is refreshed after this many."""
+    importance_exponent: NumberOrSchedule = Schedule(start=0.4)
+    exploration: Exploration = Exploration()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -42,9 +61,25 @@ class AlgorithmConfig(Settings):
                 f"batch_steps ({self.batch_steps}) must be a multiple of "
                 f"minibatch_steps ({self.minibatch_steps})"
             )
-        if self.args and not is_import_path(self.type):
-            raise ValueError("args are for your own algorithm: set type to its import path")
+        if self.normalize_rewards and self.kind not in _ON_POLICY:
+            raise ValueError(f"normalize_rewards must be false for {self.kind}")
+        if is_import_path(self.type):
+            return self
+        if self.args or self.like:
+            raise ValueError(
+                "args and like are for your own algorithm: set type to its import path"
+            )
+        for key, kinds in ONLY_FOR.items():
+            if (
+                self.type not in kinds
+                and getattr(self, key) != type(self).model_fields[key].default
+            ):
+                raise ValueError(f"{key} does not apply to {self.type}")
         return self
+
+    @property
+    def kind(self) -> str:
+        return self.like or "ppo" if is_import_path(self.type) else self.type
 
     @property
     def minibatches(self) -> int:
@@ -82,10 +117,24 @@ class Job:
     learner: LearnerConfig
     checkpoint: CheckpointConfig
     curriculum: Curriculum
-    steps: int
+    steps: int | None
+    updates: int | None
     target_return: float | None
+    dataset: DatasetConfig | None
+    start_from: Path | None
     folder: Path
     resume: bool = False
+
+    @property
+    def horizon(self) -> int:
+        """About how many steps the run will have, for schedules and displays."""
+        limits = [self.steps]
+        if self.updates and not self.spec.q:
+            limits.append(self.updates * self.algorithm.batch_steps)
+        if self.dataset and (size := self.spec.dataset):
+            share = 1 - size.held_out / size.episodes
+            limits.append(math.ceil(self.dataset.epochs * size.steps * share))
+        return min(filter(None, limits), default=1)
 
     @property
     def trajectories(self) -> int:

@@ -3,41 +3,22 @@
 import contextlib
 import queue
 import threading
-from typing import NamedTuple
 
 import torch
 
-from ..client import Client
-from ..core.patience import patiently
 from ..core.stopping import POLL_SECONDS, Stop, Stopped
-from ..policy.spec import TABLE, RunSpec
-from .config import Job
-from .screening import Rows, Screen
-from .trajectories import Trajectories, to_device
-
-
-class Share(NamedTuple):
-    trajectories: Trajectories
-    returns: list[tuple[int, float]]
-    mean_version: float
-
-
-def make_share(rows: Rows, spec: RunSpec, device: torch.device) -> Share:
-    version = float(rows.fixed["policy_version"].mean())
-    return Share(to_device(rows, spec, device), rows.returns, version)
+from ..policy.spec import RunSpec
+from .screening import Rows
+from .share import Share, make_share
+from .sources.source import Source
 
 
 class Feed:
-    """Holds at most `learner.prefetch` shares besides the one that was last taken."""
+    """Holds at most `prefetch` shares besides the one that was last taken."""
 
-    def __init__(
-        self, client: Client, job: Job, spec: RunSpec, size: int, device: torch.device
-    ) -> None:
-        self.screen = Screen(spec, job.learner.max_bad_updates * size)
-        self._spec, self._size, self._device = spec, size, device
-        # Queue depth is policy lag, so the table holds just the batch that is being made ready.
-        self._batches = client.batches(TABLE, size, prefetch=0, max_steps=job.algorithm.batch_steps)
-        self._room = threading.Semaphore(job.learner.prefetch + 1)
+    def __init__(self, source: Source, spec: RunSpec, prefetch: int, device: torch.device) -> None:
+        self._source, self._spec, self._device = source, spec, device
+        self._room = threading.Semaphore(prefetch + 1)
         self._ready: queue.SimpleQueue[Share | Exception] = queue.SimpleQueue()
         self._closed = Stop()
         self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
@@ -62,23 +43,12 @@ class Feed:
             if device.type == "cuda":
                 torch.cuda.set_device(device)  # a new thread starts on GPU 0
                 stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-            with self._batches, contextlib.suppress(Stopped):
+            with contextlib.closing(self._source), contextlib.suppress(Stopped):
                 while not self._closed:
                     if self._room.acquire(timeout=POLL_SECONDS):
-                        self._ready.put(self._upload(self._fetch(), stream))
+                        self._ready.put(self._upload(self._source.fetch(self._closed), stream))
         except Exception as error:
             self._ready.put(error)
-
-    def _fetch(self) -> Rows:
-        """A whole update on the few trajectories that were not dropped would overfit them."""
-        rows = None
-        while rows is None or 2 * len(rows) <= self._size:
-            batch = patiently(
-                lambda seconds: self._batches.next(timeout=seconds), self._closed, report_after=60
-            )
-            if kept := self.screen.sift(batch):
-                rows = rows + kept if rows else kept
-        return rows
 
     def _upload(self, rows: Rows, stream: "torch.cuda.Stream | None") -> Share:
         if stream is None:

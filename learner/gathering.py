@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from ..core.stopping import POLL_SECONDS
-from .feed import Share
 from .ranks import Ranks
+from .share import Share
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,13 @@ class Gathering:
         self._starved: set[int] = set()
         self._last_start = time.monotonic()
 
-    def wait(self, take: Callable[[float], Share | None]) -> tuple[Share | None, list[int]]:
-        """This rank's share, and how many trajectories each rank has."""
+    def wait(
+        self, take: Callable[[float], Share | None], is_dry: Callable[[], bool] = lambda: False
+    ) -> tuple[Share | None, list[int]]:
+        """This rank's share, and how many trajectories each rank has.
+
+        A rank `is_dry` when no more data is on its way to it. Nobody waits for that one.
+        """
         ranks, share, patience = self._ranks, None, math.inf
         without, since = set(range(ranks.size)), time.monotonic()
         while True:
@@ -34,10 +39,10 @@ class Gathering:
             ):
                 since = time.monotonic()
                 patience = max(self._patience, 2 * (since - self._last_start))
-            is_impatient = time.monotonic() - since >= patience
-            votes = ranks.vote(2 * (len(share.trajectories) if share else 0) + is_impatient)
+            gives_up = time.monotonic() - since >= patience if share else is_dry()
+            votes = ranks.vote(2 * (len(share.trajectories) if share else 0) + gives_up)
             sizes, before = [vote // 2 for vote in votes], without
-            without = {rank for rank, size in enumerate(sizes) if not size}
+            without = {rank for rank, vote in enumerate(votes) if not vote}
             if without != before:
                 since = time.monotonic()
             if any(sizes) and (without <= self._starved or all(vote % 2 for vote in votes if vote)):

@@ -21,7 +21,9 @@ Findings = dict[str, str | None]
 
 
 class Learning:
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, spaces: Spaces, is_on_policy: bool = True) -> None:
+        """Old data and a confident policy are faults only in on-policy training."""
+        self._is_on_policy = is_on_policy
         # A Gaussian's entropy falls below zero in a healthy run.
         heads = [name for name, head in spaces.actions.items() if head.kind != "continuous"]
         several = len(spaces.actions) > 1
@@ -31,11 +33,10 @@ class Learning:
         self._updates, self._usual_lag = 0, 0.0
 
     def examine(self, figures: Mapping[str, float]) -> Findings:
-        return {
-            "entropy": self._entropy(figures),
-            "value_loss": self._value_loss(figures.get("value_loss")),
-            "lag": self._lag(figures["policy_lag"]),
-        }
+        found = {"value_loss": self._value_loss(figures.get("value_loss"))}
+        if self._is_on_policy:
+            found |= {"entropy": self._entropy(figures), "lag": self._lag(figures["policy_lag"])}
+        return found
 
     def _entropy(self, figures: Mapping[str, float]) -> str | None:
         found = None
@@ -58,9 +59,10 @@ class Learning:
             return None
         if loss <= max(_SMALLEST_SPIKE, _SPIKE * (usual := statistics.median(earlier))):
             return None
+        remedy = "set algorithm.normalize_rewards" if self._is_on_policy else "clip rewards"
         return (
             f"The value loss spiked to {loss:,.4g}, from a usual {usual:,.2g}. Look for a huge "
-            "reward, set algorithm.normalize_rewards, or lower algorithm.learning_rate."
+            f"reward, {remedy}, or lower algorithm.learning_rate."
         )
 
     def _lag(self, lag: float) -> str | None:

@@ -8,16 +8,26 @@ from ..client import Client
 from ..core.errors import DeadlineError, HeadraceError
 from ..core.patience import patiently
 from ..core.stopping import Stop
+from ..policy.spec import RunSpec
 from .config import Job
-from .feed import Feed, Share, make_share
+from .feed import Feed
 from .gathering import Gathering
+from .held_out import HeldOut
 from .model import Model
 from .progress import Counters
 from .ranks import Ranks
 from .records import Records
 from .screening import stand_in
+from .share import Share, make_share
+from .sources.buffer import Buffer
+from .sources.episodes import Episodes
+from .sources.queue import Queue
+from .sources.source import Setting, Source
 
 log = logging.getLogger(__name__)
+
+_OFF_POLICY_PERIOD = 16
+"""Updates between publications. They are small and many, and old weights do no harm there."""
 
 
 class Loop:
@@ -41,10 +51,14 @@ class Loop:
         """Returns why the run is over, unless it is stopped first."""
         job, ranks, records, counters = self._job, self._ranks, self._records, self._counters
         self._version, device = self._choose_first_version(client), self._model.network.device
+        counters.origin = counters.origin or self._version
         life = {"first_version": self._version, "first_update": counters.updates}
-        spec = job.spec.model_copy(update=life)
+        spec = job.spec.model_copy(update=life | {"origin": counters.origin})
         gathering = Gathering(ranks, job.learner.straggler_seconds)
-        feed = Feed(client, job, spec, job.trajectories // ranks.size, device)
+        kind = Buffer if spec.q else Episodes if spec.dataset else Queue
+        source = kind(Setting(client, job, spec, ranks, counters))
+        held_out = HeldOut(job, self._model, ranks, counters)
+        feed = Feed(source, spec, job.learner.prefetch, device)
 
         def take(seconds: float) -> Share | None:
             if records:  # no data would come of weights that could not be published
@@ -52,25 +66,44 @@ class Loop:
             return feed.take(seconds)
 
         with contextlib.closing(feed):
-            while True:
-                end = self._why_over()
-                if records:
-                    env = job.spec_at(counters.stage).env
-                    now = spec.model_copy(update={"env": env, "stage": counters.stage})
-                    records.publisher.publish(self._model.network, self._version, now, bool(end))
-                if end:
-                    return end
+            while not (end := self._why_over(source)):
+                self._publish(spec, finished=False)
                 self._clock.begin("waiting")
-                share, sizes = gathering.wait(take)
+                share, sizes = gathering.wait(take, source.is_dry)
                 self._clock.begin("update")
-                batch = (share or make_share(stand_in(spec), spec, device)).trajectories
-                figures = self._model.update(batch, sizes, counters)
-                figures |= self._count(share, sizes, feed, figures)
+                figures = self._train(source, share, sizes, spec)
                 self._clock.begin("other")
                 if share:
                     feed.release()
-                del share, batch
-                self._after_update(figures)
+                del share
+                self._version += 1
+                held_out.measure_if_due(is_last=bool(self._why_over(source)))
+                if figures:
+                    self._after_update(figures)
+        self._publish(spec, finished=True)
+        return end
+
+    def _publish(self, spec: RunSpec, finished: bool) -> None:
+        """Feeders need no weights, but only to know that a run has begun, or has finished."""
+        since = self._version - spec.first_version
+        is_due = not since if spec.dataset else not (spec.q and since % _OFF_POLICY_PERIOD)
+        if self._records and (finished or is_due):
+            stage = self._counters.stage
+            spec = spec.model_copy(update={"env": self._job.spec_at(stage).env, "stage": stage})
+            weights = {} if spec.dataset else self._model.network.state_dict()
+            self._records.publisher.publish(weights, self._version, spec, finished)
+
+    def _train(
+        self, source: Source, share: Share | None, sizes: list[int], spec: RunSpec
+    ) -> dict[str, float]:
+        """The update's figures, or none if the batch held nothing new."""
+        figures: dict[str, float] = {}
+        if source.admit(share):
+            mine = share or make_share(stand_in(spec), spec, self._model.network.device)
+            figures = self._model.update(mine.trajectories, sizes, self._counters)
+            figures |= self._count(share, sizes, source, figures)
+        source.settle(share)
+        return figures
 
     def _choose_first_version(self, client: Client) -> int:
         """Actors of an earlier run follow only higher versions, and a restarted server has
@@ -92,29 +125,32 @@ class Loop:
 
         return patiently(attempt, self._stop, 1.0)
 
-    def _why_over(self) -> str:
+    def _why_over(self, source: Source) -> str:
         job, counters = self._job, self._counters
         if job.curriculum.is_last(counters.stage) and counters.has_reached(job.target_return):
             return f"reached the target return of {job.target_return:g}"
-        return f"reached the limit of {job.steps:,} steps" if counters.steps >= job.steps else ""
+        for unit, limit in (("steps", job.steps), ("updates", job.updates)):
+            if limit and getattr(counters, unit) >= limit:
+                return f"reached the limit of {limit:,} {unit}"
+        return source.why_over()
 
     def _count(
-        self, share: Share | None, sizes: list[int], feed: Feed, figures: dict[str, float]
+        self, share: Share | None, sizes: list[int], source: Source, figures: dict[str, float]
     ) -> dict[str, float]:
         counters = self._counters
-        mine = (share.returns, share.mean_version) if share else ([], 0.0)
+        mine = (share.steps, share.returns, share.mean_version) if share else (0, [], 0.0)
         lag = 0.0
-        reports = self._ranks.gather((*mine, *feed.screen.take_counts()))
-        for size, (returns, version, non_finite, foreign) in zip(sizes, reports, strict=True):
+        reports = self._ranks.gather((*mine, *source.screen.take_counts()))
+        for size, report in zip(sizes, reports, strict=True):
+            steps, returns, version, non_finite, foreign = report
+            counters.steps += steps
             counters.episodes += len(returns)
             counters.note_returns([value for stage, value in returns if stage == counters.stage])
             counters.non_finite_trajectories += non_finite
             counters.foreign_trajectories += foreign
-            lag += (self._version - version) * size / sum(sizes)
-        counters.steps += sum(sizes) * self._job.spec.actor.unroll
+            lag += 0 if self._job.dataset else (self._version - version) * size / sum(sizes)
         counters.updates += 1
         counters.skipped_steps += int(figures["skipped_steps"])
-        self._version += 1
         self._clock.steps += sizes[self._ranks.rank] * self._job.spec.actor.unroll
         self._clock.updates += 1
         before, self._seconds = self._seconds, self._clock.seconds()

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.arguments import check_arguments
 from ..core.imports import import_class
@@ -13,7 +13,9 @@ from ..policy.inputs import Tensors
 from ..policy.moments import Moments
 from ..policy.network import Network
 from .algorithm import Algorithm, Trainer, Trajectories
+from .cloning import Cloning
 from .config import Job
+from .dqn import Dqn
 from .impala import Impala
 from .minibatches import Layout
 from .optimizer import Optimizer
@@ -21,8 +23,9 @@ from .ppo import Ppo
 from .prediction import Predictor
 from .progress import Counters
 from .ranks import Ranks
+from .trainer import Position
 
-_BUILT_IN: dict[str, type[Algorithm]] = {"ppo": Ppo, "impala": Impala}
+_BUILT_IN: dict[str, type[Algorithm]] = {"ppo": Ppo, "impala": Impala, "dqn": Dqn, "bc": Cloning}
 # On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
 _CPU_CHUNKS = {"mlp": 8192, "nature": 256, "impala": 128}
 _OWN_CPU_CHUNK, _CUDA_CHUNK = 256, 4096
@@ -65,7 +68,7 @@ class Model:
 
     def update(self, batch: Trajectories, sizes: list[int], counters: Counters) -> dict[str, float]:
         """`sizes` are each rank's trajectories. One with none passes a stand-in as `batch`."""
-        job, ranks, config = self._job, self._ranks, self._job.algorithm
+        job, ranks = self._job, self._ranks
         ranks.is_idle = not sizes[ranks.rank]
         offset = 0 if ranks.is_idle else sum(sizes[: ranks.rank])
         layout = Layout(offset, len(batch), sum(sizes), job.spec.actor.unroll)
@@ -73,22 +76,29 @@ class Model:
         entropy = np.random.SeedSequence([job.spec.seed, counters.updates])
         shared_seed, *own_seeds = entropy.generate_state(1 + ranks.size).tolist()
         torch.manual_seed(own_seeds[ranks.rank])
-        rate = config.learning_rate.at(counters.steps, job.steps)
-        entropy_weight = config.entropy_weight.at(counters.steps, job.steps)
-        self._trainer._begin(layout, shared_seed, rate, entropy_weight)
+        position = Position(counters.updates, counters.steps, job.horizon)
+        self._trainer._begin(batch, layout, shared_seed, position)
         self._normalize(batch)
         self._algorithm.update(batch)
         # Such as batch norm's, which each rank moves by its own data.
         own_buffers = itertools.chain(self.network.encoder.buffers(), self._algorithm.buffers())
         ranks.copy_from(next(rank for rank, size in enumerate(sizes) if size), own_buffers)
-        return {**self._trainer._end(), "learning_rate": rate, "entropy_weight": entropy_weight}
+        return self._trainer._end()
+
+    def log_probs(self, batch: Trajectories) -> Tensor:
+        """Of a batch that is not trained on."""
+        self._trainer._predictor.forget_batch()
+        return self._trainer.review(batch).log_probs
 
     def _normalize(self, batch: Trajectories) -> None:
         samples = []
         if self._job.algorithm.normalize_rewards:
             samples.append((self._returns, batch._fields["discounted_return"].flatten()))
         for name, moments in self.network.inputs.moments.items():
-            samples.append((moments, batch._stack(name, batch._everything()).flatten(0, 1)))
+            seen = batch._stack(name, batch._everything())
+            samples.append(
+                (moments, seen.flatten(0, 1) if batch.real is None else seen[batch.real])
+            )
         sums = [moments.sums(values) for moments, values in samples]
         self._ranks.add_up(*sums)
         for (moments, _), total in zip(samples, sums, strict=True):

@@ -37,7 +37,8 @@ class Monitor:
         self.diagnosis = Diagnosis(None, "", 1)
         self.actor_figures: dict[str, float | None] = {}
         self._folder, self._client, self._report, self._clock = job.folder, client, report, clock
-        self._learning, self._processes = Learning(job.spec.spaces), Processes()
+        self._learning = Learning(job.spec.spaces, not (job.spec.q or job.dataset))
+        self._processes = Processes()
         self._votes: Counter[str] = Counter()
         self._updates = 0
         self._texts: dict[str, str] = {}

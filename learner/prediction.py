@@ -1,13 +1,15 @@
 """Runs the network over stored steps as the actor ran it, with the current weights."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..policy.action_values import ActionValues
 from ..policy.inputs import Tensors
 from ..policy.network import Network
 from .advantages import next_values
@@ -36,7 +38,33 @@ class Predictor:
         self._final_features = None
 
     def predict(self, batch: Trajectories, steps: Steps, bootstrap: bool) -> Prediction:
-        network, memory, length = self._network, self._network.memory, steps.times.shape[1]
+        network, length = self._network, steps.times.shape[1]
+        features, masks, finals = self._features(batch, steps, bootstrap)
+        distribution = network.distribution(features[:, :length], masks)
+        values = network.values(features)
+        following = values.new_empty(0)
+        if bootstrap:
+            last = values[:, 1:] if finals is None else network.values(finals)
+            ends = (batch.terminated[steps], batch.truncated[steps])
+            following = next_values(values.detach(), last.detach(), *ends)
+        log_probs = distribution.log_prob({name: a[steps] for name, a in batch.actions.items()})
+        return Prediction(log_probs, distribution.entropies(), values[:, :length], following)
+
+    def action_values(self, batch: Trajectories, steps: Steps) -> tuple[ActionValues, ActionValues]:
+        network = self._network
+        features, masks, finals = self._features(batch, steps, bootstrap=True)
+        with torch.no_grad():
+            after = features[:, 1:]
+            if finals is not None:
+                after = finals.where(batch.truncated[steps][..., None], after)
+            following = network.action_values(after, batch._next_masks(steps))
+        return network.action_values(features[:, :-1], masks), following
+
+    def _features(
+        self, batch: Trajectories, steps: Steps, bootstrap: bool
+    ) -> tuple[Tensor, Tensors, Tensor | None]:
+        """What the heads take, one step longer for a bootstrap; the masks; and `_finals`."""
+        memory, length = self._network.memory, steps.times.shape[1]
         if (bootstrap or memory) and length != batch.rewards.shape[1]:
             raise ValueError("A memory or a bootstrap needs whole trajectories, not single steps.")
         seen = steps
@@ -50,17 +78,7 @@ class Predictor:
             states = memory.unroll(features, first, batch._fields["starts"][seen])
             features = memory.output(states)
         masks = {name: observations[name][:, :length] for name in batch._masks}
-        distribution, values = (
-            network.distribution(features[:, :length], masks),
-            network.values(features),
-        )
-        following = values.new_empty(0)
-        if bootstrap:
-            finals = self._final_values(batch, steps, states[:, :length])
-            ends = (batch.terminated[steps], batch.truncated[steps])
-            following = next_values(values.detach(), finals, *ends)
-        log_probs = distribution.log_prob({name: a[steps] for name, a in batch.actions.items()})
-        return Prediction(log_probs, distribution.entropies(), values[:, :length], following)
+        return features, masks, self._finals(batch, steps, states) if bootstrap else None
 
     def _encode(self, observations: Tensors) -> Tensor:
         """The chunks are even, since batch norm cannot train on a remainder of one."""
@@ -82,11 +100,11 @@ class Predictor:
             self._network.train(was_training)
 
     @torch.no_grad()
-    def _final_values(self, batch: Trajectories, steps: Steps, states: Tensor) -> Tensor:
-        """Means something only at truncated steps. Their last frames are encoded once a batch."""
+    def _finals(self, batch: Trajectories, steps: Steps, states: Tensor) -> Tensor | None:
+        """The features of what follows truncated steps, if any. They are encoded once a batch."""
         network, slots = self._network, batch._fields["final_slots"][steps]
         if not batch._fields["truncations"].numel():
-            return states.new_zeros(slots.shape)
+            return None
         if self._final_features is None:
             finals = batch._final_observations()
             if network.device.type == "cuda":  # cuDNN tunes itself for each new size, and waits
@@ -96,6 +114,21 @@ class Predictor:
             with self.as_actors_do():
                 self._final_features = self._encode(finals)
         if network.memory is None:
-            return network.values(self._final_features)[slots]
-        after = network.memory(self._final_features[slots.flatten()], states.flatten(0, 1))
-        return network.values(network.memory.output(after)).view(slots.shape)
+            return self._final_features[slots]
+        after = network.memory(self._final_features[slots.flatten()], states[:, :-1].flatten(0, 1))
+        return network.memory.output(after).view(*slots.shape, -1)
+
+
+class Frozen(nn.Module):
+    """A copy of the network that is not trained."""
+
+    def __init__(self, original: Predictor) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(original._network).requires_grad_(False).eval()
+        self._original = original
+        self._predictor = Predictor(self.network, original._chunk, original._check_stop)
+
+    def refresh(self) -> None:
+        """Takes the network's current weights."""
+        self.network.load_state_dict(self._original._network.state_dict())
+        self._predictor.forget_batch()

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
+from ..offline.coverage import Coverage
+
 RECENT_EPISODES = 100
 
 
@@ -20,6 +22,16 @@ class Counters:
     """Dropped for coming from another run, or from this one before it was resumed."""
     skipped_steps: int = 0
     """Optimiser steps that had a non-finite gradient."""
+    damaged_episodes: int = 0
+    held_out_loss: float | None = None
+    """When it was last measured."""
+    origin: int = 0
+    """The run's first version of the weights."""
+    coverage: Coverage = field(default_factory=Coverage)
+
+    def figures(self) -> dict[str, float | None]:
+        state = ("recent_returns", "origin", "coverage")
+        return {name: value for name, value in vars(self).items() if name not in state}
 
     def note_returns(self, returns: list[float]) -> None:
         self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
@@ -59,6 +71,7 @@ class Progress:
     steps: int = 0
     stage: int = 0
     mean_return: float | None = None
+    held_out_loss: float | None = None
     steps_per_second: float = 0.0
     policy_lag: float = 0.0
     queue_fill: float = 0.0
@@ -84,3 +97,4 @@ class Summary:
     limit: str | None = None
     """What limited the run for most of its time."""
     diagnosis: str | None = None
+    held_out_loss: float | None = None

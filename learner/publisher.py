@@ -3,9 +3,8 @@
 import concurrent.futures
 import logging
 
-from torch import nn
-
 from ..client import Client, DeadlineError
+from ..policy.inputs import Tensors
 from ..policy.spec import RunSpec
 from .snapshot import Snapshot
 
@@ -22,11 +21,11 @@ class Publisher:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "publisher")
         self._queued: list[concurrent.futures.Future[None]] = []
 
-    def publish(self, network: nn.Module, version: int, spec: RunSpec, finished: bool) -> None:
+    def publish(self, tensors: Tensors, version: int, spec: RunSpec, finished: bool) -> None:
         """Takes the place of any weights that are still waiting their turn."""
         self._queued = [future for future in self._queued if not future.cancel()]
         self.check()
-        weights = Snapshot(network.state_dict())
+        weights = Snapshot(tensors)
         self._queued.append(self._thread.submit(self._send, weights, version, spec, finished))
 
     def check(self) -> None:

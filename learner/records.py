@@ -31,10 +31,10 @@ class Records:
         self._job, self._counters = job, start.counters
         self._pace = Pace(start.counters.steps, start.seconds)
         self._metrics = MetricsLog(job.folder, start.counters.steps)
-        self._saver = Saver(job, model, start.checkpoint)
+        self._saver = Saver(job, model, start.checkpoint, start.counters)
         self.monitor = Monitor(job, client, report, self._pace.seconds)
         self.publisher = Publisher(client)
-        self.latest: dict[str, Any] = dict(vars(start.counters))
+        self.latest: dict[str, Any] = start.counters.figures()
         """The figures of the last update."""
         self.gpu_utilization: float | None = None
         self._first_update = start.counters.updates
@@ -46,6 +46,7 @@ class Records:
             steps=counters.steps,
             stage=counters.stage,
             mean_return=counters.mean_return,
+            held_out_loss=counters.held_out_loss,
             steps_per_second=self._pace.steps_per_second,
             policy_lag=policy_lag,
         )
@@ -58,7 +59,7 @@ class Records:
         progress = self.monitor.progress
         self.latest = {
             **figures,
-            **{name: value for name, value in vars(counters).items() if name != "recent_returns"},
+            **counters.figures(),
             **{name: getattr(progress, name) for name in _LOGGED_PROGRESS},
             **self.monitor.actor_figures,
             "seconds": self._pace.seconds(),
@@ -102,4 +103,5 @@ class Records:
             checkpoint=str(newest.relative_to(folder)) if newest else None,
             limit=limit,
             diagnosis=diagnosis,
+            held_out_loss=counters.held_out_loss,
         )

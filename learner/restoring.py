@@ -8,7 +8,7 @@ import safetensors.torch
 from pydantic import TypeAdapter
 
 from ..core.errors import ConfigError
-from .checkpoints import TENSOR_FILES, restore_newest
+from .checkpoints import TENSOR_FILES, find_checkpoint, restore_newest
 from .config import Job
 from .model import Model
 from .progress import Counters
@@ -35,6 +35,10 @@ def restore(job: Job, model: Model, ranks: Ranks) -> Start:
         log.info("Resuming from %s.", checkpoint.path)
     elif ranks.rank == 0:
         tensors = {name: Snapshot(part).to_bytes() for name, part in model.state().items()}
+        if job.start_from:
+            earlier = find_checkpoint(job.start_from, "last")
+            tensors["policy"] = earlier.tensors["policy"]
+            log.info("Starting from the policy in %s.", earlier.path)
     state_by_file = {name: safetensors.torch.load(ranks.share(tensors[name])) for name in tensors}
     try:
         model.load(state_by_file)

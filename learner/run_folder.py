@@ -17,7 +17,7 @@ CONFIG, METRICS, SUMMARY, CHECKPOINTS = (
     "summary.json",
     "checkpoints",
 )
-WARNINGS = "warnings.jsonl"
+WARNINGS, SNAPSHOTS = "warnings.jsonl", "snapshots"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

@@ -18,8 +18,8 @@ _REPORT_SECONDS = 30.0
 
 
 class Saver:
-    def __init__(self, job: Job, model: Model, restored: Path | None) -> None:
-        self.newest = restored
+    def __init__(self, job: Job, model: Model, restored: Path | None, counters: Counters) -> None:
+        self.newest, self._saved = restored, copy.deepcopy(counters)
         self._job, self._model = job, model
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "saver")
         self._writing: concurrent.futures.Future[None] | None = None
@@ -35,7 +35,7 @@ class Saver:
         self._wait()
         job, path = self._job, path_for(self._job.folder, counters.steps)
         self._last_time = time.monotonic()
-        if not counters.updates or path == self.newest:
+        if not counters.updates or counters == self._saved:
             return
         state = State(
             spec=job.spec_at(counters.stage),
@@ -58,7 +58,7 @@ class Saver:
     def _write(self, path: Path, state: State, snapshots: dict[str, Snapshot]) -> None:
         tensors = {name: snapshots.pop(name).to_bytes() for name in list(snapshots)}
         write_checkpoint(Checkpoint(path, state, tensors))
-        self.newest = path
+        self.newest, self._saved = path, state.counters
         prune(self._job.folder, self._job.checkpoint.keep)
 
     def _wait(self) -> None:

@@ -27,6 +27,8 @@ class Rows:
     """The rows of all trajectories, end to end."""
     returns: list[tuple[int, float]] = field(default_factory=list)
     """The stage and return of each episode that ended."""
+    steps: int = 0
+    """How many environment steps are new with these."""
 
     def __len__(self) -> int:
         return len(self.fixed["reward"])
@@ -36,7 +38,7 @@ class Rows:
             {name: np.concatenate((ours[name], theirs[name])) for name in ours}
             for ours, theirs in ((self.fixed, other.fixed), (self.varying, other.varying))
         )
-        return Rows(fixed, varying, self.returns + other.returns)
+        return Rows(fixed, varying, self.returns + other.returns, self.steps + other.steps)
 
 
 def stand_in(spec: RunSpec) -> Rows:
@@ -54,8 +56,10 @@ class Screen:
     def __init__(self, spec: RunSpec, most_bad: int) -> None:
         """Gives up after `most_bad` non-finite trajectories in a row."""
         self._counts, self._counts_taken = np.zeros((2, 2), np.int64)
-        self._run, self._fields = spec.first_version, trajectory_fields(spec)
+        self._run, self._fields = spec.tag, trajectory_fields(spec)
         self._most_bad, self._bad_in_a_row = most_bad, 0
+        self.kept = np.empty(0, np.bool_)
+        """Which members of the last batch."""
 
     def take_counts(self) -> list[int]:
         """Non-finite and foreign trajectories since the last call. Another thread may call it."""
@@ -67,7 +71,7 @@ class Screen:
         if "run" not in data:
             raise HeadraceError("The table holds trajectories that no Headrace actor wrote.")
         # Weights from before a resume may be newer than the checkpoint, and of another stage.
-        keep = data["run"][:, 0] == self._run
+        self.kept = keep = data["run"][:, 0] == self._run
         self._counts[_FOREIGN] += (~keep).sum()
         if not keep.any():
             return None
@@ -94,6 +98,7 @@ class Screen:
         stages = np.repeat(rows.fixed["stage"][:, 0], batch.lengths["episode_return"][keep])
         returns = rows.varying["episode_return"]
         rows.returns = list(zip(stages.tolist(), returns.tolist(), strict=True))
+        rows.steps = rows.fixed["reward"].size
         return rows
 
     def _blame(self, name: str, actor_bytes: Array) -> None:

@@ -3,25 +3,35 @@
 import contextlib
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..policy.action_values import ActionValues
 from ..policy.inputs import Tensors
 from ..policy.network import Network
 from . import minibatches
-from .config import AlgorithmConfig
+from .config import ONLY_FOR, AlgorithmConfig
 from .minibatches import Layout
 from .optimizer import Optimizer
-from .prediction import Prediction, Predictor
+from .prediction import Frozen, Prediction, Predictor
 from .ranks import Ranks
 from .trajectories import Steps, Trajectories, whole
 
 Loss = Callable[[Steps], Tensors]
 
 
+class Position(NamedTuple):
+    """How far the run has come."""
+
+    updates: int
+    steps: int
+    horizon: int
+
+
 class Trainer:
-    """Every rank must make the same calls to `fit` and `standardize`, in the same order."""
+    """Every rank must make the same calls to `fit`, `standardize` and `importance_weights`."""
 
     def __init__(
         self,
@@ -34,10 +44,12 @@ class Trainer:
         self.config = config
         self.entropy_weight = 0.0
         """Where its schedule stands."""
+        self.updates = 0
+        """Before this one."""
+        self._predictors = [predictor]
         self._network, self._ranks, self._chunk, self._predictor = network, ranks, chunk, predictor
         self._generator = torch.Generator(network.device)
         self._optimizer: Optimizer
-        self._begin(Layout(0, 0, 0, 0), 0, 0.0, 0.0)
 
     def predict(self, batch: Trajectories, steps: Steps, bootstrap: bool = False) -> Prediction:
         """`bootstrap` asks for `next_values`, and needs whole trajectories."""
@@ -51,6 +63,25 @@ class Trainer:
         log_probs, entropies, values, following = zip(*parts, strict=True)
         joined = {name: torch.cat([part[name] for part in entropies]) for name in entropies[0]}
         return Prediction(torch.cat(log_probs), joined, torch.cat(values), torch.cat(following))
+
+    def action_values(
+        self, batch: Trajectories, steps: Steps, frozen: Frozen | None = None
+    ) -> tuple[ActionValues, ActionValues]:
+        """At each step of whole trajectories, and with no gradient at what follows each."""
+        return (frozen or self)._predictor.action_values(batch, steps)
+
+    def freeze(self) -> Frozen:
+        """A copy of the network. As an attribute of the algorithm, it is checkpointed."""
+        frozen = Frozen(self._predictor)
+        self._predictors.append(frozen._predictor)
+        return frozen
+
+    def importance_weights(self, batch: Trajectories) -> Tensor:
+        """(B, T). They undo prioritized sampling, and the largest over all ranks is 1."""
+        rarest = min(self._ranks.gather(math.inf if self._ranks.is_idle else batch._rarest))
+        frequencies = batch._fields.get("frequency", batch.rewards.new_full((1, 1), rarest))
+        weights: Tensor = (rarest / frequencies) ** self._importance_exponent
+        return weights.float().expand_as(batch.rewards)
 
     def standardize(self, values: Tensor) -> Tensor:
         """To a mean of 0 and a deviation of 1 over all ranks."""
@@ -90,10 +121,9 @@ class Trainer:
         chunk_sums = []
         for part in self._chunks(steps):
             with self._predictor.as_actors_do() if is_empty else contextlib.nullcontext():
-                terms = {name: values.sum().float() for name, values in loss(part).items()}
+                count, terms = self._sum_up(loss(part), part)
             if not is_empty:
                 terms["loss"].backward()  # type: ignore[no-untyped-call]
-            count = terms["loss"].new_full((), part.times.numel())
             chunk_sums.append(torch.stack((count, *terms.values())).detach())
         sums = torch.stack(chunk_sums).sum(0)
         means, norm = optimizer.combine(sums.zero_() if is_empty else sums)
@@ -107,10 +137,23 @@ class Trainer:
         self._outcomes.append(torch.stack((~skip, ~is_finite)))
         return gone_too_far
 
-    def _begin(self, layout: Layout, seed: int, learning_rate: float, entropy: float) -> None:
-        self._layout, self._learning_rate, self.entropy_weight = layout, learning_rate, entropy
+    def _sum_up(self, terms: Tensors, steps: Steps) -> tuple[Tensor, Tensors]:
+        count = terms["loss"].new_full((), steps.times.numel(), dtype=torch.float32)
+        if self._real is not None:
+            real = self._real[steps]
+            count = real.sum().float()
+            terms = {name: values.where(real, 0) for name, values in terms.items()}
+        return count, {name: values.sum().float() for name, values in terms.items()}
+
+    def _begin(self, batch: Trajectories, layout: Layout, seed: int, position: Position) -> None:
+        config, (self.updates, steps, horizon) = self.config, position
+        self._real, self._layout = batch.real, layout
+        self._learning_rate = config.learning_rate.at(steps, horizon)
+        self.entropy_weight = config.entropy_weight.at(steps, horizon)
+        self._importance_exponent = config.importance_exponent.at(steps, horizon)
         self._generator.manual_seed(seed)
-        self._predictor.forget_batch()
+        for predictor in self._predictors:
+            predictor.forget_batch()
         self._records: list[tuple[tuple[str, ...], Tensor]] = []
         self._outcomes: list[Tensor] = []
 
@@ -124,4 +167,7 @@ class Trainer:
             count, *totals = torch.stack(rows).sum(0).tolist()
             if count:
                 figures |= {name: total / count for name, total in zip(names, totals, strict=True)}
+        figures["learning_rate"] = self._learning_rate
+        if self.config.kind in ONLY_FOR["entropy_weight"]:
+            figures["entropy_weight"] = self.entropy_weight
         return figures

@@ -76,7 +76,9 @@ def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
 
 
 def _check_same_job(job: Job, ranks: Ranks) -> None:
-    mine = repr((job.spec, job.algorithm, job.curriculum, job.steps, job.target_return))
+    passes = job.dataset and (job.dataset.epochs, job.dataset.evaluate_updates)
+    limits = (job.steps, job.updates, job.target_return, passes)
+    mine = repr((job.spec, job.algorithm, job.curriculum, limits))
     first, *others = ranks.gather(mine)
     for rank, theirs in enumerate(others, start=1):
         if theirs != first:
@@ -87,7 +89,11 @@ def _announce(job: Job, model: Model, ranks: Ranks) -> None:
     network = model.network
     log.info(
         "Training %s with %s: the %s network (%s parameters) on %s, in %s.",
-        *(job.spec.env.id, job.algorithm.type, job.spec.network.type),
+        *(
+            f"on {job.dataset.path}" if job.dataset else job.spec.env.id,
+            job.algorithm.type,
+            job.spec.network.type,
+        ),
         f"{sum(weight.numel() for weight in network.parameters()):,}",
         network.device.type + (f" with {ranks.size} ranks" if ranks.size > 1 else ""),
         "bf16" if network.bf16 else "fp32",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.codec import Array
-from ..policy.fields import final_name
+from ..policy.fields import Piece, final_name
 from ..policy.inputs import Tensors
 from ..policy.spec import RunSpec
 from .screening import Rows
@@ -42,7 +42,13 @@ class Trajectories:
     """Scaled, if `algorithm.normalize_rewards` is set."""
     terminated: Tensor
     truncated: Tensor
+    real: Tensor | None
+    """From a dataset: false for padding and repeats, which `fit` leaves out."""
+    priorities: Tensor
+    """(B,). What is written here goes to a prioritized table. NaN leaves one as it is."""
     _fields: Tensors
+    _rarest: float
+    """The least `frequency`: how often a trajectory is drawn, where 1 is the mean."""
     _stacked: list[str]
     _masks: list[str]
 
@@ -53,6 +59,15 @@ class Trajectories:
         """What the actor's network saw, as (n, length, ...). Time T is where the next began."""
         masks = {name: self._fields[name][steps] for name in self._masks}
         return {name: self._stack(name, steps) for name in self._stacked} | masks
+
+    def _next_masks(self, steps: Steps) -> Tensors:
+        """Of what follows each step. After a truncation, that is the episode's own last mask."""
+        masks, truncated = {}, self.truncated[steps][..., None]
+        for name in self._masks:
+            masks[name] = self._fields[name][steps.rows, steps.times + 1]
+            if len(last := self._fields[final_name(name)]):
+                masks[name] = last[self._fields["final_slots"][steps]].where(truncated, masks[name])
+        return masks
 
     def _everything(self) -> Steps:
         return whole(torch.arange(len(self), device=self.rewards.device), self.rewards.shape[1])
@@ -81,6 +96,9 @@ def to_device(rows: Rows, spec: RunSpec, device: torch.device) -> Trajectories:
     arrays["truncations"] = np.stack(np.nonzero(truncated))
     arrays["final_slots"] = (np.cumsum(truncated).reshape(truncated.shape) - 1) * truncated
     arrays["stack_slots"] = _stack_slots(starts, frames)
+    if spec.dataset:
+        lengths = arrays["piece"][:, 0, Piece._fields.index("steps")]
+        arrays["real"] = np.arange(spec.actor.unroll) < lengths[:, None]
     fields = {name: _upload(array, device) for name, array in arrays.items()}
     parts = spec.spaces.observations
     return Trajectories(
@@ -89,7 +107,10 @@ def to_device(rows: Rows, spec: RunSpec, device: torch.device) -> Trajectories:
         rewards=fields["reward"],
         terminated=fields["terminated"],
         truncated=fields["truncated"],
+        real=fields.get("real"),
+        priorities=torch.full((len(rows),), torch.nan, device=device),
         _fields=fields,
+        _rarest=float(np.min(arrays.get("frequency", 1))),
         _stacked=[name for name, part in parts.items() if part.kind != "mask"],
         _masks=[name for name, part in parts.items() if part.kind == "mask"],
     )

@@ -10,8 +10,10 @@ discounted_return     T       a running sum, from which the learner scales rewar
 final_observation...  one frame for each truncated step
 episode_return        one for each episode that ended
 memory                1       its state before the first step, if the network has one
-run, stage            1       the spec's first_version and stage
+run, stage            1       the spec's tag and stage
 actor                 the actor's name in UTF-8
+final_mask...         with action values: one for each truncated step
+piece                 1       from a dataset: a `Piece`
 """
 
 from typing import NamedTuple
@@ -26,6 +28,18 @@ class Field(NamedTuple):
     shape: tuple[int, ...] = ()
 
 
+class Piece(NamedTuple):
+    """Which part of a dataset a trajectory is."""
+
+    order: int
+    """Counts the episodes that the learner has asked for, over all epochs."""
+    place: int
+    pieces: int
+    """Of the whole episode, which is how its end is marked."""
+    steps: int
+    """The rest is padding. 0 stands for an episode that is damaged."""
+
+
 def final_name(part: str) -> str:
     return f"final_{part}"
 
@@ -35,7 +49,7 @@ def trajectory_fields(spec: RunSpec) -> dict[str, Field]:
     for name, part in spec.spaces.observations.items():
         frames = 1 if part.kind == "mask" else spec.env.frame_stack
         fields[name] = Field(part.dtype, length + frames, part.shape)
-        if part.kind != "mask":
+        if part.kind != "mask" or spec.q:
             fields[final_name(name)] = Field(part.dtype, None, part.shape)
     fields["reward"] = Field("float32", length)
     for name, head in spec.spaces.actions.items():
@@ -43,6 +57,8 @@ def trajectory_fields(spec: RunSpec) -> dict[str, Field]:
     if network.memory != "none":
         size = network.memory_size * (2 if network.memory == "lstm" else 1)
         fields["memory"] = Field("float32", 1, (size,))
+    if spec.dataset:
+        fields["piece"] = Field("int64", 1, (len(Piece._fields),))
     return fields | {
         "log_prob": Field("float32", length),
         "policy_version": Field("int64", length),

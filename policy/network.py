@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ..core.errors import ConfigError
 from ..core.spaces import mask_name
+from .action_values import ActionValues
 from .devices import uses_bf16
 from .distributions import Bits, Choice, Distribution, Gaussian
 from .encoders import make_encoder, orthogonal
@@ -26,7 +27,7 @@ class Network(nn.Module):
         self.encoder = make_encoder(config, shapes)
         size = _count_features(self.encoder, example, config.type)
         # With so few weights, a shared encoder lets the value loss swamp the policy.
-        is_split = config.type == "mlp" and config.memory == "none"
+        is_split = config.type == "mlp" and config.memory == "none" and not spec.q
         self.value_encoder = make_encoder(config, shapes) if is_split else None
         self.memory = None
         if config.memory != "none":
@@ -53,15 +54,22 @@ class Network(nn.Module):
 
     def distribution(self, features: Tensor, masks: Tensors) -> Distribution:
         """`features` come from the memory if there is one, and from `encode` otherwise."""
-        outputs = self.action_head(features[..., : self._size]).split(self._head_sizes, -1)
         heads: dict[str, Choice | Bits | Gaussian] = {}
-        for (name, head), output in zip(self.heads.items(), outputs, strict=True):
-            if head.kind == "continuous":
+        for name, output in self._head_outputs(features).items():
+            if (kind := self.heads[name].kind) == "continuous":
                 heads[name] = Gaussian(output, self._deviations[name])
             else:
-                kind = Choice if head.kind == "choice" else Bits
-                heads[name] = kind(output, masks.get(mask_name(name)))
+                discrete = Choice if kind == "choice" else Bits
+                heads[name] = discrete(output, masks.get(mask_name(name)))
         return Distribution(heads)
+
+    def action_values(self, features: Tensor, masks: Tensors) -> ActionValues:
+        """The same two heads, read as duelling ones."""
+        return ActionValues(self.values(features), self._head_outputs(features), masks)
+
+    def _head_outputs(self, features: Tensor) -> Tensors:
+        outputs = self.action_head(features[..., : self._size]).split(self._head_sizes, -1)
+        return dict(zip(self.heads, outputs, strict=True))
 
     def values(self, features: Tensor) -> Tensor:
         values: Tensor = self.value_head(features[..., -self._size :])

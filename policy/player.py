@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .inputs import Tensors
 from .network import Network
 from .spec import RunSpec
 
@@ -20,20 +21,29 @@ class Player:
         """Of the memory, before it sees them."""
         if network.memory is not None:
             self.state = torch.zeros(count, network.memory.state_size, device=network.device)
+        self.epsilons = None
+        """With action values: each environment's chance of a random action."""
+        if spec.q:
+            self.epsilons = torch.full((count,), spec.q.exploration.least, device=network.device)
+        self.taken_values = self.best_values = torch.empty(0)
+        """With action values: those of the last `act`."""
         self._network, self._frames = network.eval(), spec.env.frame_stack
 
     def observe(self, observations: dict[str, Array], starts: NDArray[np.bool_]) -> None:
         """An episode that starts here gets no memory, and a stack of its first frame."""
-        seen = dict(observations)
+        self.observations = self._stacked(observations, starts)
+        if self.state is not None and starts.any():
+            self.state = self.state.masked_fill(self._tensor(starts)[:, None], 0)
+
+    def _stacked(self, frames: dict[str, Array], starts: NDArray[np.bool_]) -> dict[str, Array]:
+        seen = dict(frames)
         if self._frames > 1:
             for name in self._network.inputs.parts:
-                frame = observations[name]
+                frame = frames[name]
                 stack = self.observations[name] if self.observations else self._repeat(frame)
                 seen[name] = np.concatenate((stack[..., frame.shape[-1] :], frame), -1)
                 seen[name][starts] = self._repeat(frame[starts])
-        self.observations = seen
-        if self.state is not None and starts.any():
-            self.state = self.state.masked_fill(self._tensor(starts)[:, None], 0)
+        return seen
 
     def _repeat(self, frame: Array) -> Array:
         return np.concatenate([frame] * self._frames, -1)
@@ -41,16 +51,35 @@ class Player:
     def _tensor(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._network.device)
 
+    def _think(self, seen: dict[str, Array]) -> tuple[torch.Tensor, Tensors, torch.Tensor | None]:
+        """The features, the observations on the device, and the memory's next state."""
+        network, state = self._network, None
+        observations = {name: self._tensor(array) for name, array in seen.items()}
+        features = network.encode(observations, for_values=False)
+        if network.memory is not None:
+            state = network.memory(features, self.state)
+            features = network.memory.output(state)
+        return features, observations, state
+
     @torch.inference_mode()
     def act(self, greedy: bool = False) -> tuple[dict[str, Array], Array]:
         """Actions by head, and their log-probabilities."""
-        network = self._network
-        observations = {name: self._tensor(array) for name, array in self.observations.items()}
-        features = network.encode(observations, for_values=False)
-        if network.memory is not None:
-            self.state = state = network.memory(features, self.state)
-            features = network.memory.output(state)
-        distribution = network.distribution(features, observations)
-        actions = distribution.mode() if greedy else distribution.sample()
+        features, masks, self.state = self._think(self.observations)
+        if self.epsilons is None:
+            distribution = self._network.distribution(features, masks)
+            actions = distribution.mode() if greedy else distribution.sample()
+        else:
+            values = self._network.action_values(features, masks)
+            distribution, best = values.exploring(self.epsilons), values.best()
+            actions = best if greedy else distribution.sample()
+            self.taken_values, self.best_values = values.of(actions), values.of(best)
         log_probs = distribution.log_prob(actions).cpu().numpy()
         return {name: chosen.cpu().numpy() for name, chosen in actions.items()}, log_probs
+
+    @torch.inference_mode()
+    def look_ahead(self, frames: dict[str, Array]) -> torch.Tensor:
+        """The best action value, if every episode went on with these. It changes nothing."""
+        going_on = np.zeros(len(self.best_values), np.bool_)
+        features, masks, _ = self._think(self._stacked(frames, going_on))
+        values = self._network.action_values(features, masks)
+        return values.of(values.best())

@@ -8,10 +8,14 @@ from ..core.env_config import EnvConfig
 from ..core.errors import HeadraceError
 from ..core.imports import built_in_or_import_path, is_import_path
 from ..core.metadata import FINISHED, RUN_SPEC
-from ..core.settings import Arguments, Count, Settings
+from ..core.settings import Arguments, Count, Fraction, Settings
 from ..core.spaces import Spaces
 
 TABLE = "default"
+REPORTS = "reports"
+"""Where trajectories are sampled many times or never, actors count steps and episodes here."""
+ORDERS = "orders"
+"""The episodes of a dataset that the learner wants, for whichever feeder is free."""
 
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -56,10 +60,36 @@ class ActorConfig(Settings):
     threads: Count | None = None
 
 
+class Exploration(Settings):
+    """The chances of a random action, which are spread log-uniformly over the environments."""
+
+    most: Fraction = 0.4
+    least: Fraction = 0.4**8
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if not 0 < self.least <= self.most:
+            raise ValueError("least should be above 0, and not above most")
+        return self
+
+
+class QSpec(Settings):
+    n_step: int
+    exploration: Exploration
+
+
+class DatasetSpec(Settings):
+    episodes: int
+    steps: int
+    held_out: int
+
+
 class RunSpec(Settings):
     format: Literal[1] = 1
     first_version: int = 1
     """Of this learner's weights. It tells a run from the last, and from itself before a resume."""
+    origin: int = 1
+    """The `first_version` with which the run began, before any resume."""
     first_update: int = 0
     """Where it was resumed. It gives the actors new seeds."""
     stage: int = 0
@@ -70,6 +100,15 @@ class RunSpec(Settings):
     actor: ActorConfig
     gamma: float
     seed: int
+    q: QSpec | None = None
+    """Where the network gives action values, and learns them off-policy."""
+    dataset: DatasetSpec | None = None
+    """Where feeders take the actors' place."""
+
+    @property
+    def tag(self) -> int:
+        """Marks the trajectories that this learner trains on. A buffer outlasts a resume."""
+        return self.origin if self.q else self.first_version
 
     def to_metadata(self, finished: bool) -> dict[str, str]:
         return {RUN_SPEC: self.model_dump_json(), **({FINISHED: "yes"} if finished else {})}

@@ -9,12 +9,12 @@ import torch
 from rollouts import flat_weights, make_job, make_model, play, through_codec
 
 from headrace.core.stopping import Stop
-from headrace.learner.feed import make_share
 from headrace.learner.gathering import Gathering
 from headrace.learner.placement import find_placement
 from headrace.learner.progress import Counters
 from headrace.learner.ranks import Ranks
 from headrace.learner.screening import Screen, stand_in
+from headrace.learner.share import make_share
 from headrace.policy.devices import choose_device
 from headrace.policy.network import Network
 

@@ -1,0 +1,11 @@
+# CartPole with DQN, until the actors that explore least have solved it.
+env:
+  id: CartPole-v1
+steps: 1_000_000
+target_return: 475
+network:
+  hidden: 128
+algorithm:
+  type: dqn
+replay:
+  max_steps: 100_000

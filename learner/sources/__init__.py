@@ -1,0 +1,1 @@
+"""The kinds of table that a rank takes its shares from."""

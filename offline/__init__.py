@@ -1,0 +1,1 @@
+"""Datasets: reading them, and what a run has had of one. Internal."""
