@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,17 +18,19 @@ from ..core.validation import validate
 from ..envs.procgen_env import held_out
 from ..envs.registry import make_env
 from ..envs.seeds import derive_seed
-from ..envs.vector import VectorEnv
+from ..envs.vector import Array, Arrays, Step, VectorEnv
+from ..learner.checkpoints import Checkpoint, find_checkpoint
 from ..learner.run_folder import CONFIG
+from ..policy.network import Network
 from ..policy.player import Player
 from ..policy.spec import RunSpec
 from ..policy.threads import learner_threads
 from .experiment import Experiment
 from .sources import Raw, merge, read_source
-from .trained import find_checkpoint, load_network
+from .trained import load_network
 from .video import Video
 
-_MOST_ENVS = 32
+MOST_ENVS = 32
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,15 @@ class Evaluation:
     """To the run's `env`."""
 
 
+class Move(NamedTuple):
+    actions: Arrays
+    step: Step
+    playing: Array
+    """The environments whose first episode this step belongs to."""
+    last: Array
+    """Those of them for which it is the last."""
+
+
 class _Episode(NamedTuple):
     total: float
     length: int
@@ -53,18 +65,15 @@ class _Episode(NamedTuple):
 def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
     checkpoint = find_checkpoint(wanted.folder, wanted.checkpoint)
     spec, episodes = checkpoint.state.spec, list[_Episode]()
-    config, network = _env_config(wanted, spec), load_network(checkpoint, "cpu")
-    torch.set_num_threads(learner_threads(spec, usable_cores(), 1))
-    torch.manual_seed(wanted.seed)
-    while count := min(_MOST_ENVS, wanted.episodes - len(episodes)):
+    config, network = _env_config(wanted, spec), prepare_network(checkpoint, wanted.seed)
+    while count := min(MOST_ENVS, wanted.episodes - len(episodes)):
         path = None if episodes else wanted.video
-        seed = derive_seed(wanted.seed, len(episodes))
         with contextlib.ExitStack() as stack:
-            env = stack.enter_context(contextlib.closing(make_env(config, count, seed, bool(path))))
-            if env.spaces != spec.spaces:
-                raise ConfigError(f"{config.id} does not have the spaces that the run trained on.")
+            env = stack.enter_context(
+                open_env(config, spec, count, wanted.seed, len(episodes), bool(path))
+            )
             video = stack.enter_context(contextlib.closing(Video(path))) if path else None
-            episodes += _play(env, Player(network, spec, count), count, wanted, video, stop)
+            episodes += _score(env, Player(network, spec, count), count, wanted, video, stop)
     returns, lengths, cut_short = zip(*episodes, strict=True)
     return {
         "mean_return": statistics.fmean(returns),
@@ -92,23 +101,53 @@ def _env_config(wanted: Evaluation, spec: RunSpec) -> EnvConfig:
     return held_out([*experiment.stage_envs(), spec.env, config])
 
 
-def _play(
+def _score(
     env: VectorEnv, player: Player, count: int, wanted: Evaluation, video: Video | None, stop: Stop
 ) -> list[_Episode]:
-    """One episode in each: taking whichever episodes end first would favour short ones."""
-    totals, playing, episodes = np.zeros(count), np.ones(count, np.bool_), []
-    player.observe(env.reset(), playing)
-    for length in range(1, wanted.max_steps + 1):
-        stop.check()
-        if video and playing[0]:
-            video.add(env.render())
-        step = env.step(player.act(wanted.greedy)[0])
+    totals, episodes, first = np.zeros(count), [], env.reset()
+    if video:
+        video.add(env.render())
+    moves = play(env, first, player, wanted.greedy, wanted.max_steps, stop)
+    for length, (_, step, playing, last) in enumerate(moves, 1):
         totals[playing] += step.rewards[playing]
-        if playing[list(step.failed)].any() or not np.isfinite(totals).all():
+        for index in np.flatnonzero(last):
+            has_ended = step.terminated[index] or step.truncated[index]
+            episodes.append(_Episode(float(totals[index]), length, not has_ended))
+        if video and playing[0] and not last[0]:
+            video.add(env.render())
+    return episodes
+
+
+def prepare_network(checkpoint: Checkpoint, seed: int) -> Network:
+    network = load_network(checkpoint, "cpu")
+    torch.set_num_threads(learner_threads(checkpoint.state.spec, usable_cores(), 1))
+    torch.manual_seed(seed)
+    return network
+
+
+@contextlib.contextmanager
+def open_env(
+    config: EnvConfig, spec: RunSpec, count: int, seed: int, played: int, rendering: bool = False
+) -> Iterator[VectorEnv]:
+    with contextlib.closing(make_env(config, count, derive_seed(seed, played), rendering)) as env:
+        if env.spaces != spec.spaces:
+            raise ConfigError(f"{config.id} does not have the spaces that the run trained on.")
+        yield env
+
+
+def play(
+    env: VectorEnv, first: Arrays, player: Player, greedy: bool, max_steps: int, stop: Stop
+) -> Iterator[Move]:
+    """One episode in each: taking whichever episodes end first would favour short ones."""
+    playing = np.ones(len(next(iter(first.values()))), np.bool_)
+    player.observe(first, playing)
+    for length in range(1, max_steps + 1):
+        stop.check()
+        step = env.step(actions := player.act(greedy)[0])
+        if playing[list(step.failed)].any() or not np.isfinite(step.rewards[playing]).all():
             raise HeadraceError("An environment failed or gave a non-finite reward: no result.")
         ended = step.terminated | step.truncated
-        episodes += [_Episode(total, length, False) for total in totals[playing & ended].tolist()]
+        yield Move(actions, step, playing, playing & (ended | (length == max_steps)))
         if not (playing := playing & ~ended).any():
             break
         player.observe(step.observations, ended)
-    return episodes + [_Episode(total, length, True) for total in totals[playing].tolist()]

@@ -222,9 +222,12 @@ def _convert(raw: dict[str, Any], conversion: Conversion) -> Episode:
         raise CorruptError(f"It ends at step {early.argmax()}, but has {steps} steps.")
     truncated[-1] = not terminated[-1]
 
-    masks = (raw["infos"] or {}).get(MASK_KEY)
-    if spaces.mask_source in ("info", "method") and masks is None:
-        raise CorruptError(f"Its infos have no {MASK_KEY!r}.")
+    masks = None
+    if spaces.mask_source:
+        place = "observations" if spaces.mask_source == "observation" else "infos"
+        if (masks := (raw[place] or {}).get(MASK_KEY)) is None:
+            raise CorruptError(f"Its {place} have no {MASK_KEY!r}.")
+        _check_mask_count(masks, steps + 1)
     batch = _checked(raw["observations"], spaces.observation_layout, "observation", steps + 1)
     observations = {
         name: np.ascontiguousarray(_finite(name, values))
@@ -293,6 +296,14 @@ def _finite(name: str, values: Array) -> Array:
 def _bits(name: str, values: Array) -> Array:
     _check_inside(name, values, (values == 0) | (values == 1))
     return values.astype(np.bool_)
+
+
+def _check_mask_count(masks: Any, rows: int) -> None:
+    if isinstance(masks, dict | tuple):
+        for inner in masks.values() if isinstance(masks, dict) else masks:
+            _check_mask_count(inner, rows)
+    elif len(masks) != rows:
+        raise CorruptError(f"It has {len(masks)} masks, but should have {rows}.")
 
 
 def _check_allowed(name: str, taken: Array, mask: Array) -> None:

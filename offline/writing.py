@@ -1,0 +1,189 @@
+"""Writes episodes as a Minari dataset, in the environment's own spaces and without loss."""
+
+import collections
+import dataclasses
+import io
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from ..core.env_config import EnvConfig
+from ..core.errors import ConfigError
+from ..core.files import flush_to_disk, put_in_place
+from ..core.spaces import Layout, Spaces, mask_name
+from ..envs.conversion import Conversion
+from ..envs.layout import is_channels_first, maskable_heads, part_of
+from ..envs.masks import MASK_KEY
+from ..envs.vector import Array, Arrays
+from .dataset import ENV_KEY, MASK_SOURCE_KEY, Episode, require_minari
+
+_FORMAT_OF = "0.5.3"  # the last Minari for NumPy 1, which refuses the datasets of later ones
+_MOST_PNG_CHANNELS = 4
+
+
+class DatasetWriter:
+    """Nothing is at `folder` until `finish`. `close` removes an unfinished dataset."""
+
+    def __init__(self, folder: Path, spaces: Spaces, env: EnvConfig) -> None:
+        require_minari()
+        from minari.dataset.minari_storage import MinariStorage
+
+        if os.path.lexists(folder):
+            raise ConfigError(f"{folder} already exists. Remove it, or choose another --out.")
+        assert spaces.observation_layout
+        assert spaces.action_layout
+        self._folder, self._layout = folder, spaces.observation_layout
+        self._conversion = Conversion(spaces)
+        heads = maskable_heads(spaces.action_layout)
+        self._masks = [mask_name(head) for head in heads]
+        self._observation_space, self._action_space = map(
+            _space, (spaces.observation_layout, spaces.action_layout)
+        )
+        if spaces.mask_source == "observation":
+            self._observation_space[MASK_KEY] = MultiBinary(sum(h.size for h in heads.values()))
+
+        self._partial = folder.with_name(f"{folder.name}.{os.getpid()}.partial")
+        self._partial.mkdir(parents=True)
+        try:
+            data = self._partial / "data"
+            new = MinariStorage.new(data, self._observation_space, self._action_space, _spec(env))
+            new.update_metadata(
+                {
+                    "dataset_id": _dataset_id(folder),
+                    "minari_version": _FORMAT_OF,
+                    ENV_KEY: env.model_dump(mode="json"),
+                    MASK_SOURCE_KEY: spaces.mask_source,
+                }
+            )
+        except BaseException:
+            self.close()
+            raise
+        # Given the spaces, Minari would turn images into JPEG.
+        self._storage = type(new)(data, None, None)
+
+    def add(self, episode: Episode) -> None:
+        from minari.data_collector import EpisodeBuffer
+
+        observations, infos = _own_values(episode.observations, self._layout, "observation"), None
+        if source := self._conversion.spaces.mask_source:
+            masks = np.concatenate([episode.observations[name] for name in self._masks], axis=1)
+            if source == "observation":
+                observations[MASK_KEY] = masks.astype(np.int8)
+            else:
+                infos = {MASK_KEY: masks.astype(np.int8)}
+        buffer = EpisodeBuffer(
+            observations=_stored(observations, self._observation_space),
+            actions=_stored(self._conversion.batched_actions(episode.actions), self._action_space),
+            rewards=episode.rewards,
+            terminations=episode.terminated,
+            truncations=episode.truncated,
+            infos=infos,
+        )
+        self._storage.update_episodes([buffer])
+
+    def finish(self) -> None:
+        for path in (self._partial / "data").iterdir():
+            flush_to_disk(path)
+        put_in_place(self._partial, self._folder)
+
+    def close(self) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)
+
+
+def _dataset_id(folder: Path) -> str:
+    name = re.sub(r"[^\w-]", "_", folder.name)
+    return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
+
+
+def _spec(env: EnvConfig) -> EnvSpec | None:
+    """For Minari's `recover_environment`, where Gymnasium alone can make it."""
+    known = gymnasium.registry.get(env.id)
+    if not known or env.wrappers or not isinstance(known.entry_point, str):
+        return None
+    args: dict[str, Any] = known.kwargs | env.args
+    limit = args.pop("max_episode_steps", known.max_episode_steps)
+    return dataclasses.replace(known, kwargs=args, max_episode_steps=limit)
+
+
+def _space(layout: Layout) -> Any:
+    dtype: Any = layout.dtype
+    match layout.type:
+        case "Dict":
+            keys = [str(child.key) for child in layout.children]
+            for key in keys:
+                if "/" in key or key in ("", "."):
+                    raise ConfigError(
+                        f"A Minari dataset cannot hold the key {key!r}. "
+                        "Rename it with a wrapper in env.wrappers."
+                    )
+            return Dict(list(zip(keys, map(_space, layout.children), strict=True)))
+        case "Tuple":
+            return Tuple(map(_space, layout.children))
+        case "Discrete":
+            return Discrete(layout.sizes[0], start=layout.starts[0])
+        case "MultiDiscrete":
+            sizes, starts = (np.reshape(x, layout.shape) for x in (layout.sizes, layout.starts))
+            return MultiDiscrete(sizes, dtype, start=starts)
+        case "MultiBinary":
+            return MultiBinary(layout.shape[0] if len(layout.shape) == 1 else layout.shape)
+        case "Box":
+            low, high = (np.full(layout.shape, x, dtype) for x in _bounds(layout))
+            return Box(low, high, layout.shape, dtype)
+
+
+def _bounds(box: Layout) -> tuple[Any, Any]:
+    """A run keeps no bounds of its observations, so they get the widest."""
+    if box.low:
+        return np.reshape(box.low, box.shape), np.reshape(box.high, box.shape)
+    match np.dtype(box.dtype).kind:
+        case "f":
+            return -np.inf, np.inf
+        case "b":
+            return 0, 1
+        case _:
+            return np.iinfo(box.dtype).min, np.iinfo(box.dtype).max
+
+
+def _own_values(arrays: Arrays, layout: Layout, name: str) -> Any:
+    """The inverse of `Conversion.batched_observations`."""
+    if layout.children:
+        return {c.key: _own_values(arrays, c, f"{name}.{c.key}") for c in layout.children}
+    values = arrays[name]
+    if part_of(layout).kind == "image" and is_channels_first(layout.shape):
+        values = values.transpose(0, 3, 1, 2)
+    if layout.starts:
+        values = values + np.array(layout.starts)
+    return values.astype(layout.dtype, copy=False).reshape(len(values), *layout.shape)
+
+
+def _stored(values: Any, space: Any) -> Any:
+    from minari.dataset.minari_storage import is_image_space
+
+    if isinstance(space, Dict):
+        return {str(key): _stored(inner, space[str(key)]) for key, inner in values.items()}
+    if isinstance(space, Tuple):
+        return tuple(_stored(values[index], inner) for index, inner in enumerate(space))
+    if is_image_space(space):
+        files = [_as_png(frame) for frame in values]
+        longest = max(map(len, files))  # a PNG's reader stops before the padding
+        values = np.stack([np.frombuffer(file.ljust(longest, b"\0"), np.uint8) for file in files])
+    # Minari 0.5.3 takes any array or list of bytes for images, whatever their space.
+    return collections.deque(values) if values.dtype == np.uint8 else values
+
+
+def _as_png(frame: Array) -> bytes:
+    """Minari expects JPEG, but decodes with Pillow, which goes by the content."""
+    from PIL import Image
+
+    if frame.ndim == 3 and not 1 < frame.shape[2] <= _MOST_PNG_CHANNELS:
+        frame = frame.reshape(len(frame), -1)
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "PNG", compress_level=1)
+    return file.getvalue()
