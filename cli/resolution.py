@@ -34,11 +34,19 @@ _IMAGES: Raw = {
         "correction": "vtrace",
     },
 }
-_OFF_POLICY: Raw = {"batch_steps": 256, "epochs": 1, "normalize_rewards": False}
+_OFF_POLICY: Raw = {"batch_steps": 1024, "epochs": 1, "normalize_rewards": False}
 _BY_KIND: dict[str, Raw] = {
     "impala": {"algorithm": {"batch_steps": 512, "epochs": 1}},
-    "dqn": {"actor": {"unroll": 8}, "algorithm": _OFF_POLICY | {"max_gradient_norm": 10}},
-    "bc": {"steps": None, "actor": {"unroll": 8}, "algorithm": _OFF_POLICY | {"type": "bc"}},
+    "dqn": {
+        "network": {"normalize_observations": True},
+        "actor": {"unroll": 8},
+        "algorithm": _OFF_POLICY | {"max_gradient_norm": 10},
+    },
+    "bc": {
+        "steps": None,
+        "actor": {"unroll": 8},
+        "algorithm": _OFF_POLICY | {"type": "bc", "batch_steps": 256},
+    },
 }
 
 

@@ -26,7 +26,7 @@ from .sources.source import Setting, Source
 
 log = logging.getLogger(__name__)
 
-_OFF_POLICY_PERIOD = 16
+_OFF_POLICY_PERIOD = 8
 """Updates between publications. They are small and many, and old weights do no harm there."""
 
 

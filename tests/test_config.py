@@ -67,6 +67,26 @@ def test_stages_must_share_their_spaces():
         load(None, "env=own_envs:Recall-v0", "curriculum=[{args: {cues: 9}, at_steps: 1}]")
 
 
+@pytest.mark.parametrize(
+    ("assignment", "said"),
+    [
+        ("env=Pendulum-v1", "DQN needs Discrete or MultiDiscrete actions"),
+        ("replay.max_steps=2000", "raise replay.max_steps to 2048"),
+        ("replay.ratio_tolerance=10", "raise replay.ratio_tolerance to 68"),
+    ],
+)
+def test_dqn_refuses_what_it_could_never_train(assignment, said):
+    with pytest.raises(ConfigError, match=said):
+        load("cartpole-dqn", assignment)
+
+
+def test_the_server_works_out_the_learners_tables_from_the_same_file():
+    raw = gather("cartpole-dqn", {}, [])
+    tables = replay_config(raw).all_tables
+    assert list(tables) == ["default", "reports"]
+    assert tables["default"] == resolve(raw)[0].replay
+
+
 def test_set_wins_over_flags_and_flags_over_the_file():
     raw = gather("cartpole", {"steps": 5, "seed": 7, "env.id": None}, ["steps=9"])
     assert (raw["steps"], raw["seed"], raw["env"]["id"]) == (9, 7, "CartPole-v1")
@@ -92,6 +112,9 @@ def test_an_environment_alone_picks_the_network_from_its_spaces():
         ("actor=4", "a group of settings, such as actor.count"),
         ("network.pooled=true", "width and pooled apply only to nature and impala"),
         ("algorithm={type: impala, clip: 0.1}", "does not apply to impala"),
+        ("algorithm.n_step=5", "n_step does not apply to ppo"),
+        ("algorithm=bc", "behaviour cloning needs dataset.path"),
+        ("algorithm=dqm", "should be ppo, impala, dqn, bc or an import path"),
         ("env.args.table={1: 2}", "for 'env.args.table': should hold only numbers, text"),
         ("algorithm={type: impala, minibatch_steps: 16}", "minibatches are whole trajectories"),
         ("algorithm.learning_rate=fast", "'algorithm.learning_rate"),

@@ -1,11 +1,13 @@
 """A user's own networks and algorithms, for tests."""
 
+import os
 import time
 
 import torch
 from torch import nn
 
 from headrace.learner.algorithm import Algorithm
+from headrace.learner.cloning import Cloning
 from headrace.learner.ppo import Ppo
 
 
@@ -87,5 +89,20 @@ class Dawdler(Algorithm):
         def loss(steps):
             errors = self.trainer.predict(batch, steps).values.square()
             return {"loss": errors, "value_loss": errors + 1400 * (self.updates == 12)}
+
+        self.trainer.fit(loss)
+
+
+class Tally(Cloning):
+    """Writes down the reward of every step that enters a loss, in a file for each rank."""
+
+    def update(self, batch):
+        def loss(steps):
+            losses = -self.trainer.predict(batch, steps).log_probs
+            if losses.requires_grad:
+                counted = batch.rewards[steps][batch.real[steps]]
+                with open(f"tally-{os.environ['RANK']}", "a") as file:  # noqa: PTH123
+                    print(*counted.int().tolist(), file=file)
+            return {"loss": losses}
 
         self.trainer.fit(loss)

@@ -1,0 +1,203 @@
+"""DQN: its formulas against literal transcriptions, its actors, and whole runs."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from rollouts import CPU, flat_weights, make_job, make_model, through_codec
+from support import read_json_lines
+
+from headrace.actor.exploring import Explorer, spread_epsilons
+from headrace.actor.unroll import Recorder
+from headrace.envs.registry import make_env
+from headrace.learner.progress import Counters
+from headrace.learner.screening import Screen
+from headrace.learner.trajectories import to_device
+from headrace.policy.action_values import ActionValues
+from headrace.policy.player import Player
+from headrace.policy.spec import Exploration
+from headrace.policy.targets import n_step_targets
+
+
+def literal_target(time, rewards, following, terminated, truncated, gamma, n):
+    total = 0.0
+    for ahead in range(n):
+        now = time + ahead
+        total += gamma**ahead * rewards[now]
+        if terminated[now]:
+            return total
+        if truncated[now] or ahead == n - 1 or now == len(rewards) - 1:
+            return total + gamma ** (ahead + 1) * following[now]
+    raise AssertionError
+
+
+@given(st.integers(1, 9), st.integers(1, 12), st.floats(0, 1), st.integers(0, 999))
+def test_n_step_targets_match_the_formula(length, n, gamma, seed):
+    random = np.random.default_rng(seed)
+    rewards, following = random.normal(size=(2, 3, length))
+    ends = random.integers(0, 6, (3, length))
+    columns = (rewards, following, ends == 0, ends == 1)
+    expected = [
+        [literal_target(time, *row, gamma, n) for time in range(length)]
+        for row in zip(*columns, strict=True)
+    ]
+    found = n_step_targets(*map(torch.from_numpy, columns), gamma, n)
+    np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+def act(job, network, unrolls):
+    """Trajectories, their first priorities, and each step's observation before and after."""
+    spec, count = job.spec, job.spec.actor.envs
+    env, player = make_env(spec.env, count, 0), Player(network, spec, count)
+    recorder, trajectories, priorities, pairs = Recorder(spec, "an-actor"), [], [], []
+    player.observe(env.reset(), np.ones(count, bool))
+    explorer = Explorer(spec, spec.q, player, ticket=0)
+    for _ in range(unrolls * spec.actor.unroll):
+        recorder.prepare(player)
+        before = player.observations["observation"][0].copy()
+        actions, log_probs = player.act()
+        step = env.step(actions)
+        last = step.final_observations.get(0, {"observation": step.observations["observation"][0]})
+        after = np.concatenate((before, last["observation"]), -1)[..., -before.shape[-1] :]
+        pairs.append((before, after))
+        unroll = recorder.record(actions, log_probs, 1, step)
+        explorer.note(step, unroll)
+        if unroll:
+            trajectories += [{k: v.copy() for k, v in t.items()} for t in unroll.trajectories()]
+            priorities += unroll.priorities.tolist()
+        player.observe(step.observations, step.terminated | step.truncated)
+    env.close()
+    network.train()
+    return trajectories, priorities, pairs
+
+
+def literal_q(network, observation):
+    with torch.no_grad():
+        features = network.encode({"observation": torch.tensor(observation)[None]})[0]
+        value, advantages = network.value_head(features).item(), network.action_head(features)
+    return [value + advantage - advantages.mean().item() for advantage in advantages.tolist()]
+
+
+def literal_errors(trajectory, pairs, online, target, gamma, n):
+    following = []
+    for _, after in pairs:
+        choice = int(np.argmax(literal_q(online, after)))
+        following.append(literal_q(target, after)[choice])
+    ends = trajectory["terminated"], trajectory["truncated"]
+    return [
+        literal_target(time, trajectory["reward"], following, *ends, gamma, n)
+        - literal_q(online, before)[trajectory["action"][time]]
+        for time, (before, _) in enumerate(pairs)
+    ]
+
+
+def literal_priority(errors):
+    return 0.9 * np.abs(errors).max() + 0.1 * np.abs(errors).mean()
+
+
+def scramble(network, seed):
+    torch.manual_seed(seed)
+    for weight in network.parameters():
+        weight.data.normal_(0, 0.3)
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_priorities_weights_and_loss_match_the_formulas(frames):
+    """Episodes terminate after 3 steps, or are truncated after 5."""
+    job = make_job(
+        "toy_envs:Counting-v0",
+        "algorithm={type: dqn, batch_steps: 24, minibatch_steps: 24, gamma: 0.9}",
+        *("actor={envs: 1, unroll: 6}", f"env.frame_stack={frames}"),
+        "network={hidden: 8, normalize_observations: false}",
+    )
+    model = make_model(job)
+    online, target = model.network, model._algorithm.target.network
+    scramble(online, 1)
+    scramble(target, 2)
+    trajectories, first_priorities, pairs = act(job, online, 4)
+    assert any(t["truncated"][:-1].any() for t in trajectories)
+    assert any(t["terminated"].any() for t in trajectories)
+
+    def errors(judge):
+        return [
+            literal_errors(trajectory, pairs[6 * row : 6 * row + 6], online, judge, 0.9, 3)
+            for row, trajectory in enumerate(trajectories)
+        ]
+
+    assert first_priorities == pytest.approx(list(map(literal_priority, errors(online))), 1e-4)
+    expected, table_size, chances = errors(target), 50, [0.01, 0.2, 0.04, 0.005]
+    weights = [(1 / (table_size * chance)) ** 0.4 for chance in chances]
+    losses = [
+        weight / max(weights) * (0.5 * error**2 if abs(error) < 1 else abs(error) - 0.5)
+        for weight, row in zip(weights, expected, strict=True)
+        for error in row
+    ]
+    rows = Screen(job.spec, 1).sift(through_codec(trajectories))
+    rows.fixed["frequency"] = table_size * np.array(chances)[:, None]
+    batch = to_device(rows, job.spec, CPU)
+    figures = model.update(batch, [4], Counters(updates=1))
+    assert figures["loss"] == pytest.approx(np.mean(losses), 1e-4)
+    assert batch.priorities.tolist() == pytest.approx(list(map(literal_priority, expected)), 1e-4)
+
+    before = flat_weights(online)
+    assert not torch.equal(flat_weights(target), before)
+    model.update(batch, [4], Counters(updates=job.algorithm.target_updates))
+    assert torch.equal(flat_weights(target), before)
+
+
+def test_exploration_keeps_to_the_mask_and_to_its_rate():
+    advantages, mask = torch.tensor([[9.0, 1, 2, 0]]), torch.tensor([[False, True, True, True]])
+    values = ActionValues(torch.zeros(1), {"action": advantages}, {"mask": mask})
+    policy = values.exploring(torch.tensor([0.3]))
+    chances = [policy.log_prob({"action": torch.tensor([a])}).exp().item() for a in range(4)]
+    assert chances == pytest.approx([0, 0.1, 0.8, 0.1], abs=1e-6)
+
+
+def test_any_few_actors_cover_the_range_of_exploration_rates():
+    span = Exploration()
+    for first_ticket in (0, 7, 1000):
+        rates = torch.cat([spread_epsilons(span, 1, first_ticket + n) for n in range(8)])
+        places = (rates / span.most).log() / math.log(span.least / span.most)
+        edges = torch.cat((torch.zeros(1), places.sort().values, torch.ones(1)))
+        assert 0 <= edges.diff().min() <= edges.diff().max() < 0.25
+
+
+def test_a_run_resumes_with_its_buffer_and_can_be_evaluated(headrace, tmp_path):
+    flags = ("--out=run", "--set=algorithm.batch_steps=256")
+    first = headrace("train", "cartpole-dqn", *flags, "--steps=6000", "--learners=2")
+    assert first.wait(100) == 0, first.output
+    rows = read_json_lines(tmp_path / "run/metrics.jsonl")
+    samples_per_insert = 256 * len(rows) / (rows[-1]["steps"] - 2048)
+    assert 5 < samples_per_insert < 11
+    assert rows[-1]["action_value"] > 2
+
+    # An empty buffer would first have to take 2,048 new steps, and would be 2% full.
+    updates = len(rows) + 1
+    second = headrace("train", "--resume", "--out=run", "--steps=1e6", f"--set=updates={updates}")
+    assert second.wait(60) == 0, second.output
+    last = read_json_lines(tmp_path / "run/metrics.jsonl")[-1]
+    assert last["updates"] == updates
+    assert last["steps"] - rows[-1]["steps"] < 2048
+    assert last["foreign_trajectories"] == 0
+    assert last["policy_lag"] > 5
+    evaluation = headrace("eval", "run", "--episodes=2", "--json")
+    assert evaluation.wait() == 0, evaluation.output
+    assert json.loads(evaluation.output)["mean_return"] >= 8
+
+
+def test_images_are_learnt_from_with_frames_stored_once():
+    job = make_job(
+        "procgen:starpilot",
+        *("algorithm={type: dqn, batch_steps: 16, minibatch_steps: 8}", "env.frame_stack=4"),
+        "actor.envs=2",
+    )
+    model = make_model(job)
+    trajectories = act(job, model.network, 1)[0]
+    assert trajectories[0]["observation"].shape == (8 + 4, 64, 64, 3)
+    batch = to_device(Screen(job.spec, 1).sift(through_codec(trajectories)), job.spec, CPU)
+    assert model.update(batch, [2], Counters())["optimizer_steps"] == 2
+    assert (batch.priorities > 0).all()
