@@ -11,6 +11,7 @@ from ..proto import replay_pb2 as pb
 from . import waits
 from .config import ReplayConfig
 from .intake import Intake, agreed_signature
+from .jams import Jams, check_batch_fits
 from .ledger import Author
 from .outlet import MAX_LEASES, Outlet
 from .table import Table, Verdict
@@ -19,7 +20,6 @@ log = logging.getLogger(__name__)
 
 _LAG_WARNING_SECONDS = 60
 _ITEMS_PER_TURN = 64
-_HUGE = 2**64
 
 
 class Interrupted(HeadraceError):
@@ -36,9 +36,7 @@ class Exchange:
         self._outlets: dict[str, Outlet] = {}
         self._credit_line: deque[Intake] = deque()
         self._deal_line: deque[Outlet] = deque()
-        self._overflows = 0
-        """Offers that found the table full while a reader waited, since anything was dealt."""
-        self._smallest_size = self._fewest_steps = _HUGE
+        self._jams = Jams(table)
         self._full_at: tuple[int, int] | None = None
         """The items and bytes in use when an offer last had to wait under `block`."""
         self._lag_drops = 0
@@ -103,10 +101,7 @@ class Exchange:
         if not 0 < size <= MAX_LEASES:
             raise RefusedError(f"A batch must have 1 to {MAX_LEASES:,} trajectories, not {size:,}.")
         if not opening.partial:
-            table.limiter.check_batch(size)
-        limit, max_items = table.config.sample_limit, table.config.max_items
-        if limit and max_items and size > limit * max_items and not opening.partial:
-            raise RefusedError(waits.why_batch_never_fits(table, size, "max_items"))
+            check_batch_fits(table, size)
         if opening.max_steps and table.config.max_steps is None:
             table.max_steps = opening.max_steps
         outlet = Outlet(table, opening, wake)
@@ -178,7 +173,8 @@ class Exchange:
             outlet.deal(count)
             line.remove(outlet)
             line.append(outlet)
-            self._lag_drops = self._overflows = 0
+            self._lag_drops = 0
+            self._jams.note_deal()
 
     def _grant(self, wanted_batch: int) -> None:
         # A writer that got nothing keeps its place, so small items never starve a large one.
@@ -203,9 +199,7 @@ class Exchange:
         verdict = table.reserve(item, wanted_batch)
         if verdict is Verdict.WAIT:
             return False
-        self._overflows += overflows
-        self._smallest_size = min(self._smallest_size, item.size)
-        self._fewest_steps = min(self._fewest_steps, item.steps)
+        self._jams.note_grant(item, overflows)
         intake.grant(keep=verdict is Verdict.GRANT)
         return True
 
@@ -242,36 +236,12 @@ class Exchange:
         count, table = outlet.needs(), self.table
         if not count:
             return
-        if bound := self._impossible_bound(outlet):
+        offer = self._credit_line[0].offered[0] if self._credit_line else None
+        if bound := self._jams.impossible_bound(outlet, self._outlets.values(), offer):
             self._end_reader(outlet, RefusedError(waits.why_batch_never_fits(table, count, bound)))
             return
         why = waits.why_reader_waits(table, count, len(self._intakes), self._lag_drops)
-        outlet.explain(
-            why, jammed=bool(self._blocking_bound() or self._overflows) and not table.queued.items
-        )
+        outlet.explain(why, self._jams.is_jammed(offer))
         if self._lag_drops >= count and table.clock() >= self._next_lag_warning:
             self._next_lag_warning = table.clock() + _LAG_WARNING_SECONDS
             log.warning("A reader is starving: %s.", why)
-
-    def _blocking_bound(self) -> str:
-        """The bound that holds up the next offer under `block`, when nothing is on its way in."""
-        table = self.table
-        if table.config.full_policy != "block" or table.reserved.items or not self._credit_line:
-            return ""
-        return table.exceeded(table.used, self._credit_line[0].offered[0])
-
-    def _impossible_bound(self, outlet: Outlet) -> str:
-        """The bound that keeps the table from ever holding enough for this reader, if any."""
-        table = self.table
-        if table.out.items:
-            return ""
-        if self._overflows >= outlet.batch_size:  # one large item among small ones proves nothing
-            bound = table.bound_below(outlet.needs(), self._smallest_size, self._fewest_steps)
-            self._overflows, self._smallest_size, self._fewest_steps = 0, _HUGE, _HUGE
-            return bound
-        # The offer waits for the reader, and the reader for the offer.
-        bound = self._blocking_bound()
-        no_smaller = bound and all(
-            o.batch_size >= outlet.batch_size for o in self._outlets.values()
-        )
-        return bound if no_smaller else ""

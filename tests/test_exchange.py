@@ -188,6 +188,22 @@ def test_a_reader_that_holds_draws_of_every_item_does_not_keep_new_ones_out():
     assert writer.intake.author.dropped == {"evicted": 5}
 
 
+def test_draws_that_a_frozen_reader_was_never_sent_hold_up_eviction_until_it_is_given_up():
+    exchange = make_exchange(sampler="uniform", max_items=1)
+    writer, frozen = Writer(exchange, "w"), Reader(exchange, 4)
+    writer.offer(1)
+    writer.send()
+    exchange.hear_reader(frozen.outlet, pb.ReadRequest(demand=4))
+    writer.offer(1)
+    exchange.close_reader(frozen.outlet, for_good=False)
+    writer.send()
+    assert writer.intake.author.accepted == 1
+    exchange.table.clock.now += 4
+    exchange.tick()
+    writer.send()
+    assert writer.intake.author.accepted == 2
+
+
 def test_a_min_size_that_the_budget_cannot_hold_is_refused_at_start():
     with pytest.raises(ConfigError, match="Raise its max_bytes"):
         make_table(max_bytes="1MB", min_size=10_000)
