@@ -1,10 +1,8 @@
-"""A writer's bounded buffer, and the spreading of its parcels over shards."""
+"""A writer's bounded buffer: what it takes, how long that lingers, and what became of it."""
 
 import asyncio
 import logging
-import math
 import threading
-import time
 from collections import Counter, deque
 from collections.abc import Reversible
 
@@ -14,9 +12,10 @@ from ..core.units import format_bytes
 from ..proto import replay_pb2 as pb
 from .deadline import Signal
 from .link import close_links
-from .results import WriterStats, sum_counts
-from .shards import Shard, Shards
-from .write_link import Parcel, WriteLink
+from .results import WriterStats
+from .router import Router
+from .shards import Shards
+from .write_link import Parcel
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +23,6 @@ _MOST_PARCELS = 1024
 _LINGER_SECONDS = 0.05
 """Offers wait this long for company, since each round of messages costs both sides."""
 _LINGER_PARCELS = 128
-_FAILOVER_SECONDS = 5.0
-"""How long a broken shard gets to say whether it accepted what it was sent."""
 
 
 class Outbox:
@@ -38,11 +35,10 @@ class Outbox:
         self.is_closed = False
         self._shards, self._table, self._buffer_bytes = shards, table, buffer_bytes
         self._opening: pb.WriteOpen | None = None
-        self._links: dict[Shard, WriteLink] = {}
-        self._former_drops: Counter[str] = Counter()
+        self._router = Router(self._review, self._settle, self._resend)
         self._waiting: deque[Parcel] = deque()
         self._limits: list[pb.WriteLimits] = []
-        self._accepted = self._pending_bytes = self._new_bytes = self._turn = 0
+        self._accepted = self._pending_bytes = self._new_bytes = 0
         self._lock = threading.Lock()
         self._lingering = self._hurrying = False
         self._failure: HeadraceError | None = None
@@ -58,10 +54,8 @@ class Outbox:
         if self.pending or self._accepted or self.is_closed or self._shards.is_closed:
             return False
         self._shards.forget(self._follow_shards)
-        for link in self._links.values():
-            link.task.cancel()
-        self._opening, self._links, self._limits = None, {}, []
-        self._failure = None
+        self._router.cut_links()
+        self._opening, self._limits, self._failure = None, [], None
         return True
 
     def _check_usable(self) -> None:
@@ -132,18 +126,16 @@ class Outbox:
         return not self.pending
 
     def reasons(self) -> list[str]:
-        return [link.waiting_for for link in self._links.values()] or self._shards.unresolved
+        return [link.waiting_for for link in self._router.links] or self._shards.unresolved
 
     def stats(self) -> WriterStats:
-        links = list(self._links.values())
-        drops = [self._former_drops, *(link.dropped for link in links)]
-        reasons = [link.waiting_for for link in links]
+        reasons = [link.waiting_for for link in self._router.links]
         with self._lock:
             accepted, pending = self._accepted, self.pending
         return WriterStats(
             accepted=accepted,
             pending=pending,
-            dropped=sum_counts(drops),
+            dropped=self._router.dropped,
             refused=dict(self.refused),
             waiting_for="; ".join(reasons) if pending and all(reasons) else "",
         )
@@ -154,14 +146,7 @@ class Outbox:
             if self.pending:
                 log.warning("Closed with %d trajectories not accepted by a server.", self.pending)
             self._fail(HeadraceError("The client is closed."))
-        for shard in self._links.keys() - set(self._shards.known):
-            link = self._links.pop(shard)
-            link.task.cancel()
-            self._resend(link.parcels)
-            self._former_drops += link.dropped
-        for shard in self._shards.known:
-            if shard not in self._links:
-                self._links[shard] = WriteLink(shard, self._opening, self._review, self._settle)
+        self._router.follow(self._shards.known, self._opening)
         self._review()
 
     def _resend(self, parcels: Reversible[Parcel]) -> None:
@@ -181,17 +166,11 @@ class Outbox:
 
     def _review(self) -> None:
         """Takes in what the links have learnt."""
-        links = self._links.values()
+        links = self._router.links
         limits = [link.limits for link in links if link.limits]
         for link in links:
             self._failure = self._failure or link.refusal
-            if link.is_stuck() and any(other.is_spare() for other in links):
-                link.restart()  # which withdraws its offers
-                self._resend(link.take_back(in_doubt_too=False))
-            elif link.has_failed and link.parcels:
-                silence = time.monotonic() - link.last_heard
-                give_up = silence > _FAILOVER_SECONDS and any(other.is_open for other in links)
-                self._resend(link.take_back(in_doubt_too=give_up))
+        self._router.fail_over()
         if limits and limits != self._limits:
             self._limits = limits
             self._refuse_what_no_longer_fits()
@@ -201,7 +180,7 @@ class Outbox:
     def _refuse_what_no_longer_fits(self) -> None:
         """New limits come with a link's greeting, when it has offered none of its parcels."""
         queues = [(self._waiting, limits) for limits in self._limits]
-        queues += [(k.parcels, k.limits) for k in self._links.values() if k.is_open and k.limits]
+        queues += [(k.parcels, k.limits) for k in self._router.links if k.is_open and k.limits]
         for queue, limits in queues:
             for parcel in queue.copy():
                 try:
@@ -214,18 +193,7 @@ class Outbox:
     def _dispatch(self) -> None:
         if not self._hurrying:
             return
-        # A shard that is still connecting has a share, or the quickest would get all of a burst.
-        hopeful = sum(not link.has_failed for link in self._links.values())
-        share = math.ceil(self.pending / max(hopeful, 1))
-        links = [link for link in self._links.values() if link.has_room(share)]
-        while links and self._waiting:
-            link = links[0]
-            if len(links) > 1:  # the least busy, and in turn among equals
-                self._turn = (self._turn + 1) % len(links)
-                link = min(links[self._turn :] + links[: self._turn], key=lambda k: len(k.parcels))
-            link.add(self._waiting.popleft())
-            if not link.has_room(share):
-                links.remove(link)
+        self._router.spread(self._waiting, self.pending)
         self._hurrying = False
         if self._waiting:  # in this order, so that a parcel added meanwhile is never overlooked
             self._hurrying = True
@@ -234,4 +202,4 @@ class Outbox:
         self.is_closed = True
         self._fail(HeadraceError("The writer is closed."))
         self._shards.forget(self._follow_shards)
-        await close_links(self._links.values(), seconds)
+        await close_links(self._router.links, seconds)
