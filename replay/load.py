@@ -1,31 +1,15 @@
-"""How busy the server is, and whether its budget fits the machine."""
+"""The load on the machine: memory for the budget, and a descriptor for each connection."""
 
-import time
+import contextlib
+import resource
 
 from ..core.errors import ConfigError
 from ..core.machine import usable_memory
 from ..core.units import format_bytes
 from .config import ReplayConfig
 
-_MEMORY_SECONDS = 5.0
 _BYTES_BESIDE_BUDGET, _BUDGET_FACTOR = 110_000_000, 1.1
 """The bound of docs/replay.md, with no connections and no weights."""
-
-
-class Load:
-    """The share of time in which the event loop was not idle, smoothed over a few seconds."""
-
-    def __init__(self) -> None:
-        self.busy_share = 0.0
-        self._time, self._cpu = time.monotonic(), time.thread_time()
-
-    def note_tick(self, asked_seconds: float) -> None:
-        """A late tick counts as work: under a CPU quota, a full loop uses little of a core."""
-        now, cpu = time.monotonic(), time.thread_time()
-        passed = now - self._time
-        share = min(1.0, max(cpu - self._cpu, passed - asked_seconds) / passed)
-        self.busy_share += (share - self.busy_share) * min(1.0, passed / _MEMORY_SECONDS)
-        self._time, self._cpu = now, cpu
 
 
 def check_budget_fits(config: ReplayConfig) -> None:
@@ -37,3 +21,10 @@ def check_budget_fits(config: ReplayConfig) -> None:
             f"and this container or machine has {format_bytes(limit)}. Raise that limit, or set "
             f"replay.max_bytes below {format_bytes(most)}."
         )
+
+
+def allow_many_connections() -> None:
+    """Each takes a descriptor, and the usual soft limit of 1,024 is far below `max_streams`."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses an unlimited one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -16,7 +16,7 @@ from ..core.transport import SERVER_OPTIONS, join_address, split_address
 from ..core.vitals import Vitals
 from .access import Access
 from .config import ReplayConfig
-from .load import check_budget_fits
+from .load import allow_many_connections, check_budget_fits
 from .readings import readings
 from .service import DESCRIPTOR, Service
 from .snapshots import Snapshots
@@ -40,6 +40,7 @@ async def serve(
 ) -> None:
     """Calls `ready` with the address once clients can connect."""
     check_budget_fits(config)
+    allow_many_connections()
     state = State(config)
     server = grpc.aio.server(options=SERVER_OPTIONS)
     server.add_generic_rpc_handlers([Service(state, config, access).handler()])
@@ -83,7 +84,7 @@ async def _keep_time(state: State, stop: Stop, vitals: Vitals, exit_when_finishe
         if stop:
             return
         await asyncio.sleep(_TICK_SECONDS)
-        state.load.note_tick(_TICK_SECONDS)
+        state.busy.note_tick(_TICK_SECONDS)
         for exchange in state.exchanges.values():
             exchange.tick()
 

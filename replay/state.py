@@ -8,11 +8,11 @@ from ..core.machine import resident_bytes
 from ..core.metadata import FINISHED
 from ..core.suggest import suggest
 from ..proto import replay_pb2 as pb
+from .busy import BusyMeter
 from .config import ReplayConfig
 from .exchange import Exchange
 from .heartbeats import Heartbeats
 from .ledger import Ledger
-from .load import Load
 from .table import Table
 from .weights import WeightStore
 
@@ -27,7 +27,8 @@ class State:
             for name, table in config.all_tables.items()
         }
         self.weights = WeightStore(config.max_weights_bytes)
-        self.heartbeats, self.load = Heartbeats(config.max_producers, time.monotonic), Load()
+        self.heartbeats = Heartbeats(config.max_producers, time.monotonic)
+        self.busy = BusyMeter()
         self.tickets = 0
 
     @property
@@ -52,7 +53,7 @@ class State:
             tables={name: _table_stats(e.table, by_producer) for name, e in self.exchanges.items()},
             weights_version=self.weights.version,
             heartbeats=self.heartbeats.recent() if with_heartbeats else (),
-            busy_share=self.load.busy_share,
+            busy_share=self.busy.share,
             memory_bytes=resident_bytes(),
             is_finished=self.is_finished,
         )

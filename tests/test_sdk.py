@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import free_port, ids, is_balanced, numbered, wait_until, write
+from support import HEADRACE, free_port, ids, is_balanced, numbered, wait_until, write
 
 from headrace.client import AsyncClient, Client, HeadraceError, RefusedError, background
 
@@ -315,3 +315,11 @@ def test_a_proxy_variable_is_ignored_and_a_script_exits_quietly(serve, launch):
     script = f"from headrace.client import Client; print(*Client({serve().address!r}).stats())"
     program = launch(sys.executable, "-c", script, http_proxy=f"http://127.0.0.1:{free_port()}")
     assert (program.wait(), program.output) == (0, "default\n")
+
+
+def test_a_low_soft_limit_on_descriptors_does_not_limit_connections(launch, connect):
+    command = [*HEADRACE, "replay", "--listen=127.0.0.1:0"]
+    server = launch("sh", "-c", 'ulimit -Sn 40 && exec "$@"', "sh", *command)
+    server.expect("Listening on")
+    address = re.search(r"Listening on (\S+)", server.output)[1]
+    assert [connect(address).weights_version() for _ in range(50)] == [0] * 50
