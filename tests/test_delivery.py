@@ -1,5 +1,6 @@
 """The delivery guarantee of docs/replay.md, through cut connections and killed processes."""
 
+import contextlib
 import itertools
 import random
 import sys
@@ -8,19 +9,34 @@ import time
 from collections import Counter
 
 import pytest
-from support import ROOT, ids, is_balanced, numbered, read_json_lines, wait_until, write
+from support import ROOT, Proxy, ids, is_balanced, numbered, read_json_lines, wait_until, write
 
 
-def test_a_trajectory_whose_acknowledgement_is_lost_is_not_accepted_twice(serve, connect, proxy):
+class DeafenedByData(Proxy):
+    """Loses responses from the moment that the first payload passes, until it is cut."""
+
+    _request_bytes = 0
+
+    @property
+    def request_bytes(self):
+        return self._request_bytes
+
+    @request_bytes.setter
+    def request_bytes(self, total):
+        self.lose_responses |= self._request_bytes <= 10_000 < total
+        self._request_bytes = total
+
+
+def test_a_trajectory_whose_acknowledgement_is_lost_is_not_accepted_twice(serve, connect, cleanup):
     server = serve()
-    line, direct = proxy(server), connect(server)
+    line = cleanup.enter_context(contextlib.closing(DeafenedByData(server.address)))
+    direct = connect(server)
     with connect(line).writer("default") as writer:
-        writer.put(numbered(0, noise=2_000_000))
-        wait_until(lambda: line.request_bytes > 7_000_000)
-        line.lose_responses = True
-        wait_until(lambda: direct.stats()["default"].accepted or line.cut())
+        writer.put(numbered(0, noise=5_000))  # fits the window, which lost responses cannot renew
+        wait_until(lambda: direct.stats()["default"].accepted)
+        assert writer.stats().pending == 1
         line.cut()
-        writer.put(numbered(1, noise=2_000_000))
+        writer.put(numbered(1, noise=5_000))
     assert ids(direct.sample("default", 2)) == [0, 1]
     assert direct.stats()["default"].accepted == writer.stats().accepted == 2
 
