@@ -37,11 +37,7 @@ _IMAGES: Raw = {
 _OFF_POLICY: Raw = {"batch_steps": 1024, "epochs": 1, "normalize_rewards": False}
 _BY_KIND: dict[str, Raw] = {
     "impala": {"algorithm": {"batch_steps": 512, "epochs": 1}},
-    "dqn": {
-        "network": {"normalize_observations": True},
-        "actor": {"unroll": 8},
-        "algorithm": _OFF_POLICY | {"max_gradient_norm": 10},
-    },
+    "dqn": {"actor": {"unroll": 8}, "algorithm": _OFF_POLICY | {"max_gradient_norm": 10}},
     "bc": {
         "steps": None,
         "actor": {"unroll": 8},

@@ -49,7 +49,7 @@ class AlgorithmConfig(Settings):
     normalize_rewards: bool = True
     """Divide rewards by the running deviation of the discounted return."""
     n_step: Count = 3
-    target_updates: Count = 8
+    target_updates: Count = 32
     """The target network is refreshed after this many."""
     importance_exponent: NumberOrSchedule = Schedule(start=0.4)
     exploration: Exploration = Exploration()

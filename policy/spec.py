@@ -63,8 +63,8 @@ class ActorConfig(Settings):
 class Exploration(Settings):
     """The chances of a random action, which are spread log-uniformly over the environments."""
 
-    most: Fraction = 0.4
-    least: Fraction = 0.4**8
+    most: Fraction = 1.0
+    least: Fraction = 0.001
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:

@@ -5,7 +5,10 @@ steps: 1_000_000
 target_return: 475
 network:
   hidden: 128
+  normalize_observations: true
 algorithm:
   type: dqn
+  target_updates: 8
+  exploration: {most: 0.4}
 replay:
   max_steps: 100_000
