@@ -1,0 +1,71 @@
+"""Headrace's own environment, inference and update in one loop, with nothing between them.
+
+    python benchmarks/peers/bare_loop.py FILE.yaml [--set KEY=VALUE]...
+
+It has every core, and prints a line of JSON after each update until it is ended.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from headrace.actor.unroll import Recorder
+from headrace.cli.resolution import resolve
+from headrace.cli.sources import gather
+from headrace.core.machine import reuse_freed_memory, usable_cores
+from headrace.core.stopping import Stop
+from headrace.envs.registry import make_env
+from headrace.learner.model import Model
+from headrace.learner.placement import Placement
+from headrace.learner.progress import Counters
+from headrace.learner.ranks import Ranks
+from headrace.learner.screening import Rows
+from headrace.learner.trajectories import to_device
+from headrace.policy.network import Network
+from headrace.policy.player import Player
+
+CPU = torch.device("cpu")
+
+
+def play(env, player, recorder):
+    while True:
+        recorder.prepare(player)
+        actions, log_probs = player.act()
+        step = env.step(actions)
+        unroll = recorder.record(actions, log_probs, 1, step)
+        player.observe(step.observations, step.terminated | step.truncated)
+        if unroll:
+            return unroll
+
+
+def main(source, assignments):
+    reuse_freed_memory(1 << 30)
+    torch.set_num_threads(usable_cores())
+    experiment, spaces = resolve(gather(source, {}, assignments))
+    job, counters = experiment.job(spaces, Path()), Counters()
+    spec, count = job.spec, job.spec.actor.envs
+    if count != job.trajectories or not spec.env.id.startswith("procgen:"):
+        raise SystemExit("The loop takes Procgen, which never truncates, and one unroll a batch.")
+    model = Model(job, Ranks(Placement(), CPU, Stop(), 60), CPU, Stop())
+    network = Network(spec, CPU).requires_grad_(False)
+    env, player = make_env(spec.env, count, 0), Player(network, spec, count)
+    recorder = Recorder(spec, "bare")
+    player.observe(env.reset(), np.ones(count, bool))
+    while True:
+        network.load_state_dict(model.network.state_dict())
+        batch = to_device(Rows(dict(play(env, player, recorder).fields), {}), spec, CPU)
+        model.update(batch, [count], counters)
+        counters.steps += job.algorithm.batch_steps
+        counters.updates += 1
+        print(json.dumps({"steps": counters.steps}), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("source")
+    parser.add_argument("--set", action="append", default=[])
+    arguments = parser.parse_args()
+    main(arguments.source, arguments.set)
