@@ -1,0 +1,14 @@
+# The first row of the comparison with other systems. It measures speed, not learning.
+env:
+  id: procgen:starpilot
+  args: {distribution_mode: easy, num_levels: 0}
+steps: 25_000_000
+network:
+  type: nature
+actor:
+  envs: 64
+  unroll: 32
+algorithm:
+  batch_steps: 2048
+  minibatch_steps: 512
+  epochs: 1
