@@ -19,9 +19,13 @@ ROOT = Path(__file__).resolve().parent.parent
 SEEDS = (1, 2, 3)
 IMPALA, NO_MEMORY = "--set=algorithm=impala", "--set=network.memory=none"
 ACROBOT = ["--env=Acrobot-v1", "--set=target_return=-100"]
+DQN = "--set=algorithm=dqn"
 TASKS = {
-    "CartPole": (475, {"PPO": ["cartpole"], "IMPALA": ["cartpole", IMPALA]}),
-    "Acrobot": (-100, {"PPO": ACROBOT, "IMPALA": [*ACROBOT, IMPALA]}),
+    "CartPole": (
+        475,
+        {"PPO": ["cartpole"], "IMPALA": ["cartpole", IMPALA], "DQN": ["cartpole-dqn"]},
+    ),
+    "Acrobot": (-100, {"PPO": ACROBOT, "IMPALA": [*ACROBOT, IMPALA], "DQN": [*ACROBOT, DQN]}),
     "Pendulum": (-250, {"PPO": ["pendulum"]}),
     "Recall": (0.95, {"LSTM": ["recall.yaml"], "MLP": ["recall.yaml", NO_MEMORY]}),
     "Courier": (9, {"PPO": ["courier.yaml"]}),
@@ -47,6 +51,23 @@ def label(axes, title):
     axes.legend(frameon=False)
 
 
+def headrace(*arguments):
+    command = [sys.executable, "-m", "headrace.cli", *arguments]
+    options = {"cwd": ROOT / "examples", "stdout": subprocess.PIPE, "timeout": 900}
+    return subprocess.run(command, check=True, **options).stdout
+
+
+def train_and_report(arguments, seed, folder):
+    if not (folder / "summary.json").exists():
+        headrace("train", *arguments, f"--seed={seed}", f"--out={folder}")
+    summary = json.loads((folder / "summary.json").read_text())
+    result = {key: summary[key] for key in ("steps", "mean_return", "reason")}
+    if "DQN" in folder.name:  # its training return includes random actions
+        greedy = json.loads(headrace("eval", folder, "--episodes=100", "--json"))
+        result["greedy_return"] = greedy["mean_return"]
+    print(json.dumps({"run": folder.name, **result}), flush=True)
+
+
 def tasks(runs):
     figure, grid = pyplot.subplots(2, 3, figsize=(12, 6.5), layout="constrained")
     grid[-1, -1].remove()
@@ -54,19 +75,7 @@ def tasks(runs):
         for number, (variant, arguments) in enumerate(variants.items()):
             for seed in SEEDS:
                 folder = runs.resolve() / f"{task}-{variant}-{seed}"
-                if not (folder / "summary.json").exists():
-                    command = [sys.executable, "-m", "headrace.cli", "train", *arguments]
-                    command += [f"--seed={seed}", f"--out={folder}"]
-                    subprocess.run(
-                        command, cwd=ROOT / "examples", stdout=sys.stderr, check=True, timeout=900
-                    )
-                summary = json.loads((folder / "summary.json").read_text())
-                print(
-                    folder.name,
-                    summary["steps"],
-                    round(summary["mean_return"], 2),
-                    summary["reason"],
-                )
+                train_and_report(arguments, seed, folder)
                 name = variant if seed == SEEDS[0] else None
                 axes.plot(*curve(folder), color=f"C{number}", linewidth=1, label=name)
         axes.axhline(goal, color="grey", linestyle=":", label="goal")

@@ -96,6 +96,8 @@ def _for_learner(fleet: Fleet) -> str:
 
 def _for_actors(fleet: Fleet, wanted: int) -> str:
     stepping, thinking = (mean_share(fleet.actors, a) or 0 for a in ("environment", "inference"))
+    if mean_share(fleet.actors, "inference") == 0:  # only feeders run no network
+        return f"Reading the dataset takes {stepping:.0%} of their time: run {wanted} feeders."
     if stepping >= thinking:
         remedy = f"Environments take {stepping:.0%} of their time: speed them up"
     else:

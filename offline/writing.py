@@ -49,7 +49,8 @@ class DatasetWriter:
         if spaces.mask_source == "observation":
             self._observation_space[MASK_KEY] = MultiBinary(sum(h.size for h in heads.values()))
 
-        self._partial = folder.with_name(f"{folder.name}.{os.getpid()}.partial")
+        # Minari joins a relative path to itself.
+        self._partial = folder.resolve().with_name(f"{folder.name}.{os.getpid()}.partial")
         self._partial.mkdir(parents=True)
         try:
             data = self._partial / "data"

@@ -11,7 +11,7 @@ def write_dataset(folder, observation_space, action_space, episodes, env_id=None
     """An episode is a dict of observations, actions, rewards, terminations and truncations."""
     folder.mkdir(parents=True, exist_ok=True)
     spec = gymnasium.spec(env_id) if env_id else None
-    storage = MinariStorage.new(folder / "data", observation_space, action_space, spec)
+    storage = MinariStorage.new(folder.resolve() / "data", observation_space, action_space, spec)
     storage.update_metadata({"dataset_id": "test-v0", "minari_version": minari.__version__})
     storage.update_episodes(EpisodeBuffer(**episode) for episode in episodes)
     return folder

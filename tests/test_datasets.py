@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import minari
@@ -293,6 +294,13 @@ def test_a_recording_fits_its_run(tmp_path, env_id, settings):
     episodes = [dataset.read(number, spec.spaces) for number in range(2)]
     assert sum(len(episode.rewards) for episode in episodes) == result["steps"] == dataset.steps
     assert np.mean([e.rewards.sum() for e in episodes]) == pytest.approx(result["mean_return"])
+
+
+def test_a_recording_may_have_a_relative_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    wanted, _ = untrained(Path("runs/mine"), "CartPole-v1")
+    record(wanted, Stop())
+    assert len(first_episode(wanted.out).rewards) > 0
 
 
 def test_a_recording_holds_the_episodes_of_an_evaluation_and_replays_in_minari(tmp_path):

@@ -17,6 +17,9 @@ def member(name="a", age=1, memory=1e8, **shares):
     return Member(name, age, times | {"memory_bytes": memory}, {})
 
 
+FEEDER = member(table_full=0, sending=0, environment=0.9, inference=0)
+
+
 def fleet(waiting=0.0, table_full=0.0, sending=0.0, environment=0.0, busy=0.1, **changes):
     actor = member(table_full=table_full, sending=sending, environment=environment, inference=0.1)
     parts = {
@@ -33,6 +36,7 @@ def fleet(waiting=0.0, table_full=0.0, sending=0.0, environment=0.0, busy=0.1, *
         (fleet(0.02, table_full=0.75), "learner", 1, "waits for data 2% of the time"),
         (fleet(0.5, environment=0.9), "actors", 8, "Environments take 90%"),
         (fleet(0.99), "actors", 16, "Inference takes 10%"),
+        (fleet(0.5, actors=[FEEDER]), "actors", 2, "dataset takes 90% of their time: run 2 feed"),
         (fleet(0.9, sending=0.9), "network", 4, "replay is only 10% busy"),
         (fleet(0.9, table_full=0.9), "network", 4, "actors wait 90%"),  # a slow link to the learner
         (fleet(0.9, sending=0.9, busy=0.95), "replay", 4, "a shard is 95% busy"),
