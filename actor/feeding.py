@@ -84,11 +84,15 @@ class _Feeder:
         except CorruptError as error:
             log.warning("Skipping the damaged episode %d: %s", number, error)
             pieces, steps = iter([mark_of_damage(spec, order, name)]), 0
+
+        def timed(call: Callable[..., None], timeout: float) -> None:
+            clock.begin("table_full" if writer.stats().waiting_for else "sending")
+            call(timeout=timeout)
+
         for piece in pieces:
-            clock.begin("table_full" if writer.stats().waiting_for else "other")
-            self._insist(functools.partial(writer.put, piece, steps=spec.actor.unroll))
-        clock.begin("table_full" if writer.stats().waiting_for else "sending")
-        self._insist(writer.flush)
+            put = functools.partial(writer.put, piece, steps=spec.actor.unroll)
+            self._insist(functools.partial(timed, put))
+        self._insist(functools.partial(timed, writer.flush))
         clock.steps += steps
         clock.updates += 1
 

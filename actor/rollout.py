@@ -7,7 +7,8 @@ from ..core.stopping import Stop
 from ..envs.vector import VectorEnv
 from ..policy.network import Network
 from ..policy.player import Player
-from .exploring import Explorer
+from .appraising import Appraiser
+from .exploring import spread_epsilons
 from .sender import Sender
 from .telemetry import Telemetry
 from .unroll import Recorder
@@ -31,7 +32,10 @@ def roll_out(
     network.requires_grad_(False).load_state_dict(current.tensors)
     player, recorder = Player(network, spec, spec.actor.envs), Recorder(spec, telemetry.name)
     player.observe(env.reset(), np.ones(spec.actor.envs, np.bool_))
-    explorer = Explorer(spec, spec.q, player, ticket) if spec.q else None
+    if spec.q:
+        epsilons = spread_epsilons(spec.q.exploration, spec.actor.envs, ticket)
+        player.epsilons = epsilons.to(network.device)
+    appraiser = Appraiser(spec, player) if spec.q or spec.sends_values else None
     finished_unroll = None
     while True:
         stop.check()
@@ -57,8 +61,8 @@ def roll_out(
         step = env.step(actions)
         clock.begin("other")
         finished_unroll = recorder.record(actions, log_probs, current.version, step)
-        if explorer:
-            explorer.note(step, finished_unroll)
+        if appraiser:
+            appraiser.note(step, finished_unroll)
         player.observe(step.observations, step.terminated | step.truncated)
         clock.steps += spec.actor.envs
         telemetry.env_failures += len(step.failed)

@@ -102,6 +102,7 @@ class Experiment(Settings):
             actor=self.actor,
             gamma=self.algorithm.gamma,
             seed=self.seed,
+            sends_values=algorithm.correction == "adaptive",
             q=q,
             dataset=size,
         )

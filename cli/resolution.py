@@ -31,7 +31,7 @@ _IMAGES: Raw = {
         "epochs": 2,
         "learning_rate": 5e-4,
         "gae_lambda": 0.9,
-        "correction": "vtrace",
+        "correction": "adaptive",
     },
 }
 _OFF_POLICY: Raw = {"batch_steps": 1024, "epochs": 1, "normalize_rewards": False}

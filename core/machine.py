@@ -14,6 +14,8 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_MMAP_THRESHOLD = 32 << 20
+_GROWTH_WORTH_TRIMMING = 64 << 20
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def usable_cores() -> int:
@@ -49,8 +51,27 @@ def reuse_freed_memory(keep_bytes: int) -> None:
     By default, memory freed in one arena or size class is not reused by another, so RSS grows
     past a bounded queue; and large blocks go back to the kernel, to be faulted in again.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if _IS_GLIBC:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
         mallopt(_M_TRIM_THRESHOLD, keep_bytes)
+
+
+class HeapTrimmer:
+    """Aligned tensors leave holes that glibc reuses badly, so a kept heap creeps up for minutes.
+
+    Pages that are given back must be faulted in again, so it trims only after real growth.
+    """
+
+    def __init__(self) -> None:
+        self._needed: int | None = None
+
+    def after_work(self) -> None:
+        """Call after each round of the same work."""
+        resident = resident_bytes()
+        if self._needed is None:
+            self._needed = resident
+        elif resident > self._needed + _GROWTH_WORTH_TRIMMING and _IS_GLIBC:
+            ctypes.CDLL(None).malloc_trim(0)
+            self._needed = None

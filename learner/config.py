@@ -39,7 +39,7 @@ class AlgorithmConfig(Settings):
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
     clip: Positive = 0.2
-    correction: Literal["decoupled", "vtrace"] = "decoupled"
+    correction: Literal["decoupled", "vtrace", "adaptive"] = "decoupled"
     """How PPO allows for data from older weights."""
     entropy_weight: NumberOrSchedule = Schedule(start=0.01)
     value_weight: NotNegative = 0.5
@@ -92,8 +92,11 @@ class LearnerConfig(Settings):
     device: Device = "auto"
     threads: Count | None = None
     compile: bool = False
-    prefetch: Annotated[int, Field(ge=0, le=8)] = 1
-    """Batches made ready on the device during an update. Each adds 1 to the policy lag."""
+    prefetch: Annotated[int, Field(ge=0, le=8)] | None = None
+    """Batches made ready on the device during an update. Each adds 1 to the policy lag.
+
+    Unset: 1, but 0 for on-policy data on a CPU, where lag costs more than the wait.
+    """
     straggler_seconds: Positive = 30.0
     """How long ranks that have data wait for one that has none."""
     timeout_seconds: Positive = 300.0

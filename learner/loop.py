@@ -6,6 +6,7 @@ import time
 
 from ..client import Client
 from ..core.errors import DeadlineError, HeadraceError
+from ..core.machine import HeapTrimmer
 from ..core.patience import patiently
 from ..core.stopping import Stop
 from ..policy.spec import RunSpec
@@ -58,7 +59,9 @@ class Loop:
         kind = Buffer if spec.q else Episodes if spec.dataset else Queue
         source = kind(Setting(client, job, spec, ranks, counters))
         held_out = HeldOut(job, self._model, ranks, counters)
-        feed = Feed(source, spec, job.learner.prefetch, device)
+        if (prefetch := job.learner.prefetch) is None:
+            prefetch = 0 if kind is Queue and device.type == "cpu" else 1
+        feed, trimmer = Feed(source, spec, prefetch, device), HeapTrimmer()
 
         def take(seconds: float) -> Share | None:
             if records:  # no data would come of weights that could not be published
@@ -76,6 +79,7 @@ class Loop:
                 if share:
                     feed.release()
                 del share
+                trimmer.after_work()
                 self._version += 1
                 held_out.measure_if_due(is_last=bool(self._why_over(source)))
                 if figures:
@@ -100,6 +104,7 @@ class Loop:
         figures: dict[str, float] = {}
         if source.admit(share):
             mine = share or make_share(stand_in(spec), spec, self._model.network.device)
+            mine.forget_stale_values(self._version)
             figures = self._model.update(mine.trajectories, sizes, self._counters)
             figures |= self._count(share, sizes, source, figures)
         source.settle(share)

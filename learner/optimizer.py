@@ -1,7 +1,10 @@
 """Adam on gradients that are summed over ranks. Nothing here waits for a GPU."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from ..policy.inputs import Tensors
 from .ranks import Ranks
@@ -17,7 +20,11 @@ class Optimizer:
         for weight in weights:
             weight.grad = self.gradient.as_strided(weight.shape, weight.stride(), offset)
             offset += weight.numel()
-        self._adam = torch.optim.Adam(weights, eps=1e-5, fused=True)
+        self._state = {
+            "step": [weight.new_zeros(()) for weight in weights],
+            # The fused step needs each moment to be laid out in memory as its weight is.
+            **{key: list(map(torch.zeros_like, weights)) for key in ("exp_avg", "exp_avg_sq")},
+        }
 
     def combine(self, sums: Tensor) -> tuple[Tensor, Tensor]:
         """Turns gradients of sums into the clipped gradient of the mean over all ranks' steps.
@@ -30,23 +37,36 @@ class Optimizer:
         self.gradient *= (self._max_norm / (norm + 1e-6)).clamp(max=1) / count
         return sums / count, norm
 
+    @torch.no_grad()
     def step(self, learning_rate: float, skip: Tensor) -> None:
-        self._adam.param_groups[0]["lr"] = learning_rate
-        # As GradScaler does it: the fused step is skipped on the device.
-        self._adam.found_inf = skip.float()  # type: ignore[attr-defined]
-        self._adam.step()
+        """The class `Adam` would import the compiler, which takes a second and 90 MB."""
+        weights, state = list(self._parameters.values()), self._state
+        adam(
+            params=weights,
+            grads=[cast(Tensor, weight.grad) for weight in weights],
+            exp_avgs=state["exp_avg"],
+            exp_avg_sqs=state["exp_avg_sq"],
+            max_exp_avg_sqs=[],
+            state_steps=state["step"],
+            fused=True,
+            found_inf=skip.float(),  # as GradScaler does it: the step is skipped on the device
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=learning_rate,
+            weight_decay=0,
+            eps=1e-5,
+            maximize=False,
+        )
 
     def state(self) -> Tensors:
         return {
             f"{name}/{key}": value
-            for name, weight in self._parameters.items()
-            for key, value in self._adam.state.get(weight, {}).items()
+            for key, values in self._state.items()
+            for name, value in zip(self._parameters, values, strict=True)
         }
 
     def load(self, state: Tensors) -> None:
-        for full_name, value in state.items():
-            name, _, key = full_name.rpartition("/")
-            weight = self._parameters[name]
-            # The fused step needs each moment to be laid out in memory as its weight is.
-            like = weight.new_empty(()) if key == "step" else torch.empty_like(weight)
-            self._adam.state[weight][key] = like.copy_(value)
+        ours = self.state()
+        for name, value in state.items():
+            ours[name].copy_(value)

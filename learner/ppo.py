@@ -4,7 +4,7 @@ import torch
 
 from ..policy.inputs import Tensors
 from .advantages import advantages_and_targets
-from .algorithm import Algorithm, Steps, Trajectories
+from .algorithm import Algorithm, Prediction, Steps, Trajectories
 from .losses import approximate_kl, clipped_policy_loss
 
 _MAX_WEIGHT = 2.0
@@ -14,7 +14,10 @@ _MAX_WEIGHT = 2.0
 class Ppo(Algorithm):
     def update(self, batch: Trajectories) -> None:
         trainer, config = self.trainer, self.trainer.config
-        current = trainer.review(batch)
+        if batch.values is None or batch.next_values is None:
+            current = trainer.review(batch)
+        else:  # the weights that acted stand in for the current ones
+            current = Prediction(batch.log_probs, {}, batch.values, batch.next_values)
         ratios = (current.log_probs - batch.log_probs).exp()
         ones = torch.ones_like(ratios)
         if config.correction == "decoupled":

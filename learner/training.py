@@ -37,7 +37,8 @@ def run_learner(
     """Only rank 0 has a summary, and only if it got as far as training."""
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
-    threads = job.learner.threads or learner_threads(job.spec, usable_cores(), place.local_size)
+    usual = learner_threads(job.spec, usable_cores(), place.local_size, job.algorithm.epochs)
+    threads = job.learner.threads or usual
     torch.set_num_threads(threads)
     records, end = None, ""
     try:

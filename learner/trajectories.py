@@ -38,6 +38,9 @@ class Trajectories:
     """By head."""
     log_probs: Tensor
     """Of those actions, under the weights that chose them."""
+    values: Tensor | None
+    next_values: Tensor | None
+    """Under those weights too, if `algorithm.correction` is `adaptive` and they are recent."""
     rewards: Tensor
     """Scaled, if `algorithm.normalize_rewards` is set."""
     terminated: Tensor
@@ -104,6 +107,8 @@ def to_device(rows: Rows, spec: RunSpec, device: torch.device) -> Trajectories:
     return Trajectories(
         actions={name: fields[name] for name in spec.spaces.actions},
         log_probs=fields["log_prob"],
+        values=fields.get("value"),
+        next_values=fields.get("next_value"),
         rewards=fields["reward"],
         terminated=fields["terminated"],
         truncated=fields["truncated"],

@@ -9,6 +9,7 @@ from ..core.arguments import check_arguments
 from ..core.errors import ConfigError
 from ..core.imports import import_class
 from .inputs import Shapes, Tensors
+from .pooling import Pool
 from .spec import NetworkConfig
 
 _SMALLEST_NATURE_IMAGE = 36
@@ -94,7 +95,7 @@ def _impala(shape: tuple[int, ...], width: int) -> list[nn.Module]:
     """Espeholt et al. (2018), as Cobbe et al. (2020) use it for Procgen."""
     channels, layers = shape[0], list[nn.Module]()
     for outputs in (16 * width, 32 * width, 32 * width):
-        layers += [_glorot(nn.Conv2d(channels, outputs, 3, padding=1)), nn.MaxPool2d(3, 2, 1)]
+        layers += [_glorot(nn.Conv2d(channels, outputs, 3, padding=1)), Pool()]
         layers += [_Residual(outputs), _Residual(outputs)]
         channels = outputs
     return [*layers, nn.ReLU(inplace=True)]

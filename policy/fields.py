@@ -10,6 +10,7 @@ discounted_return     T       a running sum, from which the learner scales rewar
 final_observation...  one frame for each truncated step
 episode_return        one for each episode that ended
 memory                1       its state before the first step, if the network has one
+value, next_value     T       if the spec asks: of each step, and of what it bootstraps from
 run, stage            1       the spec's tag and stage
 actor                 the actor's name in UTF-8
 final_mask...         with action values: one for each truncated step
@@ -57,6 +58,8 @@ def trajectory_fields(spec: RunSpec) -> dict[str, Field]:
     if network.memory != "none":
         size = network.memory_size * (2 if network.memory == "lstm" else 1)
         fields["memory"] = Field("float32", 1, (size,))
+    if spec.sends_values:
+        fields["value"] = fields["next_value"] = Field("float32", length)
     if spec.dataset:
         fields["piece"] = Field("int64", 1, (len(Piece._fields),))
     return fields | {

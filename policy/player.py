@@ -25,8 +25,9 @@ class Player:
         """With action values: each environment's chance of a random action."""
         if spec.q:
             self.epsilons = torch.full((count,), spec.q.exploration.least, device=network.device)
-        self.taken_values = self.best_values = torch.empty(0)
-        """With action values: those of the last `act`."""
+        self.values = self.taken_values = torch.empty(0)
+        """Of the last `act`, if the run needs them: of the state or best action, and that taken."""
+        self._needs_values = spec.sends_values
         self._network, self._frames = network.eval(), spec.env.frame_stack
 
     def observe(self, observations: dict[str, Array], starts: NDArray[np.bool_]) -> None:
@@ -55,7 +56,7 @@ class Player:
         """The features, the observations on the device, and the memory's next state."""
         network, state = self._network, None
         observations = {name: self._tensor(array) for name, array in seen.items()}
-        features = network.encode(observations, for_values=False)
+        features = network.encode(observations, for_values=self._needs_values)
         if network.memory is not None:
             state = network.memory(features, self.state)
             features = network.memory.output(state)
@@ -68,18 +69,22 @@ class Player:
         if self.epsilons is None:
             distribution = self._network.distribution(features, masks)
             actions = distribution.mode() if greedy else distribution.sample()
+            if self._needs_values:
+                self.values = self._network.values(features)
         else:
             values = self._network.action_values(features, masks)
             distribution, best = values.exploring(self.epsilons), values.best()
             actions = best if greedy else distribution.sample()
-            self.taken_values, self.best_values = values.of(actions), values.of(best)
+            self.taken_values, self.values = values.of(actions), values.of(best)
         log_probs = distribution.log_prob(actions).cpu().numpy()
         return {name: chosen.cpu().numpy() for name, chosen in actions.items()}, log_probs
 
     @torch.inference_mode()
     def look_ahead(self, frames: dict[str, Array]) -> torch.Tensor:
-        """The best action value, if every episode went on with these. It changes nothing."""
-        going_on = np.zeros(len(self.best_values), np.bool_)
+        """What `values` would be if every episode went on with these. It changes nothing."""
+        going_on = np.zeros(len(self.values), np.bool_)
         features, masks, _ = self._think(self._stacked(frames, going_on))
+        if self.epsilons is None:
+            return self._network.values(features)
         values = self._network.action_values(features, masks)
         return values.of(values.best())

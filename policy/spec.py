@@ -100,6 +100,8 @@ class RunSpec(Settings):
     actor: ActorConfig
     gamma: float
     seed: int
+    sends_values: bool = False
+    """Whether trajectories hold the actor's values, which spares the learner a pass over them."""
     q: QSpec | None = None
     """Where the network gives action values, and learns them off-policy."""
     dataset: DatasetSpec | None = None

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from headrace.actor.appraising import Appraiser
 from headrace.actor.unroll import Recorder
 from headrace.cli.resolution import resolve
 from headrace.cli.sources import gather
@@ -38,6 +39,7 @@ def play(spec, network, unrolls, seed=0):
     count, trajectories, seen = spec.actor.envs, [], []
     env, player = make_env(spec.env, count, seed), Player(network, spec, count)
     recorder = Recorder(spec, "an-actor")
+    appraiser = Appraiser(spec, player) if spec.sends_values else None
     torch.manual_seed(seed)
     player.observe(env.reset(), np.ones(count, bool))
     for _ in range(unrolls * spec.actor.unroll):
@@ -45,7 +47,10 @@ def play(spec, network, unrolls, seed=0):
         seen.append({name: array.copy() for name, array in player.observations.items()})
         actions, log_probs = player.act()
         step = env.step(actions)
-        if unroll := recorder.record(actions, log_probs, 1, step):
+        unroll = recorder.record(actions, log_probs, 1, step)
+        if appraiser:
+            appraiser.note(step, unroll)
+        if unroll:
             trajectories += [{k: v.copy() for k, v in t.items()} for t in unroll.trajectories()]
         player.observe(step.observations, step.terminated | step.truncated)
     env.close()

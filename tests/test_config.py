@@ -95,7 +95,7 @@ def test_set_wins_over_flags_and_flags_over_the_file():
 def test_an_environment_alone_picks_the_network_from_its_spaces():
     assert load(None, "env=Acrobot-v1").network.type == "mlp"
     assert load(None, "env=procgen:bigfish").network.type == "nature"
-    assert load("starpilot-mini").algorithm.correction == "vtrace"
+    assert load("starpilot-mini").algorithm.correction == "adaptive"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from rollouts import CPU, flat_weights, make_job, make_model, through_codec
 from support import read_json_lines
 
-from headrace.actor.exploring import Explorer, spread_epsilons
+from headrace.actor.appraising import Appraiser
+from headrace.actor.exploring import spread_epsilons
 from headrace.actor.unroll import Recorder
 from headrace.envs.registry import make_env
 from headrace.learner.progress import Counters
@@ -55,7 +56,8 @@ def act(job, network, unrolls):
     env, player = make_env(spec.env, count, 0), Player(network, spec, count)
     recorder, trajectories, priorities, pairs = Recorder(spec, "an-actor"), [], [], []
     player.observe(env.reset(), np.ones(count, bool))
-    explorer = Explorer(spec, spec.q, player, ticket=0)
+    player.epsilons = spread_epsilons(spec.q.exploration, count, ticket=0)
+    appraiser = Appraiser(spec, player)
     for _ in range(unrolls * spec.actor.unroll):
         recorder.prepare(player)
         before = player.observations["observation"][0].copy()
@@ -65,7 +67,7 @@ def act(job, network, unrolls):
         after = np.concatenate((before, last["observation"]), -1)[..., -before.shape[-1] :]
         pairs.append((before, after))
         unroll = recorder.record(actions, log_probs, 1, step)
-        explorer.note(step, unroll)
+        appraiser.note(step, unroll)
         if unroll:
             trajectories += [{k: v.copy() for k, v in t.items()} for t in unroll.trajectories()]
             priorities += unroll.priorities.tolist()

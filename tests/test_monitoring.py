@@ -137,3 +137,13 @@ def test_threads_follow_the_containers_quota(files, is_limited, tmp_path, monkey
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\n")
     assert machine.usable_cores() == (1 if is_limited else 64)
+
+
+def test_holes_in_the_heap_are_given_back_once_they_add_up():
+    trimmer = machine.HeapTrimmer()
+    trimmer.after_work()
+    blocks = [b"x" * 100_000 + bytes([number % 256]) for number in range(3000)]
+    blocks = blocks[::-20]  # those that stay keep the heap from shrinking by itself
+    with_holes = machine.resident_bytes()
+    trimmer.after_work()
+    assert machine.resident_bytes() < with_holes - 200e6

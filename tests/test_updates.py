@@ -11,7 +11,9 @@ from headrace.learner import model as model_module
 from headrace.learner.minibatches import Layout, of_steps, of_trajectories
 from headrace.learner.progress import Counters
 from headrace.learner.screening import Screen
+from headrace.learner.share import make_share
 from headrace.policy.network import Network
+from headrace.policy.pooling import Pool
 
 SMALL = ("actor.envs=2", "actor.unroll=8", "algorithm={batch_steps: 32, minibatch_steps: 32}")
 COURIER = "own_envs:Courier-v0"
@@ -37,6 +39,37 @@ def test_a_truncated_episode_bootstraps_from_its_own_last_observation(unroll, fr
     # Nothing follows the termination, and 105 follows the truncation: not 200, the next start.
     following = model._trainer.review(batch).next_values
     assert following.flatten().tolist() == [1, 2, 0, 101, 102, 103, 104, 105]
+
+
+@pytest.mark.parametrize("memory", ["none", "lstm"])
+@pytest.mark.parametrize("frames", [1, 3])
+@pytest.mark.parametrize("unroll", [1, 2, 8])
+def test_actors_send_the_values_that_the_learner_would_find(unroll, frames, memory):
+    settings = (f"env.frame_stack={frames}", f"network.memory={memory}")
+    job, model, trajectories = counting(unroll, *settings, "algorithm.correction=adaptive")
+    batch = as_batch(job.spec, trajectories)
+    found = model._trainer.review(batch)
+    torch.testing.assert_close((batch.values, batch.next_values), (found.values, found.next_values))
+
+
+@pytest.mark.parametrize(("lag", "is_believed"), [(1, True), (2, False)])
+def test_the_actors_values_are_used_only_while_they_are_recent(lag, is_believed):
+    job, model, trajectories = cartpole("algorithm={epochs: 1, correction: adaptive}")
+    for trajectory in trajectories:
+        trajectory["value"] += 100
+        trajectory["next_value"] += 100
+    share = make_share(Screen(job.spec, 1).sift(through_codec(trajectories)), job.spec, CPU)
+    share.forget_stale_values(version=1 + lag)
+    figures = model.update(share.trajectories, [len(trajectories)], Counters())
+    assert (figures["value_loss"] > 1000) == is_believed
+
+
+@pytest.mark.parametrize("size", [(2, 2), (8, 6), (7, 8), (1, 1)])
+def test_pooling_is_the_same_with_and_without_gradients(size):
+    maps = torch.randn(3, 4, *size, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.max_pool2d(maps, 3, 2, 1)
+    assert torch.equal(Pool()(maps), expected)
+    assert torch.equal(Pool()(maps.requires_grad_()), expected)
 
 
 @pytest.mark.parametrize("memory", ["lstm", "gru"])
@@ -174,6 +207,18 @@ def test_the_gradient_is_clipped_to_its_limit():
     job, model, trajectories = cartpole("algorithm.max_gradient_norm=0.001")
     assert update(model, job, trajectories)["gradient_norm"] > 0.1
     assert model._optimizer.gradient.norm().item() == pytest.approx(0.001, rel=1e-3)
+
+
+def test_the_optimiser_steps_as_torchs_adam_does():
+    job, model, trajectories = cartpole("algorithm.epochs=1")
+    twin = make_model(job).network
+    adam = torch.optim.Adam(twin.parameters(), lr=1e-3, eps=1e-5)
+    for _ in range(3):
+        update(model, job, trajectories)
+        for ours, theirs in zip(model.network.parameters(), twin.parameters(), strict=True):
+            theirs.grad = ours.grad.clone()
+        adam.step()
+    torch.testing.assert_close(flat_weights(model.network), flat_weights(twin), rtol=0, atol=1e-6)
 
 
 def test_an_update_ends_at_the_kl_limit():

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from headrace.actor.appraising import Appraiser
 from headrace.actor.unroll import Recorder
 from headrace.cli.resolution import resolve
 from headrace.cli.sources import gather
@@ -30,12 +31,14 @@ from headrace.policy.player import Player
 CPU = torch.device("cpu")
 
 
-def play(env, player, recorder):
+def play(env, player, recorder, appraiser):
     while True:
         recorder.prepare(player)
         actions, log_probs = player.act()
         step = env.step(actions)
         unroll = recorder.record(actions, log_probs, 1, step)
+        if appraiser:
+            appraiser.note(step, unroll)
         player.observe(step.observations, step.terminated | step.truncated)
         if unroll:
             return unroll
@@ -53,10 +56,11 @@ def main(source, assignments):
     network = Network(spec, CPU).requires_grad_(False)
     env, player = make_env(spec.env, count, 0), Player(network, spec, count)
     recorder = Recorder(spec, "bare")
+    appraiser = Appraiser(spec, player) if spec.sends_values else None
     player.observe(env.reset(), np.ones(count, bool))
     while True:
         network.load_state_dict(model.network.state_dict())
-        batch = to_device(Rows(dict(play(env, player, recorder).fields), {}), spec, CPU)
+        batch = to_device(Rows(dict(play(env, player, recorder, appraiser).fields), {}), spec, CPU)
         model.update(batch, [count], counters)
         counters.steps += job.algorithm.batch_steps
         counters.updates += 1
