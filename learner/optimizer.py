@@ -40,7 +40,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, learning_rate: float, skip: Tensor) -> None:
         """The class `Adam` would import the compiler, which takes a second and 90 MB."""
-        weights, state = list(self._parameters.values()), self._state
+        weights, state = list[Tensor](self._parameters.values()), self._state
         adam(
             params=weights,
             grads=[cast(Tensor, weight.grad) for weight in weights],

@@ -101,6 +101,7 @@ def test_n_updates_a_restart_and_n_more_equal_2n(learn, settings):
     broken = learn("broken", 6, *settings, done=3)
     one, other = (read_checkpoint(checkpoints_in(folder)[-1]) for folder in (unbroken, broken))
     assert one.tensors == other.tensors
+    other.state.counters.origin = one.state.counters.origin  # it comes from the clock
     assert (one.state.counters, one.state.spec) == (other.state.counters, other.state.spec)
     assert [row["updates"] for row in read_json_lines(broken / "metrics.jsonl")] == [*range(1, 7)]
     assert learn.published[0][0].stage == ("curriculum" in settings[0])

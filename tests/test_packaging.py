@@ -9,7 +9,7 @@ from support import ROOT
 
 import headrace.client as sdk
 
-PARTS = ("actor", "api", "cli", "client", "core", "envs", "learner", "policy", "proto", "replay")
+PARTS = ("actor", "api", "cli", "client", "core", "envs", "learner", "offline", "policy", "proto", "replay")
 
 
 def test_the_wheel_holds_every_module_and_preset_and_nothing_else(tmp_path):
