@@ -33,7 +33,7 @@ from headrace.learner.progress import Counters
 from headrace.learner.ranks import Ranks
 from headrace.learner.screening import Rows, stand_in
 from headrace.learner.trajectories import to_device
-from headrace.policy.devices import choose_device
+from headrace.policy.devices import choose_device, uses_bf16
 from headrace.policy.threads import learner_threads
 
 WARM_UP = 3
@@ -43,7 +43,9 @@ ON_A_GPU = ["actor={count: 8, envs: 8, device: cuda, threads: 1}", "learner.pref
 
 def rate_on_device(job, device, updates):
     reuse_freed_memory(1 << 30)
-    torch.set_num_threads(job.learner.threads or learner_threads(job.spec, usable_cores(), 1))
+    epochs, bf16 = job.algorithm.epochs, uses_bf16(job.spec.network, device)
+    usual = learner_threads(job.spec, usable_cores(), 1, epochs, bf16)
+    torch.set_num_threads(job.learner.threads or usual)
     model, one = (
         Model(job, Ranks(Placement(), device, Stop(), 60), device, Stop()),
         stand_in(job.spec),

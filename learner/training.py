@@ -11,7 +11,7 @@ from ..core.errors import ConfigError, HeadraceError
 from ..core.machine import usable_cores
 from ..core.stopping import Stop, Stopped
 from ..core.vitals import Vitals
-from ..policy.devices import choose_device
+from ..policy.devices import choose_device, uses_bf16
 from ..policy.threads import learner_threads
 from .config import Job
 from .loop import Loop
@@ -37,7 +37,8 @@ def run_learner(
     """Only rank 0 has a summary, and only if it got as far as training."""
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
-    usual = learner_threads(job.spec, usable_cores(), place.local_size, job.algorithm.epochs)
+    epochs, bf16 = job.algorithm.epochs, uses_bf16(job.spec.network, device)
+    usual = learner_threads(job.spec, usable_cores(), place.local_size, epochs, bf16)
     threads = job.learner.threads or usual
     torch.set_num_threads(threads)
     records, end = None, ""

@@ -80,6 +80,13 @@ def _nature(shape: tuple[int, ...], width: int) -> list[nn.Module]:
     return layers
 
 
+def visible_pixels(config: NetworkConfig, side: int) -> int:
+    """The Nature CNN's strides never reach the rest of a side: of 64 pixels, the last 4."""
+    if config.type != "nature" or side < _SMALLEST_NATURE_IMAGE:
+        return side
+    return side - (side - _SMALLEST_NATURE_IMAGE) % 8
+
+
 class _Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -1,5 +1,7 @@
 """Turns observations, as they are stored, into what an encoder takes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
@@ -14,8 +16,12 @@ Shapes = dict[str, tuple[int, ...]]
 class Inputs(nn.Module):
     """Images become (N, channels, height, width) in [0, 1], and all else (N, size) floats."""
 
-    def __init__(self, spaces: Spaces, frames: int, normalize: bool) -> None:
+    def __init__(
+        self, spaces: Spaces, frames: int, normalize: bool, visible: Callable[[int], int]
+    ) -> None:
+        """`visible` says how much of an image's side the encoder reads. The rest is cut off."""
         super().__init__()
+        self._visible = visible
         self.parts = {
             name: part.stacked(frames)
             for name, part in spaces.observations.items()
@@ -38,7 +44,9 @@ class Inputs(nn.Module):
         inputs = {}
         for name, part in self.parts.items():
             values = observations[name]
-            if part.kind == "image":  # this only relabels axes: the memory stays channels-last
+            if part.kind == "image":
+                values = values[:, : self._visible(part.shape[0]), : self._visible(part.shape[1])]
+                # This only relabels axes: the memory stays channels-last.
                 values = values.permute(0, 3, 1, 2).to(pixel_type).mul_(1 / 255)
             elif part.kind == "categories":
                 columns = zip(values.unbind(1), part.sizes, strict=True)

@@ -1,5 +1,7 @@
 """The actor-critic network: inputs, an encoder, an optional memory, and heads."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
@@ -8,7 +10,7 @@ from ..core.spaces import mask_name
 from .action_values import ActionValues
 from .devices import uses_bf16
 from .distributions import Bits, Choice, Distribution, Gaussian
-from .encoders import make_encoder, orthogonal
+from .encoders import make_encoder, orthogonal, visible_pixels
 from .inputs import Inputs, Tensors
 from .memory import Memory
 from .spec import RunSpec
@@ -21,7 +23,8 @@ class Network(nn.Module):
         super().__init__()
         config, self.heads = spec.network, spec.spaces.actions
         self.device, self.bf16 = device, uses_bf16(config, device)
-        self.inputs = Inputs(spec.spaces, spec.env.frame_stack, config.normalize_observations)
+        frames, visible = spec.env.frame_stack, functools.partial(visible_pixels, config)
+        self.inputs = Inputs(spec.spaces, frames, config.normalize_observations, visible)
         example = self.inputs(self.inputs.example())
         shapes = {name: tuple(values.shape[1:]) for name, values in example.items()}
         self.encoder = make_encoder(config, shapes)

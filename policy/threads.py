@@ -10,14 +10,14 @@ def actor_threads(spec: RunSpec, cores: int) -> int:
     return max(1, cores // (4 * spec.actor.count))
 
 
-def learner_threads(spec: RunSpec, cores: int, ranks_here: int, epochs: int | None = None) -> int:
+def learner_threads(spec: RunSpec, cores: int, ranks_here: int, epochs: int, bf16: bool) -> int:
     """Actors that wait for the learner leave their cores free, so a small machine shares all.
 
-    But one pass of the Nature CNN costs no more than acting, and threads that share a core with a
-    busy actor keep waiting for each other.
+    But in bf16 one pass of the Nature CNN costs no more than acting, and threads that share a core
+    with a busy actor keep waiting for each other.
     """
     if spec.network.type == "mlp":
         return 1
-    if spec.network.type == "nature" and epochs == 1 and not (spec.q or spec.dataset):
+    if spec.network.type == "nature" and epochs == 1 and bf16 and not (spec.q or spec.dataset):
         return max(1, cores // 2 // ranks_here)
     return max(1, (cores if cores <= 4 else cores - cores // 4) // ranks_here)

@@ -1,4 +1,5 @@
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,19 @@ from support import ROOT
 
 import headrace.client as sdk
 
-PARTS = ("actor", "api", "cli", "client", "core", "envs", "learner", "offline", "policy", "proto", "replay")
+PARTS = (
+    "actor",
+    "api",
+    "cli",
+    "client",
+    "core",
+    "envs",
+    "learner",
+    "offline",
+    "policy",
+    "proto",
+    "replay",
+)
 
 
 def test_the_wheel_holds_every_module_and_preset_and_nothing_else(tmp_path):
@@ -30,6 +43,15 @@ def test_the_sdk_the_server_and_the_launcher_do_not_import_torch():
     )
     check = f"import sys, {modules}; print({{'torch', 'gymnasium'}} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-P", "-c", check], timeout=60) == b"set()\n"
+
+
+def test_help_and_status_do_not_import_torch(headrace, serve):
+    for arguments in (["--help"], ["train", "--help"], ["status", "--replay", serve().address]):
+        program = headrace(*arguments, PYTHONPROFILEIMPORTTIME="1")
+        assert program.wait() == 0
+        imported = set(re.findall(r"^import time:.*\| +(\w+)", program.output, re.MULTILINE))
+        assert "headrace" in imported
+        assert "torch" not in imported
 
 
 @pytest.mark.parametrize("name", ["Client", "Writer", "StepWriter", "Batches"])

@@ -7,6 +7,7 @@ import torch
 from rollouts import CPU, as_batch, flat_weights, make_job, make_model, play, through_codec, update
 
 from headrace.core.errors import ConfigError, HeadraceError
+from headrace.envs.describe import describe
 from headrace.learner import model as model_module
 from headrace.learner.minibatches import Layout, of_steps, of_trajectories
 from headrace.learner.progress import Counters
@@ -70,6 +71,18 @@ def test_pooling_is_the_same_with_and_without_gradients(size):
     expected = torch.nn.functional.max_pool2d(maps, 3, 2, 1)
     assert torch.equal(Pool()(maps), expected)
     assert torch.equal(Pool()(maps.requires_grad_()), expected)
+
+
+@pytest.mark.parametrize(("size", "read"), [((64, 64), (60, 60)), ((84, 43), (84, 36))])
+def test_the_pixels_that_are_cut_off_for_the_nature_cnn_would_not_have_counted(size, read):
+    spec = make_job("procgen:maze", "network.precision=fp32").spec
+    images = gymnasium.spaces.Box(0, 255, (*size, 3), np.uint8)
+    spaces = describe(images, gymnasium.spaces.Discrete(2), action_masks=False)
+    network = Network(spec.model_copy(update={"spaces": spaces}), CPU)
+    frames = {"observation": torch.randint(0, 256, (2, *size, 3), dtype=torch.uint8)}
+    assert network.inputs(frames)["observation"].shape[2:] == read
+    uncut = network.encoder({"observation": frames["observation"].permute(0, 3, 1, 2) / 255})
+    torch.testing.assert_close(network.encode(frames), uncut, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("memory", ["lstm", "gru"])
