@@ -12,7 +12,7 @@ import numpy as np
 from ..core.stopping import Stop, Stopped
 from ..envs.vector import Arrays, row_of
 from ..learner.checkpoints import Checkpoint, find_checkpoint
-from ..offline.dataset import Episode
+from ..offline.episode import Episode
 from ..offline.writing import DatasetWriter
 from ..policy.player import Player
 from .evaluation import MOST_ENVS, Move, open_env, play, prepare_network

@@ -8,7 +8,7 @@ import numpy as np
 from ..envs.vector import Arrays
 from ..policy.fields import Piece, final_name, trajectory_fields
 from ..policy.spec import RunSpec
-from .dataset import Episode
+from .episode import Episode
 
 
 def _blank(spec: RunSpec, piece: Piece, feeder: str) -> Arrays:

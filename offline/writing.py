@@ -22,7 +22,8 @@ from ..envs.conversion import Conversion
 from ..envs.layout import is_channels_first, maskable_heads, part_of
 from ..envs.masks import MASK_KEY
 from ..envs.vector import Array, Arrays
-from .dataset import ENV_KEY, MASK_SOURCE_KEY, Episode, require_minari
+from .dataset import ENV_KEY, MASK_SOURCE_KEY, require_minari
+from .episode import Episode
 
 _FORMAT_OF = "0.5.3"  # the last Minari for NumPy 1, which refuses the datasets of later ones
 _MOST_PNG_CHANNELS = 4

@@ -23,7 +23,8 @@ from headrace.envs.describe import describe
 from headrace.envs.registry import find_spaces
 from headrace.learner.checkpoints import Checkpoint, State, path_for, write_checkpoint
 from headrace.learner.progress import Counters
-from headrace.offline.dataset import Dataset, Episode
+from headrace.offline.dataset import Dataset
+from headrace.offline.episode import Episode
 from headrace.offline.writing import DatasetWriter
 from headrace.policy.network import Network
 from headrace.policy.spec import ActorConfig, NetworkConfig, RunSpec
