@@ -49,8 +49,8 @@ def test_every_flag_and_variable_is_one_that_the_command_has(role):
 
 def test_a_shard_has_the_memory_that_its_budget_needs():
     tables = replay_config(read_source(str(DOCKER / "inputs/experiment.yaml"))).all_tables
-    # The rule of docs/deployment.md, for 512 connections and weights of 50 MB.
-    needed = 110e6 + 1.1 * sum(each.max_bytes for each in tables.values()) + 512 * 0.25e6 + 4 * 50e6
+    # The rule of docs/deployment.md, for 256 connections and weights of 50 MB.
+    needed = 110e6 + 1.1 * sum(each.max_bytes for each in tables.values()) + 256 * 0.75e6 + 4 * 50e6
     resources = pod("replay")["containers"][0]["resources"]
     assert resources["requests"] == resources["limits"]
     limit = resources["limits"]["memory"]
