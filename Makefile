@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PARTS := actor api cli client core envs learner offline policy replay
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# Tests start hundreds of processes, and each would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint format stubs
 
@@ -14,7 +16,7 @@ run: $(VENV)/.run-ready
 	@echo "  $(BIN)/headrace train starpilot-mini"
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 lint: $(VENV)/.test-ready
 	$(BIN)/ruff check
@@ -42,5 +44,5 @@ $(VENV)/.run-ready: pyproject.toml constraints.txt | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.test-ready: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[train,procgen,dev]'
+	$(INSTALL) '.[train,procgen,dev]' --no-compile
 	@touch $@ $(VENV)/.run-ready
