@@ -10,7 +10,9 @@ def actor_threads(spec: RunSpec, cores: int) -> int:
     return max(1, cores // (4 * spec.actor.count))
 
 
-def learner_threads(spec: RunSpec, cores: int, ranks_here: int, epochs: int, bf16: bool) -> int:
+def learner_threads(
+    spec: RunSpec, cores: int, ranks_here: int, epochs: int | None = None, bf16: bool = False
+) -> int:
     """Actors that wait for the learner leave their cores free, so a small machine shares all.
 
     But in bf16 one pass of the Nature CNN costs no more than acting, and threads that share a core
