@@ -41,3 +41,6 @@ def run(coroutine: Coroutine[Any, Any, Result]) -> Result:
         raise HeadraceError("The client is closed.") from None
     finally:
         future.cancel()  # after Ctrl-C
+        # An error's traceback holds this frame and all its callers', and the future holds the
+        # error. That cycle would keep the callers' batches until a rare full collection.
+        del future

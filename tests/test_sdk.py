@@ -1,9 +1,13 @@
 """The SDK against one real server."""
 
 import asyncio
+import contextlib
+import functools
+import gc
 import re
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -323,3 +327,32 @@ def test_a_low_soft_limit_on_descriptors_does_not_limit_connections(launch, conn
     server.expect("Listening on")
     address = re.search(r"Listening on (\S+)", server.output)[1]
     assert [connect(address).weights_version() for _ in range(50)] == [0] * 50
+
+
+@pytest.mark.parametrize("call", ["next", "sample", "flush", "weights", "stats"])
+def test_a_call_that_timed_out_does_not_keep_its_callers_data_alive(serve, connect, cleanup, call):
+    client = connect(f"127.0.0.1:{free_port()}" if call == "stats" else serve(max_items=1))
+    writer = client.writer("default")
+    if call == "flush":
+        writer.put(numbered(0))
+        writer.put(numbered(1))
+    wait = {
+        "next": client.batches("default", 1).next,
+        "sample": functools.partial(client.sample, "default", 1),
+        "flush": writer.flush,
+        "weights": client.weights,
+        "stats": client.stats,
+    }[call]
+
+    def caller():
+        data = np.zeros(8)
+        with contextlib.suppress(TimeoutError):
+            wait(timeout=0.05)
+            pytest.fail("nothing should have come")
+        return weakref.ref(data)
+
+    # Large arrays do not hasten a collection, so a cycle could hold gigabytes until one comes.
+    gc.disable()
+    cleanup.callback(gc.enable)
+    held = caller()
+    wait_until(lambda: held() is None, 5)
