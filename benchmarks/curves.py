@@ -19,13 +19,12 @@ ROOT = Path(__file__).resolve().parent.parent
 SEEDS = (1, 2, 3)
 IMPALA, NO_MEMORY = "--set=algorithm=impala", "--set=network.memory=none"
 ACROBOT = ["--env=Acrobot-v1", "--set=target_return=-100"]
-DQN = "--set=algorithm=dqn"
 TASKS = {
     "CartPole": (
         475,
         {"PPO": ["cartpole"], "IMPALA": ["cartpole", IMPALA], "DQN": ["cartpole-dqn"]},
     ),
-    "Acrobot": (-100, {"PPO": ACROBOT, "IMPALA": [*ACROBOT, IMPALA], "DQN": [*ACROBOT, DQN]}),
+    "Acrobot": (-100, {"PPO": ACROBOT, "IMPALA": [*ACROBOT, IMPALA], "DQN": ["acrobot-dqn.yaml"]}),
     "Pendulum": (-250, {"PPO": ["pendulum"]}),
     "Recall": (0.95, {"LSTM": ["recall.yaml"], "MLP": ["recall.yaml", NO_MEMORY]}),
     "Courier": (9, {"PPO": ["courier.yaml"]}),

@@ -15,6 +15,9 @@ from .inputs import Inputs, Tensors
 from .memory import Memory
 from .spec import RunSpec
 
+_TANH_VALUE_SCALE = 10.0
+"""Action values are not normalised. To reach 100 from small weights, tanh units would saturate."""
+
 
 class Network(nn.Module):
     """Only the encoder runs in bf16: probability ratios and memories need the precision."""
@@ -37,7 +40,8 @@ class Network(nn.Module):
             self.memory, size = Memory(config.memory, size, config.memory_size), config.memory_size
         self._size, self._head_sizes = size, [head.size for head in self.heads.values()]
         self.action_head = orthogonal(nn.Linear(size, sum(self._head_sizes)), 0.01)
-        self.value_head = orthogonal(nn.Linear(size, 1), 1.0)
+        self._value_scale = _TANH_VALUE_SCALE if spec.q and config.type == "mlp" else 1.0
+        self.value_head = orthogonal(nn.Linear(size, 1), 1 / self._value_scale)
         self._deviations = {
             name: nn.Parameter(torch.zeros(head.size))
             for name, head in self.heads.items()
@@ -68,7 +72,8 @@ class Network(nn.Module):
 
     def action_values(self, features: Tensor, masks: Tensors) -> ActionValues:
         """The same two heads, read as duelling ones."""
-        return ActionValues(self.values(features), self._head_outputs(features), masks)
+        values = self._value_scale * self.values(features)
+        return ActionValues(values, self._head_outputs(features), masks)
 
     def _head_outputs(self, features: Tensor) -> Tensors:
         outputs = self.action_head(features[..., : self._size]).split(self._head_sizes, -1)

@@ -1,14 +1,14 @@
-# CartPole with DQN, until the actors that explore least have solved it.
+# CartPole with DQN. The greedy policy swings between updates until the learning rate has run down.
 env:
   id: CartPole-v1
-steps: 1_000_000
-target_return: 475
+steps: 150_000
 network:
   hidden: 128
   normalize_observations: true
 algorithm:
   type: dqn
-  target_updates: 8
+  learning_rate: {start: 1e-3, end: 0}
+  target_updates: 4
   exploration: {most: 0.4}
 replay:
   max_steps: 100_000
