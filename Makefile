@@ -16,7 +16,7 @@ run: $(VENV)/.run-ready
 	@echo "  $(BIN)/headrace train starpilot-mini"
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
 
 lint: $(VENV)/.test-ready
 	$(BIN)/ruff check
