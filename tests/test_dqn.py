@@ -80,7 +80,7 @@ def act(job, network, unrolls):
 def literal_q(network, observation):
     with torch.no_grad():
         features = network.encode({"observation": torch.tensor(observation)[None]})[0]
-        value = network._value_scale * network.value_head(features).item()
+        value = 10 * network.value_head(features).item()
         advantages = network.action_head(features)
     return [value + advantage - advantages.mean().item() for advantage in advantages.tolist()]
 
