@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PARTS := actor api cli client core envs learner offline policy replay
+PARTS := actor agents api cli client core envs evaluation experiment launch learner nets offline replay runs
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -2,33 +2,33 @@
 
 import torch
 
+from ..agents.dqn.targets import n_step_targets, priorities_of
+from ..agents.runner import PolicyRunner
+from ..agents.spec import RunSpec
 from ..core.limits import MAX_PRIORITY
 from ..envs.vector import Step
-from ..policy.player import Player
-from ..policy.spec import RunSpec
-from ..policy.targets import n_step_targets, priorities_of
 from .unroll import Unroll
 
 
 class Appraiser:
     """With action values it gives first priorities, as in Ape-X (Horgan et al., 2018)."""
 
-    def __init__(self, spec: RunSpec, player: Player) -> None:
-        self._spec, self._player, self._time = spec, player, 0
+    def __init__(self, spec: RunSpec, runner: PolicyRunner) -> None:
+        self._spec, self._runner, self._time = spec, runner, 0
         self._values, self._taken, self._ahead = torch.zeros(3, spec.actor.envs, spec.actor.unroll)
 
     def note(self, step: Step, finished: Unroll | None) -> None:
-        """Call after each step, before the player observes it."""
-        player, time = self._player, self._time
-        self._values[:, time] = player.values
+        """Call after each step, before the runner observes it."""
+        runner, time = self._runner, self._time
+        self._values[:, time] = runner.values
         if self._spec.q:
-            self._taken[:, time] = player.taken_values
+            self._taken[:, time] = runner.taken_values
         if finished or step.final_observations:
             frames = {name: array.copy() for name, array in step.observations.items()}
             for env, final in step.final_observations.items():
                 for name, frame in final.items():
                     frames[name][env] = frame
-            self._ahead[:, time] = player.look_ahead(frames)
+            self._ahead[:, time] = runner.look_ahead(frames)
         self._time = 0 if finished else time + 1
         if finished:
             self._complete(finished)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ..policy.spec import Exploration
+from ..agents.spec import Exploration
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 

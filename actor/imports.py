@@ -6,7 +6,7 @@ from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.imports import module_of
 from ..envs.names import user_modules
-from ..policy.spec import NetworkConfig
+from ..nets.config import NetworkConfig
 
 
 def needed_modules(env: EnvConfig, network: NetworkConfig) -> list[str]:

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from ..agents.actor_critic import Network
+from ..agents.runner import PolicyRunner
 from ..core.errors import ConfigError
 from ..core.stopping import Stop
 from ..envs.vector import VectorEnv
-from ..policy.network import Network
-from ..policy.player import Player
 from .appraising import Appraiser
 from .exploring import spread_epsilons
 from .sender import Sender
-from .telemetry import Telemetry
+from .telemetry import ActorTelemetry
 from .unroll import Recorder
 from .watcher import Publication, Watcher
 
@@ -22,7 +22,7 @@ def roll_out(
     current: Publication,
     watcher: Watcher,
     sender: Sender,
-    telemetry: Telemetry,
+    telemetry: ActorTelemetry,
     stop: Stop,
 ) -> Publication:
     """Acts until the weights are of another run or stage, or of a finished run. Returns those."""
@@ -30,12 +30,12 @@ def roll_out(
     if env.spaces != spec.spaces:
         raise ConfigError(f"Here {spec.env.id} has {env.spaces}; the learner has {spec.spaces}.")
     network.requires_grad_(False).load_state_dict(current.tensors)
-    player, recorder = Player(network, spec, spec.actor.envs), Recorder(spec, telemetry.name)
-    player.observe(env.reset(), np.ones(spec.actor.envs, np.bool_))
+    runner, recorder = PolicyRunner(network, spec, spec.actor.envs), Recorder(spec, telemetry.name)
+    runner.observe(env.reset(), np.ones(spec.actor.envs, np.bool_))
     if spec.q:
         epsilons = spread_epsilons(spec.q.exploration, spec.actor.envs, ticket)
-        player.epsilons = epsilons.to(network.device)
-    appraiser = Appraiser(spec, player) if spec.q or spec.sends_values else None
+        runner.epsilons = epsilons.to(network.device)
+    appraiser = Appraiser(spec, runner) if spec.q or spec.sends_values else None
     finished_unroll = None
     while True:
         stop.check()
@@ -55,14 +55,14 @@ def roll_out(
                 finished_unroll = None
             continue
         clock.begin("inference")
-        recorder.prepare(player)
-        actions, log_probs = player.act()
+        recorder.prepare(runner)
+        actions, log_probs = runner.act()
         clock.begin("environment")
         step = env.step(actions)
         clock.begin("other")
         finished_unroll = recorder.record(actions, log_probs, current.version, step)
         if appraiser:
             appraiser.note(step, finished_unroll)
-        player.observe(step.observations, step.terminated | step.truncated)
+        runner.observe(step.observations, step.terminated | step.truncated)
         clock.steps += spec.actor.envs
         telemetry.env_failures += len(step.failed)

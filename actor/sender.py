@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..agents.spec import REPORTS, TABLE, RunSpec
 from ..client import Client, Writer
-from ..core.patience import patiently
+from ..core.retry import retry
 from ..core.stopping import POLL_SECONDS, Stop
 from ..envs.vector import Arrays
-from ..policy.spec import REPORTS, TABLE, RunSpec
 from .unroll import Unroll
 
 # Waiting for a slow learner is an actor's normal state, and one update can take minutes.
@@ -43,10 +43,10 @@ class Sender:
         version = int(unroll.fields["policy_version"][0, 0])
         put = functools.partial(self._writer.put, policy_version=version, steps=unroll.length)
         for trajectory, priority in zip(unroll.trajectories(), unroll.priorities, strict=True):
-            self._insist(functools.partial(put, trajectory, priority=float(priority)))
-        self._insist(self._writer.flush)
+            self._retry(functools.partial(put, trajectory, priority=float(priority)))
+        self._retry(self._writer.flush)
         if self._reports:
-            self._insist(functools.partial(self._reports.put, self._report(unroll), steps=1))
+            self._retry(functools.partial(self._reports.put, self._report(unroll), steps=1))
 
     def _report(self, unroll: Unroll) -> Arrays:
         """Only the calmer half of the environments tell how good the policy is."""
@@ -58,10 +58,8 @@ class Sender:
             "episode_return": unroll.returns(range(count // 2, count)),
         }
 
-    def _insist(self, call: Callable[..., None]) -> None:
-        patiently(
-            lambda seconds: call(timeout=seconds), self._stop, report_after=REPORT_AFTER_SECONDS
-        )
+    def _retry(self, call: Callable[..., None]) -> None:
+        retry(lambda seconds: call(timeout=seconds), self._stop, report_after=REPORT_AFTER_SECONDS)
 
     def close(self) -> None:
         """Closing the writers ends the thread."""

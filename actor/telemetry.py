@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 
 from ..client import Client
-from ..client.heart import Heart
+from ..client.heartbeat import HeartbeatSender
 from ..core.machine import process_name
 from ..core.time_split import ACTOR_ACTIVITIES, TimeSplit
 from ..core.vitals import Reading
 
 
-class Telemetry:
+class ActorTelemetry:
     def __init__(self, client: Client) -> None:
         self.name, self.clock, self.env_failures = process_name(), TimeSplit(ACTOR_ACTIVITIES), 0
-        self._heart = Heart(client, self.name, self._values)
+        self._heartbeat = HeartbeatSender(client, self.name, self._values)
 
     @property
     def is_heard(self) -> bool:
-        return self._heart.is_heard
+        return self._heartbeat.is_heard
 
     def _values(self) -> dict[str, float]:
         return {**self.clock.lately(), "steps": self.clock.steps, "env_failures": self.env_failures}
@@ -27,4 +27,4 @@ class Telemetry:
         yield Reading("headrace_actor_env_failures_total", "Rebuilds.", self.env_failures)
 
     def close(self) -> None:
-        self._heart.close()
+        self._heartbeat.close()

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..agents.fields import final_name, trajectory_fields
+from ..agents.runner import PolicyRunner
+from ..agents.spec import RunSpec
 from ..envs.vector import Array, Arrays, Step
-from ..policy.fields import final_name, trajectory_fields
-from ..policy.player import Player
-from ..policy.spec import RunSpec
 
 _LARGEST_SCALE_DISCOUNT = 0.99
 """As in the published Procgen baseline. A longer sum would shrink rewards, and the value loss."""
@@ -54,18 +54,18 @@ class Recorder:
         self._gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
         self._returns, self._discounted = np.zeros((2, spec.actor.envs))
 
-    def prepare(self, player: Player) -> None:
-        """Call before each action. A trajectory starts with all that the player then knows."""
+    def prepare(self, runner: PolicyRunner) -> None:
+        """Call before each action. A trajectory starts with all that the runner then knows."""
         if self._time:
             return
         fields = self._unroll.fields
         self._unroll.extras.clear()
-        for name, stack in player.observations.items():
+        for name, stack in runner.observations.items():
             frames = np.split(stack, stack.shape[-1] // self._parts[name].shape[-1], -1)
             for row, frame in enumerate(frames):
                 fields[name][:, row] = frame
-        if player.state is not None:
-            fields["memory"][:, 0] = player.state.cpu().numpy()
+        if runner.state is not None:
+            fields["memory"][:, 0] = runner.state.cpu().numpy()
 
     def record(self, actions: Arrays, log_probs: Array, version: int, step: Step) -> Unroll | None:
         """Returns the unroll that this step completes, if it does."""

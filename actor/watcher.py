@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..agents.spec import RunSpec, is_finished
 from ..client import Client, DeadlineError
-from ..core.patience import patiently
+from ..core.retry import retry
 from ..core.stopping import Stop
-from ..policy.spec import RunSpec, is_finished
 
 FINISHED = "the run has finished"
 _GONE_SECONDS = 5.0
@@ -60,7 +60,7 @@ class Watcher:
             last_answer = time.monotonic()
             raise DeadlineError.after(seconds, "a learner to start a run")
 
-        return patiently(attempt, stop)
+        return retry(attempt, stop)
 
     def _watch(self) -> None:
         version = 0

@@ -3,8 +3,8 @@
 from os import PathLike
 from pathlib import Path
 
-from ..cli.trained import Policy, load_network
-from ..learner.checkpoints import find_checkpoint
+from ..evaluation.policy import Policy, load_network
+from ..runs.checkpoints import find_checkpoint
 
 
 def load_policy(

@@ -13,10 +13,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from ..cli.child import Child
-from ..cli.display import say
 from ..core.errors import ConfigError, HeadraceError
 from ..core.stopping import POLL_SECONDS, Stop
+from ..launch.child import Child
+from ..launch.display import say
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import gymnasium
 
-from headrace.learner.ppo import Ppo
+from headrace.agents.ppo.agent import Ppo
 
 HEADRACE = [sys.executable, "-m", "headrace.cli"]
 SETTLE_SECONDS = 20

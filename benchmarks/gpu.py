@@ -22,19 +22,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from headrace.agents.threads import learner_threads
+from headrace.agents.trajectories import to_device
 from headrace.api import train
-from headrace.cli.resolution import resolve
-from headrace.cli.sources import gather
 from headrace.core.machine import reuse_freed_memory, usable_cores
 from headrace.core.stopping import Stop
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather
+from headrace.learner.data.validator import HostBatch, placeholder
+from headrace.learner.distributed.placement import Placement
+from headrace.learner.distributed.ranks import Ranks
 from headrace.learner.model import Model
-from headrace.learner.placement import Placement
-from headrace.learner.progress import Counters
-from headrace.learner.ranks import Ranks
-from headrace.learner.screening import Rows, stand_in
-from headrace.learner.trajectories import to_device
-from headrace.policy.devices import choose_device, uses_bf16
-from headrace.policy.threads import learner_threads
+from headrace.nets.devices import choose_device, uses_bf16
+from headrace.runs.progress import Counters
 
 WARM_UP = 3
 """Updates that are left out: they include compiling, and cuDNN's choice of kernels."""
@@ -48,9 +48,9 @@ def rate_on_device(job, device, updates):
     torch.set_num_threads(job.learner.threads or usual)
     model, one = (
         Model(job, Ranks(Placement(), device, Stop(), 60), device, Stop()),
-        stand_in(job.spec),
+        placeholder(job.spec),
     )
-    rows = Rows({k: v.repeat(job.trajectories, 0) for k, v in one.fixed.items()}, one.varying)
+    rows = HostBatch({k: v.repeat(job.trajectories, 0) for k, v in one.fixed.items()}, one.varying)
     random = np.random.default_rng(0)
     for name in (*job.spec.spaces.images, "reward"):
         rows.fixed[name][:] = random.integers(0, 256, rows.fixed[name].shape, np.uint8)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from .process import Process
+from ..launch.process import Process
 
 
 def main() -> None:

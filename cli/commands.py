@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from ..core.yaml_text import parse_yaml
+from ..experiment.sources import gather, presets
 from . import roles
-from .sources import gather, parse_yaml, presets
 
 app = typer.Typer(
     help="Actors, replay and a learner for reinforcement learning.",
@@ -72,7 +73,7 @@ def train(
     assignments: Assignments = None,
 ) -> None:
     """Train on this machine: starts replay, learner ranks and actors."""
-    from .folders import source_for
+    from ..launch.folders import source_for
 
     flags = {
         "env.id": env,
@@ -200,8 +201,8 @@ def learner(
     log_format: LogFormat = "text",
 ) -> None:
     """Train on batches from replay, and publish weights. Under torchrun, be one rank."""
-    from ..learner.placement import find_placement
-    from .folders import can_resume, source_for
+    from ..launch.folders import can_resume, source_for
+    from ..learner.distributed.placement import find_placement
 
     context.obj.show_as("learner", log_format, metrics, find_placement().local_rank)
     resume = resume or (resume_or_start and can_resume(out))
@@ -233,7 +234,7 @@ def status(
 @app.command()
 def report(folders: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")]) -> None:
     """Write report.html, a page of one run or several, into the first folder."""
-    from .report import write_report
+    from ..runs.report import write_report
 
     print(write_report(folders))
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.machine import reuse_freed_memory
 from ..core.stopping import Stopped
-from .process import Process
-from .sources import Raw
+from ..experiment.sources import Raw
+from ..launch.process import Process
 
 if TYPE_CHECKING:
     from ..client import Client
@@ -24,16 +24,16 @@ _TRAINING_HEAP_SLACK, _SERVER_HEAP_SLACK = 1 << 30, 64 << 20
 def train(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
     import uvloop
 
-    from .folders import claim_run_folder
-    from .launcher import Launcher
-    from .resolution import resolve
+    from ..experiment.resolution import resolve
+    from ..launch.folders import claim_run_folder
+    from ..launch.launcher import Launcher
 
     process.stop.enforce(_STOP_SECONDS + 1.5)
     experiment, spaces = resolve(raw)
     job = claim_run_folder(out, experiment, spaces, resume)
     summary = uvloop.run(Launcher(experiment, job, process.stop).run())
-    if process.tether and summary:
-        process.tether.send("ended", vars(summary) | {"folder": str(job.folder)})
+    if process.parent and summary:
+        process.parent.send("ended", vars(summary) | {"folder": str(job.folder)})
 
 
 def replay(
@@ -42,12 +42,12 @@ def replay(
     reuse_freed_memory(_SERVER_HEAP_SLACK)
     import uvloop
 
+    from ..experiment.config import replay_config
     from ..replay.server import serve
-    from .experiment import replay_config
 
     def ready(address: str) -> None:
-        if process.tether:
-            process.tether.send("listening", address)
+        if process.parent:
+            process.parent.send("listening", address)
         else:
             process.say(f"Listening on {address}")
 
@@ -82,7 +82,7 @@ def actor(
 
     require_training()
     process.stop.enforce(_STOP_SECONDS)
-    from ..actor.acting import run_actor
+    from ..actor.main import run_actor
 
     run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals)
     _say_farewell(process, "Actor")
@@ -90,7 +90,7 @@ def actor(
 
 def feed(process: Process, client: "Client", source: str, exit_when_finished: bool) -> None:
     process.stop.enforce(_STOP_SECONDS)
-    from ..actor.feeding import run_feeder
+    from ..actor.feeder import run_feeder
     from ..offline.dataset import Dataset
 
     run_feeder(client, Dataset(source), exit_when_finished, process.stop, process.vitals)
@@ -100,10 +100,10 @@ def feed(process: Process, client: "Client", source: str, exit_when_finished: bo
 def _say_farewell(process: Process, role: str) -> None:
     from ..actor.watcher import FINISHED
 
-    if not process.tether:
+    if not process.parent:
         process.say(f"{role} ended: {process.stop.reason}.")
     elif process.stop.reason == FINISHED:
-        process.tether.send("finished", None)
+        process.parent.send("finished", None)
 
 
 def learner(
@@ -114,60 +114,60 @@ def learner(
     resume: bool,
     may_start_over: bool,
 ) -> None:
-    from ..learner.placement import find_placement
-    from ..learner.progress import Progress
-    from .display import Display, describe_end
-    from .folders import claim_run_folder
-    from .resolution import resolve
+    from ..experiment.resolution import resolve
+    from ..launch.display import Display, describe_end
+    from ..launch.folders import claim_run_folder
+    from ..learner.distributed.placement import find_placement
+    from ..runs.progress import Progress
 
     process.stop.enforce(_STOP_SECONDS)
-    (experiment, spaces), tether, place = resolve(raw), process.tether, find_placement()
-    is_in_charge = not tether and place.rank == 0
+    (experiment, spaces), parent, place = resolve(raw), process.parent, find_placement()
+    is_in_charge = not parent and place.rank == 0
     job = (
         claim_run_folder(out, experiment, spaces, resume, may_start_over)
         if is_in_charge
         else experiment.job(spaces, out or Path(), resume)
     )
-    from ..learner.training import run_learner
+    from ..learner.main import run_learner
 
     display = Display(experiment.title, job.horizon, process.say if process.log.json_role else None)
 
     def report(progress: Progress) -> None:
-        if tether:
-            tether.send("progress", vars(progress))
+        if parent:
+            parent.send("progress", vars(progress))
         else:
             display.show(progress)
 
     with client, display if is_in_charge else contextlib.nullcontext():
         summary = run_learner(job, place, client, process.stop, report, process.vitals)
-    if summary and tether:
-        tether.send("ended", vars(summary))
+    if summary and parent:
+        parent.send("ended", vars(summary))
     elif summary:
         process.say(describe_end(summary, job.folder))
 
 
 def evaluate(process: Process, as_json: bool, **options: Any) -> None:
     from ..core.extras import require_training
-    from .display import describe_evaluation
+    from ..launch.display import describe_evaluation
 
     require_training()
     process.stop.enforce(_STOP_SECONDS)
-    from . import evaluation
+    from ..evaluation import episodes
 
     # What an environment prints, from native code or a subprocess too, must not join the result.
     with contextlib.suppress(Stopped), os.fdopen(os.dup(1), "w", encoding="utf-8") as output:
         os.dup2(2, 1)
-        result = evaluation.evaluate(evaluation.Evaluation(**options), process.stop)
+        result = episodes.evaluate(episodes.Evaluation(**options), process.stop)
         print(json.dumps(result) if as_json else describe_evaluation(result), file=output)
 
 
 def record(process: Process, **options: Any) -> None:
     from ..core.extras import require_training
-    from .display import describe_recording
+    from ..launch.display import describe_recording
 
     require_training()
     process.stop.enforce(_STOP_SECONDS)
-    from . import recording
+    from ..evaluation import recording
 
     with contextlib.suppress(Stopped):
         result = recording.record(recording.Recording(**options), process.stop)

@@ -11,7 +11,7 @@ from ..core.errors import RefusedError
 from ..core.signature import Signature, check_match
 
 
-class Step(NamedTuple):
+class HeldStep(NamedTuple):
     rows: dict[str, Array]
     policy_version: int
 
@@ -28,7 +28,7 @@ class Cutter:
         if length < 1:
             raise RefusedError(f"A trajectory's length must be at least 1, not {length}.")
         self._length = length
-        self._steps: list[Step] = []
+        self._steps: list[HeldStep] = []
         self._signature: Signature | None = None
 
     def append(self, step: Mapping[str, ArrayLike], policy_version: int, last: bool) -> Cut | None:
@@ -39,8 +39,8 @@ class Cutter:
         self._signature = self._signature or signature
         check_match(self._signature, signature)
         if last or len(self._steps) + 1 == self._length:
-            return _join([*self._steps, Step(rows, policy_version)])
-        self._steps.append(Step(rows, policy_version))
+            return _join([*self._steps, HeldStep(rows, policy_version)])
+        self._steps.append(HeldStep(rows, policy_version))
         return None
 
     def rest(self) -> Cut | None:
@@ -50,6 +50,6 @@ class Cutter:
         self._steps.clear()
 
 
-def _join(steps: list[Step]) -> Cut:
+def _join(steps: list[HeldStep]) -> Cut:
     trajectory = {name: np.concatenate([s.rows[name] for s in steps]) for name in steps[0].rows}
     return Cut(trajectory, min(step.policy_version for step in steps))

@@ -4,10 +4,10 @@ import abc
 
 from torch import nn
 
-from ..policy.action_values import ActionValues
-from .prediction import Frozen, Prediction
+from ..agents.dqn.action_values import ActionValues
+from ..agents.prediction import Frozen, Prediction
+from ..agents.trajectories import Steps, Trajectories
 from .trainer import Trainer
-from .trajectories import Steps, Trajectories
 
 __all__ = ["ActionValues", "Algorithm", "Frozen", "Prediction", "Steps", "Trainer", "Trajectories"]
 

@@ -32,20 +32,20 @@ class Learning:
         self._lags: deque[float] = deque(maxlen=_ENOUGH_UPDATES)
         self._updates, self._usual_lag = 0, 0.0
 
-    def examine(self, figures: Mapping[str, float]) -> Findings:
-        found = {"value_loss": self._value_loss(figures.get("value_loss"))}
+    def examine(self, metrics: Mapping[str, float]) -> Findings:
+        found = {"value_loss": self._value_loss(metrics.get("value_loss"))}
         if self._is_on_policy:
-            found |= {"entropy": self._entropy(figures), "lag": self._lag(figures["policy_lag"])}
+            found |= {"entropy": self._entropy(metrics), "lag": self._lag(metrics["policy_lag"])}
         return found
 
-    def _entropy(self, figures: Mapping[str, float]) -> str | None:
+    def _entropy(self, metrics: Mapping[str, float]) -> str | None:
         found = None
-        for name in self._peaks.keys() & figures.keys():
-            self._peaks[name] = peak = max(self._peaks[name], figures[name])
-            if peak >= _LEAST_PEAK and figures[name] < _COLLAPSED * peak:
+        for name in self._peaks.keys() & metrics.keys():
+            self._peaks[name] = peak = max(self._peaks[name], metrics[name])
+            if peak >= _LEAST_PEAK and metrics[name] < _COLLAPSED * peak:
                 found = (
                     f"The policy has nearly stopped exploring: {name} fell from {peak:.2g} to "
-                    f"{figures[name]:.2g}. Unless the return is already good, raise "
+                    f"{metrics[name]:.2g}. Unless the return is already good, raise "
                     "algorithm.entropy_weight or lower algorithm.learning_rate."
                 )
         return found

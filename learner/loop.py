@@ -4,26 +4,26 @@ import contextlib
 import logging
 import time
 
+from ..agents.spec import RunSpec
 from ..client import Client
 from ..core.errors import DeadlineError, HeadraceError
 from ..core.machine import HeapTrimmer
-from ..core.patience import patiently
+from ..core.retry import retry
 from ..core.stopping import Stop
-from ..policy.spec import RunSpec
-from .config import Job
-from .feed import Feed
-from .gathering import Gathering
-from .held_out import HeldOut
+from ..experiment.job import Job
+from ..runs.progress import Counters
+from .data.batch import RankBatch, make_rank_batch
+from .data.buffer import BufferSource
+from .data.dataset import DatasetSource
+from .data.prefetcher import Prefetcher
+from .data.queue import QueueSource
+from .data.source import Setting, Source
+from .data.validator import placeholder
+from .distributed.barrier import StragglerBarrier
+from .distributed.ranks import Ranks
+from .hooks.held_out import HeldOut
 from .model import Model
-from .progress import Counters
-from .ranks import Ranks
 from .records import Records
-from .screening import stand_in
-from .share import Share, make_share
-from .sources.buffer import Buffer
-from .sources.episodes import Episodes
-from .sources.queue import Queue
-from .sources.source import Setting, Source
 
 log = logging.getLogger(__name__)
 
@@ -55,15 +55,15 @@ class Loop:
         counters.origin = counters.origin or self._version
         life = {"first_version": self._version, "first_update": counters.updates}
         spec = job.spec.model_copy(update=life | {"origin": counters.origin})
-        gathering = Gathering(ranks, job.learner.straggler_seconds)
-        kind = Buffer if spec.q else Episodes if spec.dataset else Queue
+        barrier = StragglerBarrier(ranks, job.learner.straggler_seconds)
+        kind = BufferSource if spec.q else DatasetSource if spec.dataset else QueueSource
         source = kind(Setting(client, job, spec, ranks, counters))
         held_out = HeldOut(job, self._model, ranks, counters)
         if (prefetch := job.learner.prefetch) is None:
-            prefetch = 0 if kind is Queue and device.type == "cpu" else 1
-        feed, trimmer = Feed(source, spec, prefetch, device), HeapTrimmer()
+            prefetch = 0 if kind is QueueSource and device.type == "cpu" else 1
+        feed, trimmer = Prefetcher(source, spec, prefetch, device), HeapTrimmer()
 
-        def take(seconds: float) -> Share | None:
+        def take(seconds: float) -> RankBatch | None:
             if records:  # no data would come of weights that could not be published
                 records.publisher.check()
             return feed.take(seconds)
@@ -72,9 +72,9 @@ class Loop:
             while not (end := self._why_over(source)):
                 self._publish(spec, finished=False)
                 self._clock.begin("waiting")
-                share, sizes = gathering.wait(take, source.is_dry)
+                share, sizes = barrier.wait(take, source.is_dry)
                 self._clock.begin("update")
-                figures = self._train(source, share, sizes, spec)
+                metrics = self._train(source, share, sizes, spec)
                 self._clock.begin("other")
                 if share:
                     feed.release()
@@ -82,8 +82,8 @@ class Loop:
                 trimmer.after_work()
                 self._version += 1
                 held_out.measure_if_due(is_last=bool(self._why_over(source)))
-                if figures:
-                    self._after_update(figures)
+                if metrics:
+                    self._after_update(metrics)
         self._publish(spec, finished=True)
         return end
 
@@ -98,17 +98,17 @@ class Loop:
             self._records.publisher.publish(weights, self._version, spec, finished)
 
     def _train(
-        self, source: Source, share: Share | None, sizes: list[int], spec: RunSpec
+        self, source: Source, share: RankBatch | None, sizes: list[int], spec: RunSpec
     ) -> dict[str, float]:
-        """The update's figures, or none if the batch held nothing new."""
-        figures: dict[str, float] = {}
+        """The update's metrics, or none if the batch held nothing new."""
+        metrics: dict[str, float] = {}
         if source.admit(share):
-            mine = share or make_share(stand_in(spec), spec, self._model.network.device)
+            mine = share or make_rank_batch(placeholder(spec), spec, self._model.network.device)
             mine.forget_stale_values(self._version)
-            figures = self._model.update(mine.trajectories, sizes, self._counters)
-            figures |= self._count(share, sizes, source, figures)
+            metrics = self._model.update(mine.trajectories, sizes, self._counters)
+            metrics |= self._count(share, sizes, source, metrics)
         source.settle(share)
-        return figures
+        return metrics
 
     def _choose_first_version(self, client: Client) -> int:
         """Actors of an earlier run follow only higher versions, and a restarted server has
@@ -128,7 +128,7 @@ class Loop:
                 return version
             raise error
 
-        return patiently(attempt, self._stop, 1.0)
+        return retry(attempt, self._stop, 1.0)
 
     def _why_over(self, source: Source) -> str:
         job, counters = self._job, self._counters
@@ -140,12 +140,12 @@ class Loop:
         return source.why_over()
 
     def _count(
-        self, share: Share | None, sizes: list[int], source: Source, figures: dict[str, float]
+        self, share: RankBatch | None, sizes: list[int], source: Source, metrics: dict[str, float]
     ) -> dict[str, float]:
         counters = self._counters
         mine = (share.steps, share.returns, share.mean_version) if share else (0, [], 0.0)
         lag = 0.0
-        reports = self._ranks.gather((*mine, *source.screen.take_counts()))
+        reports = self._ranks.all_gather((*mine, *source.validator.take_counts()))
         for size, report in zip(sizes, reports, strict=True):
             steps, returns, version, non_finite, foreign = report
             counters.steps += steps
@@ -155,18 +155,18 @@ class Loop:
             counters.foreign_trajectories += foreign
             lag += 0 if self._job.dataset else (self._version - version) * size / sum(sizes)
         counters.updates += 1
-        counters.skipped_steps += int(figures["skipped_steps"])
+        counters.skipped_steps += int(metrics["skipped_steps"])
         self._clock.steps += sizes[self._ranks.rank] * self._job.spec.actor.unroll
         self._clock.updates += 1
         before, self._seconds = self._seconds, self._clock.seconds()
         spent = {f"time/{name}": total - before[name] for name, total in self._seconds.items()}
         return {"policy_lag": lag, "starved_ranks": sizes.count(0), **spent}
 
-    def _after_update(self, figures: dict[str, float]) -> None:
+    def _after_update(self, metrics: dict[str, float]) -> None:
         job, counters, records = self._job, self._counters, self._records
         if records:
-            records.note_update(figures)
-        self._check_gradients(int(figures["skipped_steps"]), int(figures["optimizer_steps"]))
+            records.note_update(metrics)
+        self._check_gradients(int(metrics["skipped_steps"]), int(metrics["optimizer_steps"]))
         while job.curriculum.is_due(counters):
             counters.stage, counters.recent_returns = counters.stage + 1, []
             if records:

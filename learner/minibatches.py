@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from .trajectories import Steps, whole
+from ..agents.trajectories import Steps, whole
 
 
-class Layout(NamedTuple):
+class BatchSlice(NamedTuple):
     """Where a share lies in the batch of all ranks, in trajectories."""
 
     offset: int
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     length: int
 
 
-def of_trajectories(layout: Layout, count: int, generator: torch.Generator) -> list[Steps]:
+def of_trajectories(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:
     """Of every `count` trajectories in a row, each minibatch gets one at random."""
     device, groups = generator.device, layout.size // count
     draws = torch.rand(layout.total, generator=generator, device=device)
@@ -33,7 +33,7 @@ def of_trajectories(layout: Layout, count: int, generator: torch.Generator) -> l
     return [whole(part, layout.length) for part in parts]
 
 
-def of_steps(layout: Layout, count: int, generator: torch.Generator) -> list[Steps]:
+def of_steps(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:
     """Each trajectory gives every minibatch an equal, random part of its steps."""
     device = generator.device
     draws = torch.rand(layout.total, layout.length + 1, generator=generator, device=device)

@@ -6,23 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..agents.actor_critic import Network
+from ..agents.bc.agent import Cloning
+from ..agents.dqn.agent import Dqn
+from ..agents.impala.agent import Impala
+from ..agents.ppo.agent import Ppo
+from ..agents.prediction import Predictor
 from ..core.arguments import check_arguments
 from ..core.imports import import_class
 from ..core.stopping import Stop
-from ..policy.inputs import Tensors
-from ..policy.moments import Moments
-from ..policy.network import Network
+from ..experiment.job import Job
+from ..nets.inputs import Tensors
+from ..nets.normalization import RunningMeanVariance
+from ..runs.progress import Counters
 from .algorithm import Algorithm, Trainer, Trajectories
-from .cloning import Cloning
-from .config import Job
-from .dqn import Dqn
-from .impala import Impala
-from .minibatches import Layout
+from .distributed.ranks import Ranks
+from .minibatches import BatchSlice
 from .optimizer import Optimizer
-from .ppo import Ppo
-from .prediction import Predictor
-from .progress import Counters
-from .ranks import Ranks
 from .trainer import Position
 
 _BUILT_IN: dict[str, type[Algorithm]] = {"ppo": Ppo, "impala": Impala, "dqn": Dqn, "bc": Cloning}
@@ -45,7 +45,7 @@ class Model:
         )
         kind = _BUILT_IN.get(config.type) or import_class(config.type, Algorithm, "algorithm.type")  # type: ignore[type-abstract]
         check_arguments(kind, config.args, "algorithm.args")
-        self._algorithm, self._returns = kind(self._trainer, **config.args), Moments(())
+        self._algorithm, self._returns = kind(self._trainer, **config.args), RunningMeanVariance(())
         parts = {"network": network, "algorithm": self._algorithm, "returns": self._returns}
         self._modules = nn.ModuleDict(parts).to(device)
         trained = {name: p for name, p in self._modules.named_parameters() if p.requires_grad}
@@ -71,7 +71,7 @@ class Model:
         job, ranks = self._job, self._ranks
         ranks.is_idle = not sizes[ranks.rank]
         offset = 0 if ranks.is_idle else sum(sizes[: ranks.rank])
-        layout = Layout(offset, len(batch), sum(sizes), job.spec.actor.unroll)
+        layout = BatchSlice(offset, len(batch), sum(sizes), job.spec.actor.unroll)
         # Seeded afresh, so that a resumed run draws what an unbroken one would have.
         entropy = np.random.SeedSequence([job.spec.seed, counters.updates])
         shared_seed, *own_seeds = entropy.generate_state(1 + ranks.size).tolist()
@@ -82,7 +82,7 @@ class Model:
         self._algorithm.update(batch)
         # Such as batch norm's, which each rank moves by its own data.
         own_buffers = itertools.chain(self.network.encoder.buffers(), self._algorithm.buffers())
-        ranks.copy_from(next(rank for rank, size in enumerate(sizes) if size), own_buffers)
+        ranks.broadcast(next(rank for rank, size in enumerate(sizes) if size), own_buffers)
         return self._trainer._end()
 
     def log_probs(self, batch: Trajectories) -> Tensor:
@@ -100,7 +100,7 @@ class Model:
                 (moments, seen.flatten(0, 1) if batch.real is None else seen[batch.real])
             )
         sums = [moments.sums(values) for moments, values in samples]
-        self._ranks.add_up(*sums)
+        self._ranks.all_reduce(*sums)
         for (moments, _), total in zip(samples, sums, strict=True):
             moments.absorb(total)
         if self._job.algorithm.normalize_rewards:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from ..policy.inputs import Tensors
-from .ranks import Ranks
+from ..nets.inputs import Tensors
+from .distributed.ranks import Ranks
 
 
 class Optimizer:
@@ -31,7 +31,7 @@ class Optimizer:
 
         `sums` starts with how many steps this rank had. Returns their means, and the norm.
         """
-        self._ranks.add_up(self.gradient, sums)
+        self._ranks.all_reduce(self.gradient, sums)
         count = sums[0].clamp(min=1)
         norm = self.gradient.square().sum().sqrt() / count
         self.gradient *= (self._max_norm / (norm + 1e-6)).clamp(max=1) / count

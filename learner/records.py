@@ -6,15 +6,15 @@ from typing import Any
 
 from ..client import Client
 from ..core.machine import resident_bytes
-from .config import Job
-from .metrics_log import MetricsLog
+from ..experiment.job import Job
+from ..runs.folder import read_summary, write_summary
+from ..runs.progress import Pace, Progress, Summary
+from .hooks.checkpoints import Saver
+from .hooks.metrics import MetricsLog
+from .hooks.monitor import Monitor
+from .hooks.publisher import WeightsPublisher
 from .model import Model
-from .monitor import Monitor
-from .progress import Pace, Progress, Summary
-from .publisher import Publisher
-from .restoring import Start
-from .run_folder import read_summary, write_summary
-from .saver import Saver
+from .restore import Start
 
 _LOGGED_PROGRESS = ("mean_return", "steps_per_second", "queue_fill", "dropped")
 
@@ -33,9 +33,9 @@ class Records:
         self._metrics = MetricsLog(job.folder, start.counters.steps)
         self._saver = Saver(job, model, start.checkpoint, start.counters)
         self.monitor = Monitor(job, client, report, self._pace.seconds)
-        self.publisher = Publisher(client)
-        self.latest: dict[str, Any] = start.counters.figures()
-        """The figures of the last update."""
+        self.publisher = WeightsPublisher(client)
+        self.latest: dict[str, Any] = start.counters.metrics()
+        """The metrics of the last update."""
         self.gpu_utilization: float | None = None
         self._first_update = start.counters.updates
         self._show(0.0)
@@ -51,17 +51,17 @@ class Records:
             policy_lag=policy_lag,
         )
 
-    def note_update(self, figures: dict[str, float]) -> None:
+    def note_update(self, metrics: dict[str, float]) -> None:
         counters = self._counters
         self._pace.note(counters.steps)
-        self._show(figures["policy_lag"])
-        self.monitor.examine_update(figures)
+        self._show(metrics["policy_lag"])
+        self.monitor.examine_update(metrics)
         progress = self.monitor.progress
         self.latest = {
-            **figures,
-            **counters.figures(),
+            **metrics,
+            **counters.metrics(),
             **{name: getattr(progress, name) for name in _LOGGED_PROGRESS},
-            **self.monitor.actor_figures,
+            **self.monitor.actor_metrics,
             "seconds": self._pace.seconds(),
             "memory_bytes": resident_bytes(),
             "gpu_utilization": self.gpu_utilization,

@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 
 from ..core.errors import HeadraceError
-from ..policy.inputs import Tensors
+from ..nets.inputs import Tensors
 
 
 class NonFiniteError(HeadraceError):

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..policy.action_values import ActionValues
-from ..policy.inputs import Tensors
-from ..policy.network import Network
+from ..agents.actor_critic import Network
+from ..agents.dqn.action_values import ActionValues
+from ..agents.prediction import Frozen, Prediction, Predictor
+from ..agents.trajectories import Steps, Trajectories, whole
+from ..experiment.job import ONLY_FOR, AlgorithmConfig
+from ..nets.inputs import Tensors
 from . import minibatches
-from .config import ONLY_FOR, AlgorithmConfig
-from .minibatches import Layout
+from .distributed.ranks import Ranks
+from .minibatches import BatchSlice
 from .optimizer import Optimizer
-from .prediction import Frozen, Prediction, Predictor
-from .ranks import Ranks
-from .trajectories import Steps, Trajectories, whole
 
 Loss = Callable[[Steps], Tensors]
 
@@ -78,7 +78,7 @@ class Trainer:
 
     def importance_weights(self, batch: Trajectories) -> Tensor:
         """(B, T). They undo prioritized sampling, and the largest over all ranks is 1."""
-        rarest = min(self._ranks.gather(math.inf if self._ranks.is_idle else batch._rarest))
+        rarest = min(self._ranks.all_gather(math.inf if self._ranks.is_idle else batch._rarest))
         frequencies = batch._fields.get("frequency", batch.rewards.new_full((1, 1), rarest))
         weights: Tensor = (rarest / frequencies) ** self._importance_exponent
         return weights.float().expand_as(batch.rewards)
@@ -87,7 +87,7 @@ class Trainer:
         """To a mean of 0 and a deviation of 1 over all ranks."""
         exact = values.detach().double()
         sums = torch.stack((exact.new_full((), exact.numel()), exact.sum(), exact.square().sum()))
-        self._ranks.add_up(sums)
+        self._ranks.all_reduce(sums)
         mean = sums[1] / sums[0]
         deviation = (sums[2] / sums[0] - mean.square()).clamp(min=0).sqrt()
         return (values - mean.float()) / (deviation.float() + 1e-8)
@@ -145,7 +145,9 @@ class Trainer:
             terms = {name: values.where(real, 0) for name, values in terms.items()}
         return count, {name: values.sum().float() for name, values in terms.items()}
 
-    def _begin(self, batch: Trajectories, layout: Layout, seed: int, position: Position) -> None:
+    def _begin(
+        self, batch: Trajectories, layout: BatchSlice, seed: int, position: Position
+    ) -> None:
         config, (self.updates, steps, horizon) = self.config, position
         self._real, self._layout = batch.real, layout
         self._learning_rate = config.learning_rate.at(steps, horizon)
@@ -158,16 +160,16 @@ class Trainer:
         self._outcomes: list[Tensor] = []
 
     def _end(self) -> dict[str, float]:
-        """The update's figures. This is where the host waits for the device."""
-        figures = {"optimizer_steps": 0.0, "skipped_steps": 0.0}
+        """The update's metrics. This is where the host waits for the device."""
+        metrics = {"optimizer_steps": 0.0, "skipped_steps": 0.0}
         if self._outcomes:
-            figures = dict(zip(figures, torch.stack(self._outcomes).sum(0).tolist(), strict=True))
+            metrics = dict(zip(metrics, torch.stack(self._outcomes).sum(0).tolist(), strict=True))
         for names in dict.fromkeys(names for names, _ in self._records):
             rows = [counted for these, counted in self._records if these == names]
             count, *totals = torch.stack(rows).sum(0).tolist()
             if count:
-                figures |= {name: total / count for name, total in zip(names, totals, strict=True)}
-        figures["learning_rate"] = self._learning_rate
+                metrics |= {name: total / count for name, total in zip(names, totals, strict=True)}
+        metrics["learning_rate"] = self._learning_rate
         if self.config.kind in ONLY_FOR["entropy_weight"]:
-            figures["entropy_weight"] = self.entropy_weight
-        return figures
+            metrics["entropy_weight"] = self.entropy_weight
+        return metrics

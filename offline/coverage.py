@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ..policy.fields import Piece
-from ..policy.spec import DatasetSpec
+from ..agents.fields import Piece
+from ..agents.spec import DatasetSpec
 
 
 def split(size: DatasetSpec) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

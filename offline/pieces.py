@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..agents.fields import Piece, final_name, trajectory_fields
+from ..agents.spec import RunSpec
 from ..envs.vector import Arrays
-from ..policy.fields import Piece, final_name, trajectory_fields
-from ..policy.spec import RunSpec
 from .episode import Episode
 
 

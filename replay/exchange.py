@@ -10,8 +10,8 @@ from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from . import waits
 from .config import ReplayConfig
+from .deadlock import DeadlockCheck, check_batch_fits
 from .intake import Intake, agreed_signature
-from .jams import Jams, check_batch_fits
 from .ledger import Author
 from .outlet import MAX_LEASES, Outlet
 from .table import Table, Verdict
@@ -36,7 +36,7 @@ class Exchange:
         self._outlets: dict[str, Outlet] = {}
         self._credit_line: deque[Intake] = deque()
         self._deal_line: deque[Outlet] = deque()
-        self._jams = Jams(table)
+        self._deadlock = DeadlockCheck(table)
         self._full_at: tuple[int, int] | None = None
         """The items and bytes in use when an offer last had to wait under `block`."""
         self._lag_drops = 0
@@ -174,7 +174,7 @@ class Exchange:
             line.remove(outlet)
             line.append(outlet)
             self._lag_drops = 0
-            self._jams.note_deal()
+            self._deadlock.note_deal()
 
     def _grant(self, wanted_batch: int) -> None:
         # A writer that got nothing keeps its place, so small items never starve a large one.
@@ -199,7 +199,7 @@ class Exchange:
         verdict = table.reserve(item, wanted_batch)
         if verdict is Verdict.WAIT:
             return False
-        self._jams.note_grant(item, overflows)
+        self._deadlock.note_grant(item, overflows)
         intake.grant(keep=verdict is Verdict.GRANT)
         return True
 
@@ -237,11 +237,11 @@ class Exchange:
         if not count:
             return
         offer = self._credit_line[0].offered[0] if self._credit_line else None
-        if bound := self._jams.impossible_bound(outlet, self._outlets.values(), offer):
+        if bound := self._deadlock.impossible_bound(outlet, self._outlets.values(), offer):
             self._end_reader(outlet, RefusedError(waits.why_batch_never_fits(table, count, bound)))
             return
         why = waits.why_reader_waits(table, count, len(self._intakes), self._lag_drops)
-        outlet.explain(why, self._jams.is_jammed(offer))
+        outlet.explain(why, self._deadlock.is_jammed(offer))
         if self._lag_drops >= count and table.clock() >= self._next_lag_warning:
             self._next_lag_warning = table.clock() + _LAG_WARNING_SECONDS
             log.warning("A reader is starving: %s.", why)

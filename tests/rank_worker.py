@@ -8,15 +8,15 @@ import safetensors.torch
 import torch
 from rollouts import flat_weights, make_job, make_model, play, through_codec
 
+from headrace.agents.actor_critic import Network
 from headrace.core.stopping import Stop
-from headrace.learner.gathering import Gathering
-from headrace.learner.placement import find_placement
-from headrace.learner.progress import Counters
-from headrace.learner.ranks import Ranks
-from headrace.learner.screening import Screen, stand_in
-from headrace.learner.share import make_share
-from headrace.policy.devices import choose_device
-from headrace.policy.network import Network
+from headrace.learner.data.batch import make_rank_batch
+from headrace.learner.data.validator import Validator, placeholder
+from headrace.learner.distributed.barrier import StragglerBarrier
+from headrace.learner.distributed.placement import find_placement
+from headrace.learner.distributed.ranks import Ranks
+from headrace.nets.devices import choose_device
+from headrace.runs.progress import Counters
 
 BATCH, UPDATES = 8, 4
 TWO_MINIBATCHES = "algorithm.minibatch_steps=32"
@@ -52,15 +52,19 @@ def train(scenario, ranks, device):
         *(f"actor={{envs: {BATCH}, unroll: 8}}", "network.normalize_observations=true"),
         *("algorithm={batch_steps: 64, minibatch_steps: 16}", *SCENARIOS[scenario]),
     )
-    spec, model, gathering = job.spec, make_model(job, device, ranks), Gathering(ranks, 1.0)
+    spec, model, barrier = job.spec, make_model(job, device, ranks), StragglerBarrier(ranks, 1.0)
     played = play(spec, Network(spec, torch.device("cpu")), UPDATES)[0]
     start, skipped = flat_weights(model.network), 0
     ranks.vote()
     for update in range(UPDATES):
         own = own_trajectories(scenario, played[update * BATCH :][:BATCH], update, ranks)
-        mine = make_share(Screen(spec, 9).sift(through_codec(own)), spec, device) if own else None
-        share, sizes = gathering.wait(lambda _, mine=mine: mine)
-        batch = (share or make_share(stand_in(spec), spec, device)).trajectories
+        mine = (
+            make_rank_batch(Validator(spec, 9).validate(through_codec(own)), spec, device)
+            if own
+            else None
+        )
+        share, sizes = barrier.wait(lambda _, mine=mine: mine)
+        batch = (share or make_rank_batch(placeholder(spec), spec, device)).trajectories
         skipped += model.update(batch, sizes, Counters(updates=update))["skipped_steps"]
     return {
         scenario: flat_weights(model.network),

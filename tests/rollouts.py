@@ -8,18 +8,18 @@ import torch
 
 from headrace.actor.appraising import Appraiser
 from headrace.actor.unroll import Recorder
-from headrace.cli.resolution import resolve
-from headrace.cli.sources import gather
+from headrace.agents.runner import PolicyRunner
+from headrace.agents.trajectories import to_device
 from headrace.core.codec import Codec, signature_of
 from headrace.core.stopping import Stop
 from headrace.envs.registry import make_env
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather
+from headrace.learner.data.validator import Validator
+from headrace.learner.distributed.placement import Placement
+from headrace.learner.distributed.ranks import Ranks
 from headrace.learner.model import Model
-from headrace.learner.placement import Placement
-from headrace.learner.progress import Counters
-from headrace.learner.ranks import Ranks
-from headrace.learner.screening import Screen
-from headrace.learner.trajectories import to_device
-from headrace.policy.player import Player
+from headrace.runs.progress import Counters
 
 CPU = torch.device("cpu")
 torch.set_num_threads(1)  # a second thread only spins, on a core that another process needs
@@ -37,22 +37,22 @@ def make_model(job, device=CPU, ranks=None):
 def play(spec, network, unrolls, seed=0):
     """Trajectories, unroll by unroll, and what the network saw at each step."""
     count, trajectories, seen = spec.actor.envs, [], []
-    env, player = make_env(spec.env, count, seed), Player(network, spec, count)
+    env, runner = make_env(spec.env, count, seed), PolicyRunner(network, spec, count)
     recorder = Recorder(spec, "an-actor")
-    appraiser = Appraiser(spec, player) if spec.sends_values else None
+    appraiser = Appraiser(spec, runner) if spec.sends_values else None
     torch.manual_seed(seed)
-    player.observe(env.reset(), np.ones(count, bool))
+    runner.observe(env.reset(), np.ones(count, bool))
     for _ in range(unrolls * spec.actor.unroll):
-        recorder.prepare(player)
-        seen.append({name: array.copy() for name, array in player.observations.items()})
-        actions, log_probs = player.act()
+        recorder.prepare(runner)
+        seen.append({name: array.copy() for name, array in runner.observations.items()})
+        actions, log_probs = runner.act()
         step = env.step(actions)
         unroll = recorder.record(actions, log_probs, 1, step)
         if appraiser:
             appraiser.note(step, unroll)
         if unroll:
             trajectories += [{k: v.copy() for k, v in t.items()} for t in unroll.trajectories()]
-        player.observe(step.observations, step.terminated | step.truncated)
+        runner.observe(step.observations, step.terminated | step.truncated)
     env.close()
     network.train()
     return trajectories, seen
@@ -66,7 +66,7 @@ def through_codec(trajectories):
 
 
 def as_batch(spec, trajectories, device=CPU):
-    return to_device(Screen(spec, 100).sift(through_codec(trajectories)), spec, device)
+    return to_device(Validator(spec, 100).validate(through_codec(trajectories)), spec, device)
 
 
 def update(model, job, trajectories, counters=None):

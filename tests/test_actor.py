@@ -3,10 +3,10 @@
 from rollouts import CPU, make_job
 from support import wait_until
 
+from headrace.agents.actor_critic import Network
 from headrace.core.env_config import EnvConfig
 from headrace.learner.snapshot import Snapshot
-from headrace.policy.network import Network
-from headrace.policy.spec import NetworkConfig
+from headrace.nets.config import NetworkConfig
 
 
 def spec_for(env_id, *settings):

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.learner.advantages import advantages_and_targets, next_values
-from headrace.learner.losses import clipped_policy_loss
+from headrace.agents.losses import clipped_policy_loss
+from headrace.agents.returns import advantages_and_targets, next_values
 
 
 def literal(rewards, values, finals, terminated, truncated, rho, gamma, lam):

@@ -11,17 +11,17 @@ import torch
 from rollouts import CPU, make_job, play
 from support import ROOT, read_json_lines
 
+from headrace.agents.actor_critic import Network
+from headrace.agents.spec import RunSpec, is_finished
 from headrace.api import load_policy
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.core.stopping import Stop
 from headrace.core.vitals import Vitals
-from headrace.learner import saver
-from headrace.learner.checkpoints import read_checkpoint, restore_newest
-from headrace.learner.placement import Placement
-from headrace.learner.run_folder import append_warning, checkpoints_in
-from headrace.learner.training import run_learner
-from headrace.policy.network import Network
-from headrace.policy.spec import RunSpec, is_finished
+from headrace.learner.distributed.placement import Placement
+from headrace.learner.hooks import checkpoints as saver
+from headrace.learner.main import run_learner
+from headrace.runs.checkpoints import read_checkpoint, restore_newest
+from headrace.runs.folder import append_warning, checkpoints_in
 
 SETTINGS = (
     *("actor={envs: 4, unroll: 8}", "algorithm={batch_steps: 32, minibatch_steps: 16}"),

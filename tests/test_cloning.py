@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from minari_files import damage, write_dataset
 from support import read_json_lines, wait_until
 
-from headrace.cli.continuing import check_startable
-from headrace.cli.resolution import resolve
-from headrace.cli.sources import gather
+from headrace.agents.fields import Piece
+from headrace.agents.spec import DatasetSpec
 from headrace.core.errors import ConfigError
-from headrace.learner.checkpoints import find_checkpoint
+from headrace.experiment.compatibility import check_startable
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather
 from headrace.offline.coverage import Coverage, split
-from headrace.policy.fields import Piece
-from headrace.policy.spec import DatasetSpec
+from headrace.runs.checkpoints import find_checkpoint
 
 TALLY = ("--out=run", "--set=dataset=data", "--set=algorithm=toy_parts:Tally")
 

@@ -4,12 +4,12 @@ import re
 import pytest
 from support import ROOT
 
-from headrace.cli.experiment import Experiment, replay_config
-from headrace.cli.resolution import resolve
-from headrace.cli.sources import gather, presets
+from headrace.agents.spec import RunSpec
 from headrace.core.errors import ConfigError
 from headrace.core.validation import setting_names
-from headrace.policy.spec import RunSpec
+from headrace.experiment.config import Experiment, replay_config
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather, presets
 
 
 def load(source, *assignments):

@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 from rollouts import as_batch, make_job, make_model, play, update
 
-from headrace.learner.progress import Counters
 from headrace.learner.snapshot import Snapshot
+from headrace.runs.progress import Counters
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

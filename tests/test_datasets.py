@@ -13,21 +13,22 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.vector.utils import concatenate, create_empty_array
 from minari_files import damage, open_file, write_dataset
 
-from headrace.cli.evaluation import Evaluation, evaluate
-from headrace.cli.recording import Recording, record
+from headrace.agents.actor_critic import Network
+from headrace.agents.spec import ActorConfig, RunSpec
 from headrace.core.env_config import EnvConfig
 from headrace.core.errors import ConfigError, CorruptError
 from headrace.core.stopping import Stop, Stopped
 from headrace.envs.conversion import Conversion
 from headrace.envs.describe import describe
 from headrace.envs.registry import find_spaces
-from headrace.learner.checkpoints import Checkpoint, State, path_for, write_checkpoint
-from headrace.learner.progress import Counters
+from headrace.evaluation.episodes import Evaluation, evaluate
+from headrace.evaluation.recording import Recording, record
+from headrace.nets.config import NetworkConfig
 from headrace.offline.dataset import Dataset
 from headrace.offline.episode import Episode
 from headrace.offline.writing import DatasetWriter
-from headrace.policy.network import Network
-from headrace.policy.spec import ActorConfig, NetworkConfig, RunSpec
+from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, write_checkpoint
+from headrace.runs.progress import Counters
 
 VECTOR, STEPS = Box(-1, 1, (3,)), 4
 UNSORTED = Dict([("z", Discrete(3, start=-1)), ("a", MultiBinary(2))])
@@ -272,7 +273,7 @@ def untrained(folder, env_id, episodes=3, max_steps=12, **settings):
     spec = RunSpec(env=env, spaces=spaces, network=network, actor=ActorConfig(), gamma=1, seed=0)
     weights = Network(spec, torch.device("cpu")).state_dict()
     policy = safetensors.torch.save({name: x.contiguous() for name, x in weights.items()})
-    state = State(spec=spec, algorithm={}, counters=Counters(), seconds=0)
+    state = CheckpointState(spec=spec, algorithm={}, counters=Counters(), seconds=0)
     tensors = {"policy": policy, "algorithm": b"", "optimizer": b""}
     write_checkpoint(Checkpoint(path_for(folder, 1), state, tensors))
     return Recording(folder, folder / "new" / "out", "last", episodes, max_steps, False, 0), spec

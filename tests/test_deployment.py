@@ -10,8 +10,8 @@ from ruamel.yaml import YAML
 from support import ROOT
 
 from headrace.cli.commands import app
-from headrace.cli.experiment import replay_config
-from headrace.cli.sources import read_source
+from headrace.experiment.config import replay_config
+from headrace.experiment.sources import read_source
 
 DOCKER = ROOT / "docker"
 COMMANDS = typer.main.get_command(app).commands
@@ -77,7 +77,7 @@ def test_the_build_context_holds_every_package():
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"][
         "packages"
     ]
-    let_in = set((ROOT / ".dockerignore").read_text().split("\n"))
+    let_in = {line.partition("/")[0] for line in (ROOT / ".dockerignore").read_text().split("\n")}
     assert {f"!{package.split('.')[1]}" for package in packages} - let_in == set()
 
 

@@ -4,10 +4,10 @@ import logging
 
 import pytest
 
-from headrace.cli.logs import Log
 from headrace.client.fleet import Fleet, Member, ShardView
 from headrace.core import time_split
 from headrace.core.spaces import Head, Spaces
+from headrace.launch.logs import Log
 from headrace.learner.diagnosis import diagnose
 from headrace.learner.health import Learning, Processes
 

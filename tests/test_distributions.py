@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import distributions
 
-from headrace.policy.distributions import Bits, Choice, Gaussian
+from headrace.nets.distributions import Bernoulli, Categorical, Gaussian
 
 OUTPUTS = torch.tensor([0.5, -1.0, 2.0, 0.0]).expand(20_000, 4)
 MASK = torch.tensor([True, True, False, True])
@@ -18,10 +18,10 @@ def independent(distribution):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (Choice(OUTPUTS, None), distributions.Categorical(logits=OUTPUTS)),
-        (Choice(OUTPUTS, MASK), distributions.Categorical(OUTPUTS.exp() * MASK)),
-        (Bits(OUTPUTS, None), independent(distributions.Bernoulli(logits=OUTPUTS))),
-        (Bits(OUTPUTS, MASK), independent(distributions.Bernoulli(OUTPUTS.sigmoid() * MASK))),
+        (Categorical(OUTPUTS, None), distributions.Categorical(logits=OUTPUTS)),
+        (Categorical(OUTPUTS, MASK), distributions.Categorical(OUTPUTS.exp() * MASK)),
+        (Bernoulli(OUTPUTS, None), independent(distributions.Bernoulli(logits=OUTPUTS))),
+        (Bernoulli(OUTPUTS, MASK), independent(distributions.Bernoulli(OUTPUTS.sigmoid() * MASK))),
         (
             Gaussian(OUTPUTS, LOG_DEVIATIONS),
             independent(distributions.Normal(OUTPUTS, LOG_DEVIATIONS.exp())),
@@ -42,6 +42,6 @@ def test_samples_probabilities_entropy_and_mode_agree(ours, theirs):
 
 def test_a_nan_observation_still_gives_an_action_that_an_environment_can_take():
     broken = torch.full((3, 4), torch.nan)
-    assert set(Choice(broken, None).sample().tolist()) <= {0, 1, 2, 3}
-    assert Choice(broken, torch.arange(4) == 2).sample().tolist() == [2, 2, 2]
+    assert set(Categorical(broken, None).sample().tolist()) <= {0, 1, 2, 3}
+    assert Categorical(broken, torch.arange(4) == 2).sample().tolist() == [2, 2, 2]
     assert Gaussian(broken, LOG_DEVIATIONS).sample().isfinite().all()

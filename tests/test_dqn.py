@@ -14,14 +14,14 @@ from support import read_json_lines
 from headrace.actor.appraising import Appraiser
 from headrace.actor.exploring import spread_epsilons
 from headrace.actor.unroll import Recorder
+from headrace.agents.dqn.action_values import ActionValues
+from headrace.agents.dqn.targets import n_step_targets
+from headrace.agents.runner import PolicyRunner
+from headrace.agents.spec import Exploration
+from headrace.agents.trajectories import to_device
 from headrace.envs.registry import make_env
-from headrace.learner.progress import Counters
-from headrace.learner.screening import Screen
-from headrace.learner.trajectories import to_device
-from headrace.policy.action_values import ActionValues
-from headrace.policy.player import Player
-from headrace.policy.spec import Exploration
-from headrace.policy.targets import n_step_targets
+from headrace.learner.data.validator import Validator
+from headrace.runs.progress import Counters
 
 
 def literal_target(time, rewards, following, terminated, truncated, gamma, n):
@@ -53,15 +53,15 @@ def test_n_step_targets_match_the_formula(length, n, gamma, seed):
 def act(job, network, unrolls):
     """Trajectories, their first priorities, and each step's observation before and after."""
     spec, count = job.spec, job.spec.actor.envs
-    env, player = make_env(spec.env, count, 0), Player(network, spec, count)
+    env, runner = make_env(spec.env, count, 0), PolicyRunner(network, spec, count)
     recorder, trajectories, priorities, pairs = Recorder(spec, "an-actor"), [], [], []
-    player.observe(env.reset(), np.ones(count, bool))
-    player.epsilons = spread_epsilons(spec.q.exploration, count, ticket=0)
-    appraiser = Appraiser(spec, player)
+    runner.observe(env.reset(), np.ones(count, bool))
+    runner.epsilons = spread_epsilons(spec.q.exploration, count, ticket=0)
+    appraiser = Appraiser(spec, runner)
     for _ in range(unrolls * spec.actor.unroll):
-        recorder.prepare(player)
-        before = player.observations["observation"][0].copy()
-        actions, log_probs = player.act()
+        recorder.prepare(runner)
+        before = runner.observations["observation"][0].copy()
+        actions, log_probs = runner.act()
         step = env.step(actions)
         last = step.final_observations.get(0, {"observation": step.observations["observation"][0]})
         after = np.concatenate((before, last["observation"]), -1)[..., -before.shape[-1] :]
@@ -71,7 +71,7 @@ def act(job, network, unrolls):
         if unroll:
             trajectories += [{k: v.copy() for k, v in t.items()} for t in unroll.trajectories()]
             priorities += unroll.priorities.tolist()
-        player.observe(step.observations, step.terminated | step.truncated)
+        runner.observe(step.observations, step.terminated | step.truncated)
     env.close()
     network.train()
     return trajectories, priorities, pairs
@@ -139,11 +139,11 @@ def test_priorities_weights_and_loss_match_the_formulas(frames):
         for weight, row in zip(weights, expected, strict=True)
         for error in row
     ]
-    rows = Screen(job.spec, 1).sift(through_codec(trajectories))
+    rows = Validator(job.spec, 1).validate(through_codec(trajectories))
     rows.fixed["frequency"] = table_size * np.array(chances)[:, None]
     batch = to_device(rows, job.spec, CPU)
-    figures = model.update(batch, [4], Counters(updates=1))
-    assert figures["loss"] == pytest.approx(np.mean(losses), 1e-4)
+    metrics = model.update(batch, [4], Counters(updates=1))
+    assert metrics["loss"] == pytest.approx(np.mean(losses), 1e-4)
     assert batch.priorities.tolist() == pytest.approx(list(map(literal_priority, expected)), 1e-4)
 
     before = flat_weights(online)
@@ -201,6 +201,6 @@ def test_images_are_learnt_from_with_frames_stored_once():
     model = make_model(job)
     trajectories = act(job, model.network, 1)[0]
     assert trajectories[0]["observation"].shape == (8 + 4, 64, 64, 3)
-    batch = to_device(Screen(job.spec, 1).sift(through_codec(trajectories)), job.spec, CPU)
+    batch = to_device(Validator(job.spec, 1).validate(through_codec(trajectories)), job.spec, CPU)
     assert model.update(batch, [2], Counters())["optimizer_steps"] == 2
     assert (batch.priorities > 0).all()

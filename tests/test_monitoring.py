@@ -9,11 +9,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import ROOT, free_port, read_json_lines, wait_until
 
-from headrace.cli.experiment import replay_config
 from headrace.client import RefusedError
 from headrace.client.fleet import send_heartbeat, survey
 from headrace.core import machine
 from headrace.core.errors import ConfigError
+from headrace.experiment.config import replay_config
 from headrace.proto import replay_pb2 as pb
 from headrace.replay.heartbeats import Heartbeats
 from headrace.replay.load import check_budget_fits

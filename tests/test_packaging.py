@@ -10,36 +10,26 @@ from support import ROOT
 
 import headrace.client as sdk
 
-PARTS = (
-    "actor",
-    "api",
-    "cli",
-    "client",
-    "core",
-    "envs",
-    "learner",
-    "offline",
-    "policy",
-    "proto",
-    "replay",
-)
-
 
 def test_the_wheel_holds_every_module_and_preset_and_nothing_else(tmp_path):
     source = tmp_path / "source"
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs", "node_*")
-    shutil.copytree(ROOT, source, ignore=ignored)
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "-z"]
+    files = subprocess.check_output(listing, cwd=ROOT, text=True).split("\0")[:-1]
+    for name in files:
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
+    shutil.copytree(ROOT / "tests/formats/run-1", source / "runs/a-users-run")
     build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation"]
     subprocess.run([*build, "-w", tmp_path, source], check=True, timeout=100)
     (wheel,) = tmp_path.glob("*.whl")
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    files = (path for part in PARTS for path in (source / part).rglob("*") if path.is_file())
-    assert held == {f"headrace/{f.relative_to(source)}" for f in files if f.suffix != ".sh"}
+    parts = tuple(f"{path.parent.name}/" for path in ROOT.glob("*/__init__.py"))
+    assert held == {f"headrace/{f}" for f in files if f.startswith(parts) and f[-3:] != ".sh"}
 
 
 def test_the_sdk_the_server_and_the_launcher_do_not_import_torch():
     modules = (
-        "headrace.client, headrace.replay.server, headrace.cli.commands, headrace.cli.launcher"
+        "headrace.client, headrace.replay.server, headrace.cli.commands, headrace.launch.launcher"
     )
     check = f"import sys, {modules}; print({{'torch', 'gymnasium'}} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-P", "-c", check], timeout=60) == b"set()\n"

@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from support import HEADRACE, ROOT, free_port, read_json_lines, wait_until
 
-from headrace.learner.gathering import Gathering
-from headrace.learner.placement import Placement
+from headrace.learner.distributed.barrier import StragglerBarrier
+from headrace.learner.distributed.placement import Placement
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -54,8 +54,8 @@ def test_slow_actors_that_fill_one_share_after_another_starve_nobody():
         time.sleep(0.01)
         return [mine, 8 * (time.monotonic() - started > 0.6)]
 
-    gathering = Gathering(SimpleNamespace(rank=0, size=2, vote=vote), patience_seconds=0.05)
-    assert gathering.wait(lambda _: time.sleep(0.3) or share) == (share, [4, 4])
+    barrier = StragglerBarrier(SimpleNamespace(rank=0, size=2, vote=vote), patience_seconds=0.05)
+    assert barrier.wait(lambda _: time.sleep(0.3) or share) == (share, [4, 4])
 
 
 def test_a_starved_rank_is_left_out_and_a_signal_to_it_ends_all(serve, headrace, tmp_path):

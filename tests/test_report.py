@@ -11,10 +11,10 @@ from xml.etree.ElementTree import TreeBuilder
 import pytest
 from support import ROOT
 
-from headrace.cli.report import write_report
-from headrace.cli.report.axes import value_axis
-from headrace.cli.report.history import read_history
 from headrace.core.errors import ConfigError
+from headrace.runs.report import write_report
+from headrace.runs.report.axes import value_axis
+from headrace.runs.report.history import read_history
 
 
 class Page(HTMLParser):
@@ -94,7 +94,7 @@ def test_the_head_sums_up_the_run(make_run):
 def test_a_stored_folder_of_format_1_is_reported_without_a_training_library(tmp_path):
     folder = shutil.copytree(ROOT / "tests/formats/run-1", tmp_path / "old")
     check = (
-        "import sys, pathlib; from headrace.cli.report import write_report;"
+        "import sys, pathlib; from headrace.runs.report import write_report;"
         "print(write_report([pathlib.Path('old')]), {'torch', 'gymnasium'} & sys.modules.keys())"
     )
     output = subprocess.check_output([sys.executable, "-P", "-c", check], cwd=tmp_path, timeout=60)

@@ -12,8 +12,8 @@ import pytest
 import safetensors.torch
 from support import HEADRACE, free_port, is_balanced, read_json_lines, wait_until
 
-from headrace.learner.checkpoints import read_checkpoint
-from headrace.learner.run_folder import checkpoints_in
+from headrace.runs.checkpoints import read_checkpoint
+from headrace.runs.folder import checkpoints_in
 
 NOISE = (
     *("--env", "toy_envs:Noise-v0", "--out", "run", "--set", "network.type=mlp"),

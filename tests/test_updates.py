@@ -6,15 +6,15 @@ import pytest
 import torch
 from rollouts import CPU, as_batch, flat_weights, make_job, make_model, play, through_codec, update
 
+from headrace.agents.actor_critic import Network
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.envs.describe import describe
 from headrace.learner import model as model_module
-from headrace.learner.minibatches import Layout, of_steps, of_trajectories
-from headrace.learner.progress import Counters
-from headrace.learner.screening import Screen
-from headrace.learner.share import make_share
-from headrace.policy.network import Network
-from headrace.policy.pooling import Pool
+from headrace.learner.data.batch import make_rank_batch
+from headrace.learner.data.validator import Validator
+from headrace.learner.minibatches import BatchSlice, of_steps, of_trajectories
+from headrace.nets.pooling import Pool
+from headrace.runs.progress import Counters
 
 SMALL = ("actor.envs=2", "actor.unroll=8", "algorithm={batch_steps: 32, minibatch_steps: 32}")
 COURIER = "own_envs:Courier-v0"
@@ -59,10 +59,12 @@ def test_the_actors_values_are_used_only_while_they_are_recent(lag, is_believed)
     for trajectory in trajectories:
         trajectory["value"] += 100
         trajectory["next_value"] += 100
-    share = make_share(Screen(job.spec, 1).sift(through_codec(trajectories)), job.spec, CPU)
+    share = make_rank_batch(
+        Validator(job.spec, 1).validate(through_codec(trajectories)), job.spec, CPU
+    )
     share.forget_stale_values(version=1 + lag)
-    figures = model.update(share.trajectories, [len(trajectories)], Counters())
-    assert (figures["value_loss"] > 1000) == is_believed
+    metrics = model.update(share.trajectories, [len(trajectories)], Counters())
+    assert (metrics["value_loss"] > 1000) == is_believed
 
 
 @pytest.mark.parametrize("size", [(2, 2), (8, 6), (7, 8), (1, 1)])
@@ -100,7 +102,7 @@ def test_the_last_observation_of_a_truncated_episode_is_valued_with_that_episode
 
 def test_episode_returns_are_raw_and_span_unrolls():
     job, _, trajectories = counting(2)
-    rows = Screen(job.spec, 1).sift(through_codec(trajectories))
+    rows = Validator(job.spec, 1).validate(through_codec(trajectories))
     assert rows.returns == [(0, 6), (0, 65)]
     assert rows.fixed["discounted_return"][:2].ravel().tolist() == [1, 2.5, 4.25, 11]
 
@@ -145,8 +147,8 @@ def test_the_learner_finds_the_probabilities_that_the_actor_acted_on(env_id, set
     torch.testing.assert_close(
         model._trainer.review(batch).log_probs, batch.log_probs, atol=1e-4, rtol=0
     )
-    before, figures = flat_weights(model.network), update(model, job, trajectories)
-    assert (figures["optimizer_steps"], figures["skipped_steps"]) == (job.algorithm.epochs, 0)
+    before, metrics = flat_weights(model.network), update(model, job, trajectories)
+    assert (metrics["optimizer_steps"], metrics["skipped_steps"]) == (job.algorithm.epochs, 0)
     assert not torch.equal(before, flat_weights(model.network))
 
 
@@ -154,15 +156,15 @@ def test_entropy_is_reported_for_each_head_and_counts_only_what_masks_allow():
     job = make_job(COURIER, *SMALL, "algorithm.epochs=1")
     model = make_model(job)
     trajectories, seen = play(job.spec, model.network, 2)
-    figures = update(model, job, trajectories)
+    metrics = update(model, job, trajectories)
     choices = {name: np.array([step[f"mask.{name}"] for step in seen]) for name in job_heads(job)}
     expected = {
         name: np.log(allowed.sum(-1) + ("ring" in name)).mean() for name, allowed in choices.items()
     }
-    assert {name: figures[f"entropy/action.{name}"] for name in expected} == pytest.approx(
+    assert {name: metrics[f"entropy/action.{name}"] for name in expected} == pytest.approx(
         expected, abs=1e-3
     )
-    assert figures["entropy"] == pytest.approx(sum(expected.values()), abs=1e-3)
+    assert metrics["entropy"] == pytest.approx(sum(expected.values()), abs=1e-3)
 
 
 def job_heads(job):
@@ -186,12 +188,12 @@ def noise(network, precision):
 @pytest.mark.parametrize("network", ["mlp", "nature", "impala"])
 def test_chunking_a_minibatch_does_not_change_its_gradient(network, monkeypatch):
     job, trajectories = noise(network, "fp32")
-    figures, whole = gradient(job, trajectories)
+    metrics, whole = gradient(job, trajectories)
     monkeypatch.setitem(model_module._CPU_CHUNKS, network, 5)
     chunked_figures, chunked = gradient(job, trajectories)
-    assert whole.norm().item() == pytest.approx(figures["gradient_norm"], rel=1e-3)
+    assert whole.norm().item() == pytest.approx(metrics["gradient_norm"], rel=1e-3)
     assert (chunked - whole).norm() < 1e-3 * whole.norm()
-    assert chunked_figures == pytest.approx(figures, rel=1e-3, abs=1e-5)
+    assert chunked_figures == pytest.approx(metrics, rel=1e-3, abs=1e-5)
 
 
 @pytest.mark.parametrize("network", ["mlp", "nature", "impala"])
@@ -257,8 +259,8 @@ def test_schedules_follow_the_steps_trained(schedule, quarter, end):
     both = (f"algorithm.{key}={schedule}" for key in ("learning_rate", "entropy_weight"))
     job, model, trajectories = cartpole("steps=1000", "algorithm.epochs=1", *both)
     bias = model.network.value_head.bias
-    figures = update(model, job, trajectories, Counters(steps=250))
-    assert figures["entropy_weight"] == pytest.approx(quarter)
+    metrics = update(model, job, trajectories, Counters(steps=250))
+    assert metrics["entropy_weight"] == pytest.approx(quarter)
     assert abs(bias.item()) == pytest.approx(quarter, rel=1e-2)  # Adam's first step is the rate
     assert update(model, job, trajectories, Counters(steps=2000))["learning_rate"] == end
 
@@ -279,7 +281,7 @@ def test_normalisers_hold_the_moments_of_all_that_was_trained_on():
 @pytest.mark.parametrize(("size", "count"), [(1, 4), (5, 3), (8, 16)])
 def test_an_epoch_holds_each_step_once(cut, size, count):
     taken = torch.zeros(size, 8)
-    parts = cut(Layout(3, size, 20, 8), count, torch.Generator())
+    parts = cut(BatchSlice(3, size, 20, 8), count, torch.Generator())
     for steps in parts:
         taken[steps] += 1
     assert len(parts) == count
@@ -290,14 +292,14 @@ def test_bad_trajectories_are_dropped_counted_and_blamed(caplog):
     job, _, trajectories = cartpole()
     trajectories[0]["observation"][3, 1] = np.inf
     trajectories[1]["run"][0] += 1
-    screen = Screen(job.spec, most_bad=3)
-    kept = screen.sift(through_codec(trajectories))
+    validator = Validator(job.spec, most_bad=3)
+    kept = validator.validate(through_codec(trajectories))
     np.testing.assert_array_equal(kept.fixed["action"], [t["action"] for t in trajectories[2:]])
-    assert (screen.take_counts(), screen.take_counts()) == ([1, 1], [0, 0])
+    assert (validator.take_counts(), validator.take_counts()) == ([1, 1], [0, 0])
     assert "a non-finite 'observation' from actor 'an-actor'" in caplog.text
-    assert screen.sift(through_codec(trajectories[:1] * 2)) is None
+    assert validator.validate(through_codec(trajectories[:1] * 2)) is None
     with pytest.raises(HeadraceError, match="3 trajectories in a row were non-finite"):
-        screen.sift(through_codec(trajectories[:1]))
+        validator.validate(through_codec(trajectories[:1]))
 
 
 def test_batch_norm_trains_with_a_lone_truncation_and_the_anchor_has_no_dropout():

@@ -6,9 +6,9 @@ import time
 import torch
 from torch import nn
 
+from headrace.agents.bc.agent import Cloning
+from headrace.agents.ppo.agent import Ppo
 from headrace.learner.algorithm import Algorithm
-from headrace.learner.cloning import Cloning
-from headrace.learner.ppo import Ppo
 
 
 class PassThrough(nn.Module):

@@ -14,32 +14,32 @@ import torch
 
 from headrace.actor.appraising import Appraiser
 from headrace.actor.unroll import Recorder
-from headrace.cli.resolution import resolve
-from headrace.cli.sources import gather
+from headrace.agents.actor_critic import Network
+from headrace.agents.runner import PolicyRunner
+from headrace.agents.trajectories import to_device
 from headrace.core.machine import reuse_freed_memory, usable_cores
 from headrace.core.stopping import Stop
 from headrace.envs.registry import make_env
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather
+from headrace.learner.data.validator import HostBatch
+from headrace.learner.distributed.placement import Placement
+from headrace.learner.distributed.ranks import Ranks
 from headrace.learner.model import Model
-from headrace.learner.placement import Placement
-from headrace.learner.progress import Counters
-from headrace.learner.ranks import Ranks
-from headrace.learner.screening import Rows
-from headrace.learner.trajectories import to_device
-from headrace.policy.network import Network
-from headrace.policy.player import Player
+from headrace.runs.progress import Counters
 
 CPU = torch.device("cpu")
 
 
-def play(env, player, recorder, appraiser):
+def play(env, runner, recorder, appraiser):
     while True:
-        recorder.prepare(player)
-        actions, log_probs = player.act()
+        recorder.prepare(runner)
+        actions, log_probs = runner.act()
         step = env.step(actions)
         unroll = recorder.record(actions, log_probs, 1, step)
         if appraiser:
             appraiser.note(step, unroll)
-        player.observe(step.observations, step.terminated | step.truncated)
+        runner.observe(step.observations, step.terminated | step.truncated)
         if unroll:
             return unroll
 
@@ -54,13 +54,15 @@ def main(source, assignments):
         raise SystemExit("The loop takes Procgen, which never truncates, and one unroll a batch.")
     model = Model(job, Ranks(Placement(), CPU, Stop(), 60), CPU, Stop())
     network = Network(spec, CPU).requires_grad_(False)
-    env, player = make_env(spec.env, count, 0), Player(network, spec, count)
+    env, runner = make_env(spec.env, count, 0), PolicyRunner(network, spec, count)
     recorder = Recorder(spec, "bare")
-    appraiser = Appraiser(spec, player) if spec.sends_values else None
-    player.observe(env.reset(), np.ones(count, bool))
+    appraiser = Appraiser(spec, runner) if spec.sends_values else None
+    runner.observe(env.reset(), np.ones(count, bool))
     while True:
         network.load_state_dict(model.network.state_dict())
-        batch = to_device(Rows(dict(play(env, player, recorder, appraiser).fields), {}), spec, CPU)
+        batch = to_device(
+            HostBatch(dict(play(env, runner, recorder, appraiser).fields), {}), spec, CPU
+        )
         model.update(batch, [count], counters)
         counters.steps += job.algorithm.batch_steps
         counters.updates += 1

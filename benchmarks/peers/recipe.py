@@ -11,9 +11,9 @@ import sys
 
 import torch
 
-from headrace.cli.resolution import resolve
-from headrace.cli.sources import gather
-from headrace.policy.network import Network
+from headrace.agents.actor_critic import Network
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather
 
 
 def main(source, *assignments):

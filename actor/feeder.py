@@ -1,0 +1,114 @@
+"""The life of a feeder: it sends the episodes that the learner orders. It needs no torch."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..agents.spec import ORDERS, TABLE
+from ..client import Client, DeadlineError, Writer
+from ..core.errors import ConfigError, CorruptError
+from ..core.retry import retry
+from ..core.stopping import POLL_SECONDS, Stop, Stopped
+from ..core.vitals import Vitals
+from ..offline.dataset import Dataset
+from ..offline.pieces import cut, mark_of_damage
+from .sender import REPORT_AFTER_SECONDS, abandon
+from .telemetry import ActorTelemetry
+from .watcher import FINISHED, Publication, Watcher
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+class _Superseded(Exception):
+    """The run has finished, or another has begun."""
+
+
+def run_feeder(
+    client: Client, dataset: Dataset, exit_when_finished: bool, stop: Stop, vitals: Vitals
+) -> None:
+    watcher, telemetry = Watcher(client, lambda _: {}), ActorTelemetry(client)
+    vitals.read, vitals.is_ready = telemetry.readings, True
+    try:
+        joined = watcher.wait_for_a_run(stop, exit_when_finished)
+        while not joined.finished:
+            with contextlib.suppress(_Superseded):
+                _Feeder(dataset, joined, watcher, telemetry, stop).run(client)
+            joined = watcher.newest() or joined
+        stop.request(FINISHED)
+    except Stopped:
+        pass
+    finally:
+        telemetry.close()
+        client.close()
+        watcher.thread.join(timeout=2)
+
+
+class _Feeder:
+    def __init__(
+        self,
+        dataset: Dataset,
+        run: Publication,
+        watcher: Watcher,
+        telemetry: ActorTelemetry,
+        stop: Stop,
+    ) -> None:
+        if not (size := run.spec.dataset):
+            raise ConfigError("This run has no dataset. Start `headrace actor` for it.")
+        dataset.check(run.spec.spaces)
+        if (dataset.episodes, dataset.steps) != (size.episodes, size.steps):
+            raise ConfigError(
+                f"This dataset has {dataset.steps:,} steps in {dataset.episodes:,} episodes, and "
+                f"the learner's has {size.steps:,} in {size.episodes:,}. Give both the same."
+            )
+        self._dataset, self._run, self._watcher = dataset, run, watcher
+        self._telemetry, self._stop = telemetry, stop
+
+    def run(self, client: Client) -> None:
+        """An order is acknowledged by taking the next, so a dead feeder's goes to another."""
+        writer, tag = client.writer(TABLE), self._run.spec.tag
+        with client.batches(ORDERS, 1, prefetch=0) as orders, contextlib.ExitStack() as stack:
+            stack.callback(abandon, writer)
+            while True:
+                self._telemetry.clock.begin("table_full")
+                run, order, episode = self._retry(orders.next).data["order"][0, 0].tolist()
+                if run > tag:  # its spec is on its way
+                    self._retry(self._idle)
+                if run == tag:
+                    self._send(writer, order, episode)
+
+    def _send(self, writer: Writer, order: int, number: int) -> None:
+        spec, name, clock = self._run.spec, self._telemetry.name, self._telemetry.clock
+        clock.begin("environment")
+        try:
+            episode = self._dataset.read(number, spec.spaces)
+            pieces, steps = cut(episode, spec, order, name), len(episode.rewards)
+        except CorruptError as error:
+            log.warning("Skipping the damaged episode %d: %s", number, error)
+            pieces, steps = iter([mark_of_damage(spec, order, name)]), 0
+
+        def timed(call: Callable[..., None], timeout: float) -> None:
+            clock.begin("table_full" if writer.stats().waiting_for else "sending")
+            call(timeout=timeout)
+
+        for piece in pieces:
+            put = functools.partial(writer.put, piece, steps=spec.actor.unroll)
+            self._retry(functools.partial(timed, put))
+        self._retry(functools.partial(timed, writer.flush))
+        clock.steps += steps
+        clock.updates += 1
+
+    def _idle(self, timeout: float) -> None:
+        self._watcher.thread.join(timeout)
+        raise DeadlineError.after(timeout, "the spec of a new run")
+
+    def _retry(self, call: Callable[..., Result]) -> Result:
+        def attempt(seconds: float) -> Result:
+            if self._watcher.newest() is not self._run:
+                raise _Superseded
+            return call(timeout=seconds)
+
+        return retry(attempt, self._stop, POLL_SECONDS, REPORT_AFTER_SECONDS)

@@ -1,0 +1,1 @@
+"""Distributed, prioritized DQN."""

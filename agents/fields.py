@@ -1,0 +1,75 @@
+"""The fields of a trajectory of T steps, time first, with a stack of K frames.
+
+observation...        K + T   K - 1 earlier frames, one for each step, and the next one
+mask...               1 + T
+action..., log_prob   T       as the actor chose them
+policy_version        T       of the weights that chose
+reward                T       raw
+terminated, truncated T
+discounted_return     T       a running sum, from which the learner scales rewards
+final_observation...  one frame for each truncated step
+episode_return        one for each episode that ended
+memory                1       its state before the first step, if the network has one
+value, next_value     T       if the spec asks: of each step, and of what it bootstraps from
+run, stage            1       the spec's tag and stage
+actor                 the actor's name in UTF-8
+final_mask...         with action values: one for each truncated step
+piece                 1       from a dataset: a `Piece`
+"""
+
+from typing import NamedTuple
+
+from .spec import RunSpec
+
+
+class FieldSpec(NamedTuple):
+    dtype: str
+    rows: int | None
+    """None where it varies."""
+    shape: tuple[int, ...] = ()
+
+
+class Piece(NamedTuple):
+    """Which part of a dataset a trajectory is."""
+
+    order: int
+    """Counts the episodes that the learner has asked for, over all epochs."""
+    place: int
+    pieces: int
+    """Of the whole episode, which is how its end is marked."""
+    steps: int
+    """The rest is padding. 0 stands for an episode that is damaged."""
+
+
+def final_name(part: str) -> str:
+    return f"final_{part}"
+
+
+def trajectory_fields(spec: RunSpec) -> dict[str, FieldSpec]:
+    length, network, fields = spec.actor.unroll, spec.network, {}
+    for name, part in spec.spaces.observations.items():
+        frames = 1 if part.kind == "mask" else spec.env.frame_stack
+        fields[name] = FieldSpec(part.dtype, length + frames, part.shape)
+        if part.kind != "mask" or spec.q:
+            fields[final_name(name)] = FieldSpec(part.dtype, None, part.shape)
+    fields["reward"] = FieldSpec("float32", length)
+    for name, head in spec.spaces.actions.items():
+        fields[name] = FieldSpec(head.dtype, length, head.shape)
+    if network.memory != "none":
+        size = network.memory_size * (2 if network.memory == "lstm" else 1)
+        fields["memory"] = FieldSpec("float32", 1, (size,))
+    if spec.sends_values:
+        fields["value"] = fields["next_value"] = FieldSpec("float32", length)
+    if spec.dataset:
+        fields["piece"] = FieldSpec("int64", 1, (len(Piece._fields),))
+    return fields | {
+        "log_prob": FieldSpec("float32", length),
+        "policy_version": FieldSpec("int64", length),
+        "terminated": FieldSpec("bool", length),
+        "truncated": FieldSpec("bool", length),
+        "discounted_return": FieldSpec("float32", length),
+        "episode_return": FieldSpec("float32", None),
+        "run": FieldSpec("int64", 1),
+        "stage": FieldSpec("int64", 1),
+        "actor": FieldSpec("uint8", None),
+    }

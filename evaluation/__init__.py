@@ -1,0 +1,1 @@
+"""Plays, films and records a trained policy."""

@@ -1,0 +1,158 @@
+"""`headrace eval`: plays whole episodes with a checkpoint's policy."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..agents.actor_critic import Network
+from ..agents.runner import PolicyRunner
+from ..agents.spec import RunSpec
+from ..agents.threads import learner_threads
+from ..core.env_config import EnvConfig
+from ..core.errors import ConfigError, HeadraceError
+from ..core.machine import usable_cores
+from ..core.stopping import Stop
+from ..core.validation import validate
+from ..envs.procgen_env import held_out
+from ..envs.registry import make_env
+from ..envs.seeds import derive_seed
+from ..envs.vector import Array, Arrays, Step, VectorEnv
+from ..experiment.config import Experiment
+from ..experiment.sources import Raw, merge, read_source
+from ..runs.checkpoints import Checkpoint, find_checkpoint
+from ..runs.folder import CONFIG
+from .policy import load_network
+from .video import Video
+
+MOST_ENVS = 32
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    folder: Path
+    checkpoint: str
+    episodes: int
+    max_steps: int
+    greedy: bool
+    held_out: bool
+    seed: int
+    video: Path | None
+    changes: Raw
+    """To the run's `env`."""
+
+
+class Move(NamedTuple):
+    actions: Arrays
+    step: Step
+    playing: Array
+    """The environments whose first episode this step belongs to."""
+    last: Array
+    """Those of them for which it is the last."""
+
+
+class _Episode(NamedTuple):
+    total: float
+    length: int
+    is_cut_short: bool
+
+
+def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
+    checkpoint = find_checkpoint(wanted.folder, wanted.checkpoint)
+    spec, episodes = checkpoint.state.spec, list[_Episode]()
+    config, network = _env_config(wanted, spec), prepare_network(checkpoint, wanted.seed)
+    while count := min(MOST_ENVS, wanted.episodes - len(episodes)):
+        path = None if episodes else wanted.video
+        with contextlib.ExitStack() as stack:
+            env = stack.enter_context(
+                open_env(config, spec, count, wanted.seed, len(episodes), bool(path))
+            )
+            video = stack.enter_context(contextlib.closing(Video(path))) if path else None
+            episodes += _score(env, PolicyRunner(network, spec, count), count, wanted, video, stop)
+    returns, lengths, cut_short = zip(*episodes, strict=True)
+    return {
+        "mean_return": statistics.fmean(returns),
+        "std_return": statistics.pstdev(returns),
+        "mean_length": statistics.fmean(lengths),
+        "episodes": len(returns),
+        "cut_short": sum(cut_short),
+        "greedy": wanted.greedy,
+        "env": config.model_dump(mode="json", include={"id", "args"}),
+        "checkpoint": str(checkpoint.path),
+        "returns": returns,
+    }
+
+
+def _env_config(wanted: Evaluation, spec: RunSpec) -> EnvConfig:
+    if others := wanted.changes.keys() - {"env"}:
+        raise ConfigError(f"Here --set changes only the keys under env, not {min(others)!r}.")
+    raw = merge({"env": spec.env.model_dump()}, wanted.changes)
+    config = validate(EnvConfig, raw["env"], "env")
+    if config.frame_stack != spec.env.frame_stack:
+        raise ConfigError("env.frame_stack is part of the network, and cannot be changed.")
+    if not wanted.held_out:
+        return config
+    experiment = validate(Experiment, read_source(str(wanted.folder / CONFIG)))
+    return held_out([*experiment.stage_envs(), spec.env, config])
+
+
+def _score(
+    env: VectorEnv,
+    runner: PolicyRunner,
+    count: int,
+    wanted: Evaluation,
+    video: Video | None,
+    stop: Stop,
+) -> list[_Episode]:
+    totals, episodes, first = np.zeros(count), [], env.reset()
+    if video:
+        video.add(env.render())
+    moves = play(env, first, runner, wanted.greedy, wanted.max_steps, stop)
+    for length, (_, step, playing, last) in enumerate(moves, 1):
+        totals[playing] += step.rewards[playing]
+        for index in np.flatnonzero(last):
+            has_ended = step.terminated[index] or step.truncated[index]
+            episodes.append(_Episode(float(totals[index]), length, not has_ended))
+        if video and playing[0] and not last[0]:
+            video.add(env.render())
+    return episodes
+
+
+def prepare_network(checkpoint: Checkpoint, seed: int) -> Network:
+    network = load_network(checkpoint, "cpu")
+    torch.set_num_threads(learner_threads(checkpoint.state.spec, usable_cores(), 1))
+    torch.manual_seed(seed)
+    return network
+
+
+@contextlib.contextmanager
+def open_env(
+    config: EnvConfig, spec: RunSpec, count: int, seed: int, played: int, rendering: bool = False
+) -> Iterator[VectorEnv]:
+    with contextlib.closing(make_env(config, count, derive_seed(seed, played), rendering)) as env:
+        if env.spaces != spec.spaces:
+            raise ConfigError(f"{config.id} does not have the spaces that the run trained on.")
+        yield env
+
+
+def play(
+    env: VectorEnv, first: Arrays, runner: PolicyRunner, greedy: bool, max_steps: int, stop: Stop
+) -> Iterator[Move]:
+    """One episode in each: taking whichever episodes end first would favour short ones."""
+    playing = np.ones(len(next(iter(first.values()))), np.bool_)
+    runner.observe(first, playing)
+    for length in range(1, max_steps + 1):
+        stop.check()
+        step = env.step(actions := runner.act(greedy)[0])
+        if playing[list(step.failed)].any() or not np.isfinite(step.rewards[playing]).all():
+            raise HeadraceError("An environment failed or gave a non-finite reward: no result.")
+        ended = step.terminated | step.truncated
+        yield Move(actions, step, playing, playing & (ended | (length == max_steps)))
+        if not (playing := playing & ~ended).any():
+            break
+        runner.observe(step.observations, ended)

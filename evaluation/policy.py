@@ -1,0 +1,43 @@
+"""A trained policy, loaded from a run folder."""
+
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from ..agents.actor_critic import Network
+from ..agents.runner import PolicyRunner
+from ..agents.spec import RunSpec
+from ..envs.conversion import Conversion
+from ..runs.checkpoints import Checkpoint
+
+
+def load_network(checkpoint: Checkpoint, device: str) -> Network:
+    """Whatever precision it was trained in, it runs in the one that suits this device."""
+    spec = checkpoint.state.spec
+    if spec.network.precision == "bf16":
+        network = spec.network.model_copy(update={"precision": "auto"})
+        spec = spec.model_copy(update={"network": network})
+    loaded = Network(spec, torch.device(device)).requires_grad_(False)
+    loaded.load_state_dict(safetensors.torch.load(checkpoint.tensors["policy"]))
+    return loaded
+
+
+class Policy:
+    """Acts in one environment, on its own observations. Made by `load_policy`."""
+
+    def __init__(self, network: Network, spec: RunSpec) -> None:
+        self._runner, self._conversion = PolicyRunner(network, spec, 1), Conversion(spec.spaces)
+        self.reset()
+
+    def reset(self) -> None:
+        """Call it when an episode starts: it empties the memory and the frame stack."""
+        self._is_first = True
+
+    def act(self, observation: Any, *, greedy: bool = True, mask: Any = None) -> Any:
+        """An action of the environment's own space. `mask` is for one not in the observation."""
+        arrays = self._conversion.observation(observation, mask)
+        self._runner.observe(arrays, np.array([self._is_first]))
+        self._is_first = False
+        return self._conversion.action(self._runner.act(greedy)[0], 0)

@@ -1,0 +1,1 @@
+"""The settings of a run, its presets, and how they are resolved. Needs no torch."""

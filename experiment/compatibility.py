@@ -1,0 +1,77 @@
+"""Whether a run can go on from a checkpoint: its own, or the one that it starts from."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..agents.spec import RunSpec
+from ..core.errors import ConfigError
+from ..runs.checkpoints import readable_states
+from ..runs.folder import checkpoints_in
+from .job import Job
+
+
+def nothing_to_resume(folder: Path) -> ConfigError:
+    return ConfigError(
+        f"{folder} has no checkpoint to resume from. Check --out, or start a run without --resume."
+    )
+
+
+def check_resumable(job: Job) -> None:
+    folder, new = job.folder, job.spec
+    if not checkpoints_in(folder):
+        raise nothing_to_resume(folder)
+    for state in list(readable_states(folder).values())[-1:]:
+        old = state.spec
+        fixed = {
+            "env.id": (old.env.id, new.env.id),
+            **_of_the_policy(old, new),
+            "algorithm.type": (state.algorithm["type"], job.algorithm.type),
+            "algorithm.like": (state.algorithm.get("like"), job.algorithm.like),
+        }
+        if old.dataset or old.q:  # what was trained on, or is in the buffer, is cut to this length
+            fixed["actor.unroll"] = (old.actor.unroll, new.actor.unroll)
+        if old.dataset and new.dataset:
+            fixed["seed"] = (old.seed, new.seed)
+            fixed["dataset.held_out"] = (old.dataset.held_out, new.dataset.held_out)
+        _check_same(folder, fixed, "resumed", "start a run in another folder")
+        if old.dataset != new.dataset:
+            raise ConfigError(f"{folder} was trained on another dataset. Change dataset.path back.")
+        if old.spaces != new.spaces:
+            raise ConfigError(f"{folder} was trained on other spaces. Change `env` back.")
+        if state.counters.stage > len(job.curriculum.later):
+            raise ConfigError(f"{folder} is in stage {state.counters.stage}: restore `curriculum`.")
+
+
+def check_startable(folder: Path, new: RunSpec) -> None:
+    if not (states := readable_states(folder)):
+        raise ConfigError(f"There are no checkpoints in {folder}. Set start_from to a run folder.")
+    old = states[max(states)].spec
+    if (old.spaces.observations, old.spaces.actions) != (
+        new.spaces.observations,
+        new.spaces.actions,
+    ):
+        raise ConfigError(f"{folder} was trained on other spaces. Change `env` or start_from.")
+    if bool(old.q) != bool(new.q):
+        raise ConfigError(
+            "DQN's action values and the other algorithms' policies cannot stand in for each "
+            f"other. Change algorithm.type, or start_from ({folder})."
+        )
+    _check_same(folder, _of_the_policy(old, new), "started from", "remove start_from")
+
+
+def _of_the_policy(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:
+    network = new.network.model_dump(mode="json", exclude={"precision"})
+    fixed = {f"network.{key}": (getattr(old.network, key), now) for key, now in network.items()}
+    return {"env.frame_stack": (old.env.frame_stack, new.env.frame_stack), **fixed}
+
+
+def _check_same(
+    folder: Path, fixed: Mapping[str, tuple[Any, Any]], verb: str, way_out: str
+) -> None:
+    for setting, (then, now) in fixed.items():
+        if then != now:
+            raise ConfigError(
+                f"{folder} was trained with {setting} = {then!r}, so it cannot be {verb} with "
+                f"{now!r}. Change it back, or {way_out}."
+            )

@@ -1,0 +1,70 @@
+"""Gathers raw settings from a preset or file, then flags, then --set, the later ones winning."""
+
+import importlib.resources
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import ConfigError
+from ..core.suggest import suggest
+from ..core.yaml_text import parse_yaml
+
+Raw = dict[str, Any]
+_SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type", "dataset": "path"}
+
+
+def presets() -> dict[str, bytes]:
+    files = sorted(importlib.resources.files(f"{__package__}.presets").iterdir(), key=str)
+    return {f.name.removesuffix(".yaml"): f.read_bytes() for f in files if f.name.endswith(".yaml")}
+
+
+def read_source(source: str) -> Raw:
+    known = presets()
+    try:
+        text = known[source] if source in known else Path(source).read_bytes()
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not Path(source).suffix:
+            raise ConfigError(f"Unknown preset {source!r}. {suggest(source, known)}") from None
+        raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
+    raw = parse_yaml(text, source)
+    if not isinstance(raw, dict | None):
+        raise ConfigError(f"{source} should hold settings, one `key: value` to a line.")
+    return _tidy(raw or {})
+
+
+def _tidy(raw: Raw) -> Raw:
+    """`env: ID` is short for `env: {id: ID}`, and a heading with nothing under it says nothing."""
+    tidy = {key: value for key, value in raw.items() if value is not None or key == "target_return"}
+    for group, key in _SHORT_FORMS.items():
+        if isinstance(tidy.get(group), str):
+            tidy[group] = {key: tidy[group]}
+    return tidy
+
+
+def group_of(raw: Raw, key: str) -> Raw:
+    """Empty if it is missing, or malformed: validation has the words for that."""
+    return raw[key] if isinstance(raw.get(key), dict) else {}
+
+
+def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Raw:
+    merged = dict(under)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def gather(source: str | None, flags: Mapping[str, Any], assignments: Sequence[str]) -> Raw:
+    """`flags` are by dotted key, and None where they were not given."""
+    raw = read_source(source) if source else {}
+    changes = [(key, value) for key, value in flags.items() if value is not None]
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"--set takes KEY=VALUE, as in actor.envs=8, not {assignment!r}.")
+        changes.append((key.strip(), parse_yaml(text, f"--set {key}")))
+    for key, value in changes:
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        raw = merge(raw, _tidy(value))
+    return raw

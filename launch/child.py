@@ -1,0 +1,81 @@
+"""One process that the launcher started."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from . import parent_watch
+
+_LONGEST_LINE = 1 << 20
+
+
+class Child:
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        variables: Mapping[str, str],
+        on_event: Callable[["Child", str, Any], None],
+    ) -> None:
+        self.name = name
+        self._was_killed = False
+        events, their_events = socket.socketpair()
+        output, their_output = socket.socketpair()
+        with their_events, their_output:
+            # In a session of its own, Ctrl-C reaches only the launcher, which stops all in order.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "headrace.cli", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=their_output.fileno(),
+                stderr=subprocess.STDOUT,
+                env={**variables, parent_watch.VARIABLE: str(their_events.fileno())},
+                pass_fds=[their_events.fileno()],
+                start_new_session=True,
+            )
+        self._readers = [
+            asyncio.create_task(_each_line(events, lambda line: on_event(self, *json.loads(line)))),
+            asyncio.create_task(_each_line(output, lambda line: on_event(self, "output", line))),
+        ]
+
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    def terminate(self) -> None:
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)  # a stopped process could not obey
+
+    def kill(self) -> None:
+        """Also ends what its environments started, which is in its process group."""
+        if not self._was_killed:  # by now the number may be another's
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._was_killed = True
+        self._process.wait()
+
+    async def drain(self) -> None:
+        """Hears the last words of a child that has exited."""
+        await asyncio.wait(self._readers, timeout=0.3)
+
+    def describe_exit(self) -> str:
+        status = self.status or 0
+        if status >= 0:
+            return f"exited with status {status}"
+        hint = " (out of memory?)" if status == -signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(-status).name}{hint}"
+
+
+async def _each_line(source: socket.socket, handle: Callable[[str], None]) -> None:
+    reader, writer = await asyncio.open_connection(sock=source, limit=_LONGEST_LINE)
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        while not reader.at_eof():
+            with contextlib.suppress(ValueError):  # an endless line, or one cut off by a kill
+                if line := await reader.readline():
+                    handle(line.decode(errors="replace").rstrip())

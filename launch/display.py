@@ -1,0 +1,109 @@
+"""Shows a run's progress: a live bar on a terminal, plain lines anywhere else."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from ..runs.progress import Progress, Summary
+
+_PLAIN_SECONDS = 5.0
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.2f}"
+
+
+def _merit(state: Progress | Summary, prefix: str = "") -> str:
+    if state.held_out_loss is not None:
+        return f"held-out loss {state.held_out_loss:.3g}"
+    return f"{prefix}return {_number(state.mean_return)}"
+
+
+def _figures(progress: Progress) -> str:
+    return (
+        f"{_merit(progress)}  {progress.steps_per_second:,.0f} steps/s  "
+        f"queue {progress.queue_fill:.0%}  drops {progress.dropped:,}  "
+        f"lag {progress.policy_lag:.1f}" + f"  stage {progress.stage}" * bool(progress.stage)
+    )
+
+
+class Display:
+    def __init__(self, title: str, steps: int, log: Callable[[str], None] | None = None) -> None:
+        """With `log`, lines go there even on a terminal."""
+        self._title, self._steps, self._say = title, steps, log or say
+        self._limit_told: str | None = None
+        self._console = Console(highlight=False)
+        self._live = None
+        if not log and sys.stdout.isatty() and not self._console.is_dumb_terminal:
+            self._live = Live(console=self._console, auto_refresh=False)
+        self._started, self._last_line = time.monotonic(), -math.inf
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+            self.show(Progress())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.stop()
+
+    def show(self, progress: Progress) -> None:
+        seconds = int(time.monotonic() - self._started)
+        count = f"{progress.steps:,}/{self._steps:,} steps  {seconds // 60}:{seconds % 60:02}"
+        if self._live:
+            row = Table.grid(padding=(0, 2))
+            bar = ProgressBar(self._steps, progress.steps, width=24, pulse=not progress.steps)
+            row.add_row(Text(self._title, style="bold"), bar, count)
+            lines = (row, Text(_figures(progress)), Text(progress.diagnosis, style="dim"))
+            with contextlib.suppress(OSError):  # a terminal that has gone must not stop the save
+                self._live.update(Group(*lines), refresh=True)
+        elif progress.steps and seconds - self._last_line >= _PLAIN_SECONDS:
+            self._last_line = seconds
+            self._say(f"{count}  {_figures(progress)}")
+            if progress.limit != self._limit_told:
+                self._limit_told = progress.limit
+                self._say(progress.diagnosis)
+
+
+def say(line: str, error: bool = False) -> None:
+    """A closed pipe must not end the run."""
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def describe_end(summary: Summary, folder: Path) -> str:
+    saved = f"Saved {folder / summary.checkpoint}" if summary.checkpoint else "Nothing to save yet"
+    return (
+        f"Run ended: {summary.reason}.\n{summary.steps:,} steps in {summary.seconds:,.0f} s "
+        f"({summary.steps_per_second:,.0f} steps/s), {_merit(summary, 'mean ')}.\n"
+        + (f"{summary.diagnosis}\n" if summary.diagnosis else "")
+        + f"{saved}."
+    )
+
+
+def describe_evaluation(result: dict[str, Any]) -> str:
+    cut = f" {result['cut_short']} reached --max-steps." if result["cut_short"] else ""
+    return (
+        f"Mean return {_number(result['mean_return'])} (deviation {_number(result['std_return'])}) "
+        f"over {result['episodes']} {'greedy' if result['greedy'] else 'sampled'} episodes of "
+        f"{result['env']['id']}.{cut}\nFrom {result['checkpoint']}."
+    )
+
+
+def describe_recording(result: dict[str, Any]) -> str:
+    return (
+        f"Recorded {result['steps']:,} steps in {result['episodes']:,} episodes, with a mean "
+        f"return of {_number(result['mean_return'])}.\nSaved {result['path']}."
+    )

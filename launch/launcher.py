@@ -1,0 +1,196 @@
+"""`headrace train`: starts replay, learner ranks and actors on loopback, and sees them all end."""
+
+import asyncio
+import dataclasses
+import os
+import secrets
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..actor.imports import needed_modules
+from ..core.errors import ConfigError, HeadraceError
+from ..core.stopping import Stop
+from ..experiment.config import Experiment
+from ..experiment.job import Job
+from ..learner.distributed.placement import Placement
+from ..runs.folder import CONFIG, SNAPSHOTS, write_summary
+from ..runs.progress import Progress, Summary
+from .child import Child
+from .display import Display, describe_end, say
+
+# Together these keep the end of a run within 10 s of its cause.
+_LEARNER_SECONDS, _REPLAY_SECONDS = 7.0, 1.5
+_ACTOR_SECONDS = 3.0
+_SNAPSHOT_SECONDS = 600.0
+_POLL_SECONDS = 0.05
+_DEATHS_FOR_EACH_ACTOR = 3
+"""With no update between them."""
+
+
+class Launcher:
+    def __init__(self, experiment: Experiment, job: Job, stop: Stop) -> None:
+        self._experiment, self._folder, self._resume = experiment, job.folder, job.resume
+        self._stop, self._display = stop, Display(experiment.title, job.horizon)
+        self._role = "feeder" if experiment.dataset else "actor"
+        self._snapshots = experiment.replay.snapshot_dir
+        if job.spec.q and not self._snapshots:  # the buffer is part of what a resume needs
+            self._snapshots = job.folder / SNAPSHOTS
+        self._servers: list[Child] = []
+        self._ranks: list[Child] = []
+        self._actors: list[Child] = []
+        self._finished: set[Child] = set()
+        self._address = ""
+        self._summary: Summary | None = None
+        self._failure: HeadraceError | None = None
+        self._steps = self._deaths = 0
+        self._shown_once: set[str] = set()
+        # Our own flags must not leak into the children's. The token keeps other users out.
+        self._variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
+        self._variables["HEADRACE_TOKEN"] = secrets.token_hex(16)
+
+    async def run(self) -> Summary | None:
+        with self._display, tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
+            try:
+                await self._supervise(Path(scratch, "rendezvous"))
+            finally:
+                await self._wind_down()
+        summary = self._summary
+        if summary:
+            reason = str(self._failure).partition(":")[0] if self._failure else self._stop.reason
+            summary = dataclasses.replace(summary, reason=reason)
+            recorded = f"failed: {self._failure}" if self._failure else reason
+            write_summary(self._folder, dataclasses.replace(summary, reason=recorded))
+            say(describe_end(summary, self._folder))
+        elif not self._failure:
+            say(f"Run ended: {self._stop.reason}, before training began.")
+        if self._failure:
+            raise self._failure
+        return summary
+
+    def _start(self, name: str, *arguments: str, **variables: str) -> Child:
+        return Child(name, arguments, self._variables | variables, self._hear)
+
+    def _start_actor(self) -> Child:
+        if dataset := self._experiment.dataset:
+            return self._start("feeder", "feed", f"--replay={self._address}", "--", dataset.path)
+        modules = needed_modules(self._experiment.env, self._experiment.network)
+        allowed = (f"--allow-import={module}" for module in modules)
+        return self._start("actor", "actor", f"--replay={self._address}", *allowed)
+
+    async def _supervise(self, rendezvous: Path) -> None:
+        config, count = str(self._folder.resolve() / CONFIG), self._experiment.learner.count
+        flags = [
+            "--listen=127.0.0.1:0",
+            *[f"--snapshot-dir={self._snapshots}"] * bool(self._snapshots),
+        ]
+        self._servers.append(self._start("replay server", "replay", config, *flags))
+        await self._watch(until=lambda: bool(self._address))
+        if self._stop:
+            return
+        flags = [f"--replay={self._address}", f"--out={self._folder}", *["--resume"] * self._resume]
+        # Ranks meet in a file and talk over loopback, so nothing listens beyond this machine.
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        for rank in range(count):
+            place = Placement(rank, count, rank, count, f"file://{rendezvous}").to_variables()
+            name = f"learner (rank {rank})" if count > 1 else "learner"
+            self._ranks.append(self._start(name, "learner", config, *flags, **place, **interfaces))
+        for _ in range(self._experiment.actor.count):
+            self._actors.append(self._start_actor())
+        await self._watch(until=lambda: False)
+
+    async def _watch(self, until: Callable[[], bool]) -> None:
+        while not self._stop and not until():
+            await asyncio.sleep(_POLL_SECONDS)
+            # The other ranks end when rank 0 does, and may be quicker.
+            for child in (*self._servers, *self._ranks):
+                if child.status or (child.status == 0 and child not in self._ranks[1:]):
+                    await child.drain()
+                    if not self._stop:
+                        self._fail(f"{child.name} {child.describe_exit()}")
+            for place, actor in enumerate(self._actors):
+                if actor.status is not None and actor not in self._finished:
+                    await self._replace(place)
+
+    async def _replace(self, place: int) -> None:
+        """An actor whose error explains itself has ended the run: another would do the same."""
+        dead = self._actors[place]
+        dead.kill()
+        await dead.drain()
+        if dead in self._finished:
+            return
+        self._deaths += 1
+        if self._deaths >= _DEATHS_FOR_EACH_ACTOR * len(self._actors):
+            self._fail(
+                f"{self._role}s keep dying: the last of {self._deaths} {dead.describe_exit()}"
+            )
+        if not self._stop:
+            say(f"One {self._role} {dead.describe_exit()}. Starting another.", error=True)
+            self._actors[place] = self._start_actor()
+
+    def _hear(self, child: Child, kind: str, value: Any) -> None:
+        match kind:
+            case "listening":
+                self._address = value
+            case "progress":
+                if value["steps"] != self._steps:
+                    self._steps, self._deaths = value["steps"], 0
+                self._display.show(Progress(**value))
+            case "ended":
+                self._summary = Summary(**value)
+                self._stop.request(self._summary.reason)
+            case "finished":
+                self._finished.add(child)
+            case "failed" if value["is_crash"] and child.name == self._role:
+                place = value["message"].rpartition("  File ")[2].partition("\n")[0]
+                self._say_once(place, value["message"].strip())
+            case "failed":
+                self._fail(f"{child.name} failed: {value['message']}", value["status"])
+            case "once":
+                self._say_once(**value)
+            case "output":
+                say(value, error=True)
+
+    def _say_once(self, key: str, text: str) -> None:
+        if key not in self._shown_once:
+            self._shown_once.add(key)
+            say(text, error=True)
+
+    def _fail(self, what: str, status: int = 1) -> None:
+        """Only the first failure is shown: the others are its echoes."""
+        kind = ConfigError if status == 2 else HeadraceError
+        self._failure = self._failure or kind(f"the {what}")
+        self._stop.request("a failure")
+
+    async def _wind_down(self) -> None:
+        children = [*self._ranks, *self._actors, *self._servers]
+        try:
+            for child in (*self._ranks, *self._actors):
+                child.terminate()
+            started = time.monotonic()
+            await self._wait_for(self._ranks[:1], _LEARNER_SECONDS)  # the one that saves
+            if self._ranks and self._ranks[0].status is None:
+                self._fail(f"learner did not stop within {_LEARNER_SECONDS:g} s, and was killed")
+            others = [*self._ranks[1:], *self._actors]
+            await self._wait_for(others, _ACTOR_SECONDS - (time.monotonic() - started))
+            for child in self._servers:
+                child.terminate()
+            await self._wait_for(self._servers, _REPLAY_SECONDS)
+            if self._snapshots and any(child.status is None for child in self._servers):
+                self._stop.lift_deadline()
+                say(f"Waiting for replay to write its last snapshot in {self._snapshots}.")
+                await self._wait_for(self._servers, _SNAPSHOT_SECONDS)
+        finally:
+            for child in children:
+                child.kill()
+        await asyncio.gather(*(child.drain() for child in children))
+
+    @staticmethod
+    async def _wait_for(children: list[Child], seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while any(child.status is None for child in children) and time.monotonic() < end:
+            await asyncio.sleep(_POLL_SECONDS / 2)

@@ -1,0 +1,38 @@
+"""A child's line to the launcher: events go up it, and its closing means the launcher is gone."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+from typing import Any
+
+from ..core.stopping import Stop
+
+VARIABLE = "HEADRACE_LAUNCHER_FD"
+
+
+class ParentWatch:
+    def __init__(self, descriptor: int, stop: Stop) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._lock = threading.Lock()
+        threading.Thread(target=self._watch, args=(stop,), name="parent", daemon=True).start()
+
+    def _watch(self, stop: Stop) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.recv(1)
+        # Our output went to the launcher, and writing to it would now fail.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, 1)
+        os.dup2(nowhere, 2)
+        stop.request("the launcher was killed")
+
+    def send(self, kind: str, value: Any) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._socket.sendall(json.dumps([kind, value]).encode() + b"\n")
+
+
+def find_parent(stop: Stop) -> ParentWatch | None:
+    descriptor = os.environ.pop(VARIABLE, None)
+    return ParentWatch(int(descriptor), stop) if descriptor else None

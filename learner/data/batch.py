@@ -1,0 +1,42 @@
+"""A rank's share of a batch: its trajectories on the device, and what the host knows of them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...agents.fields import Piece
+from ...agents.spec import RunSpec
+from ...agents.trajectories import Trajectories, to_device
+from ...core.codec import Array
+from .validator import HostBatch
+
+_STALE_LAG = 2
+"""The actors' values cost no learning at a lag of 1.2, and a fifth more steps at 2.2."""
+
+
+@dataclass
+class RankBatch:
+    trajectories: Trajectories
+    steps: int
+    returns: list[tuple[int, float]]
+    mean_version: float
+    keys: Array | None
+    """In a buffer."""
+    pieces: list[Piece]
+    """Of a dataset."""
+
+    def forget_stale_values(self, version: int) -> None:
+        if version - self.mean_version >= _STALE_LAG:
+            self.trajectories.values = self.trajectories.next_values = None
+
+
+def make_rank_batch(rows: HostBatch, spec: RunSpec, device: torch.device) -> RankBatch:
+    fixed = rows.fixed
+    return RankBatch(
+        trajectories=to_device(rows, spec, device),
+        steps=rows.steps,
+        returns=rows.returns,
+        mean_version=float(fixed["policy_version"].mean()),
+        keys=fixed.get("key"),
+        pieces=[Piece(*row) for row in fixed["piece"][:, 0].tolist()] if spec.dataset else [],
+    )

@@ -1,0 +1,64 @@
+"""Off-policy data: trajectories are drawn many times, by the priorities that go back to them."""
+
+import contextlib
+from collections import deque
+
+import numpy as np
+
+from ...agents.spec import REPORTS, TABLE
+from ...client import Batch, DeadlineError
+from ...core.codec import Array
+from ...core.limits import MAX_PRIORITY
+from ...core.stopping import POLL_SECONDS, Stop
+from .batch import RankBatch
+from .source import Setting, Source
+from .validator import HostBatch
+
+_REPORTS_AHEAD = 256
+
+
+class BufferSource(Source):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._reports = self._client.batches(REPORTS, 1, prefetch=_REPORTS_AHEAD)
+        self._unsent: deque[tuple[Array, Array]] = deque()
+
+    def fetch(self, closed: Stop) -> HostBatch:
+        """Steps and episodes are counted from the actors' reports, so each counts once."""
+        rows = super().fetch(closed)
+        rows.steps, rows.returns = 0, []
+        with contextlib.suppress(DeadlineError):
+            for _ in range(_REPORTS_AHEAD):
+                report = {
+                    name: rows[0] for name, rows in self._reports.next(timeout=0).data.items()
+                }
+                if report["run"][0] == self._spec.first_version:
+                    rows.steps += int(report["steps"][0])
+                    stage = int(report["stage"][0])
+                    rows.returns += [(stage, value) for value in report["episode_return"].tolist()]
+        return rows
+
+    def _next(self, seconds: float) -> Batch:
+        while self._unsent:
+            with contextlib.suppress(DeadlineError):  # the next draw of each will make up for it
+                self._client.update_priorities(TABLE, *self._unsent.popleft(), timeout=POLL_SECONDS)
+        return super()._next(seconds)
+
+    def _validate(self, batch: Batch) -> HostBatch | None:
+        rows, kept = self.validator.validate(batch), self.validator.kept
+        if not kept.all():  # they would come again and again
+            self._unsent.append((batch.keys[~kept], np.zeros((~kept).sum())))
+        if rows:
+            rows.fixed["key"] = batch.keys[kept]
+            rows.fixed["frequency"] = (batch.table_sizes * batch.probabilities)[kept, None]
+        return rows
+
+    def settle(self, share: RankBatch | None) -> None:
+        if share and share.keys is not None:
+            priorities = share.trajectories.priorities.double().cpu().numpy()
+            if (known := np.isfinite(priorities)).any():
+                self._unsent.append((share.keys[known], priorities[known].clip(0, MAX_PRIORITY)))
+
+    def close(self) -> None:
+        with contextlib.closing(self._reports):
+            super().close()

@@ -1,0 +1,66 @@
+"""Fetches, checks and uploads a rank's next shares while it trains on this one."""
+
+import contextlib
+import queue
+import threading
+
+import torch
+
+from ...agents.spec import RunSpec
+from ...core.stopping import POLL_SECONDS, Stop, Stopped
+from .batch import RankBatch, make_rank_batch
+from .source import Source
+from .validator import HostBatch
+
+
+class Prefetcher:
+    """Holds at most `prefetch` shares besides the one that was last taken."""
+
+    def __init__(self, source: Source, spec: RunSpec, prefetch: int, device: torch.device) -> None:
+        self._source, self._spec, self._device = source, spec, device
+        self._room = threading.Semaphore(prefetch + 1)
+        self._ready: queue.SimpleQueue[RankBatch | Exception] = queue.SimpleQueue()
+        self._closed = Stop()
+        self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
+        self._thread.start()
+
+    def take(self, seconds: float) -> RankBatch | None:
+        try:
+            share = self._ready.get(timeout=seconds)
+        except queue.Empty:
+            return None
+        if isinstance(share, Exception):
+            raise share
+        return share
+
+    def release(self) -> None:
+        """The share that was last taken has been trained on."""
+        self._room.release()
+
+    def _run(self) -> None:
+        device, stream = self._device, None
+        try:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)  # a new thread starts on GPU 0
+                stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            with contextlib.closing(self._source), contextlib.suppress(Stopped):
+                while not self._closed:
+                    if self._room.acquire(timeout=POLL_SECONDS):
+                        self._ready.put(self._upload(self._source.fetch(self._closed), stream))
+        except Exception as error:
+            self._ready.put(error)
+
+    def _upload(self, rows: HostBatch, stream: "torch.cuda.Stream | None") -> RankBatch:
+        if stream is None:
+            return make_rank_batch(rows, self._spec, self._device)
+        with torch.cuda.stream(stream):
+            share = make_rank_batch(rows, self._spec, self._device)
+        stream.synchronize()
+        for tensor in share.trajectories._fields.values():
+            tensor.record_stream(torch.cuda.default_stream(self._device))
+        return share
+
+    def close(self) -> None:
+        self._closed.request("closed")
+        self._room.release()
+        self._thread.join(timeout=2)

@@ -1,0 +1,114 @@
+"""Checks a batch from replay, on the host, and keeps the trajectories that can be trained on."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from ...agents.fields import trajectory_fields
+from ...agents.spec import RunSpec
+from ...client.results import Batch
+from ...core.codec import Array
+from ...core.errors import HeadraceError
+
+log = logging.getLogger(__name__)
+
+_NON_FINITE, _FOREIGN = 0, 1
+
+
+@dataclass
+class HostBatch:
+    """Trajectories on the host."""
+
+    fixed: dict[str, Array]
+    """(trajectories, time, ...)"""
+    varying: dict[str, Array]
+    """The rows of all trajectories, end to end."""
+    returns: list[tuple[int, float]] = field(default_factory=list)
+    """The stage and return of each episode that ended."""
+    steps: int = 0
+    """How many environment steps are new with these."""
+
+    def __len__(self) -> int:
+        return len(self.fixed["reward"])
+
+    def __add__(self, other: Self) -> "HostBatch":
+        fixed, varying = (
+            {name: np.concatenate((ours[name], theirs[name])) for name in ours}
+            for ours, theirs in ((self.fixed, other.fixed), (self.varying, other.varying))
+        )
+        return HostBatch(fixed, varying, self.returns + other.returns, self.steps + other.steps)
+
+
+def placeholder(spec: RunSpec) -> HostBatch:
+    """One trajectory of zeros, with which a rank that has no data goes through an update."""
+    rows = HostBatch({}, {})
+    for name, (dtype, length, shape) in trajectory_fields(spec).items():
+        if length:
+            rows.fixed[name] = np.zeros((1, length, *shape), dtype)
+        else:
+            rows.varying[name] = np.zeros((0, *shape), dtype)
+    return rows
+
+
+class Validator:
+    def __init__(self, spec: RunSpec, most_bad: int) -> None:
+        """Gives up after `most_bad` non-finite trajectories in a row."""
+        self._counts, self._counts_taken = np.zeros((2, 2), np.int64)
+        self._run, self._fields = spec.tag, trajectory_fields(spec)
+        self._most_bad, self._bad_in_a_row = most_bad, 0
+        self.kept = np.empty(0, np.bool_)
+        """Which members of the last batch."""
+
+    def take_counts(self) -> list[int]:
+        """Non-finite and foreign trajectories since the last call. Another thread may call it."""
+        before, self._counts_taken = self._counts_taken, self._counts.copy()
+        return [int(count) for count in self._counts_taken - before]
+
+    def validate(self, batch: Batch) -> HostBatch | None:
+        data = batch.data
+        if "run" not in data:
+            raise HeadraceError("The table holds trajectories that no Headrace actor wrote.")
+        # Weights from before a resume may be newer than the checkpoint, and of another stage.
+        self.kept = keep = data["run"][:, 0] == self._run
+        self._counts[_FOREIGN] += (~keep).sum()
+        if not keep.any():
+            return None
+        for name in self._fields:
+            if data[name].dtype.kind == "f":
+                bad = keep & ~np.isfinite(data[name]).all(tuple(range(1, data[name].ndim)))
+                for row in np.flatnonzero(bad):
+                    self._blame(name, data["actor"][row, : batch.lengths["actor"][row]])
+                keep &= ~bad
+        if not keep.any():
+            return None
+        self._bad_in_a_row = 0
+        return self._take(batch, keep)
+
+    def _take(self, batch: Batch, keep: Array) -> HostBatch:
+        rows = HostBatch({}, {})
+        for name, (_, length, _) in self._fields.items():
+            values = batch.data[name]
+            if length:
+                rows.fixed[name] = (values if keep.all() else values[keep])[:, :length]
+            else:
+                is_real = np.arange(values.shape[1]) < batch.lengths[name][:, None]
+                rows.varying[name] = values[is_real & keep[:, None]]
+        stages = np.repeat(rows.fixed["stage"][:, 0], batch.lengths["episode_return"][keep])
+        returns = rows.varying["episode_return"]
+        rows.returns = list(zip(stages.tolist(), returns.tolist(), strict=True))
+        rows.steps = rows.fixed["reward"].size
+        return rows
+
+    def _blame(self, name: str, actor_bytes: Array) -> None:
+        actor = actor_bytes.tobytes().decode(errors="replace")
+        self._counts[_NON_FINITE] += 1
+        self._bad_in_a_row += 1
+        what = f"a non-finite {name!r} from actor {actor!r}"
+        log.warning("Dropped a trajectory with %s.", what)
+        if self._bad_in_a_row >= self._most_bad:
+            raise HeadraceError(
+                f"{self._bad_in_a_row:,} trajectories in a row were non-finite, the last with "
+                f"{what}. Look for NaN or infinity in the environment's output."
+            )

@@ -1,0 +1,1 @@
+"""The ranks of a learner, and how they stay in step."""

@@ -1,0 +1,103 @@
+"""What a rank tells replay in its heartbeat, and Prometheus."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from ...client.blocking import Client
+from ...client.heartbeat import HeartbeatSender
+from ...core.machine import process_name
+from ...core.time_split import TimeSplit
+from ...core.vitals import Reading
+from ..diagnosis import LIMITS
+from ..health import KINDS
+from ..records import Records
+
+_LONG_WAIT = 30.0
+_LONGEST_WARNING_BYTES = 280
+"""So that one of each kind fits a heartbeat."""
+_OF_THE_RUN = {
+    "steps_total": "Distinct steps trained on.",
+    "updates_total": "Updates made.",
+    "non_finite_trajectories_total": "Trajectories dropped for NaN or infinity.",
+    "skipped_steps_total": "Optimiser steps with a non-finite gradient.",
+    "mean_return": "Of the last 100 episodes.",
+    "policy_lag": "How many updates old the last batch was.",
+    "entropy": "In the last update.",
+    "value_loss": "In the last update.",
+    "stage": "Of the curriculum.",
+}
+
+
+def gpu_metrics(device: torch.device) -> dict[str, float]:
+    """From NVML, so for the whole GPU."""
+    if device.type == "cuda":
+        with contextlib.suppress(Exception):  # NVML has errors of its own, and may be absent
+            return {
+                "gpu_utilization": torch.cuda.utilization(device) / 100,
+                "gpu_memory_bytes": torch.cuda.device_memory_used(device),
+            }
+    return {}
+
+
+class RankTelemetry:
+    def __init__(
+        self,
+        client: Client,
+        rank: int,
+        device: torch.device,
+        clock: TimeSplit,
+        records: Records | None,
+    ) -> None:
+        self._rank, self._device, self._clock, self._records = rank, device, clock, records
+        self._gpu: dict[str, float] = {}
+        self._heartbeat = HeartbeatSender(
+            client, process_name(), self._values, self._warnings, is_rank=True
+        )
+
+    def _values(self) -> dict[str, float | None]:
+        self._gpu = gpu_metrics(self._device)
+        values: dict[str, float | None] = {"rank": self._rank, **self._clock.lately(), **self._gpu}
+        clock = self._clock
+        if (
+            not clock.steps
+            and clock.activity == "waiting"
+            and clock.seconds()["waiting"] > _LONG_WAIT
+        ):
+            values["time/waiting"] = 1  # it has no shares until it has trained
+        if records := self._records:
+            records.gpu_utilization = self._gpu.get("gpu_utilization")
+            values |= {name: records.latest.get(name) for name in map(_figure, _OF_THE_RUN)}
+        return values
+
+    def _warnings(self) -> dict[str, str]:
+        warnings = self._records.monitor.progress.warnings if self._records else {}
+        cut = {kind: text.encode()[:_LONGEST_WARNING_BYTES] for kind, text in warnings.items()}
+        return {kind: data.decode(errors="ignore") for kind, data in cut.items()}
+
+    def readings(self) -> Iterator[Reading]:
+        yield from self._clock.readings("learner")
+        for name, meaning in (("gpu_utilization_ratio", "Busy share"), ("gpu_memory_bytes", "Use")):
+            value = self._gpu.get(name.removesuffix("_ratio"))
+            yield Reading(f"headrace_learner_{name}", f"{meaning} of this rank's GPU.", value)
+        if not (records := self._records):
+            return
+        for name, meaning in _OF_THE_RUN.items():
+            yield Reading(f"headrace_learner_{name}", meaning, records.latest.get(_figure(name)))
+        limit, _, wanted = records.monitor.diagnosis
+        yield Reading("headrace_learner_actors_wanted", "How many actors it could use.", wanted)
+        for part in LIMITS:
+            yield Reading(
+                "headrace_learner_limit", "1 for the limit.", part == limit, {"limit": part}
+            )
+        for kind in KINDS:
+            holds = kind in self._warnings()
+            yield Reading("headrace_learner_warning", "1 while it holds.", holds, {"kind": kind})
+
+    def close(self) -> None:
+        self._heartbeat.close()
+
+
+def _figure(metric: str) -> str:
+    return metric.removesuffix("_total")

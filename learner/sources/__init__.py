@@ -1,1 +1,0 @@
-"""The kinds of table that a rank takes its shares from."""

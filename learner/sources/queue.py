@@ -1,9 +1,0 @@
-"""On-policy data: each trajectory once, as fresh as can be."""
-
-from .source import Setting, Source
-
-
-class Queue(Source):
-    def __init__(self, setting: Setting) -> None:
-        # Queue depth is policy lag, so the table holds just the batch that is being made ready.
-        super().__init__(setting, max_steps=setting.job.algorithm.batch_steps)

@@ -1,0 +1,1 @@
+"""Encoders, recurrent cores and distributions: plain modules that know of no algorithm."""

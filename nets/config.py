@@ -1,0 +1,39 @@
+"""The settings of a network. This module does not import torch."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
+
+from ..core.imports import built_in_or_import_path, is_import_path
+from ..core.settings import Arguments, Count, Settings
+
+Device = Literal["auto", "cpu", "cuda"]
+
+
+class NetworkConfig(Settings):
+    type: Annotated[str, built_in_or_import_path("mlp", "nature", "impala")] = "mlp"
+    args: Arguments = {}
+    """Keyword arguments of the user's own network."""
+    hidden: Count | None = None
+    """Units in a dense layer. Unset: 64 for `mlp`, 512 for `nature` and 256 for `impala`."""
+    width: Count = 1
+    """Multiplies a CNN's channels."""
+    pooled: bool = False
+    """Average a CNN's last layer over the image, in place of flattening it."""
+    memory: Literal["none", "lstm", "gru"] = "none"
+    memory_size: Count = 128
+    normalize_observations: bool = False
+    """Standardise vectors by their running moments."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 where the hardware has it, except for `mlp`."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        own = is_import_path(self.type)
+        if self.args and not own:
+            raise ValueError("args are for your own network: set type to its import path")
+        if (own or self.type == "mlp") and (self.width != 1 or self.pooled):
+            raise ValueError("width and pooled apply only to nature and impala")
+        if own and self.hidden:
+            raise ValueError("hidden does not apply to your own network: put it in args")
+        return self

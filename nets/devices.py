@@ -1,0 +1,32 @@
+"""Which device a process computes on, and where bf16 is used."""
+
+import torch
+
+from ..core.errors import ConfigError
+from .config import Device, NetworkConfig
+
+
+def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
+    """Processes with successive turns get different GPUs."""
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(f"{setting} is cuda, but torch sees no GPU. Set it to auto or cpu.")
+    if wanted == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", turn % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.benchmark = True
+    return device
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is many times slower than fp32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def uses_bf16(config: NetworkConfig, device: torch.device) -> bool:
+    if config.precision == "auto":
+        return config.type != "mlp" and has_native_bf16(device)
+    return config.precision == "bf16"

@@ -1,1 +1,0 @@
-"""What actor and learner must agree on. Internal."""

@@ -1,0 +1,150 @@
+"""Checkpoints, format 1: as docs/failures.md describes. This module does not import torch."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import math
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import ValidationError
+
+from ..agents.spec import RunSpec
+from ..core.errors import ConfigError, CorruptError
+from ..core.files import put_in_place
+from ..core.settings import Settings
+from .folder import CHECKPOINTS, checkpoints_in
+from .progress import Counters
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+TENSOR_FILES = ("policy", "algorithm", "optimizer")
+_STATE, _SUMS, _PARTIAL, _REPLACED = "state.json", "SHA256SUMS", "partial", "replaced"
+
+
+class CheckpointState(Settings):
+    format: Literal[1] = 1
+    spec: RunSpec
+    """At the stage that the run had reached."""
+    algorithm: dict[str, Any]
+    """Its settings. A schedule stands where `counters.steps` puts it."""
+    counters: Counters
+    seconds: float
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    state: CheckpointState
+    tensors: dict[str, bytes]
+
+
+def _sums(files: dict[str, bytes]) -> bytes:
+    """As `sha256sum` writes and checks them."""
+    lines = (f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in files.items())
+    return "".join(lines).encode()
+
+
+def path_for(folder: Path, steps: int) -> Path:
+    return folder / CHECKPOINTS / f"{steps:012}"
+
+
+def write_checkpoint(checkpoint: Checkpoint) -> None:
+    files = {f"{name}.safetensors": data for name, data in checkpoint.tensors.items()}
+    files[_STATE] = checkpoint.state.model_dump_json(indent=2).encode()
+    partial = checkpoint.path.with_name(_PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    for name, data in (files | {_SUMS: _sums(files)}).items():
+        (partial / name).write_bytes(data)
+    replaced = checkpoint.path.with_name(_REPLACED)
+    shutil.rmtree(replaced, ignore_errors=True)
+    if checkpoint.path.exists():  # off-policy updates need not bring new steps
+        checkpoint.path.rename(replaced)
+    put_in_place(partial, checkpoint.path)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        text, sums = (path / _STATE).read_bytes(), (path / _SUMS).read_bytes()
+        _check(_STATE, text, sums)
+        if (found := json.loads(text)["format"]) != FORMAT:
+            raise ConfigError(f"{path} has format {found}, which needs a newer Headrace.")
+        tensors = {name: (path / f"{name}.safetensors").read_bytes() for name in TENSOR_FILES}
+    except FileNotFoundError as error:
+        raise CorruptError(f"{Path(error.filename).name} is missing") from None
+    for name, data in tensors.items():
+        _check(f"{name}.safetensors", data, sums)
+    return Checkpoint(path, CheckpointState.model_validate_json(text), tensors)
+
+
+def _check(name: str, data: bytes, sums: bytes) -> None:
+    if _sums({name: data}) not in sums:
+        raise CorruptError(f"{name} does not match its checksum")
+
+
+def first_good(candidates: Iterable[Path], folder: Path) -> Checkpoint:
+    for path in candidates:
+        try:
+            return read_checkpoint(path)
+        except CorruptError as error:
+            log.warning("Passing over the damaged checkpoint %s: %s.", path, error)
+    raise ConfigError(f"{folder} has no whole checkpoint. Restore one, or start a new run.")
+
+
+def restore_newest(folder: Path) -> Checkpoint:
+    """Sets aside any newer, damaged ones, whose names the resumed run will need."""
+    if (partial := folder / CHECKPOINTS / _PARTIAL).exists():
+        log.warning("Passing over the half-written checkpoint %s.", partial)
+    found = checkpoints_in(folder)
+    checkpoint = first_good(reversed(found), folder)
+    for damaged in found[found.index(checkpoint.path) + 1 :]:
+        shutil.rmtree(aside := damaged.with_suffix(".damaged"), ignore_errors=True)
+        damaged.rename(aside)
+    return checkpoint
+
+
+def readable_states(folder: Path) -> dict[Path, CheckpointState]:
+    """Oldest first. Whether the tensors are whole is not checked."""
+    states = {}
+    for path in checkpoints_in(folder):
+        with contextlib.suppress(OSError, ValidationError):
+            states[path] = CheckpointState.model_validate_json((path / _STATE).read_bytes())
+    return states
+
+
+def best_first(folder: Path) -> list[Path]:
+    """The latest stage, then the highest mean return or lowest held-out loss, then the newest."""
+    merits = []
+    for path, state in readable_states(folder).items():
+        loss = state.counters.held_out_loss
+        merit = state.counters.mean_return if loss is None else -loss
+        merits.append((state.counters.stage, -math.inf if merit is None else merit, path))
+    return [path for _, _, path in sorted(merits, reverse=True)]
+
+
+def find_checkpoint(folder: Path, which: str) -> Checkpoint:
+    """`which` is `last`, `best`, or the steps of one."""
+    if not (found := checkpoints_in(folder)):
+        raise ConfigError(f"There are no checkpoints in {folder / CHECKPOINTS}. Name a run folder.")
+    if which in ("last", "best"):
+        return first_good(best_first(folder) if which == "best" else reversed(found), folder)
+    by_steps = {path.name.lstrip("0"): path for path in found}
+    if not (path := by_steps.get(which.lstrip("0"))):
+        raise ConfigError(
+            f"No checkpoint {which!r}. Choose from: last, best, {', '.join(by_steps)}."
+        )
+    try:
+        return read_checkpoint(path)
+    except CorruptError as error:
+        raise CorruptError(f"The checkpoint {path} is damaged: {error}.") from None
+
+
+def prune(folder: Path, keep: int) -> None:
+    for old in set(checkpoints_in(folder)[:-keep]) - set(best_first(folder)[:1]):
+        # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
+        shutil.rmtree(old.rename(old.with_name(_PARTIAL)))

@@ -1,0 +1,100 @@
+"""How far a run has come. This module does not import torch."""
+
+import time
+from dataclasses import dataclass, field
+
+from ..offline.coverage import Coverage
+
+RECENT_EPISODES = 100
+
+
+@dataclass
+class Counters:
+    steps: int = 0
+    """Distinct environment steps trained on."""
+    updates: int = 0
+    episodes: int = 0
+    stage: int = 0
+    recent_returns: list[float] = field(default_factory=list)
+    """Of this stage's last episodes."""
+    non_finite_trajectories: int = 0
+    foreign_trajectories: int = 0
+    """Dropped for coming from another run, or from this one before it was resumed."""
+    skipped_steps: int = 0
+    """Optimiser steps that had a non-finite gradient."""
+    damaged_episodes: int = 0
+    held_out_loss: float | None = None
+    """When it was last measured."""
+    origin: int = 0
+    """The run's first version of the weights."""
+    coverage: Coverage = field(default_factory=Coverage)
+
+    def metrics(self) -> dict[str, float | None]:
+        state = ("recent_returns", "origin", "coverage")
+        return {name: value for name, value in vars(self).items() if name not in state}
+
+    def note_returns(self, returns: list[float]) -> None:
+        self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
+
+    @property
+    def mean_return(self) -> float | None:
+        return sum(self.recent_returns) / len(self.recent_returns) if self.recent_returns else None
+
+    def has_reached(self, target: float | None) -> bool:
+        mean, enough = self.mean_return, len(self.recent_returns) == RECENT_EPISODES
+        return enough and target is not None and mean is not None and mean >= target
+
+
+class Pace:
+    """Steps a second from the end of the first update, which leaves start-up out."""
+
+    def __init__(self, steps: int, seconds: float) -> None:
+        """Where a resumed run stood."""
+        self._started = time.monotonic() - seconds
+        self._since, self._is_first = (seconds, steps), True
+        self.steps_per_second = 0.0
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def note(self, steps: int) -> None:
+        now, (then, steps_then) = self.seconds(), self._since
+        self.steps_per_second = (steps - steps_then) / (now - then)
+        if self._is_first:
+            self._since, self._is_first = (now, steps), False
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a display shows."""
+
+    steps: int = 0
+    stage: int = 0
+    mean_return: float | None = None
+    held_out_loss: float | None = None
+    steps_per_second: float = 0.0
+    policy_lag: float = 0.0
+    queue_fill: float = 0.0
+    dropped: int = 0
+    limit: str | None = None
+    diagnosis: str = ""
+    warnings: dict[str, str] = field(default_factory=dict)
+    """Those that hold now, by kind."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    reason: str
+    steps: int
+    updates: int
+    episodes: int
+    stage: int
+    seconds: float
+    steps_per_second: float
+    mean_return: float | None
+    checkpoint: str | None
+    """Relative to the run folder."""
+    limit: str | None = None
+    """What limited the run for most of its time."""
+    diagnosis: str | None = None
+    held_out_loss: float | None = None

@@ -1,0 +1,103 @@
+"""Which figure is drawn where."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from xml.etree.ElementTree import Element
+
+from ...core.units import format_bytes
+from ..folder import METRICS
+from ..progress import RECENT_EPISODES
+from .history import RATE
+from .labels import percent
+from .line_chart import Chart, line_chart
+from .markup import tag
+from .run import RunRecord
+from .time_chart import ACTORS, LEARNER, time_chart
+
+_MOST_CHARTS = 36  # in a section whose figures the user names
+_RETURN = Chart(
+    "mean_return", "", f"mean of the last {RECENT_EPISODES} episodes", shows_stages=True
+)
+_THROUGHPUT = (
+    Chart(RATE, "Steps a second", "from update to update", includes=(0,)),
+    Chart("actors", "Actors", includes=(0, 5), warning="silent_actors"),
+    Chart("memory_bytes", "Memory of rank 0", label=format_bytes, includes=(0,), warning="memory"),
+    Chart("gpu_utilization", "GPU utilisation", label=percent, includes=(0, 1)),
+)
+_QUEUE = (
+    Chart("queue_fill", "Queue fill", "of its tightest bound", label=percent, includes=(0, 1)),
+    Chart("dropped", "Drops", "trajectories since replay started", includes=(0, 5)),
+    Chart("policy_lag", "Policy lag", "in updates", includes=(0,), warning="lag"),
+)
+_FAULTS = (
+    Chart("non_finite_trajectories", "Non-finite trajectories", "dropped so far", includes=(0, 5)),
+    Chart("foreign_trajectories", "Foreign trajectories", "dropped so far", includes=(0, 5)),
+    Chart("skipped_steps", "Skipped optimiser steps", "so far", includes=(0, 5)),
+    Chart("starved_ranks", "Starved ranks", includes=(0, 5)),
+)
+_PLACED = {chart.figure for chart in (_RETURN, *_THROUGHPUT, *_QUEUE, *_FAULTS)}
+_PLACED |= {*LEARNER, *ACTORS, "updates", "episodes", "stage"}
+
+
+def chart_sections(runs: Sequence[RunRecord]) -> dict[str, list[Element]]:
+    """By heading."""
+    names = dict.fromkeys(n for run in runs for n in run.history.figures if n not in _PLACED)
+    entropies = [name for name in names if name.partition("/")[0] == "entropy"]
+    losses = [name for name in names if "loss" in name and name not in entropies]
+    others = [name for name in names if name not in losses and name not in entropies]
+    roles = {"learner": LEARNER, "actors": ACTORS}
+    splits = (time_chart(role, parts, run) for run in runs for role, parts in roles.items())
+    return {
+        "Returns": _returns(runs),
+        "Time split": _grid("div.charts.pairs.low", splits),
+        "Throughput": _draw(_THROUGHPUT, runs),
+        "Queue, drops and lag": _draw(_QUEUE, runs) + _draw_unless_constant(_FAULTS, runs),
+        "Losses and entropy": _draw(_as_logged(losses + entropies), runs),
+        "Other figures": _draw_unless_constant(_as_logged(others), runs),
+    }
+
+
+def _as_logged(names: list[str]) -> list[Chart]:
+    return [Chart(name, name, warning=name) for name in names]
+
+
+def _grid(kind: str, charts: Iterable[Element | None]) -> list[Element]:
+    grid = tag(kind, *charts)
+    return [grid] if len(grid) else []
+
+
+def _returns(runs: Sequence[RunRecord]) -> list[Element]:
+    """Returns of different environments do not belong on one axis."""
+    charts = (
+        line_chart(
+            replace(_RETURN, title=f"{environment}, by {title}", against=against),
+            [run for run in runs if run.environment == environment],
+        )
+        for environment in dict.fromkeys(run.environment for run in runs)
+        for against, title in (("steps", "steps"), ("seconds", "time"))
+    )
+    content = _grid("div.charts.pairs.tall", charts)
+    if content and any(run.history.stage_ends for run in runs):
+        content.append(tag("p.note", "A dashed line is the start of the stage with that number."))
+    return content
+
+
+def _draw(charts: Sequence[Chart], runs: Sequence[RunRecord]) -> list[Element]:
+    content = _grid("div.charts", (line_chart(chart, runs) for chart in charts[:_MOST_CHARTS]))
+    if len(charts) > _MOST_CHARTS:
+        content.append(tag("p.note", f"More figures than fit here are in {METRICS}."))
+    return content
+
+
+def _draw_unless_constant(charts: Sequence[Chart], runs: Sequence[RunRecord]) -> list[Element]:
+    """A figure with one value throughout needs a few words, not a chart."""
+    varying, constants = [], []
+    for chart in charts:
+        points = [point for run in runs for point in run.history.figures.get(chart.figure, ())]
+        values = {value for point in points for value in (point.low, point.high)}
+        if len(values) > 1:
+            varying.append(chart)
+        elif values:
+            constants.append(tag("li", chart.title, tag("b", chart.show(*values))))
+    listed = [tag("ul.constants", tag("li.note", "Throughout:"), *constants)] if constants else []
+    return _draw(varying, runs) + listed
