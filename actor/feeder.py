@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..agents.spec import ORDERS, TABLE
+from ..agents.plans import ORDERS, TABLE
 from ..client import Client, DeadlineError, Writer
 from ..core.errors import ConfigError, CorruptError
 from ..core.retry import retry

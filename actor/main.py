@@ -3,12 +3,15 @@
 import contextlib
 import logging
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 import safetensors.torch
 import torch
 
-from ..agents.actor_critic import Network
+from ..agents.factory import make_policy
+from ..agents.runner import PolicyRunner
+from ..agents.spec import RunSpec
 from ..agents.threads import actor_threads
 from ..client import Client
 from ..core.errors import ConfigError
@@ -17,12 +20,14 @@ from ..core.retry import retry
 from ..core.stopping import Stop, Stopped
 from ..core.vitals import Vitals
 from ..envs.registry import make_env
+from ..envs.vector import VectorEnv
 from ..nets.devices import choose_device
 from .imports import check_allowed
 from .rollout import roll_out
 from .sender import Sender
 from .telemetry import ActorTelemetry
-from .watcher import FINISHED, Watcher
+from .unroll import Recorder
+from .watcher import FINISHED, Publication, Watcher
 
 log = logging.getLogger(__name__)
 
@@ -35,28 +40,17 @@ def run_actor(
     vitals: Vitals,
 ) -> None:
     """`exit_when_finished` is about a run that had finished before this actor came."""
-    watcher, telemetry = Watcher(client, safetensors.torch.load), ActorTelemetry(client)
-    vitals.read, vitals.is_ready = telemetry.readings, True
+    watcher = Watcher(client, safetensors.torch.load)
+    telemetry = ActorTelemetry(client)
+    vitals.read = telemetry.readings
+    vitals.is_ready = True
     try:
         joined = watcher.wait_for_a_run(stop, exit_when_finished)
         while not joined.finished:
-            spec = joined.spec
-            if spec.dataset:
+            if joined.spec.dataset:
                 raise ConfigError("This run trains on a dataset. Start `headrace feed` for it.")
-            check_allowed(spec.env, spec.network, allowed_modules)
-            ticket = retry(lambda seconds: client.draw_ticket(timeout=seconds), stop, 1.0)
-            # A restarted server repeats its tickets, but by then the version has moved on.
-            updates = spec.first_update + joined.version - spec.first_version
-            entropy = np.random.SeedSequence([spec.seed, ticket, updates])
-            env_seed, torch_seed = (int(word >> 2) for word in entropy.generate_state(2))
-            torch.manual_seed(torch_seed)
-            torch.set_num_threads(actor_threads(spec, usable_cores()))
-            network = Network(spec, choose_device(spec.actor.device, "actor.device", ticket))
-            env = make_env(spec.env, spec.actor.envs, env_seed)
-            sender = Sender(client, spec, stop)
-            with contextlib.closing(env), contextlib.closing(sender):
-                log.debug("Acting in %d of %s, seed %d.", spec.actor.envs, spec.env.id, env_seed)
-                joined = roll_out(env, network, ticket, joined, watcher, sender, telemetry, stop)
+            check_allowed(joined.spec, allowed_modules)
+            joined = _Actor(client, watcher, telemetry, stop).act_in(joined)
         stop.request(FINISHED)
     except Stopped:
         pass
@@ -64,3 +58,62 @@ def run_actor(
         telemetry.close()
         client.close()
         watcher.thread.join(timeout=2)
+
+
+@dataclass
+class _Actor:
+    client: Client
+    watcher: Watcher
+    telemetry: ActorTelemetry
+    stop: Stop
+
+    def act_in(self, joined: Publication) -> Publication:
+        """Acts until the weights are of another run or stage, or of a finished run."""
+        spec = joined.spec
+        ticket = retry(lambda seconds: self.client.draw_ticket(timeout=seconds), self.stop, 1.0)
+        # A restarted server repeats its tickets, but by then the version has moved on.
+        updates = spec.first_update + joined.version - spec.first_version
+        entropy = np.random.SeedSequence([spec.seed, ticket, updates])
+        env_seed, torch_seed = (int(word >> 2) for word in entropy.generate_state(2))
+        torch.manual_seed(torch_seed)
+        torch.set_num_threads(actor_threads(spec, usable_cores()))
+        device = choose_device(spec.actor.device, "actor.device", ticket)
+        policy = make_policy(spec, device).requires_grad_(False)
+        reported = policy.start_exploring(spec.actor.envs, ticket)
+        with (
+            contextlib.closing(make_env(spec.env, spec.actor.envs, env_seed)) as env,
+            contextlib.closing(Sender(self.client, spec, reported, self.stop)) as sender,
+        ):
+            if env.spaces != spec.spaces:
+                raise ConfigError(
+                    f"Here {spec.env.id} has {env.spaces}; the learner has {spec.spaces}."
+                )
+            log.debug("Acting in %d of %s, seed %d.", spec.actor.envs, spec.env.id, env_seed)
+            return self._loop(spec, env, PolicyRunner(policy, spec, spec.actor.envs), sender)
+
+    def _loop(
+        self, spec: RunSpec, env: VectorEnv, runner: PolicyRunner, sender: Sender
+    ) -> Publication:
+        telemetry = self.telemetry
+        clock = telemetry.clock
+        steps = roll_out(env, runner, Recorder(spec, telemetry.name), clock)
+        unroll = None
+        while True:
+            self.stop.check()
+            newest = self.watcher.newest()
+            if newest and newest.version != runner.version:
+                clock.begin("other")
+                if newest.finished or newest.spec != spec:
+                    return newest
+                runner.policy.load_state_dict(newest.tensors)
+                clock.updates += bool(runner.version)
+                runner.version = newest.version
+            is_held_back = sender.is_held_back()
+            if unroll or is_held_back:  # steps taken for a full table would only grow stale
+                clock.begin("table_full" if is_held_back and telemetry.is_heard else "sending")
+                if sender.is_idle() and unroll:
+                    sender.send(unroll)
+                    unroll = None
+            else:
+                step, unroll = next(steps)
+                telemetry.env_failures += len(step.failed)

@@ -1,68 +1,52 @@
-"""Steps an actor's environments with the newest weights, and hands on the unrolls."""
+"""Steps environments with any policy, and records what happens as unrolls."""
+
+from collections.abc import Iterator
 
 import numpy as np
+import torch
 
-from ..agents.actor_critic import Network
 from ..agents.runner import PolicyRunner
-from ..core.errors import ConfigError
-from ..core.stopping import Stop
-from ..envs.vector import VectorEnv
-from .appraising import Appraiser
-from .exploring import spread_epsilons
-from .sender import Sender
-from .telemetry import ActorTelemetry
-from .unroll import Recorder
-from .watcher import Publication, Watcher
+from ..core.limits import MAX_PRIORITY
+from ..core.time_split import TimeSplit
+from ..envs.vector import Array, Arrays, Step, VectorEnv
+from .unroll import Recorder, Unroll
 
 
 def roll_out(
-    env: VectorEnv,
-    network: Network,
-    ticket: int,
-    current: Publication,
-    watcher: Watcher,
-    sender: Sender,
-    telemetry: ActorTelemetry,
-    stop: Stop,
-) -> Publication:
-    """Acts until the weights are of another run or stage, or of a finished run. Returns those."""
-    spec, clock = current.spec, telemetry.clock
-    if env.spaces != spec.spaces:
-        raise ConfigError(f"Here {spec.env.id} has {env.spaces}; the learner has {spec.spaces}.")
-    network.requires_grad_(False).load_state_dict(current.tensors)
-    runner, recorder = PolicyRunner(network, spec, spec.actor.envs), Recorder(spec, telemetry.name)
-    runner.observe(env.reset(), np.ones(spec.actor.envs, np.bool_))
-    if spec.q:
-        epsilons = spread_epsilons(spec.q.exploration, spec.actor.envs, ticket)
-        runner.epsilons = epsilons.to(network.device)
-    appraiser = Appraiser(spec, runner) if spec.q or spec.sends_values else None
-    finished_unroll = None
+    env: VectorEnv, runner: PolicyRunner, recorder: Recorder, clock: TimeSplit
+) -> Iterator[tuple[Step, Unroll | None]]:
+    """Yields each step, and the unroll that it completes. Weights may change between two."""
+    first = env.reset()
+    runner.observe(first, np.ones(len(next(iter(first.values()))), np.bool_))
     while True:
-        stop.check()
-        newest = watcher.newest()
-        if newest and newest is not current:
-            clock.begin("other")
-            if newest.finished or newest.spec != spec:
-                return newest
-            network.load_state_dict(newest.tensors)
-            current = newest
-            clock.updates += 1
-        is_held_back = sender.is_held_back()
-        if finished_unroll or is_held_back:  # steps taken for a full table would only grow stale
-            clock.begin("table_full" if is_held_back and telemetry.is_heard else "sending")
-            if sender.is_idle() and finished_unroll:
-                sender.send(finished_unroll)
-                finished_unroll = None
-            continue
         clock.begin("inference")
-        recorder.prepare(runner)
-        actions, log_probs = runner.act()
+        recorder.prepare(runner.observations, runner.state)
+        actions, records = runner.act()
         clock.begin("environment")
         step = env.step(actions)
         clock.begin("other")
-        finished_unroll = recorder.record(actions, log_probs, current.version, step)
-        if appraiser:
-            appraiser.note(step, finished_unroll)
+        if "value" in records:
+            records["next_value"] = _bootstrap(runner, step, recorder.is_at_last_step)
+        if unroll := recorder.record(actions | records, runner.version, step):
+            _prioritize(unroll, runner)
         runner.observe(step.observations, step.terminated | step.truncated)
-        clock.steps += spec.actor.envs
-        telemetry.env_failures += len(step.failed)
+        clock.steps += len(step.rewards)
+        yield step, unroll
+
+
+def _bootstrap(runner: PolicyRunner, step: Step, is_last: bool) -> Array:
+    """The value of what follows, where the next step's own will not tell it."""
+    if not (is_last or step.final_observations):
+        return np.zeros(len(step.rewards), np.float32)
+    frames: Arrays = {name: array.copy() for name, array in step.observations.items()}
+    for env, final in step.final_observations.items():
+        for name, frame in final.items():
+            frames[name][env] = frame
+    return runner.look_ahead(frames)
+
+
+def _prioritize(unroll: Unroll, runner: PolicyRunner) -> None:
+    columns = {k: torch.from_numpy(v) for k, v in (unroll.fields | unroll.unsent).items()}
+    if (priorities := runner.policy.priorities(columns)) is not None:
+        # The learner is the one to name non-finite data, so it must get to draw it.
+        unroll.priorities = priorities.nan_to_num(1, 1).double().clamp(max=MAX_PRIORITY).numpy()

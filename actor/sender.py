@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..agents.spec import REPORTS, TABLE, RunSpec
+from ..agents.plans import REPORTS, TABLE
+from ..agents.spec import RunSpec
 from ..client import Client, Writer
 from ..core.retry import retry
 from ..core.stopping import POLL_SECONDS, Stop
@@ -19,9 +20,13 @@ REPORT_AFTER_SECONDS = 300.0
 
 
 class Sender:
-    def __init__(self, client: Client, spec: RunSpec, stop: Stop) -> None:
-        self._writer, self._spec, self._stop = client.writer(TABLE), spec, stop
-        self._reports = client.writer(REPORTS) if spec.q else None
+    def __init__(self, client: Client, spec: RunSpec, reported: range, stop: Stop) -> None:
+        """`reported` are the environments whose returns count, where those travel apart."""
+        self._spec = spec
+        self._reported = reported
+        self._stop = stop
+        self._writer = client.writer(TABLE)
+        self._reports = client.writer(REPORTS) if spec.plan.is_replayed else None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "sender")
         self._sending: concurrent.futures.Future[None] | None = None
 
@@ -49,13 +54,12 @@ class Sender:
             self._retry(functools.partial(self._reports.put, self._report(unroll), steps=1))
 
     def _report(self, unroll: Unroll) -> Arrays:
-        """Only the calmer half of the environments tell how good the policy is."""
-        spec, count = self._spec, self._spec.actor.envs
+        spec = self._spec
         return {
             "run": np.array([spec.first_version]),
             "stage": np.array([spec.stage]),
-            "steps": np.array([count * unroll.length]),
-            "episode_return": unroll.returns(range(count // 2, count)),
+            "steps": np.array([spec.actor.envs * unroll.length]),
+            "episode_return": unroll.returns(self._reported),
         }
 
     def _retry(self, call: Callable[..., None]) -> None:

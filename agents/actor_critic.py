@@ -1,100 +1,104 @@
-"""The actor-critic network: inputs, an encoder, an optional memory, and heads."""
+"""The actor-critic policy: inputs, an encoder, an optional recurrent core, and heads."""
 
-import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import ConfigError
 from ..core.spaces import mask_name
-from ..nets.devices import uses_bf16
 from ..nets.distributions import Bernoulli, Categorical, Distribution, Gaussian
-from ..nets.encoders import make_encoder, orthogonal, visible_pixels
-from ..nets.inputs import Inputs, Tensors
+from ..nets.encoders import count_features, encode, make_encoder, orthogonal
 from ..nets.recurrent import RecurrentCore
-from .dqn.action_values import ActionValues
+from ..nets.tensors import Tensors
+from .agent import Decision, Policy
 from .spec import RunSpec
 
-_TANH_VALUE_SCALE = 10.0
-"""Action values are not normalised. To reach 100 from small weights, tanh units would saturate."""
+
+class Features(NamedTuple):
+    """What each head takes: the same tensor, unless the value has an encoder of its own.
+
+    They are kept apart so that a loss on the value alone gives the policy's encoder no gradient.
+    """
+
+    policy: Tensor
+    value: Tensor
+
+    @classmethod
+    def shared(cls, features: Tensor) -> "Features":
+        return cls(features, features)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Features":
+        if self.policy is self.value:
+            return self.shared(function(self.policy))
+        return Features(function(self.policy), function(self.value))
 
 
-class Network(nn.Module):
-    """Only the encoder runs in bf16: probability ratios and memories need the precision."""
-
-    def __init__(self, spec: RunSpec, device: torch.device) -> None:
-        super().__init__()
-        config, self.heads = spec.network, spec.spaces.actions
-        self.device, self.bf16 = device, uses_bf16(config, device)
-        frames, visible = spec.env.frame_stack, functools.partial(visible_pixels, config)
-        self.inputs = Inputs(spec.spaces, frames, config.normalize_observations, visible)
-        example = self.inputs(self.inputs.example())
-        shapes = {name: tuple(values.shape[1:]) for name, values in example.items()}
-        self.encoder = make_encoder(config, shapes)
-        size = _count_features(self.encoder, example, config.type)
+class ActorCritic(Policy):
+    def __init__(self, spec: RunSpec, may_split: bool = True, value_scale: float = 1.0) -> None:
+        super().__init__(spec)
+        config = spec.network
+        example = self.inputs.example()
+        self.encoder = make_encoder(config, example)
+        size = count_features(self.encoder, config, example)
         # With so few weights, a shared encoder lets the value loss swamp the policy.
-        is_split = config.type == "mlp" and config.memory == "none" and not spec.q
-        self.value_encoder = make_encoder(config, shapes) if is_split else None
+        is_split = may_split and config.type == "mlp" and not config.state_size
+        self.value_encoder = make_encoder(config, example) if is_split else None
         self.memory = None
-        if config.memory != "none":
-            self.memory, size = (
-                RecurrentCore(config.memory, size, config.memory_size),
-                config.memory_size,
-            )
-        self._size, self._head_sizes = size, [head.size for head in self.heads.values()]
+        if config.state_size:
+            self.memory = RecurrentCore(config.memory, size, config.memory_size)
+            size = config.memory_size
+        self._head_sizes = [head.size for head in self.spaces.actions.values()]
         self.action_head = orthogonal(nn.Linear(size, sum(self._head_sizes)), 0.01)
-        self._value_scale = _TANH_VALUE_SCALE if spec.q and config.type == "mlp" else 1.0
-        self.value_head = orthogonal(nn.Linear(size, 1), 1 / self._value_scale)
+        self.value_scale = value_scale
+        self.value_head = orthogonal(nn.Linear(size, 1), 1 / value_scale)
         self._deviations = {
             name: nn.Parameter(torch.zeros(head.size))
-            for name, head in self.heads.items()
+            for name, head in self.spaces.actions.items()
             if head.kind == "continuous"
         }
         self.log_deviations = nn.ParameterList(self._deviations.values())
-        self.to(device)
+        self._sends_values = spec.sends_values
 
-    def encode(self, observations: Tensors, for_values: bool = True) -> Tensor:
+    def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
+        features, state = self(observations, state, self._sends_values)
+        distribution = self.distribution(features.policy, observations)
+        actions = distribution.mode() if greedy else distribution.sample()
+        extras = {"value": self.values(features.value)} if self._sends_values else {}
+        return Decision(actions, distribution.log_prob(actions), state, extras)
+
+    def forward(
+        self, observations: Tensors, state: Tensor | None, for_values: bool = True
+    ) -> tuple[Features, Tensor | None]:
+        """One step: what the heads take, and the next recurrent state."""
+        features = self.encode(observations, for_values)
+        if self.memory is None:
+            return features, None
+        following: Tensor = self.memory(features.policy, state)
+        return Features.shared(self.memory.output(following)), following
+
+    def encode(self, observations: Tensors, for_values: bool = True) -> Features:
         """(N, ...) observations, frames stacked, to (N, features)."""
-        inputs = self.inputs(observations, torch.bfloat16 if self.bf16 else torch.float32)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            features: Tensor = self.encoder(inputs)
-            if for_values and self.value_encoder is not None:
-                features = torch.cat((features, self.value_encoder(inputs)), 1)
-        return features.float()
+        inputs = self.inputs(observations)
+        features = encode(self.encoder, self.inputs.config, inputs)
+        if for_values and self.value_encoder is not None:
+            return Features(features, encode(self.value_encoder, self.inputs.config, inputs))
+        return Features.shared(features)
+
+    def head_outputs(self, features: Tensor) -> Tensors:
+        outputs = self.action_head(features).split(self._head_sizes, -1)
+        return dict(zip(self.spaces.actions, outputs, strict=True))
 
     def distribution(self, features: Tensor, masks: Tensors) -> Distribution:
-        """`features` come from the memory if there is one, and from `encode` otherwise."""
         heads: dict[str, Categorical | Bernoulli | Gaussian] = {}
-        for name, output in self._head_outputs(features).items():
-            if (kind := self.heads[name].kind) == "continuous":
+        for name, output in self.head_outputs(features).items():
+            if (kind := self.spaces.actions[name].kind) == "continuous":
                 heads[name] = Gaussian(output, self._deviations[name])
             else:
                 discrete = Categorical if kind == "choice" else Bernoulli
                 heads[name] = discrete(output, masks.get(mask_name(name)))
         return Distribution(heads)
 
-    def action_values(self, features: Tensor, masks: Tensors) -> ActionValues:
-        """The same two heads, read as duelling ones."""
-        values = self._value_scale * self.values(features)
-        return ActionValues(values, self._head_outputs(features), masks)
-
-    def _head_outputs(self, features: Tensor) -> Tensors:
-        outputs = self.action_head(features[..., : self._size]).split(self._head_sizes, -1)
-        return dict(zip(self.heads, outputs, strict=True))
-
     def values(self, features: Tensor) -> Tensor:
-        values: Tensor = self.value_head(features[..., -self._size :])
+        values: Tensor = self.value_head(features)
         return values[..., 0]
-
-
-def _count_features(encoder: nn.Module, example: Tensors, name: str) -> int:
-    with torch.no_grad():
-        features = encoder.eval()(example)
-    encoder.train()
-    if not isinstance(features, Tensor) or features.shape[:-1] != (2,):
-        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        raise ConfigError(
-            f"network.type: for 2 observations, {name} should return a tensor of (2, features), "
-            f"not {found}."
-        )
-    return features.shape[1]

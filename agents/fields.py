@@ -13,13 +13,19 @@ memory                1       its state before the first step, if the network ha
 value, next_value     T       if the spec asks: of each step, and of what it bootstraps from
 run, stage            1       the spec's tag and stage
 actor                 the actor's name in UTF-8
-final_mask...         with action values: one for each truncated step
+final_mask...         in a buffer: one for each truncated step
 piece                 1       from a dataset: a `Piece`
+...                   T       the extras that the agent's config names
 """
 
 from typing import NamedTuple
 
+from ..core.errors import ConfigError
+from .config import Extra
 from .spec import RunSpec
+
+_RESERVED = ("key", "frequency")
+"""The learner adds these to what it draws from a buffer."""
 
 
 class FieldSpec(NamedTuple):
@@ -46,23 +52,23 @@ def final_name(part: str) -> str:
 
 
 def trajectory_fields(spec: RunSpec) -> dict[str, FieldSpec]:
-    length, network, fields = spec.actor.unroll, spec.network, {}
+    length = spec.actor.unroll
+    fields = {}
     for name, part in spec.spaces.observations.items():
         frames = 1 if part.kind == "mask" else spec.env.frame_stack
         fields[name] = FieldSpec(part.dtype, length + frames, part.shape)
-        if part.kind != "mask" or spec.q:
+        if part.kind != "mask" or spec.plan.is_replayed:
             fields[final_name(name)] = FieldSpec(part.dtype, None, part.shape)
     fields["reward"] = FieldSpec("float32", length)
     for name, head in spec.spaces.actions.items():
         fields[name] = FieldSpec(head.dtype, length, head.shape)
-    if network.memory != "none":
-        size = network.memory_size * (2 if network.memory == "lstm" else 1)
+    if size := spec.network.state_size:
         fields["memory"] = FieldSpec("float32", 1, (size,))
     if spec.sends_values:
         fields["value"] = fields["next_value"] = FieldSpec("float32", length)
     if spec.dataset:
         fields["piece"] = FieldSpec("int64", 1, (len(Piece._fields),))
-    return fields | {
+    fields |= {
         "log_prob": FieldSpec("float32", length),
         "policy_version": FieldSpec("int64", length),
         "terminated": FieldSpec("bool", length),
@@ -73,3 +79,13 @@ def trajectory_fields(spec: RunSpec) -> dict[str, FieldSpec]:
         "stage": FieldSpec("int64", 1),
         "actor": FieldSpec("uint8", None),
     }
+    for name, extra in extra_fields(spec).items():
+        if name in fields or name in _RESERVED:
+            raise ConfigError(f"Trajectories already have a field {name!r}. Rename that extra.")
+        fields[name] = FieldSpec(extra.dtype, length, extra.shape)
+    return fields
+
+
+def extra_fields(spec: RunSpec) -> dict[str, Extra]:
+    """A dataset has none, since no policy acted."""
+    return {} if spec.dataset else spec.agent_config().extras(spec.spaces)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..nets.tensors import check_same_shape
+
 
 def next_values(
     values: Tensor, final_values: Tensor, terminated: Tensor, truncated: Tensor
@@ -29,8 +31,9 @@ def advantages_and_targets(
     Every tensor is (B, T). `weights` are the truncated importance weights. An advantage leaves
     out its own step's weight, since the policy loss has a ratio for that.
     """
-    if not rewards.shape == values.shape == following.shape == ended.shape == weights.shape:
-        raise ValueError("rewards, values, following, ended and weights must have one shape")
+    check_same_shape(
+        rewards=rewards, values=values, following=following, ended=ended, weights=weights
+    )
     deltas = rewards + gamma * following - values
     carried = gamma * lam * (~ended).to(deltas.dtype)
     advantages = torch.empty_like(deltas)

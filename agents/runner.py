@@ -1,45 +1,67 @@
-"""Runs a network on a group of environments, keeping each one's frame stack and memory."""
-
-from typing import Any
+"""Runs a policy on a group of environments, keeping each one's frame stack and recurrent state."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..nets.inputs import Tensors
-from .actor_critic import Network
+from ..core.codec import Array
+from ..core.errors import ConfigError
+from ..nets.tensors import Tensors
+from .agent import Decision, Policy
 from .spec import RunSpec
 
-Array = NDArray[Any]
+Arrays = dict[str, Array]
 
 
 class PolicyRunner:
-    def __init__(self, network: Network, spec: RunSpec, count: int) -> None:
-        self.observations: dict[str, Array] = {}
-        """What the network sees next."""
+    def __init__(self, policy: Policy, spec: RunSpec, count: int) -> None:
+        self.policy = policy.eval()
+        self.version = 0
+        """Of the policy's weights."""
+        self.observations: Arrays = {}
+        """What the policy sees next."""
         self.state = None
-        """Of the memory, before it sees them."""
-        if network.memory is not None:
-            self.state = torch.zeros(count, network.memory.state_size, device=network.device)
-        self.epsilons = None
-        """With action values: each environment's chance of a random action."""
-        if spec.q:
-            self.epsilons = torch.full((count,), spec.q.exploration.least, device=network.device)
-        self.values = self.taken_values = torch.empty(0)
-        """Of the last `act`, if the run needs them: of the state or best action, and that taken."""
-        self._needs_values = spec.sends_values
-        self._network, self._frames = network.eval(), spec.env.frame_stack
+        """Recurrent, before it sees them."""
+        self._device = next(policy.parameters()).device
+        self._frames = spec.env.frame_stack
+        self._count = count
+        if size := spec.network.state_size:
+            self.state = torch.zeros(count, size, device=self._device)
 
-    def observe(self, observations: dict[str, Array], starts: NDArray[np.bool_]) -> None:
-        """An episode that starts here gets no memory, and a stack of its first frame."""
+    def observe(self, observations: Arrays, starts: NDArray[np.bool_]) -> None:
+        """An episode that starts here gets a blank state, and a stack of its first frame."""
         self.observations = self._stacked(observations, starts)
         if self.state is not None and starts.any():
             self.state = self.state.masked_fill(self._tensor(starts)[:, None], 0)
 
-    def _stacked(self, frames: dict[str, Array], starts: NDArray[np.bool_]) -> dict[str, Array]:
+    def act(self, greedy: bool = False) -> tuple[Arrays, Arrays]:
+        """Actions by head, and what else there is to record: `log_prob` and the extras."""
+        decision = self._decide(self.observations, greedy)
+        self.state = decision.state
+        records = {"log_prob": decision.log_probs, **decision.extras}
+        return _to_arrays(decision.actions), _to_arrays(records)
+
+    def look_ahead(self, frames: Arrays) -> Array:
+        """The extra `value` if every episode went on with these frames. It changes nothing."""
+        going_on = np.zeros(self._count, np.bool_)
+        decision = self._decide(self._stacked(frames, going_on), greedy=True)
+        return decision.extras["value"].cpu().numpy()
+
+    @torch.inference_mode()
+    def _decide(self, seen: Arrays, greedy: bool) -> Decision:
+        observations = {name: self._tensor(array) for name, array in seen.items()}
+        decision = self.policy.act(observations, self.state, greedy)
+        if (decision.state is None) != (self.state is None):
+            raise ConfigError(
+                f"{type(self.policy).__name__} must return a state if, and only if, it is given "
+                "one. Change network.memory."
+            )
+        return decision
+
+    def _stacked(self, frames: Arrays, starts: NDArray[np.bool_]) -> Arrays:
         seen = dict(frames)
         if self._frames > 1:
-            for name in self._network.inputs.parts:
+            for name in self.policy.inputs.parts:
                 frame = frames[name]
                 stack = self.observations[name] if self.observations else self._repeat(frame)
                 seen[name] = np.concatenate((stack[..., frame.shape[-1] :], frame), -1)
@@ -50,41 +72,8 @@ class PolicyRunner:
         return np.concatenate([frame] * self._frames, -1)
 
     def _tensor(self, array: Array) -> torch.Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self._network.device)
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
 
-    def _think(self, seen: dict[str, Array]) -> tuple[torch.Tensor, Tensors, torch.Tensor | None]:
-        """The features, the observations on the device, and the memory's next state."""
-        network, state = self._network, None
-        observations = {name: self._tensor(array) for name, array in seen.items()}
-        features = network.encode(observations, for_values=self._needs_values)
-        if network.memory is not None:
-            state = network.memory(features, self.state)
-            features = network.memory.output(state)
-        return features, observations, state
 
-    @torch.inference_mode()
-    def act(self, greedy: bool = False) -> tuple[dict[str, Array], Array]:
-        """Actions by head, and their log-probabilities."""
-        features, masks, self.state = self._think(self.observations)
-        if self.epsilons is None:
-            distribution = self._network.distribution(features, masks)
-            actions = distribution.mode() if greedy else distribution.sample()
-            if self._needs_values:
-                self.values = self._network.values(features)
-        else:
-            values = self._network.action_values(features, masks)
-            distribution, best = values.exploring(self.epsilons), values.best()
-            actions = best if greedy else distribution.sample()
-            self.taken_values, self.values = values.of(actions), values.of(best)
-        log_probs = distribution.log_prob(actions).cpu().numpy()
-        return {name: chosen.cpu().numpy() for name, chosen in actions.items()}, log_probs
-
-    @torch.inference_mode()
-    def look_ahead(self, frames: dict[str, Array]) -> torch.Tensor:
-        """What `values` would be if every episode went on with these. It changes nothing."""
-        going_on = np.zeros(len(self.values), np.bool_)
-        features, masks, _ = self._think(self._stacked(frames, going_on))
-        if self.epsilons is None:
-            return self._network.values(features)
-        values = self._network.action_values(features, masks)
-        return values.of(values.best())
+def _to_arrays(tensors: Tensors) -> Arrays:
+    return {name: values.cpu().numpy() for name, values in tensors.items()}

@@ -27,6 +27,10 @@ class Schedule(Settings):
     def _as_written(self) -> Any:
         return self.start if self.end is None else dict(self)
 
+    @property
+    def peak(self) -> float:
+        return max(self.start, self.end or 0)
+
     def at(self, steps: int, limit: int) -> float:
         if self.end is None:
             return self.start

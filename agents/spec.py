@@ -1,21 +1,19 @@
 """The run spec: all that an actor needs to join a run. It travels with the weights."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from ..core.env_config import EnvConfig
 from ..core.errors import HeadraceError
 from ..core.metadata import FINISHED, RUN_SPEC
-from ..core.settings import Count, Fraction, Settings
+from ..core.settings import Count, Raw, Settings
 from ..core.spaces import Spaces
 from ..nets.config import Device, NetworkConfig
-
-TABLE = "default"
-REPORTS = "reports"
-"""Where trajectories are sampled many times or never, actors count steps and episodes here."""
-ORDERS = "orders"
-"""The episodes of a dataset that the learner wants, for whichever feeder is free."""
+from . import format1
+from .config import AgentConfig
+from .plans import DataPlan
+from .registry import config_class, nearest_built_in
 
 
 class ActorConfig(Settings):
@@ -29,24 +27,6 @@ class ActorConfig(Settings):
     threads: Count | None = None
 
 
-class Exploration(Settings):
-    """The chances of a random action, which are spread log-uniformly over the environments."""
-
-    most: Fraction = 1.0
-    least: Fraction = 0.001
-
-    @model_validator(mode="after")
-    def _is_a_range(self) -> Self:
-        if not 0 < self.least <= self.most:
-            raise ValueError("least should be above 0, and not above most")
-        return self
-
-
-class QSpec(Settings):
-    n_step: int
-    exploration: Exploration
-
-
 class DatasetSpec(Settings):
     episodes: int
     steps: int
@@ -54,7 +34,8 @@ class DatasetSpec(Settings):
 
 
 class RunSpec(Settings):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
+    """2 where `agent` is set."""
     first_version: int = 1
     """Of this learner's weights. It tells a run from the last, and from itself before a resume."""
     origin: int = 1
@@ -71,15 +52,38 @@ class RunSpec(Settings):
     seed: int
     sends_values: bool = False
     """Whether trajectories hold the actor's values, which spares the learner a pass over them."""
-    q: QSpec | None = None
-    """Where the network gives action values, and learns them off-policy."""
+    q: Raw | None = None
+    """How format 1 says that the policy is DQN's."""
     dataset: DatasetSpec | None = None
     """Where feeders take the actors' place."""
+    agent: Raw | None = None
+    """The settings of an agent that format 1 does not know."""
+
+    @model_serializer(mode="wrap")
+    def _in_its_format(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "agent" or value}
+
+    @property
+    def _acting(self) -> Raw:
+        return self.agent or format1.acting_settings(self.q, bool(self.dataset), self.gamma)
+
+    @property
+    def agent_type(self) -> str:
+        """The name or import path of the agent whose policy acts."""
+        return str(self._acting["type"])
+
+    @property
+    def plan(self) -> DataPlan:
+        return nearest_built_in(self._acting).plan
+
+    def agent_config(self) -> AgentConfig:
+        """Imports the user's own agent."""
+        return config_class(self.agent_type).model_validate(self._acting)
 
     @property
     def tag(self) -> int:
         """Marks the trajectories that this learner trains on. A buffer outlasts a resume."""
-        return self.origin if self.q else self.first_version
+        return self.origin if self.plan.is_replayed else self.first_version
 
     def to_metadata(self, finished: bool) -> dict[str, str]:
         return {RUN_SPEC: self.model_dump_json(), **({FINISHED: "yes"} if finished else {})}

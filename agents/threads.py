@@ -20,6 +20,6 @@ def learner_threads(
     """
     if spec.network.type == "mlp":
         return 1
-    if spec.network.type == "nature" and epochs == 1 and bf16 and not (spec.q or spec.dataset):
+    if spec.network.type == "nature" and epochs == 1 and bf16 and spec.plan.is_on_policy:
         return max(1, cores // 2 // ranks_here)
     return max(1, (cores if cores <= 4 else cores - cores // 4) // ranks_here)

@@ -1,5 +1,6 @@
-"""A rank's share of a batch, on its device."""
+"""A rank's batch as an agent sees it: trajectories on the device."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..core.codec import Array
-from ..learner.data.validator import HostBatch
-from ..nets.inputs import Tensors
+from ..core.spaces import Part
+from ..nets.tensors import Tensors
 from .fields import Piece, final_name
 from .spec import RunSpec
 
@@ -25,14 +26,42 @@ class Steps(NamedTuple):
     times: Tensor
     """(n, length)"""
 
+    def chunks(self, most_steps: int) -> list["Steps"]:
+        """Even parts. A trajectory is never cut."""
+        count = math.ceil(len(self.rows) / max(1, most_steps // self.times.shape[1]))
+        parts = zip(self.rows.tensor_split(count), self.times.tensor_split(count), strict=True)
+        return [Steps(*part) for part in parts]
+
 
 def whole(rows: Tensor, length: int) -> Steps:
     return Steps(rows[:, None], torch.arange(length, device=rows.device).expand(len(rows), -1))
 
 
+class Transitions(NamedTuple):
+    """Single steps, each tensor as (N, ...)."""
+
+    observations: Tensors
+    actions: Tensors
+    rewards: Tensor
+    terminated: Tensor
+    next_observations: Tensors
+    """After a termination these are of the next episode, and must not be bootstrapped from."""
+
+
+class _Index(NamedTuple):
+    """Where things are, worked out on the host so that an update never waits for the device."""
+
+    stack_slots: Tensor
+    """(B, T + 1, frames): the rows of each stack's frames."""
+    final_slots: Tensor
+    """(B, T): a truncated step's row among the final observations, and otherwise 0."""
+    truncations: Steps
+    """The truncated steps, in that order."""
+
+
 @dataclass(eq=False)
 class Trajectories:
-    """B trajectories of T steps. Each public tensor is (B, T, ...)."""
+    """B trajectories of T steps. Each tensor is (B, T, ...) unless it says otherwise."""
 
     actions: Tensors
     """By head."""
@@ -40,70 +69,91 @@ class Trajectories:
     """Of those actions, under the weights that chose them."""
     values: Tensor | None
     next_values: Tensor | None
-    """Under those weights too, if `algorithm.correction` is `adaptive` and they are recent."""
+    """Under those weights too, if `algorithm.correction` is `adaptive`."""
     rewards: Tensor
     """Scaled, if `algorithm.normalize_rewards` is set."""
     terminated: Tensor
     truncated: Tensor
+    starts: Tensor
+    """(B, T + 1): true where the step before ended an episode."""
     real: Tensor | None
-    """From a dataset: false for padding and repeats, which `fit` leaves out."""
+    """From a dataset: false for padding and repeats, which a step of the optimiser leaves out."""
     priorities: Tensor
     """(B,). What is written here goes to a prioritized table. NaN leaves one as it is."""
-    _fields: Tensors
-    _rarest: float
-    """The least `frequency`: how often a trajectory is drawn, where 1 is the mean."""
-    _stacked: list[str]
-    _masks: list[str]
+    fields: Tensors
+    """All that `agents.fields` lists, the policy's extras among them."""
+    least_frequency: float
+    """How often the rarest of these trajectories is drawn, where 1 is the table's mean."""
+    parts: dict[str, Part]
+    index: _Index
+    lag: float = 0.0
+    """How many updates old the weights that acted are, on average."""
 
     def __len__(self) -> int:
         return len(self.rewards)
 
-    def observations(self, steps: Steps) -> Tensors:
-        """What the actor's network saw, as (n, length, ...). Time T is where the next began."""
-        masks = {name: self._fields[name][steps] for name in self._masks}
-        return {name: self._stack(name, steps) for name in self._stacked} | masks
-
-    def _next_masks(self, steps: Steps) -> Tensors:
-        """Of what follows each step. After a truncation, that is the episode's own last mask."""
-        masks, truncated = {}, self.truncated[steps][..., None]
-        for name in self._masks:
-            masks[name] = self._fields[name][steps.rows, steps.times + 1]
-            if len(last := self._fields[final_name(name)]):
-                masks[name] = last[self._fields["final_slots"][steps]].where(truncated, masks[name])
-        return masks
-
-    def _everything(self) -> Steps:
+    def all_steps(self) -> Steps:
         return whole(torch.arange(len(self), device=self.rewards.device), self.rewards.shape[1])
 
-    def _stack(self, name: str, steps: Steps) -> Tensor:
-        slots = self._fields["stack_slots"][steps]
-        frames = self._fields[name].flatten(0, 1).index_select(0, slots.flatten())
+    def observations(self, steps: Steps) -> Tensors:
+        """What the actor's network saw, as (n, length, ...). Time T is where the next began."""
+        return {name: self.observation(name, steps) for name in self.parts}
+
+    def observation(self, name: str, steps: Steps) -> Tensor:
+        if self.parts[name].kind == "mask":
+            return self.fields[name][steps]
+        slots = self.index.stack_slots[steps]
+        frames = self.fields[name].flatten(0, 1).index_select(0, slots.flatten())
         frames = frames.view(*slots.shape, *frames.shape[1:])
         return torch.cat(frames.unbind(2), -1) if slots.shape[2] > 1 else frames[:, :, 0]
 
-    def _final_observations(self) -> Tensors:
-        """One for each truncated step, in row order: that step's stack, moved on by a frame."""
-        rows, times = self._fields["truncations"][..., None]
-        before, found = self.observations(Steps(rows, times)), {}
-        for name in self._stacked:
-            last = self._fields[final_name(name)]
-            found[name] = torch.cat((before[name][:, 0, ..., last.shape[-1] :], last), -1)
-        return found
+    def next_observations(self, steps: Steps) -> Tensors:
+        """What followed each step. It has masks only if the batch comes from a buffer."""
+        names = [name for name in self.parts if final_name(name) in self.fields]
+        return {name: self.next_observation(name, steps) for name in names}
+
+    def next_observation(self, name: str, steps: Steps) -> Tensor:
+        """After a truncation it is the episode's own last, and not the next one's first."""
+        following = self.observation(name, Steps(steps.rows, steps.times + 1))
+        if not len(finals := self.fields[final_name(name)]):
+            return following
+        last = finals[self.index.final_slots[steps]]
+        if last.shape != following.shape:  # that step's stack, moved on by a frame
+            last = torch.cat((self.observation(name, steps)[..., last.shape[-1] :], last), -1)
+        truncated = self.truncated[steps]
+        return last.where(truncated.view(*truncated.shape, *[1] * (last.ndim - 2)), following)
+
+    def transitions(self, steps: Steps) -> Transitions:
+        return Transitions(
+            observations=flatten_steps(self.observations(steps)),
+            actions=flatten_steps({name: taken[steps] for name, taken in self.actions.items()}),
+            rewards=self.rewards[steps].flatten(),
+            terminated=self.terminated[steps].flatten(),
+            next_observations=flatten_steps(self.next_observations(steps)),
+        )
 
 
-def to_device(rows: HostBatch, spec: RunSpec, device: torch.device) -> Trajectories:
-    """Whatever depends on the data's values is worked out here, so the update never waits."""
-    arrays, frames = rows.fixed | rows.varying, spec.env.frame_stack
+def flatten_steps(tensors: Tensors) -> Tensors:
+    """(n, length, ...) to (N, ...)."""
+    return {name: values.flatten(0, 1) for name, values in tensors.items()}
+
+
+def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> Trajectories:
+    def upload(array: Array) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        if device.type != "cuda":
+            return tensor
+        tensor = tensor.pin_memory().to(device, non_blocking=True)
+        tensor.record_stream(torch.cuda.default_stream(device))  # it may be copied on another
+        return tensor
+
+    fields = {name: upload(array) for name, array in arrays.items()}
     truncated = arrays["truncated"]
-    arrays["starts"] = starts = np.pad(arrays["terminated"] | truncated, ((0, 0), (1, 0)))
-    arrays["truncations"] = np.stack(np.nonzero(truncated))
-    arrays["final_slots"] = (np.cumsum(truncated).reshape(truncated.shape) - 1) * truncated
-    arrays["stack_slots"] = _stack_slots(starts, frames)
+    starts = np.pad(arrays["terminated"] | truncated, ((0, 0), (1, 0)))
+    real = None
     if spec.dataset:
         lengths = arrays["piece"][:, 0, Piece._fields.index("steps")]
-        arrays["real"] = np.arange(spec.actor.unroll) < lengths[:, None]
-    fields = {name: _upload(array, device) for name, array in arrays.items()}
-    parts = spec.spaces.observations
+        real = upload(np.arange(spec.actor.unroll) < lengths[:, None])
     return Trajectories(
         actions={name: fields[name] for name in spec.spaces.actions},
         log_probs=fields["log_prob"],
@@ -112,12 +162,17 @@ def to_device(rows: HostBatch, spec: RunSpec, device: torch.device) -> Trajector
         rewards=fields["reward"],
         terminated=fields["terminated"],
         truncated=fields["truncated"],
-        real=fields.get("real"),
-        priorities=torch.full((len(rows),), torch.nan, device=device),
-        _fields=fields,
-        _rarest=float(np.min(arrays.get("frequency", 1))),
-        _stacked=[name for name, part in parts.items() if part.kind != "mask"],
-        _masks=[name for name, part in parts.items() if part.kind == "mask"],
+        starts=upload(starts),
+        real=real,
+        priorities=upload(np.full(len(starts), np.nan, np.float32)),
+        fields=fields,
+        least_frequency=float(np.min(arrays.get("frequency", 1))),
+        parts=spec.spaces.observations,
+        index=_Index(
+            stack_slots=upload(_stack_slots(starts, spec.env.frame_stack)),
+            final_slots=upload((np.cumsum(truncated).reshape(truncated.shape) - 1) * truncated),
+            truncations=Steps(*(upload(axis[:, None]) for axis in np.nonzero(truncated))),
+        ),
     )
 
 
@@ -128,8 +183,3 @@ def _stack_slots(starts: Array, frames: int) -> Array:
     oldest_allowed = np.maximum.accumulate(starts * newest, axis=1)
     slots = np.maximum(newest[:, None] + np.arange(1 - frames, 1), oldest_allowed[..., None])
     return np.asarray(slots + np.arange(count)[:, None, None] * (length + frames - 1))
-
-
-def _upload(array: Array, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

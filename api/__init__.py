@@ -1,7 +1,7 @@
 """Public: train a policy and use it, from Python. Needs the `train` extra."""
 
 from ..core.errors import ConfigError, HeadraceError
-from ..evaluation.policy import Policy
+from ..evaluation.policy import TrainedPolicy as Policy
 from .loading import load_policy
 from .training import Run, train
 

@@ -35,8 +35,8 @@ class SlowEnv(gymnasium.Wrapper):
 
 
 class SlowPpo(Ppo):
-    def update(self, batch):
-        super().update(batch)
+    def update(self, batch, context):
+        super().update(batch, context)
         time.sleep(0.5 * Path("learner").exists())
 
 

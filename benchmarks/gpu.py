@@ -22,18 +22,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from headrace.agents.threads import learner_threads
 from headrace.agents.trajectories import to_device
 from headrace.api import train
-from headrace.core.machine import reuse_freed_memory, usable_cores
+from headrace.core.machine import reuse_freed_memory
 from headrace.core.stopping import Stop
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.learner.data.validator import HostBatch, placeholder
 from headrace.learner.distributed.placement import Placement
 from headrace.learner.distributed.ranks import Ranks
+from headrace.learner.main import most_threads
 from headrace.learner.model import Model
-from headrace.nets.devices import choose_device, uses_bf16
+from headrace.nets.devices import choose_device
 from headrace.runs.progress import Counters
 
 WARM_UP = 3
@@ -43,9 +43,7 @@ ON_A_GPU = ["actor={count: 8, envs: 8, device: cuda, threads: 1}", "learner.pref
 
 def rate_on_device(job, device, updates):
     reuse_freed_memory(1 << 30)
-    epochs, bf16 = job.algorithm.epochs, uses_bf16(job.spec.network, device)
-    usual = learner_threads(job.spec, usable_cores(), 1, epochs, bf16)
-    torch.set_num_threads(job.learner.threads or usual)
+    torch.set_num_threads(most_threads(job, device))
     model, one = (
         Model(job, Ranks(Placement(), device, Stop(), 60), device, Stop()),
         placeholder(job.spec),
@@ -54,7 +52,7 @@ def rate_on_device(job, device, updates):
     random = np.random.default_rng(0)
     for name in (*job.spec.spaces.images, "reward"):
         rows.fixed[name][:] = random.integers(0, 256, rows.fixed[name].shape, np.uint8)
-    batch, ends = to_device(rows, job.spec, device), []
+    batch, ends = to_device(rows.fixed | rows.varying, job.spec, device), []
     for _ in range(WARM_UP + updates):
         model.update(dataclasses.replace(batch), [len(batch)], Counters())  # waits for the device
         ends.append(time.monotonic())

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.machine import reuse_freed_memory
+from ..core.settings import Raw
 from ..core.stopping import Stopped
-from ..experiment.sources import Raw
 from ..launch.process import Process
 
 if TYPE_CHECKING:

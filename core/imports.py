@@ -53,13 +53,14 @@ def import_module(name: str, setting: str) -> ModuleType:
         ) from None
 
 
-def import_class(path: str, base: type[Base], setting: str) -> type[Base]:
+def import_class(path: str, base: type[Base] | tuple[type[Base], ...], setting: str) -> type[Base]:
     """Only subclasses of `base`: an allowed module is no way to call whatever it has imported."""
     module_name, _, name = path.partition(":")
     module = import_module(module_name, setting)
+    known = {n: v for n, v in vars(module).items() if isinstance(v, type) and issubclass(v, base)}
     found = getattr(module, name, None)
     if isinstance(found, type) and issubclass(found, base):
         return found
-    known = [n for n, v in vars(module).items() if isinstance(v, type) and issubclass(v, base)]
+    kinds = " or ".join(kind.__name__ for kind in (base if isinstance(base, tuple) else (base,)))
     hint = suggest(name, known) if known else ""
-    raise ConfigError(f"{setting}: {module_name} has no {base.__name__} named {name!r}. {hint}")
+    raise ConfigError(f"{setting}: {module_name} has no {kinds} named {name!r}. {hint}")

@@ -1,6 +1,7 @@
 """The base of every typed group of settings, and the kinds of value that they share."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
@@ -46,3 +47,19 @@ def _survives_json(value: Any) -> Any:
 
 Arguments = dict[str, Annotated[Any, AfterValidator(_survives_json)]]
 """For the user's own code. They travel as JSON, and must arrive as they were written."""
+
+Raw = dict[str, Any]
+"""Settings as they were written, before they are validated."""
+
+
+def group_of(raw: Raw, key: str) -> Raw:
+    """Empty if it is missing, or malformed: validation has the words for that."""
+    return raw[key] if isinstance(raw.get(key), dict) else {}
+
+
+def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Raw:
+    merged = dict(under)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged

@@ -10,24 +10,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..agents.actor_critic import Network
+from ..agents.agent import Policy
 from ..agents.runner import PolicyRunner
 from ..agents.spec import RunSpec
 from ..agents.threads import learner_threads
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError, HeadraceError
 from ..core.machine import usable_cores
+from ..core.settings import Raw, merge
 from ..core.stopping import Stop
 from ..core.validation import validate
 from ..envs.procgen_env import held_out
 from ..envs.registry import make_env
 from ..envs.seeds import derive_seed
 from ..envs.vector import Array, Arrays, Step, VectorEnv
-from ..experiment.config import Experiment
-from ..experiment.sources import Raw, merge, read_source
+from ..experiment.config import read_loosely
+from ..experiment.sources import read_source
 from ..runs.checkpoints import Checkpoint, find_checkpoint
 from ..runs.folder import CONFIG
-from .policy import load_network
+from .policy import restore_policy
 from .video import Video
 
 MOST_ENVS = 32
@@ -65,7 +66,8 @@ class _Episode(NamedTuple):
 def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
     checkpoint = find_checkpoint(wanted.folder, wanted.checkpoint)
     spec, episodes = checkpoint.state.spec, list[_Episode]()
-    config, network = _env_config(wanted, spec), prepare_network(checkpoint, wanted.seed)
+    config = _env_config(wanted, spec)
+    policy = prepare_policy(checkpoint, wanted.seed)
     while count := min(MOST_ENVS, wanted.episodes - len(episodes)):
         path = None if episodes else wanted.video
         with contextlib.ExitStack() as stack:
@@ -73,7 +75,7 @@ def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
                 open_env(config, spec, count, wanted.seed, len(episodes), bool(path))
             )
             video = stack.enter_context(contextlib.closing(Video(path))) if path else None
-            episodes += _score(env, PolicyRunner(network, spec, count), count, wanted, video, stop)
+            episodes += _score(env, PolicyRunner(policy, spec, count), count, wanted, video, stop)
     returns, lengths, cut_short = zip(*episodes, strict=True)
     return {
         "mean_return": statistics.fmean(returns),
@@ -97,8 +99,8 @@ def _env_config(wanted: Evaluation, spec: RunSpec) -> EnvConfig:
         raise ConfigError("env.frame_stack is part of the network, and cannot be changed.")
     if not wanted.held_out:
         return config
-    experiment = validate(Experiment, read_source(str(wanted.folder / CONFIG)))
-    return held_out([*experiment.stage_envs(), spec.env, config])
+    trained = read_loosely(read_source(str(wanted.folder / CONFIG)))
+    return held_out([*trained.stage_envs(), spec.env, config])
 
 
 def _score(
@@ -123,11 +125,11 @@ def _score(
     return episodes
 
 
-def prepare_network(checkpoint: Checkpoint, seed: int) -> Network:
-    network = load_network(checkpoint, "cpu")
+def prepare_policy(checkpoint: Checkpoint, seed: int) -> Policy:
+    policy = restore_policy(checkpoint, "cpu")
     torch.set_num_threads(learner_threads(checkpoint.state.spec, usable_cores(), 1))
     torch.manual_seed(seed)
-    return network
+    return policy
 
 
 @contextlib.contextmanager

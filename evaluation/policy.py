@@ -6,29 +6,31 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from ..agents.actor_critic import Network
+from ..agents.agent import Policy
+from ..agents.factory import make_policy
 from ..agents.runner import PolicyRunner
 from ..agents.spec import RunSpec
 from ..envs.conversion import Conversion
 from ..runs.checkpoints import Checkpoint
 
 
-def load_network(checkpoint: Checkpoint, device: str) -> Network:
+def restore_policy(checkpoint: Checkpoint, device: str) -> Policy:
     """Whatever precision it was trained in, it runs in the one that suits this device."""
     spec = checkpoint.state.spec
     if spec.network.precision == "bf16":
         network = spec.network.model_copy(update={"precision": "auto"})
         spec = spec.model_copy(update={"network": network})
-    loaded = Network(spec, torch.device(device)).requires_grad_(False)
+    loaded = make_policy(spec, torch.device(device)).requires_grad_(False)
     loaded.load_state_dict(safetensors.torch.load(checkpoint.tensors["policy"]))
     return loaded
 
 
-class Policy:
+class TrainedPolicy:
     """Acts in one environment, on its own observations. Made by `load_policy`."""
 
-    def __init__(self, network: Network, spec: RunSpec) -> None:
-        self._runner, self._conversion = PolicyRunner(network, spec, 1), Conversion(spec.spaces)
+    def __init__(self, policy: Policy, spec: RunSpec) -> None:
+        self._runner = PolicyRunner(policy, spec, 1)
+        self._conversion = Conversion(spec.spaces)
         self.reset()
 
     def reset(self) -> None:

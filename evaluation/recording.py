@@ -15,7 +15,7 @@ from ..envs.vector import Arrays, row_of
 from ..offline.episode import Episode
 from ..offline.writing import DatasetWriter
 from ..runs.checkpoints import Checkpoint, find_checkpoint
-from .episodes import MOST_ENVS, Move, open_env, play, prepare_network
+from .episodes import MOST_ENVS, Move, open_env, play, prepare_policy
 
 _MOST_IMAGE_ENVS = 8  # each holds its episode in memory until it ends
 
@@ -60,12 +60,13 @@ def _episodes(
     checkpoint: Checkpoint, wanted: Recording, stop: Stop, stack: contextlib.ExitStack
 ) -> Iterator[Episode]:
     """The environments go on `stack`, so that they close even if the caller stops reading."""
-    spec, network = checkpoint.state.spec, prepare_network(checkpoint, wanted.seed)
+    spec = checkpoint.state.spec
+    policy = prepare_policy(checkpoint, wanted.seed)
     most = _MOST_IMAGE_ENVS if spec.spaces.images else MOST_ENVS
     for done in range(0, wanted.episodes, most):
         count = min(most, wanted.episodes - done)
         env = stack.enter_context(open_env(spec.env, spec, count, wanted.seed, done))
-        first, runner = env.reset(), PolicyRunner(network, spec, count)
+        first, runner = env.reset(), PolicyRunner(policy, spec, count)
         drafts = {index: _Draft(row_of(first, index)) for index in range(count)}
         for move in play(env, first, runner, wanted.greedy, wanted.max_steps, stop):
             for index in list(drafts):

@@ -27,9 +27,10 @@ def check_resumable(job: Job) -> None:
             "env.id": (old.env.id, new.env.id),
             **_of_the_policy(old, new),
             "algorithm.type": (state.algorithm["type"], job.algorithm.type),
-            "algorithm.like": (state.algorithm.get("like"), job.algorithm.like),
         }
-        if old.dataset or old.q:  # what was trained on, or is in the buffer, is cut to this length
+        if not old.agent:  # an Algorithm's network follows it
+            fixed["algorithm.like"] = (state.algorithm.get("like"), job.algorithm.like)
+        if not old.plan.is_on_policy:  # what was trained on, or is in the buffer, has this length
             fixed["actor.unroll"] = (old.actor.unroll, new.actor.unroll)
         if old.dataset and new.dataset:
             fixed["seed"] = (old.seed, new.seed)
@@ -52,10 +53,11 @@ def check_startable(folder: Path, new: RunSpec) -> None:
         new.spaces.actions,
     ):
         raise ConfigError(f"{folder} was trained on other spaces. Change `env` or start_from.")
-    if bool(old.q) != bool(new.q):
+    then, now = (spec.agent_config().policy_kind or spec.agent_type for spec in (old, new))
+    if then != now:
         raise ConfigError(
-            "DQN's action values and the other algorithms' policies cannot stand in for each "
-            f"other. Change algorithm.type, or start_from ({folder})."
+            f"The {then} policy of {folder} cannot stand in for this run's {now} policy. "
+            "Change algorithm.type, or start_from."
         )
     _check_same(folder, _of_the_policy(old, new), "started from", "remove start_from")
 

@@ -1,15 +1,20 @@
 """An experiment: every setting of a run, checked before anything starts."""
 
+import functools
 import io
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import create_model, model_validator
 from ruamel.yaml import YAML
 
-from ..agents.spec import ActorConfig, DatasetSpec, QSpec, RunSpec
+from ..agents.config import AgentConfig
+from ..agents.format1 import spec_fields
+from ..agents.plans import DATASET
+from ..agents.registry import nearest_built_in
+from ..agents.spec import ActorConfig, DatasetSpec, RunSpec
 from ..core.env_config import EnvConfig
-from ..core.settings import Count, Settings, Whole
+from ..core.settings import Count, Raw, Settings, Whole, group_of, merge
 from ..core.spaces import Spaces
 from ..core.validation import validate
 from ..nets.config import NetworkConfig
@@ -17,9 +22,8 @@ from ..offline.config import DatasetConfig
 from ..offline.dataset import Dataset
 from ..replay.config import ReplayConfig
 from .curriculum import Curriculum, Stage
-from .job import AlgorithmConfig, CheckpointConfig, Job, LearnerConfig
-from .sources import Raw, merge
-from .tables import check_table, kind_of, table_defaults, with_side_tables
+from .job import CheckpointConfig, Job, LearnerConfig
+from .tables import check_table, table_defaults, with_side_tables
 
 NO_ENV = "none"
 """The `env.id` of a run that knows only its dataset."""
@@ -39,7 +43,8 @@ class Experiment(Settings):
     seed: Whole = 0
     network: NetworkConfig = NetworkConfig()
     actor: ActorConfig = ActorConfig()
-    algorithm: AlgorithmConfig = AlgorithmConfig()
+    algorithm: AgentConfig = AgentConfig(type="")
+    """`experiment_class` puts the agent's own class here."""
     learner: LearnerConfig = LearnerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     replay: ReplayConfig = ReplayConfig()
@@ -48,30 +53,34 @@ class Experiment(Settings):
     def _can_train(self) -> Self:
         self._check_batch()
         self._check_dataset()
-        kind, steps = self.algorithm.kind, self.algorithm.batch_steps
-        check_table(self.replay, kind, steps, steps // self.actor.unroll, self.learner.count)
+        steps = self.algorithm.batch_steps
+        check_table(
+            self.replay, self.algorithm.plan, steps, steps // self.actor.unroll, self.learner.count
+        )
         return self
 
     def _check_dataset(self) -> None:
         if not self.dataset:
-            if self.algorithm.kind == "bc":
+            if self.algorithm.plan == DATASET:
                 raise ValueError("behaviour cloning needs dataset.path")
-        elif self.algorithm.kind != "bc":
+        elif self.algorithm.plan != DATASET:
             raise ValueError("only behaviour cloning trains on a dataset: set algorithm.type to bc")
         elif self.curriculum or self.target_return is not None:
             raise ValueError("a dataset gives no returns: remove curriculum and target_return")
 
     def _check_batch(self) -> None:
-        algorithm, unroll, ranks = self.algorithm, self.actor.unroll, self.learner.count
+        algorithm = self.algorithm
+        unroll = self.actor.unroll
+        ranks = self.learner.count
         if algorithm.batch_steps % (unroll * ranks):
             raise ValueError(
                 f"algorithm.batch_steps ({algorithm.batch_steps}) must be a multiple of "
                 f"actor.unroll ({unroll})" + (f" times learner.count ({ranks})" * (ranks > 1))
             )
-        in_order = algorithm.type in ("impala", "dqn") or self.network.memory != "none"
+        in_order = algorithm.whole_trajectories or self.network.state_size
         if in_order and algorithm.minibatch_steps % unroll:
             raise ValueError(
-                "with impala, dqn or a memory, minibatches are whole trajectories: make "
+                f"with {algorithm.type} on this network, minibatches are whole trajectories: make "
                 f"algorithm.minibatch_steps a multiple of actor.unroll ({unroll})"
             )
 
@@ -89,9 +98,7 @@ class Experiment(Settings):
         return [curriculum.env_at(stage, self.env) for stage in range(len(self.curriculum) + 1)]
 
     def spec(self, spaces: Spaces) -> RunSpec:
-        algorithm, q, size = self.algorithm, None, None
-        if algorithm.kind == "dqn":
-            q = QSpec(n_step=algorithm.n_step, exploration=algorithm.exploration)
+        size = None
         if self.dataset:
             data = Dataset(self.dataset.path)
             held_out = self.dataset.held_out_of(data.episodes)
@@ -103,9 +110,8 @@ class Experiment(Settings):
             actor=self.actor,
             gamma=self.algorithm.gamma,
             seed=self.seed,
-            sends_values=algorithm.correction == "adaptive",
-            q=q,
             dataset=size,
+            **spec_fields(self.algorithm),
         )
 
     def job(self, spaces: Spaces, folder: Path, resume: bool = False) -> Job:
@@ -125,16 +131,25 @@ class Experiment(Settings):
         )
 
 
-class _ForReplay(Experiment):
-    """The server reads the same file, so a misspelt key is caught, but needs no environment."""
+@functools.cache
+def experiment_class(algorithm: type[AgentConfig]) -> type[Experiment]:
+    return create_model("Experiment", __base__=Experiment, algorithm=(algorithm, ...))
 
+
+class _Untrained(Experiment):
     @model_validator(mode="after")
     def _can_train(self) -> Self:
         return self
 
 
-def replay_config(raw: Raw) -> ReplayConfig:
-    """Leaves out the groups that can be checked only with the environment's defaults."""
+def read_loosely(raw: Raw) -> Experiment:
+    """Catches a misspelt key, but leaves out what needs the environment or the agent's code."""
     own = {key: value for key, value in raw.items() if key not in ("algorithm", "network")}
-    config = validate(_ForReplay, merge(table_defaults(raw) | {"env": {"id": NO_ENV}}, own)).replay
-    return with_side_tables(config, kind_of(raw))
+    return validate(_Untrained, merge({"env": {"id": NO_ENV}}, own))
+
+
+def replay_config(raw: Raw) -> ReplayConfig:
+    """The server reads the same file as the learner, and works out the same tables."""
+    agent = nearest_built_in(group_of(raw, "algorithm"), "dataset" in raw)
+    config = read_loosely(merge(table_defaults(agent.table, raw), raw)).replay
+    return with_side_tables(config, agent.plan)

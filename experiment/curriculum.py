@@ -1,4 +1,4 @@
-"""Stages: environment arguments that change as a run goes on. This module does not import torch."""
+"""Stages: environment arguments that change as a run goes on."""
 
 from dataclasses import dataclass
 from typing import Self

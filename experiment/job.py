@@ -1,90 +1,19 @@
-"""The learner's settings. This module does not import torch."""
+"""What a learner is asked to do, and its own settings."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from ..agents.schedule import NumberOrSchedule, Schedule
-from ..agents.spec import Exploration, RunSpec
-from ..core.imports import built_in_or_import_path, is_import_path
-from ..core.settings import Arguments, Count, Fraction, NotNegative, Positive, Settings
+from ..agents.config import AgentConfig
+from ..agents.spec import RunSpec
+from ..core.settings import Count, Positive, Settings
 from ..nets.config import Device
 from ..offline.config import DatasetConfig
+from ..runs.progress import Counters
 from .curriculum import Curriculum
-
-Kind = Literal["ppo", "impala", "dqn", "bc"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
-_ON_POLICY = ("ppo", "impala")
-ONLY_FOR = {
-    **dict.fromkeys(("clip", "correction"), ("ppo",)),
-    **dict.fromkeys(("gae_lambda", "entropy_weight", "value_weight", "max_kl"), _ON_POLICY),
-    **dict.fromkeys(("n_step", "target_updates", "importance_exponent", "exploration"), ("dqn",)),
-    "gamma": (*_ON_POLICY, "dqn"),
-}
-
-
-class AlgorithmConfig(Settings):
-    type: Annotated[str, built_in_or_import_path(*KINDS)] = "ppo"
-    like: Kind | None = None
-    """The built-in algorithm whose data and defaults the user's own one takes. Unset: `ppo`."""
-    args: Arguments = {}
-    """Keyword arguments of the user's own algorithm."""
-    batch_steps: Count = 1024
-    """Steps in one update, over all ranks."""
-    minibatch_steps: Count = 256
-    epochs: Count = 4
-    learning_rate: NumberOrSchedule = Schedule(start=1e-3)
-    gamma: Fraction = 0.99
-    gae_lambda: Fraction = 0.95
-    clip: Positive = 0.2
-    correction: Literal["decoupled", "vtrace", "adaptive"] = "decoupled"
-    """How PPO allows for data from older weights."""
-    entropy_weight: NumberOrSchedule = Schedule(start=0.01)
-    value_weight: NotNegative = 0.5
-    max_gradient_norm: Positive = 0.5
-    max_kl: Positive | None = None
-    """An update takes no more steps once it has moved the policy this far."""
-    normalize_rewards: bool = True
-    """Divide rewards by the running deviation of the discounted return."""
-    n_step: Count = 3
-    target_updates: Count = 32
-    """The target network is refreshed after this many."""
-    importance_exponent: NumberOrSchedule = Schedule(start=0.4)
-    exploration: Exploration = Exploration()
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.batch_steps % self.minibatch_steps:
-            raise ValueError(
-                f"batch_steps ({self.batch_steps}) must be a multiple of "
-                f"minibatch_steps ({self.minibatch_steps})"
-            )
-        if self.normalize_rewards and self.kind not in _ON_POLICY:
-            raise ValueError(f"normalize_rewards must be false for {self.kind}")
-        if is_import_path(self.type):
-            return self
-        if self.args or self.like:
-            raise ValueError(
-                "args and like are for your own algorithm: set type to its import path"
-            )
-        for key, kinds in ONLY_FOR.items():
-            if (
-                self.type not in kinds
-                and getattr(self, key) != type(self).model_fields[key].default
-            ):
-                raise ValueError(f"{key} does not apply to {self.type}")
-        return self
-
-    @property
-    def kind(self) -> str:
-        return self.like or "ppo" if is_import_path(self.type) else self.type
-
-    @property
-    def minibatches(self) -> int:
-        return self.batch_steps // self.minibatch_steps
 
 
 class LearnerConfig(Settings):
@@ -117,7 +46,7 @@ class CheckpointConfig(Settings):
 class Job:
     spec: RunSpec
     """At the first stage."""
-    algorithm: AlgorithmConfig
+    algorithm: AgentConfig
     learner: LearnerConfig
     checkpoint: CheckpointConfig
     curriculum: Curriculum
@@ -133,7 +62,7 @@ class Job:
     def horizon(self) -> int:
         """About how many steps the run will have, for schedules and displays."""
         limits = [self.steps]
-        if self.updates and not self.spec.q:
+        if self.updates and not self.algorithm.plan.is_replayed:
             limits.append(self.updates * self.algorithm.batch_steps)
         if self.dataset and (size := self.spec.dataset):
             share = 1 - size.held_out / size.episodes
@@ -144,6 +73,15 @@ class Job:
     def trajectories(self) -> int:
         """In a batch, over all ranks."""
         return self.algorithm.batch_steps // self.spec.actor.unroll
+
+    def limit_reached(self, counters: Counters) -> str:
+        """In words, or empty."""
+        if self.curriculum.is_last(counters.stage) and counters.has_reached(self.target_return):
+            return f"reached the target return of {self.target_return:g}"
+        for unit, limit in (("steps", self.steps), ("updates", self.updates)):
+            if limit and getattr(counters, unit) >= limit:
+                return f"reached the limit of {limit:,} {unit}"
+        return ""
 
     def spec_at(self, stage: int) -> RunSpec:
         env = self.curriculum.env_at(stage, self.spec.env)

@@ -3,58 +3,31 @@
 import logging
 from pathlib import Path
 
+from ..agents.registry import choose_config
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.extras import require_training
+from ..core.settings import Raw, group_of, merge
 from ..core.spaces import Spaces
 from ..core.validation import validate
 from ..offline.config import DatasetConfig
 from ..offline.dataset import Dataset
 from ..runs.checkpoints import readable_states
-from .config import NO_ENV, Experiment, replay_config
-from .job import ONLY_FOR
-from .sources import Raw, group_of, merge
-from .tables import kind_of, table_defaults
+from .config import NO_ENV, Experiment, experiment_class, read_loosely
+from .tables import table_defaults
 
 log = logging.getLogger(__name__)
-
-# The declared defaults suit PPO with vectors and discrete actions. These lie over them, in order.
-_CONTINUOUS: Raw = {
-    "network": {"normalize_observations": True},
-    "algorithm": {"batch_steps": 2048, "epochs": 10, "learning_rate": 3e-4, "entropy_weight": 0},
-}
-_IMAGES: Raw = {
-    "network": {"type": "nature"},
-    "actor": {"envs": 32},
-    "algorithm": {
-        "batch_steps": 2048,
-        "epochs": 2,
-        "learning_rate": 5e-4,
-        "gae_lambda": 0.9,
-        "correction": "adaptive",
-    },
-}
-_OFF_POLICY: Raw = {"batch_steps": 1024, "epochs": 1, "normalize_rewards": False}
-_BY_KIND: dict[str, Raw] = {
-    "impala": {"algorithm": {"batch_steps": 512, "epochs": 1}},
-    "dqn": {"actor": {"unroll": 8}, "algorithm": _OFF_POLICY | {"max_gradient_norm": 10}},
-    "bc": {
-        "steps": None,
-        "actor": {"unroll": 8},
-        "algorithm": _OFF_POLICY | {"type": "bc", "batch_steps": 256},
-    },
-}
 
 
 def resolve(raw: Raw) -> tuple[Experiment, Spaces]:
     if not raw.keys() & {"env", "dataset"}:
-        replay_config(raw)  # a misspelt `env` is the likelier mistake
+        read_loosely(raw)  # a misspelt `env` is the likelier mistake
         raise ConfigError("Say what to train: a preset such as cartpole, a YAML file, or --env ID.")
     require_training()
     inherited = _inherited(raw)
     raw = merge(inherited, raw) if inherited else raw
     env, spaces = _with_dataset(raw) if "dataset" in raw else _named_env(raw["env"])
-    experiment = validate(Experiment, merge(_defaults(spaces, raw), raw | {"env": env}))
+    experiment = _with_defaults(raw | {"env": env}, spaces)
     _check_suits(experiment, spaces)
     for stage, later in enumerate(experiment.stage_envs()[1:], start=1):
         try:
@@ -97,28 +70,17 @@ def _inherited(raw: Raw) -> Raw:
     return {"network": network, "env": {"frame_stack": spec.env.frame_stack}}
 
 
-def _defaults(spaces: Spaces, raw: Raw) -> Raw:
-    kind, defaults = kind_of(raw), table_defaults(raw)
-    for applies, values in (
-        (any(head.kind == "continuous" for head in spaces.actions.values()), _CONTINUOUS),
-        (bool(spaces.images), _IMAGES),
-        (kind in _BY_KIND, _BY_KIND.get(kind, {})),
-    ):
-        defaults = merge(defaults, values) if applies else defaults
-    algorithm = defaults.get("algorithm", {})
-    apt = {key: value for key, value in algorithm.items() if kind in ONLY_FOR.get(key, (kind,))}
-    if "dataset" in raw and ":" in str(group_of(raw, "algorithm").get("type")):
-        apt["like"] = kind
-    return defaults | {"algorithm": apt}
+def _with_defaults(raw: Raw, spaces: Spaces) -> Experiment:
+    if not isinstance(written := raw.get("algorithm", {}), dict):
+        validate(Experiment, raw)  # it has the words for that
+    agent, algorithm = choose_config(written, "dataset" in raw)
+    defaults = merge(table_defaults(agent.table, raw), agent.defaults(spaces))
+    return validate(experiment_class(agent), merge(defaults, raw | {"algorithm": algorithm}))
 
 
 def _check_suits(experiment: Experiment, spaces: Spaces) -> None:
-    name = experiment.title
     if experiment.network.type in ("nature", "impala") and not spaces.images:
-        raise ConfigError(f"{name} has no uint8 images for a CNN. Set network.type to mlp.")
-    for head, found in spaces.actions.items():
-        if experiment.algorithm.kind == "dqn" and found.kind != "choice":
-            raise ConfigError(
-                f"DQN needs Discrete or MultiDiscrete actions, and {head!r} of {name} is neither. "
-                "Set algorithm.type to ppo."
-            )
+        raise ConfigError(
+            f"{experiment.title} has no uint8 images for a CNN. Set network.type to mlp."
+        )
+    experiment.algorithm.check(spaces, experiment.network)

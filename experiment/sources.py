@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
+from ..core.settings import Raw, merge
 from ..core.suggest import suggest
 from ..core.yaml_text import parse_yaml
 
-Raw = dict[str, Any]
 _SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type", "dataset": "path"}
 
 
@@ -39,19 +39,6 @@ def _tidy(raw: Raw) -> Raw:
         if isinstance(tidy.get(group), str):
             tidy[group] = {key: tidy[group]}
     return tidy
-
-
-def group_of(raw: Raw, key: str) -> Raw:
-    """Empty if it is missing, or malformed: validation has the words for that."""
-    return raw[key] if isinstance(raw.get(key), dict) else {}
-
-
-def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Raw:
-    merged = dict(under)
-    for key, value in over.items():
-        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merge(merged[key], value) if both else value
-    return merged
 
 
 def gather(source: str | None, flags: Mapping[str, Any], assignments: Sequence[str]) -> Raw:

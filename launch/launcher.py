@@ -33,11 +33,16 @@ _DEATHS_FOR_EACH_ACTOR = 3
 
 class Launcher:
     def __init__(self, experiment: Experiment, job: Job, stop: Stop) -> None:
-        self._experiment, self._folder, self._resume = experiment, job.folder, job.resume
+        self._experiment = experiment
+        self._spec = job.spec
+        self._folder = job.folder
+        self._resume = job.resume
         self._stop, self._display = stop, Display(experiment.title, job.horizon)
         self._role = "feeder" if experiment.dataset else "actor"
         self._snapshots = experiment.replay.snapshot_dir
-        if job.spec.q and not self._snapshots:  # the buffer is part of what a resume needs
+        if (
+            job.spec.plan.is_replayed and not self._snapshots
+        ):  # the buffer is part of what a resume needs
             self._snapshots = job.folder / SNAPSHOTS
         self._servers: list[Child] = []
         self._ranks: list[Child] = []
@@ -77,7 +82,7 @@ class Launcher:
     def _start_actor(self) -> Child:
         if dataset := self._experiment.dataset:
             return self._start("feeder", "feed", f"--replay={self._address}", "--", dataset.path)
-        modules = needed_modules(self._experiment.env, self._experiment.network)
+        modules = needed_modules(self._spec)
         allowed = (f"--allow-import={module}" for module in modules)
         return self._start("actor", "actor", f"--replay={self._address}", *allowed)
 

@@ -20,7 +20,7 @@ Findings = dict[str, str | None]
 """By kind. None where all is well."""
 
 
-class Learning:
+class LearningHealth:
     def __init__(self, spaces: Spaces, is_on_policy: bool = True) -> None:
         """Old data and a confident policy are faults only in on-policy training."""
         self._is_on_policy = is_on_policy
@@ -80,7 +80,7 @@ class Learning:
         )
 
 
-class Processes:
+class ProcessHealth:
     def __init__(self) -> None:
         self._floors: dict[str, deque[float]] = {}
         self._next_period = 0.0

@@ -2,28 +2,54 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
+from ..agents.plans import BUFFER, DATASET, QUEUE, DataPlan
 from ..agents.threads import learner_threads
 from ..client import Client
-from ..core.errors import ConfigError, HeadraceError
+from ..core.errors import ConfigError, DeadlineError, HeadraceError
 from ..core.machine import usable_cores
+from ..core.retry import retry
 from ..core.stopping import Stop, Stopped
 from ..core.vitals import Vitals
 from ..experiment.job import Job
 from ..nets.devices import choose_device, uses_bf16
-from ..runs.progress import Progress, Summary
+from ..runs.progress import Pace, Progress, Summary
+from .data.buffer import BufferSource
+from .data.dataset import DatasetSource
+from .data.prefetcher import Prefetcher
+from .data.queue import QueueSource
+from .data.source import Source
 from .distributed.placement import Placement
 from .distributed.ranks import Ranks
+from .hooks.checkpoints import Checkpoints
+from .hooks.curriculum import Stages
+from .hooks.guard import GradientGuard
+from .hooks.heap import TrimHeap
+from .hooks.held_out import HeldOutLoss
+from .hooks.hook import Hook, close_all
+from .hooks.metrics import MetricsLog
+from .hooks.monitor import Monitor
+from .hooks.publisher import WeightsPublisher
+from .hooks.summary import SummaryWriter
 from .hooks.telemetry import RankTelemetry
-from .loop import Loop
+from .hooks.warnings import Warnings
+from .loop import run_loop
 from .model import Model
-from .records import Records
 from .restore import restore
+from .state import RankState
 
 log = logging.getLogger(__name__)
+
+_SOURCES: dict[DataPlan, Callable[[RankState], Source]] = {
+    QUEUE: QueueSource,
+    BUFFER: BufferSource,
+    DATASET: DatasetSource,
+}
 
 
 def run_learner(
@@ -37,31 +63,97 @@ def run_learner(
     """Only rank 0 has a summary, and only if it got as far as training."""
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
-    epochs, bf16 = job.algorithm.epochs, uses_bf16(job.spec.network, device)
-    usual = learner_threads(job.spec, usable_cores(), place.local_size, epochs, bf16)
-    threads = job.learner.threads or usual
-    torch.set_num_threads(threads)
-    records, end = None, ""
+    torch.set_num_threads(most_threads(job, device, place.local_size))
+    hooks: list[Hook] = []
+    summary = None
+    reason = ""
     try:
         with contextlib.suppress(Stopped):
             ranks = Ranks(place, device, stop, job.learner.timeout_seconds)
             with ranks.together():
                 _check_same_job(job, ranks)
                 model = Model(job, ranks, device, stop)
-                start = restore(job, model, ranks)
-                if ranks.rank == 0:
-                    _announce(job, model, ranks)
-                    records = Records(job, model, start, client, report)
-                telemetry = RankTelemetry(client, ranks.rank, device, ranks.clock, records)
-                vitals.read, vitals.is_ready = telemetry.readings, True
-                with contextlib.closing(telemetry):
-                    end = Loop(job, model, start.counters, ranks, records, stop).run(client)
+                counters, seconds, restored = restore(job, model, ranks)
+                pace = Pace(counters.steps, seconds)
+                state = RankState(job, client, ranks, model, counters, pace, counters.updates)
+                summary = _add_hooks(hooks, state, restored, report, vitals)
+                reason = _train(state, hooks, stop)
     except Exception as error:
-        if records:
-            with contextlib.suppress(HeadraceError, OSError):  # the first failure is the cause
-                records.finish(f"failed: {error}")
+        with contextlib.suppress(HeadraceError, OSError):  # the first failure is the cause
+            close_all(hooks, f"failed: {error}")
         raise
-    return records.finish(end or stop.reason) if records else None
+    close_all(hooks, reason or stop.reason)
+    return summary.summary if summary else None
+
+
+def most_threads(job: Job, device: torch.device, ranks_here: int = 1) -> int:
+    bf16 = uses_bf16(job.spec.network, device)
+    usual = learner_threads(job.spec, usable_cores(), ranks_here, job.algorithm.epochs, bf16)
+    return job.learner.threads or usual
+
+
+def _add_hooks(
+    hooks: list[Hook],
+    state: RankState,
+    restored: Path | None,
+    report: Callable[[Progress], None],
+    vitals: Vitals,
+) -> SummaryWriter | None:
+    """Those that need no answer from replay. An update is logged before it can end the run."""
+    if state.ranks.rank:
+        summary = None
+        telemetry = RankTelemetry(state, None)
+        hooks += [TrimHeap(), telemetry, GradientGuard(state), Stages(state)]
+    else:
+        _announce(state)
+        metrics = MetricsLog(state.job.folder, state.counters.steps)
+        warnings = Warnings(state)
+        monitor = Monitor(state, warnings, report)
+        telemetry = RankTelemetry(state, monitor)
+        checkpoints = Checkpoints(state, restored)
+        summary = SummaryWriter(state, monitor, checkpoints)
+        hooks += [TrimHeap(), warnings, monitor, telemetry, metrics]
+        hooks += [GradientGuard(state), Stages(state), checkpoints, summary]
+    vitals.read = telemetry.readings
+    vitals.is_ready = True
+    return summary
+
+
+def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
+    job = state.job
+    state.first_version = state.version = _choose_first_version(state, stop)
+    state.counters.origin = state.counters.origin or state.version
+    source = _SOURCES[job.algorithm.plan](state)
+    if (depth := job.learner.prefetch) is None:
+        depth = 0 if job.algorithm.plan.is_on_policy and state.model.device.type == "cpu" else 1
+    with contextlib.closing(Prefetcher(source, state.spec, depth, state.model.device)) as batches:
+        if job.dataset:
+            hooks.insert(0, HeldOutLoss(state, job.dataset, source))
+        if state.ranks.rank == 0:
+            hooks.append(WeightsPublisher(state, source, batches.fail))
+        return run_loop(state, source, batches, hooks)
+
+
+def _choose_first_version(state: RankState, stop: Stop) -> int:
+    """Actors of an earlier run follow only higher versions, and a restarted server has
+    forgotten theirs. The clock has not: no run makes an update every millisecond.
+    """
+
+    def attempt(seconds: float) -> int:
+        """All ranks keep voting, so that none is thought lost while replay is away."""
+        mine = 0
+        error = DeadlineError.after(seconds, "rank 0 to reach replay")
+        if state.ranks.rank == 0:
+            try:
+                earlier = state.client.weights_version(timeout=seconds)
+                mine = max(earlier + 1, time.time_ns() // 1_000_000)
+            except DeadlineError as late:
+                error = late
+        if version := state.ranks.vote(mine)[0]:
+            return version
+        raise error
+
+    return retry(attempt, stop, 1.0)
 
 
 def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
@@ -87,16 +179,15 @@ def _check_same_job(job: Job, ranks: Ranks) -> None:
             raise ConfigError(f"Ranks 0 and {rank} have different settings. Give all the same.")
 
 
-def _announce(job: Job, model: Model, ranks: Ranks) -> None:
-    network = model.network
+def _announce(state: RankState) -> None:
+    job = state.job
+    device = state.model.device
     log.info(
         "Training %s with %s: the %s network (%s parameters) on %s, in %s.",
-        *(
-            f"on {job.dataset.path}" if job.dataset else job.spec.env.id,
-            job.algorithm.type,
-            job.spec.network.type,
-        ),
-        f"{sum(weight.numel() for weight in network.parameters()):,}",
-        network.device.type + (f" with {ranks.size} ranks" if ranks.size > 1 else ""),
-        "bf16" if network.bf16 else "fp32",
+        f"on {job.dataset.path}" if job.dataset else job.spec.env.id,
+        job.algorithm.type,
+        job.spec.network.type,
+        f"{sum(weight.numel() for weight in state.model.policy.parameters()):,}",
+        device.type + (f" with {state.ranks.size} ranks" if state.ranks.size > 1 else ""),
+        "bf16" if uses_bf16(job.spec.network, device) else "fp32",
     )

@@ -1,31 +1,26 @@
-"""All that a rank learns: network, optimiser, algorithm and normalisers, and one update of them."""
+"""All that a rank learns: the agent, its optimisers and the normalisers, and one update of them."""
 
-import itertools
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..agents.actor_critic import Network
-from ..agents.bc.agent import Cloning
-from ..agents.dqn.agent import Dqn
-from ..agents.impala.agent import Impala
-from ..agents.ppo.agent import Ppo
-from ..agents.prediction import Predictor
-from ..core.arguments import check_arguments
-from ..core.imports import import_class
+from ..agents.agent import Agent
+from ..agents.factory import make_agent
+from ..agents.schedule import Schedule
+from ..agents.trajectories import Trajectories
+from ..core.errors import ConfigError
 from ..core.stopping import Stop
 from ..experiment.job import Job
-from ..nets.inputs import Tensors
 from ..nets.normalization import RunningMeanVariance
+from ..nets.tensors import Tensors
 from ..runs.progress import Counters
-from .algorithm import Algorithm, Trainer, Trajectories
+from .context import RankContext, Workplace
 from .distributed.ranks import Ranks
 from .minibatches import BatchSlice
-from .optimizer import Optimizer
-from .trainer import Position
+from .optimization import Optimization
 
-_BUILT_IN: dict[str, type[Algorithm]] = {"ppo": Ppo, "impala": Impala, "dqn": Dqn, "bc": Cloning}
 # On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
 _CPU_CHUNKS = {"mlp": 8192, "nature": 256, "impala": 128}
 _OWN_CPU_CHUNK, _CUDA_CHUNK = 256, 4096
@@ -33,69 +28,89 @@ _OWN_CPU_CHUNK, _CUDA_CHUNK = 256, 4096
 
 class Model:
     def __init__(self, job: Job, ranks: Ranks, device: torch.device, stop: Stop) -> None:
-        self._job, self._ranks, config = job, ranks, job.algorithm
+        self._job = job
+        self._ranks = ranks
+        self.device = device
         torch.manual_seed(job.spec.seed)
-        self.network = network = Network(job.spec, device)
+        self.agent = make_agent(job.spec, job.algorithm, device)
+        self.policy = self.agent.policy
+        self.returns = RunningMeanVariance(()).to(device)
+        """Of the discounted return, by which rewards are scaled."""
         if job.learner.compile:
-            network.encoder.compile()
+            for name, module in self.agent.named_modules():
+                if name.rpartition(".")[2] == "encoder":
+                    module.compile()
+        self.optimizations = _optimizations(self.agent, job, ranks)
         chunk = _CPU_CHUNKS.get(job.spec.network.type, _OWN_CPU_CHUNK)
         chunk = _CUDA_CHUNK if device.type == "cuda" else chunk
-        self._trainer = Trainer(
-            network, config, ranks, chunk, Predictor(network, chunk, stop.check)
-        )
-        kind = _BUILT_IN.get(config.type) or import_class(config.type, Algorithm, "algorithm.type")  # type: ignore[type-abstract]
-        check_arguments(kind, config.args, "algorithm.args")
-        self._algorithm, self._returns = kind(self._trainer, **config.args), RunningMeanVariance(())
-        parts = {"network": network, "algorithm": self._algorithm, "returns": self._returns}
-        self._modules = nn.ModuleDict(parts).to(device)
-        trained = {name: p for name, p in self._modules.named_parameters() if p.requires_grad}
-        self._optimizer = Optimizer(trained, config.max_gradient_norm, ranks)
-        self._trainer._optimizer = self._optimizer
+        self._workplace = Workplace(job, self.agent, self.optimizations, ranks, stop, chunk)
 
     def state(self) -> dict[str, Tensors]:
         """By the file that holds it in a checkpoint."""
-        rest = {k: v for k, v in self._modules.state_dict().items() if not k.startswith("network.")}
+        stored = {self.agent.checkpoint_name(k): v for k, v in self.agent.state_dict().items()}
+        rest = {name: value for name, value in stored.items() if not name.startswith("network.")}
         return {
-            "policy": self.network.state_dict(),
-            "algorithm": rest,
-            "optimizer": self._optimizer.state(),
+            "policy": self.policy.state_dict(),
+            "algorithm": rest | self.returns.state_dict(prefix="returns."),
+            "optimizer": {
+                self._prefix(name) + key: value
+                for name, optimization in self.optimizations.items()
+                for key, value in optimization.state().items()
+            },
         }
 
     def load(self, state: dict[str, Tensors]) -> None:
-        policy = {f"network.{name}": value for name, value in state["policy"].items()}
-        self._modules.load_state_dict(policy | state["algorithm"])
-        self._optimizer.load(state["optimizer"])
+        names = {self.agent.checkpoint_name(name): name for name in self.agent.state_dict()}
+        stored = {f"network.{k}": v for k, v in state["policy"].items()} | state["algorithm"]
+        self.returns.load_state_dict(_take(stored, "returns."))
+        self.agent.load_state_dict({names.get(k, k): v for k, v in stored.items()})
+        moments = dict(state["optimizer"])
+        for name, optimization in self.optimizations.items():
+            optimization.load(_take(moments, self._prefix(name)))
+        if moments:
+            raise KeyError(min(moments))
+
+    def _prefix(self, optimizer: str) -> str:
+        """Two optimisers may hold the same parameter."""
+        return f"{optimizer}/" if len(self.optimizations) > 1 else ""
 
     def update(self, batch: Trajectories, sizes: list[int], counters: Counters) -> dict[str, float]:
-        """`sizes` are each rank's trajectories. One with none passes a stand-in as `batch`."""
-        job, ranks = self._job, self._ranks
+        """`sizes` are each rank's trajectories. One with none passes a placeholder as `batch`."""
+        ranks = self._ranks
+        config = self._job.algorithm
         ranks.is_idle = not sizes[ranks.rank]
-        offset = 0 if ranks.is_idle else sum(sizes[: ranks.rank])
-        layout = BatchSlice(offset, len(batch), sum(sizes), job.spec.actor.unroll)
         # Seeded afresh, so that a resumed run draws what an unbroken one would have.
-        entropy = np.random.SeedSequence([job.spec.seed, counters.updates])
+        entropy = np.random.SeedSequence([self._job.spec.seed, counters.updates])
         shared_seed, *own_seeds = entropy.generate_state(1 + ranks.size).tolist()
         torch.manual_seed(own_seeds[ranks.rank])
-        position = Position(counters.updates, counters.steps, job.horizon)
-        self._trainer._begin(batch, layout, shared_seed, position)
+        offset = 0 if ranks.is_idle else sum(sizes[: ranks.rank])
+        place = BatchSlice(offset, len(batch), sum(sizes), self._job.spec.actor.unroll)
+        context = RankContext(self._workplace, batch, place, counters, shared_seed)
+        schedules = {k: context.value_of(v) for k, v in config if isinstance(v, Schedule)}
+        if peak := config.learning_rate.peak:
+            for optimization in self.optimizations.values():
+                optimization.scale_rates(schedules["learning_rate"] / peak)
         self._normalize(batch)
-        self._algorithm.update(batch)
-        # Such as batch norm's, which each rank moves by its own data.
-        own_buffers = itertools.chain(self.network.encoder.buffers(), self._algorithm.buffers())
-        ranks.broadcast(next(rank for rank, size in enumerate(sizes) if size), own_buffers)
-        return self._trainer._end()
+        self.agent.update(batch, context)
+        ranks.broadcast(next(rank for rank, size in enumerate(sizes) if size), self._own_buffers())
+        return context.metrics() | schedules
 
-    def log_probs(self, batch: Trajectories) -> Tensor:
-        """Of a batch that is not trained on."""
-        self._trainer._predictor.forget_batch()
-        return self._trainer.review(batch).log_probs
+    def context_for(self, batch: Trajectories, counters: Counters) -> RankContext:
+        """For looking at a batch outside an update."""
+        place = BatchSlice(0, len(batch), len(batch), batch.rewards.shape[1])
+        return RankContext(self._workplace, batch, place, counters, seed=0)
+
+    def _own_buffers(self) -> list[Tensor]:
+        """Such as batch norm's, which each rank moves by its own data."""
+        agreed = set(self.policy.inputs.buffers())
+        return [buffer for buffer in self.agent.buffers() if buffer not in agreed]
 
     def _normalize(self, batch: Trajectories) -> None:
         samples = []
         if self._job.algorithm.normalize_rewards:
-            samples.append((self._returns, batch._fields["discounted_return"].flatten()))
-        for name, moments in self.network.inputs.moments.items():
-            seen = batch._stack(name, batch._everything())
+            samples.append((self.returns, batch.fields["discounted_return"].flatten()))
+        for name, moments in self.policy.inputs.moments.items():
+            seen = batch.observation(name, batch.all_steps())
             samples.append(
                 (moments, seen.flatten(0, 1) if batch.real is None else seen[batch.real])
             )
@@ -104,4 +119,27 @@ class Model:
         for (moments, _), total in zip(samples, sums, strict=True):
             moments.absorb(total)
         if self._job.algorithm.normalize_rewards:
-            batch.rewards = self._returns.scale(batch.rewards)
+            batch.rewards = self.returns.scale(batch.rewards)
+
+
+def _optimizations(agent: Agent[Any, Any], job: Job, ranks: Ranks) -> dict[str, Optimization]:
+    config = job.algorithm
+    names: dict[Tensor, str] = {p: agent.checkpoint_name(n) for n, p in agent.named_parameters()}
+    found = {
+        name: Optimization(optimizer, names, config.max_gradient_norm, ranks)
+        for name, optimizer in agent.optimizers(config.learning_rate.peak).items()
+    }
+    held = {weight for optimization in found.values() for weight in optimization.weights}
+    for name, weight in agent.named_parameters():
+        if weight.requires_grad and weight not in held:
+            raise ConfigError(
+                f"No optimiser of {config.type} holds {name!r}, so it would never be trained. "
+                "Add it to one, or turn off its requires_grad."
+            )
+    return found
+
+
+def _take(tensors: Tensors, prefix: str) -> Tensors:
+    """Removes those with the prefix, and returns them without it."""
+    names = [name for name in tensors if name.startswith(prefix)]
+    return {name.removeprefix(prefix): tensors.pop(name) for name in names}

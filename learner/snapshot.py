@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 
 from ..core.errors import HeadraceError
-from ..nets.inputs import Tensors
+from ..nets.tensors import Tensors
 
 
 class NonFiniteError(HeadraceError):

@@ -37,3 +37,8 @@ class NetworkConfig(Settings):
         if own and self.hidden:
             raise ValueError("hidden does not apply to your own network: put it in args")
         return self
+
+    @property
+    def state_size(self) -> int:
+        """The length of the recurrent state, or 0 if there is none."""
+        return self.memory_size * {"none": 0, "gru": 1, "lstm": 2}[self.memory]

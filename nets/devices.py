@@ -1,5 +1,7 @@
 """Which device a process computes on, and where bf16 is used."""
 
+import functools
+
 import torch
 
 from ..core.errors import ConfigError
@@ -18,6 +20,7 @@ def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
     return device
 
 
+@functools.cache
 def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is many times slower than fp32."""
     if device.type == "cuda":

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .inputs import Tensors
+from .tensors import Tensors
 
 _FORBIDDEN = -1e9
 """Finite, so that 0 x log 0 is 0, and a mask that forbids everything forbids nothing."""

@@ -9,8 +9,9 @@ from ..core.arguments import check_arguments
 from ..core.errors import ConfigError
 from ..core.imports import import_class
 from .config import NetworkConfig
-from .inputs import Shapes, Tensors
+from .devices import uses_bf16
 from .pooling import Pool
+from .tensors import Shapes, Tensors
 
 _SMALLEST_NATURE_IMAGE = 36
 
@@ -113,7 +114,9 @@ class SideBySide(nn.ModuleList):
         return _join([encoder(inputs) for encoder in self])
 
 
-def make_encoder(config: NetworkConfig, shapes: Shapes) -> nn.Module:
+def make_encoder(config: NetworkConfig, example: Tensors) -> nn.Module:
+    """The encoder that `network.type` names, for inputs like `example`."""
+    shapes = {name: tuple(values.shape[1:]) for name, values in example.items()}
     if config.type == "mlp":
         return Mlp(shapes, config.hidden or 64)
     if config.type not in ("nature", "impala"):
@@ -125,3 +128,24 @@ def make_encoder(config: NetworkConfig, shapes: Shapes) -> nn.Module:
     if others := {name: shape for name, shape in shapes.items() if name not in images}:
         encoders.append(Mlp(others, config.hidden or 64))
     return SideBySide(encoders)
+
+
+def count_features(encoder: nn.Module, config: NetworkConfig, example: Tensors) -> int:
+    with torch.no_grad():
+        features = encoder.eval()(example)
+    encoder.train()
+    if not isinstance(features, Tensor) or features.shape[:-1] != (2,):
+        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise ConfigError(
+            f"network.type: for 2 observations, {config.type} should return a tensor of "
+            f"(2, features), not {found}."
+        )
+    return features.shape[1]
+
+
+def encode(encoder: nn.Module, config: NetworkConfig, inputs: Tensors) -> Tensor:
+    """Only encoders run in bf16: probability ratios and recurrent state need the precision."""
+    device = next(iter(inputs.values())).device
+    with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(config, device)):
+        features: Tensor = encoder(inputs)
+    return features.float()

@@ -1,4 +1,4 @@
-"""Running moments, kept as buffers so that they travel with a module's weights."""
+"""A running mean and variance, kept as buffers so that they travel with a module's weights."""
 
 import torch
 from torch import Tensor, nn

@@ -8,14 +8,14 @@ class RecurrentCore(nn.Module):
     def __init__(self, kind: str, features: int, size: int) -> None:
         super().__init__()
         self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(features, size)
-        self.size, self.state_size = size, 2 * size if kind == "lstm" else size
+        self.size = size
         for weight in (self.cell.weight_ih, self.cell.weight_hh):
             nn.init.orthogonal_(weight)
         for bias in (self.cell.bias_ih, self.cell.bias_hh):
             nn.init.zeros_(bias)
 
     def forward(self, features: Tensor, state: Tensor) -> Tensor:
-        """(N, features) and (N, state_size) to the next state."""
+        """(N, features) and (N, state size) to the next state."""
         if isinstance(self.cell, nn.LSTMCell):
             return torch.cat(self.cell(features, state.chunk(2, 1)), 1)
         following: Tensor = self.cell(features, state)

@@ -12,7 +12,7 @@ _HUGE = 2**64
 
 
 def check_batch_fits(table: Table, size: int) -> None:
-    """What is known before anything is written. Bytes and steps have to wait for `DeadlockCheck`."""
+    """What is known before anything is written. Bytes and steps are `DeadlockCheck`'s."""
     table.limiter.check_batch(size)
     limit, max_items = table.config.sample_limit, table.config.max_items
     if limit and max_items and size > limit * max_items:

@@ -1,4 +1,4 @@
-"""Checkpoints, format 1: as docs/failures.md describes. This module does not import torch."""
+"""Checkpoints, as docs/failures.md describes them."""
 
 import contextlib
 import hashlib
@@ -21,13 +21,14 @@ from .progress import Counters
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 TENSOR_FILES = ("policy", "algorithm", "optimizer")
 _STATE, _SUMS, _PARTIAL, _REPLACED = "state.json", "SHA256SUMS", "partial", "replaced"
 
 
 class CheckpointState(Settings):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
+    """That of its spec, so that what format 1 can hold stays in format 1."""
     spec: RunSpec
     """At the stage that the run had reached."""
     algorithm: dict[str, Any]
@@ -72,7 +73,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         text, sums = (path / _STATE).read_bytes(), (path / _SUMS).read_bytes()
         _check(_STATE, text, sums)
-        if (found := json.loads(text)["format"]) != FORMAT:
+        if (found := json.loads(text)["format"]) not in range(1, FORMAT + 1):
             raise ConfigError(f"{path} has format {found}, which needs a newer Headrace.")
         tensors = {name: (path / f"{name}.safetensors").read_bytes() for name in TENSOR_FILES}
     except FileNotFoundError as error:

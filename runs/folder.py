@@ -1,4 +1,4 @@
-"""The run folder, format 1. This module does not import torch."""
+"""The run folder, format 1."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""How far a run has come. This module does not import torch."""
+"""How far a run has come."""
 
 import time
 from dataclasses import dataclass, field
@@ -33,8 +33,16 @@ class Counters:
         state = ("recent_returns", "origin", "coverage")
         return {name: value for name, value in vars(self).items() if name not in state}
 
-    def note_returns(self, returns: list[float]) -> None:
-        self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
+    def note_batch(
+        self, steps: int, returns: list[tuple[int, float]], non_finite: int, foreign: int
+    ) -> None:
+        """One rank's. Each of `returns` has its stage."""
+        self.steps += steps
+        self.episodes += len(returns)
+        current = [value for stage, value in returns if stage == self.stage]
+        self.recent_returns = (self.recent_returns + current)[-RECENT_EPISODES:]
+        self.non_finite_trajectories += non_finite
+        self.foreign_trajectories += foreign
 
     @property
     def mean_return(self) -> float | None:

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from rollouts import flat_weights, make_job, make_model, play, through_codec
 
-from headrace.agents.actor_critic import Network
+from headrace.agents.factory import make_policy
 from headrace.core.stopping import Stop
 from headrace.learner.data.batch import make_rank_batch
 from headrace.learner.data.validator import Validator, placeholder
@@ -53,8 +53,8 @@ def train(scenario, ranks, device):
         *("algorithm={batch_steps: 64, minibatch_steps: 16}", *SCENARIOS[scenario]),
     )
     spec, model, barrier = job.spec, make_model(job, device, ranks), StragglerBarrier(ranks, 1.0)
-    played = play(spec, Network(spec, torch.device("cpu")), UPDATES)[0]
-    start, skipped = flat_weights(model.network), 0
+    played = play(spec, make_policy(spec, torch.device("cpu")), UPDATES).trajectories
+    start, skipped = flat_weights(model.policy), 0
     ranks.vote()
     for update in range(UPDATES):
         own = own_trajectories(scenario, played[update * BATCH :][:BATCH], update, ranks)
@@ -67,7 +67,7 @@ def train(scenario, ranks, device):
         batch = (share or make_rank_batch(placeholder(spec), spec, device)).trajectories
         skipped += model.update(batch, sizes, Counters(updates=update))["skipped_steps"]
     return {
-        scenario: flat_weights(model.network),
+        scenario: flat_weights(model.policy),
         f"{scenario}/start": start,
         f"{scenario}/skipped": torch.tensor(skipped),
     }

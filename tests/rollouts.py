@@ -1,20 +1,24 @@
 """An actor's path from the environment through the codec, and a learner's model, in one process."""
 
+import contextlib
+import copy
+import itertools
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import torch
 
-from headrace.actor.appraising import Appraiser
+from headrace.actor.rollout import roll_out
 from headrace.actor.unroll import Recorder
+from headrace.agents.prediction import Predictor
 from headrace.agents.runner import PolicyRunner
-from headrace.agents.trajectories import to_device
 from headrace.core.codec import Codec, signature_of
 from headrace.core.stopping import Stop
+from headrace.core.time_split import ACTOR_ACTIVITIES, TimeSplit
 from headrace.envs.registry import make_env
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
+from headrace.learner.data.batch import make_rank_batch
 from headrace.learner.data.validator import Validator
 from headrace.learner.distributed.placement import Placement
 from headrace.learner.distributed.ranks import Ranks
@@ -34,28 +38,36 @@ def make_model(job, device=CPU, ranks=None):
     return Model(job, ranks or Ranks(Placement(), device, Stop(), 60), device, Stop())
 
 
-def play(spec, network, unrolls, seed=0):
-    """Trajectories, unroll by unroll, and what the network saw at each step."""
-    count, trajectories, seen = spec.actor.envs, [], []
-    env, runner = make_env(spec.env, count, seed), PolicyRunner(network, spec, count)
-    recorder = Recorder(spec, "an-actor")
-    appraiser = Appraiser(spec, runner) if spec.sends_values else None
+def play(spec, policy, unrolls, seed=0):
+    """Its trajectories, unroll by unroll; their priorities; and what the policy saw at each step.
+
+    `finals` has, for each step, the last observations of the episodes that it truncated.
+    """
+    played = SimpleNamespace(trajectories=[], priorities=[], seen=[], finals=[])
+    policy.start_exploring(spec.actor.envs, ticket=0)
+    runner = PolicyRunner(policy, spec, spec.actor.envs)
+    runner.version = 1
     torch.manual_seed(seed)
-    runner.observe(env.reset(), np.ones(count, bool))
-    for _ in range(unrolls * spec.actor.unroll):
-        recorder.prepare(runner)
-        seen.append({name: array.copy() for name, array in runner.observations.items()})
-        actions, log_probs = runner.act()
-        step = env.step(actions)
-        unroll = recorder.record(actions, log_probs, 1, step)
-        if appraiser:
-            appraiser.note(step, unroll)
-        if unroll:
-            trajectories += [{k: v.copy() for k, v in t.items()} for t in unroll.trajectories()]
-        runner.observe(step.observations, step.terminated | step.truncated)
-    env.close()
-    network.train()
-    return trajectories, seen
+    with contextlib.closing(make_env(spec.env, spec.actor.envs, seed)) as env:
+        recorder = Watching(spec, played.seen)
+        steps = roll_out(env, runner, recorder, TimeSplit(ACTOR_ACTIVITIES))
+        for step, unroll in itertools.islice(steps, unrolls * spec.actor.unroll):
+            played.finals.append(copy.deepcopy(step.final_observations))
+            if unroll:
+                played.trajectories += copy.deepcopy(list(unroll.trajectories()))
+                played.priorities += unroll.priorities.tolist()
+    policy.train()
+    return played
+
+
+class Watching(Recorder):
+    def __init__(self, spec, seen):
+        super().__init__(spec, "an-actor")
+        self.seen = seen
+
+    def prepare(self, observations, state):
+        self.seen.append(copy.deepcopy(observations))
+        super().prepare(observations, state)
 
 
 def through_codec(trajectories):
@@ -66,12 +78,23 @@ def through_codec(trajectories):
 
 
 def as_batch(spec, trajectories, device=CPU):
-    return to_device(Validator(spec, 100).validate(through_codec(trajectories)), spec, device)
+    kept = Validator(spec, 100).validate(through_codec(trajectories))
+    return make_rank_batch(kept, spec, device).trajectories
+
+
+def review(model, batch):
+    return Predictor(model.policy, model.context_for(batch, Counters())).review(batch)
 
 
 def update(model, job, trajectories, counters=None):
-    batch = as_batch(job.spec, trajectories, model.network.device)
+    batch = as_batch(job.spec, trajectories, model.device)
     return model.update(batch, [len(batch)], counters or Counters())
+
+
+def scramble(module, seed, deviation=0.3):
+    torch.manual_seed(seed)
+    for weight in module.parameters():
+        weight.data.normal_(0, deviation)
 
 
 def flat_weights(module):

@@ -3,7 +3,7 @@
 from rollouts import CPU, make_job
 from support import wait_until
 
-from headrace.agents.actor_critic import Network
+from headrace.agents.factory import make_policy
 from headrace.core.env_config import EnvConfig
 from headrace.learner.snapshot import Snapshot
 from headrace.nets.config import NetworkConfig
@@ -14,7 +14,7 @@ def spec_for(env_id, *settings):
 
 
 def publish(client, spec, version, action, finished=False):
-    network = Network(spec, CPU).requires_grad_(False)
+    network = make_policy(spec, CPU).requires_grad_(False)
     network.action_head.bias[action] = 100
     data = Snapshot(network.state_dict()).to_bytes()
     client.publish_weights(data, version, metadata=spec.to_metadata(finished))

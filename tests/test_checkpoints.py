@@ -11,7 +11,7 @@ import torch
 from rollouts import CPU, make_job, play
 from support import ROOT, read_json_lines
 
-from headrace.agents.actor_critic import Network
+from headrace.agents.factory import make_policy
 from headrace.agents.spec import RunSpec, is_finished
 from headrace.api import load_policy
 from headrace.core.errors import ConfigError, HeadraceError
@@ -70,7 +70,7 @@ def learn(serve, connect, tmp_path):
 
 def fixed_batches(spec, count):
     torch.manual_seed(5)
-    played = play(spec, Network(spec, CPU), count)[0]
+    played = play(spec, make_policy(spec, CPU), count).trajectories
     return [played[start : start + 4] for start in range(0, len(played), 4)]
 
 

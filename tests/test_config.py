@@ -4,10 +4,11 @@ import re
 import pytest
 from support import ROOT
 
+from headrace.agents.registry import BUILT_IN, config_class
 from headrace.agents.spec import RunSpec
 from headrace.core.errors import ConfigError
 from headrace.core.validation import setting_names
-from headrace.experiment.config import Experiment, replay_config
+from headrace.experiment.config import experiment_class, replay_config
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather, presets
 
@@ -114,7 +115,7 @@ def test_an_environment_alone_picks_the_network_from_its_spaces():
         ("algorithm={type: impala, clip: 0.1}", "does not apply to impala"),
         ("algorithm.n_step=5", "n_step does not apply to ppo"),
         ("algorithm=bc", "behaviour cloning needs dataset.path"),
-        ("algorithm=dqm", "should be ppo, impala, dqn, bc or an import path"),
+        ("algorithm=dqm", "should be bc, dqn, impala, ppo, sac or an import path"),
         ("env.args.table={1: 2}", "for 'env.args.table': should hold only numbers, text"),
         ("algorithm={type: impala, minibatch_steps: 16}", "minibatches are whole trajectories"),
         ("algorithm.learning_rate=fast", "'algorithm.learning_rate"),
@@ -205,5 +206,7 @@ def test_bad_usage_exits_with_2_and_one_line(headrace, tmp_path):
 def test_the_manual_lists_exactly_the_settings_that_exist():
     page = (ROOT / "docs/configuration.md").read_text()
     listed = set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE))
-    names = {name for name in setting_names(Experiment) if name.count(".") < 2}  # not a schedule's
+    classes = (experiment_class(config_class(agent)) for agent in BUILT_IN)
+    names = {name for each in classes for name in setting_names(each)} | {"algorithm.args"}
+    names = {name for name in names if name.count(".") < 2}  # not a schedule's
     assert listed == {n for n in names if not any(other.startswith(f"{n}.") for other in names)}

@@ -18,7 +18,7 @@ SMALL = ("actor={envs: 2, unroll: 8}", "algorithm={batch_steps: 32, minibatch_st
 
 def noise(*settings):
     job = make_job("toy_envs:Noise-v0", *SMALL, "algorithm.epochs=1", *settings)
-    trajectories = play(job.spec, make_model(job).network, 2)[0]
+    trajectories = play(job.spec, make_model(job).policy, 2).trajectories
     for trajectory in trajectories:
         trajectory["reward"] = trajectory["action"].astype("float32")
     return job, trajectories
@@ -42,7 +42,7 @@ def test_the_gradient_in_bf16_follows_the_cpus_in_fp32(settings):
     models = make_model(job), make_model(rounded, CUDA)
     for model in models:
         update(model, job, trajectories)
-    exact, found = (model._optimizer.gradient.cpu() for model in models)
+    exact, found = (model.optimizations["main"].gradient.cpu() for model in models)
     assert torch.cosine_similarity(exact, found, dim=0) > 0.95
 
 

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.vector.utils import concatenate, create_empty_array
 from minari_files import damage, open_file, write_dataset
 
-from headrace.agents.actor_critic import Network
+from headrace.agents.factory import make_policy
 from headrace.agents.spec import ActorConfig, RunSpec
 from headrace.core.env_config import EnvConfig
 from headrace.core.errors import ConfigError, CorruptError
@@ -271,7 +271,7 @@ def untrained(folder, env_id, episodes=3, max_steps=12, **settings):
     spaces = find_spaces(env)
     network = NetworkConfig(type="nature" if spaces.images else "mlp", hidden=8)
     spec = RunSpec(env=env, spaces=spaces, network=network, actor=ActorConfig(), gamma=1, seed=0)
-    weights = Network(spec, torch.device("cpu")).state_dict()
+    weights = make_policy(spec, torch.device("cpu")).state_dict()
     policy = safetensors.torch.save({name: x.contiguous() for name, x in weights.items()})
     state = CheckpointState(spec=spec, algorithm={}, counters=Counters(), seconds=0)
     tensors = {"policy": policy, "algorithm": b"", "optimizer": b""}

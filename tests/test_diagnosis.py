@@ -9,7 +9,7 @@ from headrace.core import time_split
 from headrace.core.spaces import Head, Spaces
 from headrace.launch.logs import Log
 from headrace.learner.diagnosis import diagnose
-from headrace.learner.health import Learning, Processes
+from headrace.learner.health import LearningHealth, ProcessHealth
 
 
 def member(name="a", age=1, memory=1e8, **shares):
@@ -73,7 +73,7 @@ def test_time_shares_span_whole_updates_and_leave_start_up_out(monkeypatch):
 
 
 def findings(kind, values, head="choice", key=None):
-    learning = Learning(Spaces(observations={}, actions={"action": Head(kind=head, size=3)}))
+    learning = LearningHealth(Spaces(observations={}, actions={"action": Head(kind=head, size=3)}))
     return [learning.examine({"policy_lag": 2, key or kind: value})[kind] for value in values]
 
 
@@ -98,7 +98,7 @@ def test_growing_lag_is_noticed_but_not_a_queue_that_fills_at_the_start():
 
 
 def test_silent_actors_are_named():
-    found = Processes().examine(fleet(actors=[member("up"), member("gone", age=16)]), 0, 0)
+    found = ProcessHealth().examine(fleet(actors=[member("up"), member("gone", age=16)]), 0, 0)
     assert "1 of 2 actors went silent, such as gone." in found["silent_actors"]
 
 
@@ -111,7 +111,7 @@ def test_silent_actors_are_named():
     ],
 )
 def test_a_leak_is_told_from_a_warm_up_and_from_a_sawtooth(size_at, is_leak):
-    processes = Processes()
+    processes = ProcessHealth()
     views = (fleet(actors=[member("a", memory=size_at(t))]) for t in range(300))
     found = [processes.examine(view, t, t // 10)["memory"] for t, view in enumerate(views)]
     assert not any(found[:200])

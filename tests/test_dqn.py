@@ -8,18 +8,23 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rollouts import CPU, flat_weights, make_job, make_model, through_codec
+from rollouts import (
+    CPU,
+    as_batch,
+    flat_weights,
+    make_job,
+    make_model,
+    play,
+    scramble,
+    through_codec,
+)
 from support import read_json_lines
 
-from headrace.actor.appraising import Appraiser
-from headrace.actor.exploring import spread_epsilons
-from headrace.actor.unroll import Recorder
 from headrace.agents.dqn.action_values import ActionValues
+from headrace.agents.dqn.config import Exploration
+from headrace.agents.dqn.policy import spread_epsilons
 from headrace.agents.dqn.targets import n_step_targets
-from headrace.agents.runner import PolicyRunner
-from headrace.agents.spec import Exploration
 from headrace.agents.trajectories import to_device
-from headrace.envs.registry import make_env
 from headrace.learner.data.validator import Validator
 from headrace.runs.progress import Counters
 
@@ -52,34 +57,20 @@ def test_n_step_targets_match_the_formula(length, n, gamma, seed):
 
 def act(job, network, unrolls):
     """Trajectories, their first priorities, and each step's observation before and after."""
-    spec, count = job.spec, job.spec.actor.envs
-    env, runner = make_env(spec.env, count, 0), PolicyRunner(network, spec, count)
-    recorder, trajectories, priorities, pairs = Recorder(spec, "an-actor"), [], [], []
-    runner.observe(env.reset(), np.ones(count, bool))
-    runner.epsilons = spread_epsilons(spec.q.exploration, count, ticket=0)
-    appraiser = Appraiser(spec, runner)
-    for _ in range(unrolls * spec.actor.unroll):
-        recorder.prepare(runner)
-        before = runner.observations["observation"][0].copy()
-        actions, log_probs = runner.act()
-        step = env.step(actions)
-        last = step.final_observations.get(0, {"observation": step.observations["observation"][0]})
-        after = np.concatenate((before, last["observation"]), -1)[..., -before.shape[-1] :]
+    played = play(job.spec, network, unrolls + 1)
+    seen = [step["observation"][0] for step in played.seen]
+    pairs = []
+    for before, after, finals in zip(seen, seen[1:], played.finals, strict=False):
+        if 0 in finals:
+            after = np.concatenate((before, finals[0]["observation"]), -1)[..., -before.shape[-1] :]
         pairs.append((before, after))
-        unroll = recorder.record(actions, log_probs, 1, step)
-        appraiser.note(step, unroll)
-        if unroll:
-            trajectories += [{k: v.copy() for k, v in t.items()} for t in unroll.trajectories()]
-            priorities += unroll.priorities.tolist()
-        runner.observe(step.observations, step.terminated | step.truncated)
-    env.close()
-    network.train()
-    return trajectories, priorities, pairs
+    count = unrolls * job.spec.actor.envs
+    return played.trajectories[:count], played.priorities[:count], pairs
 
 
 def literal_q(network, observation):
     with torch.no_grad():
-        features = network.encode({"observation": torch.tensor(observation)[None]})[0]
+        features = network.encode({"observation": torch.tensor(observation)[None]}).policy[0]
         value = 10 * network.value_head(features).item()
         advantages = network.action_head(features)
     return [value + advantage - advantages.mean().item() for advantage in advantages.tolist()]
@@ -102,12 +93,6 @@ def literal_priority(errors):
     return 0.9 * np.abs(errors).max() + 0.1 * np.abs(errors).mean()
 
 
-def scramble(network, seed):
-    torch.manual_seed(seed)
-    for weight in network.parameters():
-        weight.data.normal_(0, 0.3)
-
-
 @pytest.mark.parametrize("frames", [1, 3])
 def test_priorities_weights_and_loss_match_the_formulas(frames):
     """Episodes terminate after 3 steps, or are truncated after 5."""
@@ -118,7 +103,7 @@ def test_priorities_weights_and_loss_match_the_formulas(frames):
         "network={hidden: 8, normalize_observations: false}",
     )
     model = make_model(job)
-    online, target = model.network, model._algorithm.target.network
+    online, target = model.policy, model.agent.target.network
     scramble(online, 1)
     scramble(target, 2)
     trajectories, first_priorities, pairs = act(job, online, 4)
@@ -141,7 +126,7 @@ def test_priorities_weights_and_loss_match_the_formulas(frames):
     ]
     rows = Validator(job.spec, 1).validate(through_codec(trajectories))
     rows.fixed["frequency"] = table_size * np.array(chances)[:, None]
-    batch = to_device(rows, job.spec, CPU)
+    batch = to_device(rows.fixed | rows.varying, job.spec, CPU)
     metrics = model.update(batch, [4], Counters(updates=1))
     assert metrics["loss"] == pytest.approx(np.mean(losses), 1e-4)
     assert batch.priorities.tolist() == pytest.approx(list(map(literal_priority, expected)), 1e-4)
@@ -199,8 +184,8 @@ def test_images_are_learnt_from_with_frames_stored_once():
         "actor.envs=2",
     )
     model = make_model(job)
-    trajectories = act(job, model.network, 1)[0]
+    trajectories = act(job, model.policy, 1)[0]
     assert trajectories[0]["observation"].shape == (8 + 4, 64, 64, 3)
-    batch = to_device(Validator(job.spec, 1).validate(through_codec(trajectories)), job.spec, CPU)
+    batch = as_batch(job.spec, trajectories)
     assert model.update(batch, [2], Counters())["optimizer_steps"] == 2
     assert (batch.priorities > 0).all()

@@ -6,7 +6,6 @@ import time
 import torch
 from torch import nn
 
-from headrace.agents.bc.agent import Cloning
 from headrace.agents.ppo.agent import Ppo
 from headrace.learner.algorithm import Algorithm
 
@@ -51,15 +50,15 @@ class Poisoned(Algorithm):
 class Vandal(Ppo):
     """Its third update leaves a weight infinite."""
 
-    def __init__(self, trainer):
-        super().__init__(trainer)
+    def __init__(self, policy, config):
+        super().__init__(policy, config)
         self.register_buffer("updates", torch.tensor(0))
 
-    def update(self, batch):
-        super().update(batch)
+    def update(self, batch, context):
+        super().update(batch, context)
         self.updates += 1
         if self.updates == 3:
-            self.trainer._network.value_head.bias.data.fill_(torch.inf)
+            self.policy.value_head.bias.data.fill_(torch.inf)
 
 
 class FailsInActors(PassThrough):
@@ -72,8 +71,8 @@ class FailsInActors(PassThrough):
 class SlowToSave(Ppo):
     """Takes longer than any process is given after a signal."""
 
-    def update(self, batch):
-        super().update(batch)
+    def update(self, batch, context):
+        super().update(batch, context)
         self.register_state_dict_pre_hook(lambda *_: time.sleep(8.5))
 
 
@@ -93,7 +92,7 @@ class Dawdler(Algorithm):
         self.trainer.fit(loss)
 
 
-class Tally(Cloning):
+class Tally(Algorithm):
     """Writes down the reward of every step that enters a loss, in a file for each rank."""
 
     def update(self, batch):

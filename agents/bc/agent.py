@@ -1,14 +1,28 @@
 """Behaviour cloning: makes the dataset's actions likely."""
 
-from ...learner.algorithm import Algorithm
-from ...nets.inputs import Tensors
+from torch import Tensor
+
+from ...nets.tensors import Tensors
+from ..actor_critic import ActorCritic
+from ..agent import Agent, UpdateContext
+from ..fitting import fit
+from ..prediction import Predictor
 from ..trajectories import Steps, Trajectories
+from .config import BcConfig
 
 
-class Cloning(Algorithm):
-    def update(self, batch: Trajectories) -> None:
+class Bc(Agent[ActorCritic, BcConfig]):
+    policy_type = ActorCritic
+    config_type = BcConfig
+
+    def update(self, batch: Trajectories, context: UpdateContext) -> None:
+        predictor = Predictor(self.policy, context)
+
         def loss(steps: Steps) -> Tensors:
-            now = self.trainer.predict(batch, steps)
+            now = predictor.predict(batch, steps)
             return {"loss": -now.log_probs, "policy_loss": -now.log_probs, **now.entropies}
 
-        self.trainer.fit(loss)
+        fit(context, self.config, loss)
+
+    def held_out_loss(self, batch: Trajectories, context: UpdateContext) -> Tensor:
+        return -Predictor(self.policy, context).review(batch).log_probs

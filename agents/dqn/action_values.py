@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...core.spaces import mask_name
 from ...nets.distributions import Categorical, Distribution
-from ...nets.inputs import Tensors
+from ...nets.tensors import Tensors
 
 
 class ActionValues:

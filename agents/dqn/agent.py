@@ -2,33 +2,47 @@
 
 from torch.nn.functional import huber_loss
 
-from ...learner.algorithm import Algorithm
-from ...learner.trainer import Trainer
-from ...nets.inputs import Tensors
+from ...nets.tensors import Tensors
+from ..agent import Agent, UpdateContext
+from ..fitting import fit
+from ..frozen import Frozen
+from ..prediction import Predictor
 from ..trajectories import Steps, Trajectories
+from .config import DqnConfig
+from .policy import EpsilonGreedy, action_values
 from .targets import n_step_targets, priorities_of
 
 
-class Dqn(Algorithm):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
-        self.target = trainer.freeze()
+class Dqn(Agent[EpsilonGreedy, DqnConfig]):
+    policy_type = EpsilonGreedy
+    config_type = DqnConfig
 
-    def update(self, batch: Trajectories) -> None:
-        trainer, config = self.trainer, self.trainer.config
-        if trainer.updates % config.target_updates == 0:
+    def __init__(self, policy: EpsilonGreedy, config: DqnConfig) -> None:
+        super().__init__(policy, config)
+        self.target = Frozen(policy)
+
+    def update(self, batch: Trajectories, context: UpdateContext) -> None:
+        config = self.config
+        if context.updates % config.target_updates == 0:
             self.target.refresh()
-        weights = trainer.importance_weights(batch)
+        online = Predictor(self.policy, context)
+        target = Predictor(self.target.network, context)
+        weights = context.importance_weights(batch, context.value_of(config.importance_exponent))
 
         def loss(steps: Steps) -> Tensors:
-            now, following = trainer.action_values(batch, steps)
-            _, judged = trainer.action_values(batch, steps, self.target)
-            rewards, after = batch.rewards[steps], judged.of(following.best())
-            ends = batch.terminated[steps], batch.truncated[steps]
-            targets = n_step_targets(rewards, after, *ends, config.gamma, config.n_step)
+            now, following = action_values(online, batch, steps)
+            _, judged = action_values(target, batch, steps)
+            targets = n_step_targets(
+                rewards=batch.rewards[steps],
+                following=judged.of(following.best()),
+                terminated=batch.terminated[steps],
+                truncated=batch.truncated[steps],
+                gamma=config.gamma,
+                n=config.n_step,
+            )
             values = now.of({name: taken[steps] for name, taken in batch.actions.items()})
             batch.priorities[steps.rows[:, 0]] = priorities_of(targets - values)
             losses = huber_loss(values, targets, reduction="none")
             return {"loss": weights[steps] * losses, "value_loss": losses, "action_value": values}
 
-        trainer.fit(loss, whole_trajectories=True)
+        fit(context, config, loss)

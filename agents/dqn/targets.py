@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...nets.tensors import check_same_shape
+
 _SHARE_OF_LARGEST, _LEAST_PRIORITY = 0.9, 1e-6
 
 
@@ -14,8 +16,9 @@ def n_step_targets(
     Every tensor is (B, T). `following` is the value of what came after each step, which for a
     truncated one is its episode's own last observation.
     """
-    if not rewards.shape == following.shape == terminated.shape == truncated.shape:
-        raise ValueError("rewards, following, terminated and truncated must have one shape")
+    check_same_shape(
+        rewards=rewards, following=following, terminated=terminated, truncated=truncated
+    )
     following = following.masked_fill(terminated, 0)
     ended, targets = terminated | truncated, rewards + gamma * following
     for _ in range(min(n, rewards.shape[1]) - 1):

@@ -1,34 +1,42 @@
 """IMPALA (Espeholt et al., 2018): an actor-critic with V-trace, on whole trajectories."""
 
-from ...learner.algorithm import Algorithm
-from ...nets.inputs import Tensors
-from ..losses import approximate_kl
+from ...nets.tensors import Tensors
+from ..actor_critic import ActorCritic
+from ..agent import Agent, UpdateContext
+from ..fitting import fit
+from ..losses import approximate_kl, value_loss
+from ..prediction import Predictor
 from ..returns import advantages_and_targets
 from ..trajectories import Steps, Trajectories
+from .config import ImpalaConfig
 
 
-class Impala(Algorithm):
-    def update(self, batch: Trajectories) -> None:
-        trainer, config = self.trainer, self.trainer.config
+class Impala(Agent[ActorCritic, ImpalaConfig]):
+    policy_type = ActorCritic
+    config_type = ImpalaConfig
+
+    def update(self, batch: Trajectories, context: UpdateContext) -> None:
+        config = self.config
+        predictor = Predictor(self.policy, context)
         ended = batch.terminated | batch.truncated
+        entropy_weight = context.value_of(config.entropy_weight)
 
         def loss(steps: Steps) -> Tensors:
-            now = trainer.predict(batch, steps, bootstrap=True)
+            now = predictor.predict(batch, steps, bootstrap=True)
             log_ratios = now.log_probs.detach() - batch.log_probs[steps]
             weights = log_ratios.exp().clamp(max=1)
             advantages, targets = advantages_and_targets(
-                *(
-                    batch.rewards[steps],
-                    now.values.detach(),
-                    now.next_values,
-                    ended[steps],
-                    weights,
-                ),
-                *(config.gamma, config.gae_lambda),
+                rewards=batch.rewards[steps],
+                values=now.values.detach(),
+                following=now.next_values,
+                ended=ended[steps],
+                weights=weights,
+                gamma=config.gamma,
+                lam=config.gae_lambda,
             )
             policy = -weights * advantages * now.log_probs
-            value = 0.5 * (now.values - targets).square()
-            bonus = trainer.entropy_weight * now.entropies["entropy"]
+            value = value_loss(now.values, targets)
+            bonus = entropy_weight * now.entropies["entropy"]
             return {
                 "loss": policy + config.value_weight * value - bonus,
                 "policy_loss": policy,
@@ -37,4 +45,4 @@ class Impala(Algorithm):
                 **now.entropies,
             }
 
-        trainer.fit(loss, whole_trajectories=True)
+        fit(context, config, loss, config.max_kl)

@@ -2,44 +2,59 @@
 
 import torch
 
-from ...learner.algorithm import Algorithm
-from ...nets.inputs import Tensors
-from ..losses import approximate_kl, clipped_policy_loss
-from ..prediction import Prediction
+from ...nets.tensors import Tensors
+from ..actor_critic import ActorCritic
+from ..agent import Agent, UpdateContext
+from ..fitting import fit
+from ..losses import approximate_kl, clipped_policy_loss, value_loss
+from ..prediction import Prediction, Predictor, forget_stale_values
 from ..returns import advantages_and_targets
 from ..trajectories import Steps, Trajectories
+from .config import PpoConfig
 
 _MAX_WEIGHT = 2.0
 """Bounds the variance that a rare action of an older policy can add."""
 
 
-class Ppo(Algorithm):
-    def update(self, batch: Trajectories) -> None:
-        trainer, config = self.trainer, self.trainer.config
+class Ppo(Agent[ActorCritic, PpoConfig]):
+    policy_type = ActorCritic
+    config_type = PpoConfig
+
+    def update(self, batch: Trajectories, context: UpdateContext) -> None:
+        config = self.config
+        predictor = Predictor(self.policy, context)
+        forget_stale_values(batch)
         if batch.values is None or batch.next_values is None:
-            current = trainer.review(batch)
+            current = predictor.review(batch)
         else:  # the weights that acted stand in for the current ones
             current = Prediction(batch.log_probs, {}, batch.values, batch.next_values)
         ratios = (current.log_probs - batch.log_probs).exp()
         ones = torch.ones_like(ratios)
         if config.correction == "decoupled":
-            anchors, weights, traces = current.log_probs, ratios.clamp(max=_MAX_WEIGHT), ones
+            anchors = current.log_probs
+            weights, traces = ratios.clamp(max=_MAX_WEIGHT), ones
         else:
-            anchors, weights, traces = batch.log_probs, ones, ratios.clamp(max=1)
+            anchors = batch.log_probs
+            weights, traces = ones, ratios.clamp(max=1)
         advantages, targets = advantages_and_targets(
-            *(batch.rewards, current.values, current.next_values),
-            *(batch.terminated | batch.truncated, traces),
-            *(config.gamma, config.gae_lambda),
+            rewards=batch.rewards,
+            values=current.values,
+            following=current.next_values,
+            ended=batch.terminated | batch.truncated,
+            weights=traces,
+            gamma=config.gamma,
+            lam=config.gae_lambda,
         )
         explained = 1 - advantages.square() / (targets.var(correction=0) + 1e-8)
-        advantages = trainer.standardize(advantages)
+        advantages = context.standardize(advantages)
+        entropy_weight = context.value_of(config.entropy_weight)
 
         def loss(steps: Steps) -> Tensors:
-            now = trainer.predict(batch, steps)
+            now = predictor.predict(batch, steps)
             log_ratios = now.log_probs - anchors[steps]
             policy = clipped_policy_loss(log_ratios, weights[steps], advantages[steps], config.clip)
-            value = 0.5 * (now.values - targets[steps]).square()
-            bonus = trainer.entropy_weight * now.entropies["entropy"]
+            value = value_loss(now.values, targets[steps])
+            bonus = entropy_weight * now.entropies["entropy"]
             return {
                 "loss": policy + config.value_weight * value - bonus,
                 "policy_loss": policy,
@@ -50,4 +65,4 @@ class Ppo(Algorithm):
                 **now.entropies,
             }
 
-        trainer.fit(loss)
+        fit(context, config, loss, config.max_kl)

@@ -9,39 +9,25 @@ import argparse
 import json
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from headrace.actor.appraising import Appraiser
+from headrace.actor.rollout import roll_out
 from headrace.actor.unroll import Recorder
-from headrace.agents.actor_critic import Network
+from headrace.agents.factory import make_policy
 from headrace.agents.runner import PolicyRunner
 from headrace.agents.trajectories import to_device
 from headrace.core.machine import reuse_freed_memory, usable_cores
 from headrace.core.stopping import Stop
+from headrace.core.time_split import ACTOR_ACTIVITIES, TimeSplit
 from headrace.envs.registry import make_env
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
-from headrace.learner.data.validator import HostBatch
 from headrace.learner.distributed.placement import Placement
 from headrace.learner.distributed.ranks import Ranks
 from headrace.learner.model import Model
 from headrace.runs.progress import Counters
 
 CPU = torch.device("cpu")
-
-
-def play(env, runner, recorder, appraiser):
-    while True:
-        recorder.prepare(runner)
-        actions, log_probs = runner.act()
-        step = env.step(actions)
-        unroll = recorder.record(actions, log_probs, 1, step)
-        if appraiser:
-            appraiser.note(step, unroll)
-        runner.observe(step.observations, step.terminated | step.truncated)
-        if unroll:
-            return unroll
 
 
 def main(source, assignments):
@@ -53,16 +39,13 @@ def main(source, assignments):
     if count != job.trajectories or not spec.env.id.startswith("procgen:"):
         raise SystemExit("The loop takes Procgen, which never truncates, and one unroll a batch.")
     model = Model(job, Ranks(Placement(), CPU, Stop(), 60), CPU, Stop())
-    network = Network(spec, CPU).requires_grad_(False)
-    env, runner = make_env(spec.env, count, 0), PolicyRunner(network, spec, count)
-    recorder = Recorder(spec, "bare")
-    appraiser = Appraiser(spec, runner) if spec.sends_values else None
-    runner.observe(env.reset(), np.ones(count, bool))
+    runner = PolicyRunner(make_policy(spec, CPU).requires_grad_(False), spec, count)
+    env, clock = make_env(spec.env, count, 0), TimeSplit(ACTOR_ACTIVITIES)
+    steps = roll_out(env, runner, Recorder(spec, "bare"), clock)
     while True:
-        network.load_state_dict(model.network.state_dict())
-        batch = to_device(
-            HostBatch(dict(play(env, runner, recorder, appraiser).fields), {}), spec, CPU
-        )
+        runner.policy.load_state_dict(model.policy.state_dict())
+        unroll = next(unroll for _, unroll in steps if unroll)
+        batch = to_device(unroll.fields, spec, CPU)
         model.update(batch, [count], counters)
         counters.steps += job.algorithm.batch_steps
         counters.updates += 1

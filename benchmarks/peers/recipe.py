@@ -11,16 +11,18 @@ import sys
 
 import torch
 
-from headrace.agents.actor_critic import Network
+from headrace.agents.factory import make_policy
+from headrace.agents.format1 import stored_settings
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
+from headrace.nets.devices import uses_bf16
 
 
 def main(source, *assignments):
     experiment, spaces = resolve(gather(source, {}, assignments))
-    network = Network(experiment.spec(spaces), torch.device("cpu"))
+    network = make_policy(experiment.spec(spaces), torch.device("cpu"))
     recipe = {
-        **experiment.algorithm.model_dump(mode="json"),
+        **stored_settings(experiment.algorithm),
         # Headrace halves the squared error before weighting it, and no peer's PPO does.
         "squared_error_weight": experiment.algorithm.value_weight / 2,
         "env": experiment.env.id,
@@ -29,7 +31,9 @@ def main(source, *assignments):
         "unroll": experiment.actor.unroll,
         "network": experiment.network.type,
         "parameters": sum(weight.numel() for weight in network.parameters()),
-        "headrace_precision": "bf16" if network.bf16 else "fp32",
+        "headrace_precision": "bf16"
+        if uses_bf16(experiment.network, torch.device("cpu"))
+        else "fp32",
     }
     print(json.dumps(recipe))
 

@@ -1,4 +1,4 @@
-"""A rank's share of a batch: its trajectories on the device, and what the host knows of them."""
+"""A rank's part of a batch: its trajectories on the device, and what the host knows of them."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,6 @@ from ...agents.spec import RunSpec
 from ...agents.trajectories import Trajectories, to_device
 from ...core.codec import Array
 from .validator import HostBatch
-
-_STALE_LAG = 2
-"""The actors' values cost no learning at a lag of 1.2, and a fifth more steps at 2.2."""
 
 
 @dataclass
@@ -25,15 +22,11 @@ class RankBatch:
     pieces: list[Piece]
     """Of a dataset."""
 
-    def forget_stale_values(self, version: int) -> None:
-        if version - self.mean_version >= _STALE_LAG:
-            self.trajectories.values = self.trajectories.next_values = None
-
 
 def make_rank_batch(rows: HostBatch, spec: RunSpec, device: torch.device) -> RankBatch:
     fixed = rows.fixed
     return RankBatch(
-        trajectories=to_device(rows, spec, device),
+        trajectories=to_device(fixed | rows.varying, spec, device),
         steps=rows.steps,
         returns=rows.returns,
         mean_version=float(fixed["policy_version"].mean()),

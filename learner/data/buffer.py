@@ -5,21 +5,24 @@ from collections import deque
 
 import numpy as np
 
-from ...agents.spec import REPORTS, TABLE
+from ...agents.plans import REPORTS, TABLE
 from ...client import Batch, DeadlineError
 from ...core.codec import Array
 from ...core.limits import MAX_PRIORITY
 from ...core.stopping import POLL_SECONDS, Stop
+from ..state import RankState
 from .batch import RankBatch
-from .source import Setting, Source
+from .source import Source
 from .validator import HostBatch
 
 _REPORTS_AHEAD = 256
 
 
 class BufferSource(Source):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    publish_every = 8  # its updates are small and many, and old weights do no harm
+
+    def __init__(self, state: RankState) -> None:
+        super().__init__(state)
         self._reports = self._client.batches(REPORTS, 1, prefetch=_REPORTS_AHEAD)
         self._unsent: deque[tuple[Array, Array]] = deque()
 

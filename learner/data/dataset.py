@@ -5,15 +5,16 @@ import time
 import torch
 
 from ...agents.fields import Piece
-from ...agents.spec import TABLE
+from ...agents.plans import TABLE
 from ...client import Batch, DeadlineError
 from ...core.errors import HeadraceError
 from ...core.limits import fill_of
 from ...core.retry import retry
 from ...core.stopping import Stop
+from ..state import RankState
 from .batch import RankBatch
 from .orders import Dispatcher, are_all_filled, tables_of
-from .source import REPORT_AFTER_SECONDS, Setting, Source
+from .source import REPORT_AFTER_SECONDS, Source
 from .validator import HostBatch
 
 _FULL_ENOUGH_TO_SHUFFLE = 0.5
@@ -23,8 +24,10 @@ _LOOK_AGAIN_SECONDS = 0.02
 class DatasetSource(Source):
     """Feeders, shards and readers may repeat or lose a piece when they die. Coverage knows."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    publish_every = None
+
+    def __init__(self, state: RankState) -> None:
+        super().__init__(state)
         config, size = self._job.dataset, self._spec.dataset
         assert config
         assert size
@@ -91,6 +94,8 @@ class DatasetSource(Source):
         self._counters.damaged_episodes += sum(not piece.steps for piece in self._new)
 
     def why_over(self) -> str:
+        if reason := super().why_over():
+            return reason
         if next(self._counters.coverage.missing(self._orders), None) is not None:
             return ""
         if not self._counters.steps:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...agents.spec import ORDERS, TABLE, RunSpec
+from ...agents.plans import ORDERS, TABLE
+from ...agents.spec import RunSpec
 from ...client import Client, DeadlineError, TableStats, Writer
 from ...core.errors import ConfigError
 from ...core.retry import retry

@@ -17,11 +17,13 @@ class Prefetcher:
     """Holds at most `prefetch` shares besides the one that was last taken."""
 
     def __init__(self, source: Source, spec: RunSpec, prefetch: int, device: torch.device) -> None:
-        self._source, self._spec, self._device = source, spec, device
+        self._source = source
+        self._spec = spec
+        self._device = device
         self._room = threading.Semaphore(prefetch + 1)
         self._ready: queue.SimpleQueue[RankBatch | Exception] = queue.SimpleQueue()
         self._closed = Stop()
-        self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="prefetcher", daemon=True)
         self._thread.start()
 
     def take(self, seconds: float) -> RankBatch | None:
@@ -32,6 +34,10 @@ class Prefetcher:
         if isinstance(share, Exception):
             raise share
         return share
+
+    def fail(self, error: Exception) -> None:
+        """Ends the wait for a batch that will never come. Any thread may call it."""
+        self._ready.put(error)
 
     def release(self) -> None:
         """The share that was last taken has been trained on."""
@@ -48,7 +54,7 @@ class Prefetcher:
                     if self._room.acquire(timeout=POLL_SECONDS):
                         self._ready.put(self._upload(self._source.fetch(self._closed), stream))
         except Exception as error:
-            self._ready.put(error)
+            self.fail(error)
 
     def _upload(self, rows: HostBatch, stream: "torch.cuda.Stream | None") -> RankBatch:
         if stream is None:
@@ -56,8 +62,6 @@ class Prefetcher:
         with torch.cuda.stream(stream):
             share = make_rank_batch(rows, self._spec, self._device)
         stream.synchronize()
-        for tensor in share.trajectories._fields.values():
-            tensor.record_stream(torch.cuda.default_stream(self._device))
         return share
 
     def close(self) -> None:

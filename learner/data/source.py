@@ -1,33 +1,28 @@
-"""What all sources have in common."""
+"""What all kinds of table have in common, as a rank draws from them."""
 
-from typing import NamedTuple
-
-from ...agents.spec import TABLE, RunSpec
-from ...client import Batch, Client
+from ...agents.plans import TABLE
+from ...client import Batch
 from ...core.retry import retry
 from ...core.stopping import Stop
-from ...experiment.job import Job
-from ...runs.progress import Counters
-from ..distributed.ranks import Ranks
+from ..state import RankState
 from .batch import RankBatch
 from .validator import HostBatch, Validator
 
 REPORT_AFTER_SECONDS = 60.0
 
 
-class Setting(NamedTuple):
-    client: Client
-    job: Job
-    spec: RunSpec
-    ranks: Ranks
-    counters: Counters
-
-
 class Source:
-    """The feed's thread calls `fetch` and `close`. All ranks' loops call the rest, in step."""
+    """The prefetcher's thread calls `fetch` and `close`. All ranks call the rest, in step."""
 
-    def __init__(self, setting: Setting, max_steps: int | None = None) -> None:
-        self._client, self._job, self._spec, self._ranks, self._counters = setting
+    publish_every: int | None = 1
+    """Updates between weights for the actors. None where they need no weights."""
+
+    def __init__(self, state: RankState, max_steps: int | None = None) -> None:
+        self._client = state.client
+        self._job = state.job
+        self._spec = state.spec
+        self._ranks = state.ranks
+        self._counters = state.counters
         self._size = self._job.trajectories // self._ranks.size
         self.validator = Validator(self._spec, self._job.learner.max_bad_updates * self._size)
         self._batches = self._client.batches(TABLE, self._size, prefetch=0, max_steps=max_steps)
@@ -62,4 +57,5 @@ class Source:
         """After it."""
 
     def why_over(self) -> str:
-        return ""
+        """Empty while the run goes on."""
+        return self._job.limit_reached(self._counters)

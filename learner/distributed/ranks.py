@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import json
 import threading
+import zlib
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -29,11 +30,13 @@ _FAREWELL_SECONDS = 4.0
 
 class Ranks:
     def __init__(self, place: Placement, device: torch.device, stop: Stop, timeout: float) -> None:
-        self.rank, self.size = place.rank, place.size
+        self.rank = place.rank
+        self.size = place.size
         self.is_idle = False
-        """This rank has only a stand-in for data, and adds nothing to any sum."""
+        """This rank has only a placeholder for data, and adds nothing to any sum."""
         self.clock = TimeSplit(RANK_ACTIVITIES)
-        self._device, self._stop = device, stop
+        self._device = device
+        self._stop = stop
         self._has_left = self.size == 1
         self._votes: Any = None
         if self.size > 1:
@@ -100,6 +103,12 @@ class Ranks:
             return [value]
         text = json.dumps(value).encode()
         return self._exchange(text, self.vote(len(text)))
+
+    def any(self, flags: list[bool]) -> list[bool]:
+        """Which are set on any rank. They nearly always agree, which one vote can tell."""
+        if len(set(self.vote(zlib.crc32(bytes(flags))))) == 1:
+            return flags
+        return [True in column for column in zip(*self.all_gather(flags), strict=True)]
 
     def broadcast_bytes(self, data: bytes) -> bytes:
         """Rank 0's bytes."""

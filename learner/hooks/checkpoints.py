@@ -6,59 +6,66 @@ import logging
 import time
 from pathlib import Path
 
-from ...experiment.job import Job
+from ...agents.format1 import stored_settings
 from ...runs.checkpoints import Checkpoint, CheckpointState, path_for, prune, write_checkpoint
-from ...runs.progress import Counters
-from ..model import Model
 from ..snapshot import Snapshot
+from ..state import RankState
+from .hook import Hook, Metrics
 
 log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 30.0
 
 
-class Saver:
-    def __init__(self, job: Job, model: Model, restored: Path | None, counters: Counters) -> None:
-        self.newest, self._saved = restored, copy.deepcopy(counters)
-        self._job, self._model = job, model
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "saver")
+class Checkpoints(Hook):
+    def __init__(self, state: RankState, restored: Path | None) -> None:
+        self.newest = restored
+        self._state = state
+        self._job = state.job
+        self._saved = copy.deepcopy(state.counters)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
         self._writing: concurrent.futures.Future[None] | None = None
         self._last_time = time.monotonic()
 
-    def is_due(self, updates: int) -> bool:
+    def after_update(self, metrics: Metrics) -> None:
         config = self._job.checkpoint
         by_time = time.monotonic() - self._last_time >= config.every_seconds
-        return by_time or bool(config.every_updates and updates % config.every_updates == 0)
+        updates = self._state.counters.updates
+        if by_time or (config.every_updates and updates % config.every_updates == 0):
+            self._save()
 
-    def save(self, counters: Counters, seconds: float) -> None:
-        """Waits for the one before, so that a slow disk costs time and not memory."""
-        self._wait()
-        job, path = self._job, path_for(self._job.folder, counters.steps)
-        self._last_time = time.monotonic()
-        if not counters.updates or counters == self._saved:
-            return
-        state = CheckpointState(
-            spec=job.spec_at(counters.stage),
-            algorithm=job.algorithm.model_dump(mode="json"),
-            counters=copy.deepcopy(counters),
-            seconds=seconds,
-        )
-        snapshots = {name: Snapshot(tensors) for name, tensors in self._model.state().items()}
-        self._writing = self._thread.submit(self._write, path, state, snapshots)
-
-    def save_last(self, counters: Counters, seconds: float) -> None:
-        """Is tried even if the one before could not be written."""
+    def close(self, reason: str) -> None:
+        """The last is tried even if the one before could not be written."""
         try:
             self._wait()
         except OSError as error:
             log.warning("The checkpoint before the last could not be written: %s", error)
-        self.save(counters, seconds)
+        self._save()
         self._wait()
+
+    def _save(self) -> None:
+        """Waits for the one before, so that a slow disk costs time and not memory."""
+        self._wait()
+        self._last_time = time.monotonic()
+        counters = self._state.counters
+        if not counters.updates or counters == self._saved:
+            return
+        state = CheckpointState(
+            format=self._job.spec.format,
+            spec=self._job.spec_at(counters.stage),
+            algorithm=stored_settings(self._job.algorithm),
+            counters=copy.deepcopy(counters),
+            seconds=self._state.pace.seconds(),
+        )
+        snapshots = {name: Snapshot(part) for name, part in self._state.model.state().items()}
+        path = path_for(self._job.folder, counters.steps)
+        self._writing = self._thread.submit(self._write, path, state, snapshots)
 
     def _write(self, path: Path, state: CheckpointState, snapshots: dict[str, Snapshot]) -> None:
         tensors = {name: snapshots.pop(name).to_bytes() for name in list(snapshots)}
         write_checkpoint(Checkpoint(path, state, tensors))
-        self.newest, self._saved = path, state.counters
+        self.newest = path
+        self._saved = state.counters
         prune(self._job.folder, self._job.checkpoint.keep)
 
     def _wait(self) -> None:

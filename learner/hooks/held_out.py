@@ -6,59 +6,72 @@ import logging
 import numpy as np
 
 from ...agents.fields import trajectory_fields
-from ...agents.trajectories import to_device
+from ...agents.trajectories import Trajectories, to_device
 from ...core.errors import CorruptError
 from ...envs.vector import Array, Arrays
-from ...experiment.job import Job
+from ...nets.modes import evaluating
+from ...offline.config import DatasetConfig
 from ...offline.coverage import split
 from ...offline.dataset import Dataset
 from ...offline.pieces import cut
-from ...runs.progress import Counters
-from ..data.validator import HostBatch
-from ..distributed.ranks import Ranks
-from ..model import Model
+from ..data.source import Source
+from ..state import RankState
+from .hook import Hook, Metrics
 
 log = logging.getLogger(__name__)
 
 
-class HeldOut:
-    def __init__(self, job: Job, model: Model, ranks: Ranks, counters: Counters) -> None:
-        self._job, self._model, self._ranks, self._counters = job, model, ranks, counters
-        self._measured_at = 0
-        if job.dataset and job.spec.dataset:
-            self._dataset = Dataset(job.dataset.path)
-            self._episodes = split(job.spec.dataset)[1][ranks.rank :: ranks.size].tolist()
+class HeldOutLoss(Hook):
+    def __init__(self, state: RankState, config: DatasetConfig, source: Source) -> None:
+        assert state.job.spec.dataset
+        self._state = state
+        self._period = config.evaluate_updates
+        self._source = source
+        self._dataset = Dataset(config.path)
+        episodes = split(state.job.spec.dataset)[1]
+        self._episodes = episodes[state.ranks.rank :: state.ranks.size].tolist()
+        self._measured_at = state.counters.updates
 
-    def measure_if_due(self, is_last: bool) -> None:
-        config, updates = self._job.dataset, self._counters.updates
-        if not config or updates == self._measured_at:
-            return
-        if is_last or updates % config.evaluate_updates == 0:
-            sums = sum((self._measure(episode) for episode in list(self._episodes)), np.zeros(2))
-            loss, steps = np.sum(self._ranks.all_gather(sums.tolist()), 0).tolist()
-            self._counters.held_out_loss = loss / steps if steps else None
-            self._measured_at = updates
+    def after_update(self, metrics: Metrics) -> None:
+        if self._state.counters.updates % self._period == 0 or self._source.why_over():
+            self._measure_all()
+
+    def finish(self) -> None:
+        """The last batch of a dataset may hold nothing to train on, and so bring no update."""
+        if self._state.counters.updates != self._measured_at:
+            self._measure_all()
+
+    def _measure_all(self) -> None:
+        counters = self._state.counters
+        sums = sum((self._measure(episode) for episode in list(self._episodes)), np.zeros(2))
+        loss, steps = np.sum(self._state.ranks.all_gather(sums.tolist()), 0).tolist()
+        counters.held_out_loss = loss / steps if steps else None
+        self._measured_at = counters.updates
 
     def _measure(self, number: int) -> Array:
-        """The sum of the actions' negative log-probabilities, and their count."""
-        spec, sums = self._job.spec, np.zeros(2)
+        """The sum of an episode's losses, and their count."""
+        job = self._state.job
+        model = self._state.model
+        sums = np.zeros(2)
         try:
-            pieces = cut(self._dataset.read(number, spec.spaces), spec, 0, "")
+            pieces = cut(self._dataset.read(number, job.spec.spaces), job.spec, 0, "")
         except CorruptError as error:
             log.warning("Skipping the damaged held-out episode %d: %s", number, error)
             self._episodes.remove(number)
             return sums
-        while some := list(itertools.islice(pieces, self._job.trajectories)):
-            batch = to_device(self._as_rows(some), spec, self._model.network.device)
-            log_probs = self._model.log_probs(batch)[batch.real]
-            sums += (-log_probs.sum().item(), len(log_probs))
+        while some := list(itertools.islice(pieces, job.trajectories)):
+            batch = self._as_batch(some)
+            context = model.context_for(batch, self._state.counters)
+            with evaluating(model.agent):
+                losses = model.agent.held_out_loss(batch, context)
+            if losses is not None:
+                sums += (losses[batch.real].sum().item(), len(losses[batch.real]))
         return sums
 
-    def _as_rows(self, pieces: list[Arrays]) -> HostBatch:
-        rows = HostBatch({}, {})
-        for name, field in trajectory_fields(self._job.spec).items():
-            if field.rows:
-                rows.fixed[name] = np.stack([piece[name] for piece in pieces])
-            else:
-                rows.varying[name] = np.concatenate([piece[name] for piece in pieces])
-        return rows
+    def _as_batch(self, pieces: list[Arrays]) -> Trajectories:
+        spec = self._state.job.spec
+        arrays = {}
+        for name, field in trajectory_fields(spec).items():
+            parts = [piece[name] for piece in pieces]
+            arrays[name] = np.stack(parts) if field.rows else np.concatenate(parts)
+        return to_device(arrays, spec, self._state.model.device)

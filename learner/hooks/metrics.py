@@ -3,16 +3,16 @@
 import json
 import math
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from ...runs.folder import METRICS, set_aside_undone
+from .hook import Hook, Metrics
 
 
-class MetricsLog:
+class MetricsLog(Hook):
     """Uses tensorboardX's plain file writer: the usual one needs a multiprocessing queue."""
 
     def __init__(self, folder: Path, steps: int) -> None:
@@ -23,7 +23,9 @@ class MetricsLog:
         restart = SessionLog(status=SessionLog.START)
         self._events.write_event(Event(step=steps + 1, wall_time=time.time(), session_log=restart))
 
-    def write(self, steps: int, values: Mapping[str, float | None]) -> None:
+    def after_update(self, metrics: Metrics) -> None:
+        steps = metrics["steps"]
+        values = {name: value for name, value in metrics.items() if name != "steps"}
         values = {k: v if v is not None and math.isfinite(v) else None for k, v in values.items()}
         self._lines.write(json.dumps({"steps": steps, **values}) + "\n")
         event = Event(step=steps, wall_time=time.time())
@@ -33,6 +35,6 @@ class MetricsLog:
         self._events.write_event(event)
         self._events.flush()
 
-    def close(self) -> None:
+    def close(self, reason: str) -> None:
         self._lines.close()
         self._events.close()

@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import logging
+from collections.abc import Callable
 
 from ...agents.spec import RunSpec
-from ...client.blocking import Client
 from ...core.errors import DeadlineError
-from ...nets.inputs import Tensors
+from ..data.source import Source
 from ..snapshot import Snapshot
+from ..state import RankState
+from .hook import Hook, Metrics
 
 log = logging.getLogger(__name__)
 
@@ -16,31 +18,49 @@ _LAST_WAIT_SECONDS = 60.0
 """Nothing follows the last weights, and actors leave only when they have them."""
 
 
-class WeightsPublisher:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+class WeightsPublisher(Hook):
+    """Feeders get no weights, and hear only that the run has begun, and that it has finished."""
+
+    def __init__(
+        self, state: RankState, source: Source, on_failure: Callable[[Exception], None]
+    ) -> None:
+        """`on_failure` is called from another thread: no data would come of unpublished weights."""
+        self._state = state
+        self._source = source
+        self._on_failure = on_failure
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "publisher")
-        self._queued: list[concurrent.futures.Future[None]] = []
+        self._queued: concurrent.futures.Future[None] | None = None
+        if not source.why_over():
+            self._publish(finished=False)
 
-    def publish(self, tensors: Tensors, version: int, spec: RunSpec, finished: bool) -> None:
+    def after_update(self, metrics: Metrics) -> None:
+        period = self._source.publish_every
+        is_due = period and (self._state.version - self._state.first_version) % period == 0
+        if is_due and not self._source.why_over():
+            self._publish(finished=False)
+
+    def finish(self) -> None:
+        self._publish(finished=True)
+
+    def _publish(self, finished: bool) -> None:
         """Takes the place of any weights that are still waiting their turn."""
-        self._queued = [future for future in self._queued if not future.cancel()]
-        self.check()
-        weights = Snapshot(tensors)
-        self._queued.append(self._thread.submit(self._send, weights, version, spec, finished))
-
-    def check(self) -> None:
-        while self._queued and self._queued[0].done():
-            self._queued.pop(0).result()
+        state = self._state
+        if self._queued:
+            self._queued.cancel()
+        weights = Snapshot(state.model.policy.state_dict() if self._source.publish_every else {})
+        self._queued = self._thread.submit(self._send, weights, state.version, state.spec, finished)
 
     def _send(self, weights: Snapshot, version: int, spec: RunSpec, finished: bool) -> None:
-        data, metadata = weights.to_bytes(), spec.to_metadata(finished)
         seconds = _LAST_WAIT_SECONDS if finished else _WAIT_SECONDS
         try:
-            self._client.publish_weights(data, version, metadata=metadata, timeout=seconds)
+            self._state.client.publish_weights(
+                weights.to_bytes(), version, metadata=spec.to_metadata(finished), timeout=seconds
+            )
         except DeadlineError as error:  # the client goes on trying by itself, while it lives
             if finished:
                 log.warning("Actors may not learn that the run has finished. %s", error)
+        except Exception as error:
+            self._on_failure(error)
 
-    def close(self) -> None:
+    def close(self, reason: str) -> None:
         self._thread.shutdown()

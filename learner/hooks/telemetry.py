@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import torch
 
-from ...client.blocking import Client
 from ...client.heartbeat import HeartbeatSender
 from ...core.machine import process_name
-from ...core.time_split import TimeSplit
 from ...core.vitals import Reading
 from ..diagnosis import LIMITS
 from ..health import KINDS
-from ..records import Records
+from ..state import RankState
+from .hook import Hook, Metrics
+from .monitor import Monitor
 
 _LONG_WAIT = 30.0
 _LONGEST_WARNING_BYTES = 280
@@ -41,20 +41,22 @@ def gpu_metrics(device: torch.device) -> dict[str, float]:
     return {}
 
 
-class RankTelemetry:
-    def __init__(
-        self,
-        client: Client,
-        rank: int,
-        device: torch.device,
-        clock: TimeSplit,
-        records: Records | None,
-    ) -> None:
-        self._rank, self._device, self._clock, self._records = rank, device, clock, records
+class RankTelemetry(Hook):
+    def __init__(self, state: RankState, monitor: Monitor | None) -> None:
+        """Only rank 0 has a `monitor`, and tells of the whole run."""
+        self._rank = state.ranks.rank
+        self._device = state.model.device
+        self._clock = state.ranks.clock
+        self._monitor = monitor
+        self._latest: Metrics = state.counters.metrics()
         self._gpu: dict[str, float] = {}
         self._heartbeat = HeartbeatSender(
-            client, process_name(), self._values, self._warnings, is_rank=True
+            state.client, process_name(), self._values, self._warnings, is_rank=True
         )
+
+    def after_update(self, metrics: Metrics) -> None:
+        metrics["gpu_utilization"] = self._gpu.get("gpu_utilization")
+        self._latest = metrics
 
     def _values(self) -> dict[str, float | None]:
         self._gpu = gpu_metrics(self._device)
@@ -66,13 +68,12 @@ class RankTelemetry:
             and clock.seconds()["waiting"] > _LONG_WAIT
         ):
             values["time/waiting"] = 1  # it has no shares until it has trained
-        if records := self._records:
-            records.gpu_utilization = self._gpu.get("gpu_utilization")
-            values |= {name: records.latest.get(name) for name in map(_figure, _OF_THE_RUN)}
+        if self._monitor:
+            values |= {name: self._latest.get(name) for name in map(_metric_name, _OF_THE_RUN)}
         return values
 
     def _warnings(self) -> dict[str, str]:
-        warnings = self._records.monitor.progress.warnings if self._records else {}
+        warnings = self._monitor.warnings.current if self._monitor else {}
         cut = {kind: text.encode()[:_LONGEST_WARNING_BYTES] for kind, text in warnings.items()}
         return {kind: data.decode(errors="ignore") for kind, data in cut.items()}
 
@@ -81,11 +82,11 @@ class RankTelemetry:
         for name, meaning in (("gpu_utilization_ratio", "Busy share"), ("gpu_memory_bytes", "Use")):
             value = self._gpu.get(name.removesuffix("_ratio"))
             yield Reading(f"headrace_learner_{name}", f"{meaning} of this rank's GPU.", value)
-        if not (records := self._records):
+        if not self._monitor:
             return
         for name, meaning in _OF_THE_RUN.items():
-            yield Reading(f"headrace_learner_{name}", meaning, records.latest.get(_figure(name)))
-        limit, _, wanted = records.monitor.diagnosis
+            yield Reading(f"headrace_learner_{name}", meaning, self._latest.get(_metric_name(name)))
+        limit, _, wanted = self._monitor.diagnosis
         yield Reading("headrace_learner_actors_wanted", "How many actors it could use.", wanted)
         for part in LIMITS:
             yield Reading(
@@ -95,9 +96,9 @@ class RankTelemetry:
             holds = kind in self._warnings()
             yield Reading("headrace_learner_warning", "1 while it holds.", holds, {"kind": kind})
 
-    def close(self) -> None:
+    def close(self, reason: str) -> None:
         self._heartbeat.close()
 
 
-def _figure(metric: str) -> str:
+def _metric_name(metric: str) -> str:
     return metric.removesuffix("_total")

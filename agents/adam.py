@@ -1,0 +1,48 @@
+"""torch's fused Adam kernel, without the class `torch.optim.Adam`.
+
+That class imports torch's compiler, which docs/benchmarks.md shows to slow every start.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+
+class Adam:
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+        self.defaults: dict[str, Any] = {"fused": True}
+        self.param_groups: list[dict[str, Any]] = [{"params": list(parameters), "lr": lr}]
+        self.found_inf: Tensor | None = None
+        """As in torch's fused optimisers: a 1 here skips the step, on the device."""
+        self.state = {
+            weight: {
+                "step": weight.new_zeros(()),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+            for weight in self.param_groups[0]["params"]
+        }
+
+    @torch.no_grad()
+    def step(self) -> None:
+        weights = [weight for weight in self.state if weight.grad is not None]
+        adam(
+            params=weights,
+            grads=[weight.grad for weight in weights],
+            exp_avgs=[self.state[weight]["exp_avg"] for weight in weights],
+            exp_avg_sqs=[self.state[weight]["exp_avg_sq"] for weight in weights],
+            max_exp_avg_sqs=[],
+            state_steps=[self.state[weight]["step"] for weight in weights],
+            fused=True,
+            found_inf=self.found_inf,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self.param_groups[0]["lr"],
+            weight_decay=0,
+            eps=1e-5,
+            maximize=False,
+        )

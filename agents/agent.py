@@ -1,0 +1,140 @@
+"""The interfaces: a policy acts, an agent learns, and the learner gives each update a context."""
+
+import abc
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from ..nets.inputs import Inputs
+from ..nets.tensors import Tensors
+from .adam import Adam
+from .config import AgentConfig
+from .schedule import Schedule
+from .spec import RunSpec
+from .trajectories import Steps, Trajectories
+
+Loss = Callable[[Steps], Tensors]
+"""Named tensors with an entry for each step. The mean of `loss` is minimised, and all logged."""
+
+
+class Decision(NamedTuple):
+    """What a policy does in each of N environments."""
+
+    actions: Tensors
+    """By head."""
+    log_probs: Tensor
+    """(N,), of those actions."""
+    state: Tensor | None = None
+    """The next recurrent state, if `network.memory` is set."""
+    extras: Mapping[str, Tensor] = {}
+    """Anything else to record. With a `value`, the actor also records its `next_value`."""
+
+
+class Policy(nn.Module, abc.ABC):
+    """The part of an agent that acts. Only its weights go to actors and to evaluation."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__()
+        self.spaces = spec.spaces
+        self.config: Any = spec.agent_config()
+        self.inputs = Inputs(spec.spaces, spec.env.frame_stack, spec.network)
+        """From observations to what networks take. The learner keeps its normalisers current."""
+
+    @abc.abstractmethod
+    def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
+        """`observations` are (N, ...), with frames stacked and masks among them."""
+
+    def start_exploring(self, envs: int, ticket: int) -> range:
+        """Is called once in each actor. Returns the environments whose returns are reported."""
+        return range(envs)
+
+    def priorities(self, unroll: Tensors) -> Tensor | None:
+        """(B,): what trajectories enter a buffer with, from their (B, T) extras and rewards."""
+        return None
+
+
+class Optimizer(Protocol):
+    """As much of `torch.optim.Optimizer` as the learner uses."""
+
+    defaults: dict[str, Any]
+    param_groups: list[dict[str, Any]]
+
+    @property
+    def state(self) -> Mapping[Tensor, Any]: ...
+
+    def step(self) -> Any: ...
+
+
+class UpdateContext(Protocol):
+    """Hides ranks, chunks and the guards. Every rank must make the same calls in the same order."""
+
+    updates: int
+    """How many came before this one."""
+    chunk_steps: int
+    """How many steps should go through a network at once."""
+
+    def value_of(self, schedule: Schedule) -> float:
+        """Where a schedule stands in this update."""
+
+    def minibatches(self, whole_trajectories: bool = False) -> Iterator[Steps]:
+        """This rank's part of each minibatch of each epoch."""
+
+    def step(
+        self,
+        optimizer: str,
+        loss: Loss,
+        steps: Steps,
+        veto: Callable[[Tensors], Tensor] | None = None,
+    ) -> None:
+        """One step of that optimiser, down the clipped gradient of the mean over all ranks.
+
+        A parameter that the loss does not reach stays as it is. The step is skipped if the
+        gradient is not finite, or if `veto` gives true for the means of the loss's terms.
+        """
+
+    def standardize(self, values: Tensor) -> Tensor:
+        """To a mean of 0 and a deviation of 1 over all ranks."""
+
+    def importance_weights(self, batch: Trajectories, exponent: float) -> Tensor:
+        """(B, T). They undo prioritized sampling, and the largest over all ranks is 1."""
+
+    def check_stop(self) -> None:
+        """Raises if the process was asked to stop. For long work outside `step`."""
+
+
+PolicyT = TypeVar("PolicyT", bound=Policy)
+ConfigT = TypeVar("ConfigT", bound=AgentConfig)
+
+
+class Agent(nn.Module, abc.ABC, Generic[PolicyT, ConfigT]):
+    """A policy and all that trains it. Its parameters, buffers and optimisers are checkpointed."""
+
+    policy_type: ClassVar[type[Policy]]
+    config_type: ClassVar[type[AgentConfig]] = AgentConfig
+
+    def __init__(self, policy: PolicyT, config: ConfigT) -> None:
+        super().__init__()
+        self.policy = policy
+        self.config = config
+
+    def optimizers(self, learning_rate: float) -> Mapping[str, Optimizer]:
+        """By name. Is called once, when the agent is on its device.
+
+        `learning_rate` is the highest that the setting reaches. If that is a schedule, every
+        optimiser's own rate follows it in proportion.
+        """
+        return {"main": Adam((p for p in self.parameters() if p.requires_grad), learning_rate)}
+
+    @abc.abstractmethod
+    def update(self, batch: Trajectories, context: UpdateContext) -> None:
+        """Learns from this rank's batch, by calling `context.step`."""
+
+    def held_out_loss(self, batch: Trajectories, context: UpdateContext) -> Tensor | None:
+        """(B, T), for episodes of a dataset that are never trained on. Each rank has its own."""
+        return None
+
+    def checkpoint_name(self, name: str) -> str:
+        """What a checkpoint calls one of its parameters or buffers."""
+        is_policy = name.startswith("policy.")
+        return name.replace("policy", "network", 1) if is_policy else f"algorithm.{name}"

@@ -1,0 +1,113 @@
+"""What every agent's settings have. This module does not import torch."""
+
+from typing import ClassVar, NamedTuple, Self
+
+from pydantic import model_validator
+
+from ..core.settings import Count, Fraction, NotNegative, Positive, Raw, Settings, merge
+from ..core.spaces import Spaces
+from ..nets.config import NetworkConfig
+from .plans import QUEUE, DataPlan
+from .schedule import NumberOrSchedule, Schedule
+
+
+class Extra(NamedTuple):
+    """The type and shape, for one step, of something that a policy records."""
+
+    dtype: str = "float32"
+    shape: tuple[int, ...] = ()
+
+
+class AgentConfig(Settings):
+    """The keys under `algorithm`, the defaults that suit a task, and the data to learn from."""
+
+    plan: ClassVar[DataPlan] = QUEUE
+    table: ClassVar[Raw] = {}
+    """Defaults under `replay`. They cannot follow the spaces, which the server does not know."""
+    whole_trajectories: ClassVar[bool] = False
+    """Whether a minibatch is whole trajectories, not single steps, even with no memory."""
+    policy_kind: ClassVar[str | None] = None
+    """A run can start from another's policy if they agree in this. Unset: the agent's name."""
+
+    type: str
+    like: str | None = None
+    """For the user's own agent: the built-in one whose kind of tables it needs."""
+    batch_steps: Count = 1024
+    """Steps in one update, over all ranks."""
+    minibatch_steps: Count = 256
+    epochs: Count = 1
+    learning_rate: NumberOrSchedule = Schedule(start=1e-3)
+    gamma: Fraction = 0.99
+    max_gradient_norm: Positive = 0.5
+    normalize_rewards: bool = False
+    """Divide rewards by the running deviation of the discounted return."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.batch_steps % self.minibatch_steps:
+            raise ValueError(
+                f"batch_steps ({self.batch_steps}) must be a multiple of "
+                f"minibatch_steps ({self.minibatch_steps})"
+            )
+        if self.normalize_rewards and not self.plan.is_on_policy:
+            raise ValueError(f"normalize_rewards must be false for {self.type}")
+        return self
+
+    @property
+    def minibatches(self) -> int:
+        return self.batch_steps // self.minibatch_steps
+
+    @classmethod
+    def defaults(cls, spaces: Spaces) -> Raw:
+        """Settings of any group that suit these spaces. The user's own lie over them."""
+        return {"network": {"type": "nature"}} if spaces.images else {}
+
+    def check(self, spaces: Spaces, network: NetworkConfig) -> None:
+        """Raises ConfigError for a task or a network that the agent cannot train."""
+
+    def extras(self, spaces: Spaces) -> dict[str, Extra]:
+        """Which of the policy's extras go into each trajectory, by name."""
+        return {}
+
+
+class ActorCriticConfig(AgentConfig):
+    """For the agents whose network is `ActorCritic`. Its declared defaults suit vectors."""
+
+    policy_kind: ClassVar[str | None] = "actor-critic"
+
+    @classmethod
+    def defaults(cls, spaces: Spaces) -> Raw:
+        defaults: Raw = {}
+        if any(head.kind == "continuous" for head in spaces.actions.values()):
+            defaults = merge(defaults, _FOR_CONTINUOUS_ACTIONS)
+        if spaces.images:
+            defaults = merge(defaults, _FOR_IMAGES)
+        own = {k: v for k, v in defaults.get("algorithm", {}).items() if k in cls.model_fields}
+        return defaults | {"algorithm": own}
+
+
+class PolicyGradientConfig(ActorCriticConfig):
+    epochs: Count = 4
+    normalize_rewards: bool = True
+    gae_lambda: Fraction = 0.95
+    entropy_weight: NumberOrSchedule = Schedule(start=0.01)
+    value_weight: NotNegative = 0.5
+    max_kl: Positive | None = None
+    """An update takes no more steps once it has moved the policy this far."""
+
+
+_FOR_CONTINUOUS_ACTIONS: Raw = {
+    "network": {"normalize_observations": True},
+    "algorithm": {"batch_steps": 2048, "epochs": 10, "learning_rate": 3e-4, "entropy_weight": 0},
+}
+_FOR_IMAGES: Raw = {
+    "network": {"type": "nature"},
+    "actor": {"envs": 32},
+    "algorithm": {
+        "batch_steps": 2048,
+        "epochs": 2,
+        "learning_rate": 5e-4,
+        "gae_lambda": 0.9,
+        "correction": "adaptive",
+    },
+}

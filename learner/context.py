@@ -1,0 +1,159 @@
+"""The context of one update: the learner's side of `agents.agent.UpdateContext`."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..agents.agent import Loss
+from ..agents.schedule import Schedule
+from ..agents.trajectories import Steps, Trajectories, whole
+from ..core.errors import ConfigError
+from ..core.stopping import Stop
+from ..core.suggest import suggest
+from ..experiment.job import Job
+from ..nets.modes import evaluating
+from ..nets.tensors import Tensors
+from ..runs.progress import Counters
+from . import minibatches
+from .distributed.ranks import Ranks
+from .minibatches import BatchSlice
+from .optimization import Optimization
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """What all of a rank's updates have in common."""
+
+    job: Job
+    agent: nn.Module
+    optimizations: Mapping[str, Optimization]
+    ranks: Ranks
+    stop: Stop
+    chunk_steps: int
+
+
+class RankContext:
+    def __init__(
+        self,
+        shared: Workplace,
+        batch: Trajectories,
+        place: BatchSlice,
+        counters: Counters,
+        seed: int,
+    ) -> None:
+        """`seed` is the same on all ranks."""
+        self.updates = counters.updates
+        self.chunk_steps = shared.chunk_steps
+        self._shared = shared
+        self._ranks = shared.ranks
+        self._steps_trained = counters.steps
+        self._real = batch.real
+        self._place = place
+        self._generator = torch.Generator(batch.rewards.device).manual_seed(seed)
+        self._rows: defaultdict[tuple[str, tuple[str, ...]], list[Tensor]] = defaultdict(list)
+        """Each step's outcome and means, by its optimiser and the names of its terms."""
+
+    def check_stop(self) -> None:
+        self._shared.stop.check()
+
+    def value_of(self, schedule: Schedule) -> float:
+        return schedule.at(self._steps_trained, self._shared.job.horizon)
+
+    def minibatches(self, whole_trajectories: bool = False) -> Iterator[Steps]:
+        job = self._shared.job
+        in_order = whole_trajectories or job.algorithm.whole_trajectories
+        in_order = in_order or job.spec.network.state_size > 0
+        cut = minibatches.of_trajectories if in_order else minibatches.of_steps
+        for _ in range(job.algorithm.epochs):
+            yield from cut(self._place, job.algorithm.minibatches, self._generator)
+
+    def standardize(self, values: Tensor) -> Tensor:
+        exact = values.detach().double()
+        sums = torch.stack((exact.new_full((), exact.numel()), exact.sum(), exact.square().sum()))
+        self._ranks.all_reduce(sums)
+        mean = sums[1] / sums[0]
+        deviation = (sums[2] / sums[0] - mean.square()).clamp(min=0).sqrt()
+        return (values - mean.float()) / (deviation.float() + 1e-8)
+
+    def importance_weights(self, batch: Trajectories, exponent: float) -> Tensor:
+        mine = math.inf if self._ranks.is_idle else batch.least_frequency
+        least = min(self._ranks.all_gather(mine))
+        frequencies = batch.fields.get("frequency", batch.rewards.new_full((1, 1), least))
+        weights: Tensor = (least / frequencies) ** exponent
+        return weights.float().expand_as(batch.rewards)
+
+    def step(
+        self,
+        optimizer: str,
+        loss: Loss,
+        steps: Steps,
+        veto: Callable[[Tensors], Tensor] | None = None,
+    ) -> None:
+        if not (optimization := self._shared.optimizations.get(optimizer)):
+            hint = suggest(optimizer, self._shared.optimizations)
+            raise ConfigError(f"The agent has no optimiser named {optimizer!r}. {hint}")
+        names, sums = self._differentiate(optimization, loss, steps)
+        means, norm = optimization.combine(sums)
+        is_finite = norm.isfinite()
+        counts = is_finite & (means[0] > 0)
+        is_taken = counts & ~veto(dict(zip(names, means[1:], strict=True))) if veto else counts
+        optimization.step(skip=~is_taken)
+        outcome = torch.stack((is_taken, ~is_finite))
+        measured = torch.cat((means, norm[None])).where(counts, 0)
+        self._rows[optimizer, names].append(torch.cat((outcome, measured)))
+
+    def _differentiate(
+        self, optimization: Optimization, loss: Loss, steps: Steps
+    ) -> tuple[tuple[str, ...], Tensor]:
+        """The names of the loss's terms; and how many steps counted, then each term's sum."""
+        is_empty = self._ranks.is_idle or not len(steps.rows)
+        if is_empty:  # this rank must still learn the names, and add zeros under them
+            steps = whole(steps.rows.new_zeros(1), steps.times.shape[1])
+        optimization.begin()
+        chunk_sums = []
+        for chunk in steps.chunks(self.chunk_steps):
+            self.check_stop()
+            with evaluating(self._shared.agent) if is_empty else contextlib.nullcontext():
+                count, terms = self._sum_up(loss(chunk), chunk)
+                if not is_empty:
+                    optimization.add_gradient(terms["loss"])
+            chunk_sums.append(torch.stack((count, *terms.values())).detach())
+        sums = torch.stack(chunk_sums).sum(0)
+        return tuple(terms), sums.zero_() if is_empty else sums
+
+    def _sum_up(self, terms: Tensors, steps: Steps) -> tuple[Tensor, Tensors]:
+        count = terms["loss"].new_full((), steps.times.numel(), dtype=torch.float32)
+        if self._real is not None:
+            real = self._real[steps]
+            count = real.sum().float()
+            terms = {name: _by_step(values, steps).where(real, 0) for name, values in terms.items()}
+        return count, {name: values.sum().float() for name, values in terms.items()}
+
+    def metrics(self) -> dict[str, float]:
+        """This is where the host waits for the device.
+
+        With several optimisers, what each has of its own also stands as `NAME/OPTIMISER`.
+        """
+        metrics = {"optimizer_steps": 0.0, "skipped_steps": 0.0}
+        are_several = len(self._shared.optimizations) > 1
+        for (optimizer, names), rows in self._rows.items():
+            suffix = f"/{optimizer}" if are_several else ""
+            taken, skipped, count, *totals = torch.stack(rows).sum(0).tolist()
+            for name, total in (("optimizer_steps", taken), ("skipped_steps", skipped)):
+                for key in {name, name + suffix}:
+                    metrics[key] = metrics.get(key, 0) + total
+            for name, total in zip((*names, "gradient_norm"), totals, strict=True):
+                if count:
+                    is_own = name in ("loss", "gradient_norm")
+                    metrics[name + suffix if is_own else name] = total / count
+        return metrics
+
+
+def _by_step(values: Tensor, steps: Steps) -> Tensor:
+    """A term of (N,), as transitions give it, would broadcast against (n, 1)."""
+    return values.view(steps.times.shape) if values.ndim == 1 else values

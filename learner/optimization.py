@@ -1,0 +1,118 @@
+"""One of an agent's optimisers: its gradient over chunks and ranks, its guards and its state."""
+
+import torch
+from torch import Tensor
+
+from ..agents.agent import Optimizer
+from ..core.errors import ConfigError
+from ..nets.tensors import Tensors
+from .distributed.ranks import Ranks
+
+
+class Optimization:
+    """Gradients gather in a buffer of its own, so nothing that is done to `.grad` can lose them.
+
+    With a fused optimiser, nothing here waits for a GPU.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, names: dict[Tensor, str], max_norm: float, ranks: Ranks
+    ) -> None:
+        """`names` has every parameter of the agent, as a checkpoint calls it."""
+        self._optimizer = optimizer
+        self._max_norm = max_norm
+        self._ranks = ranks
+        self._rates = [group["lr"] for group in optimizer.param_groups]
+        self.weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if not self.weights or any(weight not in names for weight in self.weights):
+            raise ConfigError(
+                "An optimiser must hold parameters of the agent, or they would not be "
+                "checkpointed. Make each an attribute of the agent."
+            )
+        self._by_name = {names[weight]: weight for weight in self.weights}
+        self._is_alone = all(name in self._by_name for w, name in names.items() if w.requires_grad)
+        # One all-reduce, one norm and one clip serve all the views of this.
+        self.gradient = self.weights[0].new_zeros(sum(weight.numel() for weight in self.weights))
+        sizes = [weight.numel() for weight in self.weights]
+        self._views = [
+            part.as_strided(weight.shape, weight.stride())
+            for weight, part in zip(self.weights, self.gradient.split(sizes), strict=True)
+        ]
+        self._is_reached = [False] * len(self.weights)
+
+    def scale_rates(self, factor: float) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+
+    def begin(self) -> None:
+        self.gradient.zero_()
+        self._is_reached = [False] * len(self.weights)
+        for weight in self.weights:
+            weight.grad = None
+
+    def add_gradient(self, loss: Tensor) -> None:
+        """Of one chunk's sum. No time is spent on the weights of other optimisers."""
+        inputs = None if self._is_alone else [w for w in self.weights if w.requires_grad]
+        if loss.requires_grad:
+            torch.autograd.backward(loss, inputs=inputs)
+        for place, weight in enumerate(self.weights):
+            if weight.grad is not None:
+                self._views[place].add_(weight.grad)
+                self._is_reached[place] = True
+                weight.grad = None
+        if not any(self._is_reached):
+            raise ConfigError(
+                "A loss reaches no parameter of the optimiser that it was given to. Look for a "
+                "detach() or no_grad, or name another optimiser."
+            )
+
+    def combine(self, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns gradients of sums into the clipped gradient of the mean over all ranks' steps.
+
+        `sums` starts with how many steps this rank had. Returns their means, and the norm.
+        """
+        self._is_reached = self._ranks.any(self._is_reached)
+        self._ranks.all_reduce(self.gradient, sums)
+        count = sums[0].clamp(min=1)
+        norm = self.gradient.square().sum().sqrt() / count
+        self.gradient *= (self._max_norm / (norm + 1e-6)).clamp(max=1) / count
+        return sums / count, norm
+
+    def step(self, skip: Tensor) -> None:
+        """A weight with no gradient is left out, so that momentum does not move it."""
+        if not any(self._is_reached):
+            return
+        for weight, view, is_reached in zip(
+            self.weights, self._views, self._is_reached, strict=True
+        ):
+            weight.grad = view if is_reached else None
+        if self._optimizer.defaults.get("fused"):
+            self._optimizer.found_inf = skip.float()  # type: ignore[attr-defined]  # as GradScaler
+            self._optimizer.step()
+        elif not skip:
+            self._optimizer.step()
+
+    def state(self) -> Tensors:
+        """As `PARAMETER/KEY`."""
+        state = {}
+        for name, weight in self._by_name.items():
+            for key, value in self._optimizer.state.get(weight, {}).items():
+                if isinstance(value, Tensor):
+                    state[f"{name}/{key}"] = value
+                elif value is not None:
+                    raise ConfigError(
+                        f"{type(self._optimizer).__name__} keeps {key!r}, which is no tensor and "
+                        "so cannot be checkpointed. Use another optimiser."
+                    )
+        return state
+
+    def load(self, state: Tensors) -> None:
+        for path, value in state.items():
+            name, _, key = path.rpartition("/")
+            weight = self._by_name[name]
+            if value.shape == weight.shape and key != "step":
+                # A fused step needs each moment to be laid out in memory as its weight is.
+                value = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+            elif value.ndim or self._optimizer.defaults.get("fused"):
+                value = value.to(weight.device)
+            self._optimizer.state[weight][key] = value

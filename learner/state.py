@@ -1,0 +1,37 @@
+"""What a rank's loop, its source and its hooks share."""
+
+from dataclasses import dataclass
+
+from ..agents.spec import RunSpec
+from ..client import Client
+from ..experiment.job import Job
+from ..runs.progress import Counters, Pace
+from .distributed.ranks import Ranks
+from .model import Model
+
+
+@dataclass
+class RankState:
+    """All ranks hold the same counters, so each comes to the same decisions by itself."""
+
+    job: Job
+    client: Client
+    ranks: Ranks
+    model: Model
+    counters: Counters
+    pace: Pace
+    first_update: int
+    """Where this start of the learner took the run up."""
+    first_version: int = 0
+    """Of the weights. It is 0 until replay has answered."""
+    version: int = 0
+
+    @property
+    def spec(self) -> RunSpec:
+        """As actors should have it now."""
+        life = {
+            "first_version": self.first_version,
+            "first_update": self.first_update,
+            "origin": self.counters.origin,
+        }
+        return self.job.spec_at(self.counters.stage).model_copy(update=life)

@@ -1,0 +1,45 @@
+"""The actor or critic of an off-policy agent: an encoder, if there is one, and two ReLU layers."""
+
+import torch
+from torch import Tensor, nn
+
+from .encoders import count_features, encode, make_encoder
+from .inputs import Inputs
+from .tensors import Tensors
+
+_HIDDEN = 256
+
+
+class FeedForward(nn.Module):
+    """With `network.type: mlp` the inputs go straight into its layers."""
+
+    def __init__(
+        self, inputs: Inputs, outputs: int, action_size: int = 0, layer_norm: bool = False
+    ) -> None:
+        """A critic has an `action_size`, and takes actions beside the features."""
+        super().__init__()
+        self._config = config = inputs.config
+        example = inputs.example()
+        self.encoder = _Flatten() if config.type == "mlp" else make_encoder(config, example)
+        size = count_features(self.encoder, config, example) + action_size
+        hidden = config.hidden or _HIDDEN
+        self.layers = nn.Sequential()
+        for before in (size, hidden):
+            self.layers.append(nn.Linear(before, hidden))
+            if layer_norm:
+                self.layers.append(nn.LayerNorm(hidden))
+            self.layers.append(nn.ReLU(inplace=True))
+        self.layers.append(nn.Linear(hidden, outputs))
+
+    def forward(self, inputs: Tensors, actions: Tensor | None = None) -> Tensor:
+        """What `Inputs` gave, and (N, action_size), to (N, outputs)."""
+        features = encode(self.encoder, self._config, inputs)
+        if actions is not None:
+            features = torch.cat((features, actions), 1)
+        outputs: Tensor = self.layers(features)
+        return outputs
+
+
+class _Flatten(nn.Module):
+    def forward(self, inputs: Tensors) -> Tensor:
+        return torch.cat([values.flatten(1) for values in inputs.values()], 1)

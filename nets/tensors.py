@@ -1,0 +1,13 @@
+"""Named tensors, and the check on shapes with which each loss begins."""
+
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+
+
+def check_same_shape(**tensors: Tensor) -> None:
+    """Broadcasting would turn a stray axis into a wrong loss, with no error."""
+    if len({tensor.shape for tensor in tensors.values()}) > 1:
+        found = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
+        raise ValueError(f"These must have one shape: {found}.")
