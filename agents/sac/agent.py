@@ -1,0 +1,85 @@
+"""Soft actor-critic with twin critics and a learned temperature (Haarnoja et al., 2018).
+
+The critics have layer norm, and step more often than the actor.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ...nets.feed_forward import FeedForward
+from ...nets.targets import make_target, soft_update
+from ...nets.tensors import Tensors
+from ..adam import Adam
+from ..agent import Agent, UpdateContext
+from ..losses import value_loss
+from ..trajectories import Steps, Trajectories, flatten_steps
+from .config import SacConfig
+from .policy import SquashedGaussian
+
+
+class TwinCritics(nn.ModuleList):
+    def forward(self, inputs: Tensors, actions: Tensor) -> Tensor:
+        """(N, 2)"""
+        return torch.cat([critic(inputs, actions) for critic in self], 1)
+
+
+class Sac(Agent[SquashedGaussian, SacConfig]):
+    policy_type = SquashedGaussian
+    config_type = SacConfig
+
+    def __init__(self, policy: SquashedGaussian, config: SacConfig) -> None:
+        super().__init__(policy, config)
+        size = policy.action_size
+        self.critics = TwinCritics(
+            FeedForward(policy.inputs, 1, size, layer_norm=True) for _ in range(2)
+        )
+        self.targets = make_target(self.critics)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
+        self._target_entropy = -size if config.target_entropy is None else config.target_entropy
+
+    def optimizers(self, learning_rate: float) -> dict[str, Adam]:
+        """The temperature goes with the actor, since both losses need the same sampled actions."""
+        return {
+            "critic": Adam(self.critics.parameters(), learning_rate),
+            "actor": Adam([*self.policy.parameters(), self.log_temperature], learning_rate),
+        }
+
+    def update(self, batch: Trajectories, context: UpdateContext) -> None:
+        config = self.config
+        earlier_steps = context.updates * config.epochs * config.minibatches
+        for count, steps in enumerate(context.minibatches(), earlier_steps):
+            context.step("critic", functools.partial(self._critic_loss, batch), steps)
+            if count % config.policy_delay == 0:
+                context.step("actor", functools.partial(self._actor_loss, batch), steps)
+            soft_update(self.targets, self.critics, config.tau)
+
+    def _critic_loss(self, batch: Trajectories, steps: Steps) -> Tensors:
+        """Equations 3 and 5."""
+        seen = batch.transitions(steps)
+        with torch.no_grad():
+            following = self.policy.inputs(seen.next_observations)
+            actions, log_probs = self.policy(following)
+            soft_values = self.targets(following, actions).amin(1)
+            soft_values -= self.log_temperature.exp() * log_probs
+            targets = seen.rewards + self.config.gamma * soft_values.masked_fill(seen.terminated, 0)
+        taken = torch.cat(list(seen.actions.values()), 1)
+        values = self.critics(self.policy.inputs(seen.observations), taken)
+        losses = value_loss(values, targets[:, None].expand_as(values))
+        return {"loss": losses.sum(1), "value_loss": losses.mean(1), "action_value": values.mean(1)}
+
+    def _actor_loss(self, batch: Trajectories, steps: Steps) -> Tensors:
+        """Equations 7 and 18, the latter in the temperature's logarithm."""
+        inputs = self.policy.inputs(flatten_steps(batch.observations(steps)))
+        actions, log_probs = self.policy(inputs)
+        temperature = self.log_temperature.exp().detach()
+        policy = temperature * log_probs - self.critics(inputs, actions).amin(1)
+        entropy = -log_probs.detach()
+        return {
+            "loss": policy + self.log_temperature * (entropy - self._target_entropy),
+            "policy_loss": policy,
+            "entropy": entropy,
+            "temperature": temperature.expand_as(entropy),
+        }

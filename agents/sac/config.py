@@ -1,0 +1,46 @@
+"""SAC's settings."""
+
+from ...core.errors import ConfigError
+from ...core.settings import Count, Fraction, Positive, Raw, merge
+from ...core.spaces import Spaces
+from ...nets.config import NetworkConfig
+from ..config import AgentConfig
+from ..plans import BUFFER
+
+
+class SacConfig(AgentConfig):
+    plan = BUFFER
+    table = {
+        # All priorities are 1, so draws are uniform. But a non-finite trajectory can be given 0.
+        "sampler": "prioritized",
+        "max_steps": 1_000_000,
+        "min_size": 64,
+        "samples_per_insert": 128,
+    }
+
+    batch_steps: Count = 4096
+    """With an unroll of 16, a minibatch of 256 then has no two steps from one draw."""
+    max_gradient_norm: Positive = 100.0
+    tau: Fraction = 0.01
+    """How far the target critics move towards the critics after each step."""
+    policy_delay: Count = 2
+    """Steps of the critics for each step of the actor and the temperature."""
+    initial_temperature: Positive = 0.1
+    target_entropy: float | None = None
+    """What the temperature holds the entropy to. Unset: minus the size of an action."""
+
+    @classmethod
+    def defaults(cls, spaces: Spaces) -> Raw:
+        return merge(super().defaults(spaces), {"actor": {"envs": 4, "unroll": 16}})
+
+    def check(self, spaces: Spaces, network: NetworkConfig) -> None:
+        for name, head in spaces.actions.items():
+            if head.kind != "continuous":
+                raise ConfigError(
+                    f"SAC needs Box actions, and {name!r} is not one. Set algorithm.type to ppo."
+                )
+        if network.state_size:
+            raise ConfigError(
+                "SAC learns from single steps, and cannot train a memory. Set network.memory to "
+                "none, and use env.frame_stack."
+            )
