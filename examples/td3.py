@@ -1,0 +1,125 @@
+"""TD3 (Fujimoto et al., 2018), as an agent of your own. From this folder:
+
+headrace train --env Pendulum-v1 --steps 20000 --set algorithm=td3:Td3
+"""
+
+import functools
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import nn
+
+from headrace.api import ConfigError
+from headrace.api.agent import (
+    BUFFER,
+    Agent,
+    AgentConfig,
+    Decision,
+    FeedForward,
+    Policy,
+    make_target,
+    soft_update,
+)
+
+
+class Td3Config(AgentConfig):
+    """Each field is a key under `algorithm`, beside those that every agent has."""
+
+    plan = BUFFER
+    table = {
+        "sampler": "uniform",
+        "max_steps": 1_000_000,
+        "min_size": 64,
+        "samples_per_insert": 128,
+    }
+
+    batch_steps: PositiveInt = 4096
+    max_gradient_norm: PositiveFloat = 100.0
+    tau: NonNegativeFloat = 0.01
+    policy_delay: PositiveInt = 2
+    exploration_noise: NonNegativeFloat = 0.2
+    target_noise: NonNegativeFloat = 0.2
+    target_noise_clip: NonNegativeFloat = 0.5
+
+    @classmethod
+    def defaults(cls, spaces):
+        return super().defaults(spaces) | {"actor": {"envs": 4, "unroll": 16}}
+
+    def check(self, spaces, network):
+        if [head.kind for head in spaces.actions.values()] != ["continuous"]:
+            raise ConfigError("TD3 needs one Box of actions. Set algorithm.type to ppo.")
+        if network.memory != "none":
+            raise ConfigError("TD3 cannot train a memory. Set network.memory to none.")
+
+
+class Td3Policy(Policy):
+    """All that actors get. Actions run from -1 to 1, which Headrace maps to the Box's bounds."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        ((self.head, action),) = self.spaces.actions.items()
+        self.action_size = action.size
+        self.actor = FeedForward(self.inputs, action.size)
+
+    def act(self, observations, state, greedy):
+        actions = self.actor(self.inputs(observations)).tanh()
+        if not greedy:
+            noise = self.config.exploration_noise * torch.randn_like(actions)
+            actions = (actions + noise).clamp(-1, 1)
+        return Decision({self.head: actions}, log_probs=actions.new_zeros(len(actions)))
+
+
+class Td3(Agent):
+    policy_type = Td3Policy
+    config_type = Td3Config
+
+    def __init__(self, policy, config):
+        super().__init__(policy, config)
+        self.critics = nn.ModuleList(
+            FeedForward(policy.inputs, 1, policy.action_size, layer_norm=True) for _ in range(2)
+        )
+        self.target_critics = make_target(self.critics)
+        self.target_actor = make_target(policy.actor)
+
+    def optimizers(self, learning_rate):
+        return {
+            "critic": torch.optim.Adam(self.critics.parameters(), learning_rate, fused=True),
+            "actor": torch.optim.Adam(self.policy.parameters(), learning_rate, fused=True),
+        }
+
+    def update(self, batch, context):
+        config = self.config
+        earlier_steps = context.updates * config.epochs * config.minibatches
+        for count, steps in enumerate(context.minibatches(), earlier_steps):
+            context.step("critic", functools.partial(self.critic_loss, batch), steps)
+            if count % config.policy_delay == 0:
+                context.step("actor", functools.partial(self.actor_loss, batch), steps)
+                soft_update(self.target_critics, self.critics, config.tau)
+                soft_update(self.target_actor, self.policy.actor, config.tau)
+
+    def critic_loss(self, batch, steps):
+        """Each term has an entry for each step. The mean of `loss` is minimised."""
+        config = self.config
+        seen = batch.transitions(steps)
+        with torch.no_grad():
+            following = self.policy.inputs(seen.next_observations)
+            actions = self.target_actor(following).tanh()
+            noise = config.target_noise * torch.randn_like(actions)
+            noise = noise.clamp(-config.target_noise_clip, config.target_noise_clip)
+            actions = (actions + noise).clamp(-1, 1)
+            next_values = twin_values(self.target_critics, following, actions).amin(1)
+            targets = seen.rewards + config.gamma * next_values.masked_fill(seen.terminated, 0)
+        inputs = self.policy.inputs(seen.observations)
+        values = twin_values(self.critics, inputs, seen.actions[self.policy.head])
+        errors = (values - targets[:, None]).square()
+        return {"loss": errors.sum(1), "action_value": values.mean(1)}
+
+    def actor_loss(self, batch, steps):
+        """It flows through a critic, but the step moves only what the actor's optimiser holds."""
+        inputs = self.policy.inputs(batch.transitions(steps).observations)
+        actions = self.policy.actor(inputs).tanh()
+        return {"loss": -self.critics[0](inputs, actions)[:, 0]}
+
+
+def twin_values(critics, inputs, actions):
+    return torch.cat([critic(inputs, actions) for critic in critics], 1)
