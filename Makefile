@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint format stubs
+.PHONY: run test quick lint format stubs
 
 run: $(VENV)/.run-ready
 	$(BIN)/headrace train cartpole
@@ -17,6 +17,9 @@ run: $(VENV)/.run-ready
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
+
+quick: $(VENV)/.test-ready
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not processes"
 
 lint: $(VENV)/.test-ready
 	$(BIN)/ruff check

@@ -22,7 +22,7 @@ class PolicyRunner:
         """What the policy sees next."""
         self.state = None
         """Recurrent, before it sees them."""
-        self._device = next(policy.parameters()).device
+        self._device = next(iter(policy.state_dict().values()), torch.empty(0)).device
         self._frames = spec.env.frame_stack
         self._count = count
         if size := spec.network.state_size:

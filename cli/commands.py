@@ -59,6 +59,23 @@ def _numbers(**flags: str | None) -> dict[str, Any]:
     return {key: text and parse_yaml(text, f"--{key}") for key, text in flags.items()}
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"headrace {version('headrace')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Flags that come before any command."""
+
+
 @app.command()
 def train(
     context: typer.Context,

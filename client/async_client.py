@@ -1,8 +1,6 @@
 """The client for asyncio. The blocking client wraps it."""
 
 import contextlib
-import os
-import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -12,14 +10,13 @@ from numpy.typing import ArrayLike
 
 from ..core.errors import HeadraceError, RefusedError
 from ..core.limits import check_priority
-from ..core.machine import process_name
 from ..proto import replay_pb2 as pb
 from .batches import AsyncBatches
 from .calls import ask_all
+from .connection import Connection
 from .deadline import GRACE_SECONDS, Deadline
-from .outbox import Outbox
 from .results import Batch, TableStats, Weights, sum_tables
-from .shards import Shard, Shards, Tls
+from .shards import Shard, Tls
 from .weights import Fetcher, Publisher
 from .writer import LAST_FLUSH_SECONDS, AsyncWriter
 
@@ -44,10 +41,12 @@ class AsyncClient:
         tls: Tls | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        self._shards = Shards(addresses, token or os.environ.get("HEADRACE_TOKEN") or None, tls)
-        self._timeout = Deadline(timeout, timeout).seconds
-        self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
-        self._publisher, self._fetcher = Publisher(self._shards), Fetcher(self._shards)
+        self.connection = Connection(addresses, token, tls, timeout)
+        """Internal."""
+        self._shards = self.connection.shards
+        self._timeout = self.connection.timeout
+        self._publisher = Publisher(self._shards)
+        self._fetcher = Fetcher(self._shards)
 
     def writer(
         self, table: str, *, producer: str | None = None, buffer_bytes: int = DEFAULT_BUFFER_BYTES
@@ -56,9 +55,7 @@ class AsyncClient:
 
         The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
         """
-        producer = producer or process_name()
-        self._outboxes.add(outbox := Outbox(self._shards, table, buffer_bytes))
-        return AsyncWriter(outbox, table, producer, self._timeout)
+        return AsyncWriter(self.connection.packer(table, producer, buffer_bytes), self._timeout)
 
     def batches(
         self,
@@ -169,7 +166,7 @@ class AsyncClient:
     async def close(self) -> None:
         """Disconnects. Writers that are still open get 2 s to flush, and a loss is logged."""
         deadline = Deadline(LAST_FLUSH_SECONDS, 0)
-        for outbox in list(self._outboxes):
+        for outbox in list(self.connection.outboxes):
             with contextlib.suppress(HeadraceError):
                 await outbox.changed.until(outbox.is_flushed, deadline.left())
         self._publisher.close()

@@ -10,16 +10,19 @@ from .background import run
 from .batches import AsyncBatches
 from .cutter import Cut, Cutter
 from .deadline import Deadline
+from .packer import Packer, Trajectory
 from .results import Batch, TableStats, Weights, WriterStats
 from .shards import Tls
-from .writer import AsyncWriter, Trajectory
+from .writer import AsyncWriter
 
 
 class Writer:
     """Sends trajectories to one table in the background. Made by `Client.writer`."""
 
-    def __init__(self, inner: AsyncWriter) -> None:
-        self._inner = inner
+    def __init__(self, packer: Packer, timeout: float) -> None:
+        self._inner = AsyncWriter(packer, timeout)
+        self._packer = packer
+        self._timeout = timeout
 
     def put(
         self,
@@ -30,11 +33,10 @@ class Writer:
         steps: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        inner = self._inner
-        deadline = Deadline(timeout, inner._timeout)
-        parcel = inner._pack(trajectory, policy_version, priority, steps)
-        if not inner._outbox.try_add(parcel):  # most calls never change threads
-            run(inner._add(parcel, deadline))
+        deadline = Deadline(timeout, self._timeout)
+        parcel = self._packer.pack(trajectory, policy_version, priority, steps)
+        if not self._packer.outbox.try_add(parcel):  # most calls never change threads
+            run(self._packer.add(parcel, deadline))
 
     def flush(self, *, timeout: float | None = None) -> None:
         run(self._inner.flush(timeout=timeout))
@@ -127,11 +129,15 @@ class Client:
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self._inner = AsyncClient(addresses, token=token, tls=tls, timeout=timeout)
+        self.connection = self._inner.connection
+        """Internal."""
 
     def writer(
         self, table: str, *, producer: str | None = None, buffer_bytes: int = DEFAULT_BUFFER_BYTES
     ) -> Writer:
-        return Writer(self._inner.writer(table, producer=producer, buffer_bytes=buffer_bytes))
+        return Writer(
+            self.connection.packer(table, producer, buffer_bytes), self.connection.timeout
+        )
 
     def batches(
         self,

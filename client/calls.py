@@ -4,10 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-import grpc
-
 from .deadline import Deadline, Signal
-from .shards import Shard, Shards
+from .shards import CALL_ERRORS, Shard, Shards
 
 Answer = TypeVar("Answer")
 
@@ -39,7 +37,7 @@ async def ask_all(
     async def ask_one(shard: Shard) -> None:
         try:
             answers.append(await ask(shard))
-        except grpc.aio.AioRpcError as error:
+        except CALL_ERRORS as error:
             troubles[shard] = shard.trouble(error)
 
     while True:

@@ -60,11 +60,11 @@ def send_heartbeat(
     async def send(shard: Shard) -> None:
         await shard.stub.SendHeartbeat(beat, metadata=shard.metadata, timeout=deadline.for_rpc())
 
-    run(ask_all(client._inner._shards, send, deadline, "a server to hear a heartbeat"))
+    run(ask_all(client.connection.shards, send, deadline, "a server to hear a heartbeat"))
 
 
 def survey(client: Client, seconds: float) -> Fleet:
-    shards, deadline = client._inner._shards, Deadline(seconds, seconds)
+    shards, deadline = client.connection.shards, Deadline(seconds, seconds)
 
     async def ask(shard: Shard) -> tuple[str, pb.GetStatsResponse]:
         request, limit = pb.GetStatsRequest(with_heartbeats=True), deadline.for_rpc()

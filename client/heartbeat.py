@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 
+from ..core.cpu_load import CpuLoad
 from ..core.errors import HeadraceError
 from ..core.machine import resident_bytes
 from .blocking import Client
@@ -27,12 +28,13 @@ class HeartbeatSender:
         self.is_heard = False
         self._client, self._name, self._is_rank = client, name, is_rank
         self._values, self._warnings, self._closed = values, warnings, threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="heart", daemon=True)
+        self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._thread.start()
 
     def _beat(self) -> None:
+        load = CpuLoad()
         while True:
-            values = {**self._values(), "memory_bytes": resident_bytes()}
+            values = {**self._values(), **load.lately(), "memory_bytes": resident_bytes()}
             known = {k: v for k, v in values.items() if v is not None and math.isfinite(v)}
             self.is_heard = self._send(known, 2 * _PERIOD_SECONDS)
             if self._closed.wait(_PERIOD_SECONDS):

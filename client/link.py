@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from ..core.errors import HeadraceError
-from .shards import Shard
+from .shards import CALL_ERRORS, Shard
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -65,12 +65,12 @@ class Link(Generic[Request, Response]):
                 await self._converse()
             except asyncio.CancelledError:
                 return  # a stored traceback would keep the call, and so the connection, alive
-            except grpc.aio.AioRpcError as error:
+            except CALL_ERRORS as error:
                 try:
                     self.waiting_for = self.shard.trouble(error)
                 except HeadraceError as refusal:
                     # A working client must not die of a crowd that it meets on reconnecting.
-                    if self._was_open and error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+                    if self._was_open and _is_crowded(error):
                         self.waiting_for = str(refusal)
                     else:
                         self.refusal = refusal
@@ -104,6 +104,11 @@ class Link(Generic[Request, Response]):
                 else:
                     await self._has_news.wait()
             await call.write(self._farewell())
+
+
+def _is_crowded(error: Exception) -> bool:
+    code = error.code() if isinstance(error, grpc.aio.AioRpcError) else None
+    return code is grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 async def close_links(links: Collection[Link[Any, Any]], seconds: float) -> None:

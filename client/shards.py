@@ -25,6 +25,8 @@ _PASSING = {
     grpc.StatusCode.INTERNAL,
     grpc.StatusCode.UNKNOWN,
 }
+CALL_ERRORS = (grpc.aio.AioRpcError, grpc.aio.UsageError)
+"""The second comes from a task that starts its call just after the channel was closed."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Shard:
             self.channel = grpc.aio.secure_channel(address, tls, options)
         else:
             self.channel = grpc.aio.insecure_channel(address, options)
+        self._is_closed = False
         self.stub = ReplayStub(self.channel)
         # These two leave the messages that carry payloads to core.framing.
         self.write: Any = self.channel.stream_stream(
@@ -72,8 +75,12 @@ class Shard:
             "/headrace.v1.Replay/Read", pb.ReadRequest.SerializeToString, None
         )
 
-    def trouble(self, error: grpc.aio.AioRpcError) -> str:
+    def trouble(self, error: Exception) -> str:
         """Describes a failure that may pass. Raises for one that will not."""
+        if not isinstance(error, grpc.aio.AioRpcError):
+            if not self._is_closed:
+                raise error
+            return f"the connection to {self.address} is closed"
         if error.code() not in _PASSING:
             raise RefusedError(f"{error.details()} (from {self.address})") from None
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -83,6 +90,10 @@ class Shard:
     @property
     def silent(self) -> str:
         return f"{self.address} has not answered"
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self.channel.close()
 
 
 class Shards:
@@ -135,7 +146,7 @@ class Shards:
         for on_change in list(self._listeners):
             on_change()
         for shard in gone:
-            await shard.channel.close()
+            await shard.close()
 
     async def _resolve(self, name: str) -> str:
         host, port = split_address(name)

@@ -6,8 +6,6 @@ import random
 import zlib
 from collections.abc import Iterator, Mapping
 
-import grpc
-
 from ..core.errors import HeadraceError, RefusedError
 from ..core.limits import check_integer
 from ..core.transport import CHUNK_BYTES, MAX_REQUEST_BYTES
@@ -15,7 +13,7 @@ from ..proto import replay_pb2 as pb
 from .calls import RETRY_SECONDS, STRAGGLER_SECONDS, ask_all, known_shards
 from .deadline import Deadline, Signal
 from .results import Weights
-from .shards import Shard, Shards
+from .shards import CALL_ERRORS, Shard, Shards
 
 _CHECK_SECONDS = 1.0
 """How often a publisher looks for a shard that has lost the weights."""
@@ -39,11 +37,11 @@ class Publisher:
     async def publish(
         self, data: bytes, version: int, metadata: Mapping[str, str], deadline: Deadline
     ) -> None:
-        self._shards.check_open()
         check_integer("A weights version", version, lowest=1)
         if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
             raise RefusedError("The keys and values of metadata must be strings.")
         checksum = await asyncio.to_thread(zlib.crc32, data)
+        self._shards.check_open()  # after that wait, in which the client may have closed
         header = pb.WeightsHeader(
             version=version, size=len(data), crc32=checksum, metadata=metadata
         )
@@ -93,7 +91,7 @@ class Publisher:
             try:
                 await self._supply(shard, header, data)
                 self._troubles.pop(shard, None)
-            except grpc.aio.AioRpcError as error:
+            except CALL_ERRORS as error:
                 try:
                     self._troubles[shard] = shard.trouble(error)
                 except HeadraceError as refusal:
@@ -151,7 +149,7 @@ class Fetcher:
                 if weights := await _download(shard, newer_than, wait, deadline):
                     return weights
                 reasons[shard] = "none were published"
-            except grpc.aio.AioRpcError as error:
+            except CALL_ERRORS as error:
                 reasons[shard] = shard.trouble(error)
                 await asyncio.sleep(min(RETRY_SECONDS / len(known), deadline.left()))
             except TimeoutError:

@@ -7,18 +7,12 @@ from typing import Self
 
 from numpy.typing import ArrayLike
 
-from ..core.codec import BYTES_WORTH_A_THREAD, Codec, signature_of
-from ..core.errors import HeadraceError, RefusedError
-from ..core.limits import check_offer
-from ..core.signature import check_name, to_wire
-from ..proto import replay_pb2 as pb
+from ..core.codec import BYTES_WORTH_A_THREAD
+from ..core.errors import HeadraceError
 from .cutter import Cut, Cutter
 from .deadline import GRACE_SECONDS, Deadline
-from .outbox import Outbox
+from .packer import Packer, Trajectory
 from .results import WriterStats
-from .write_link import Parcel
-
-Trajectory = Mapping[str, ArrayLike]
 
 LAST_FLUSH_SECONDS = 2.0
 """For a flush that nobody asked for, and that must not hold up an exception or an exit."""
@@ -27,11 +21,10 @@ LAST_FLUSH_SECONDS = 2.0
 class AsyncWriter:
     """Sends trajectories to one table in the background. Made by `AsyncClient.writer`."""
 
-    def __init__(self, outbox: Outbox, table: str, producer: str, timeout: float) -> None:
-        check_name("A producer's name", producer)
-        self._table, self._producer, self._timeout = table, producer, timeout
-        self._outbox = outbox
-        self._codec: Codec | None = None
+    def __init__(self, packer: Packer, timeout: float) -> None:
+        self._packer = packer
+        self._outbox = packer.outbox
+        self._timeout = timeout
 
     async def put(
         self,
@@ -51,54 +44,16 @@ class AsyncWriter:
         arguments = (trajectory, policy_version, priority, steps)
         arrays = trajectory.values() if isinstance(trajectory, Mapping) else ()
         if sum(getattr(array, "nbytes", 0) for array in arrays) > BYTES_WORTH_A_THREAD:
-            parcel = await asyncio.to_thread(self._pack, *arguments)
+            parcel = await asyncio.to_thread(self._packer.pack, *arguments)
         else:
-            parcel = self._pack(*arguments)
-        await self._add(parcel, deadline)
-
-    def _pack(
-        self, trajectory: Trajectory, policy_version: int, priority: float, steps: int | None
-    ) -> Parcel:
-        try:
-            if not isinstance(trajectory, Mapping):
-                raise RefusedError("A trajectory must be a dict of arrays by name.")
-            codec = self._codec or Codec(signature_of(trajectory))
-            arrays = codec.arrays(trajectory)
-            steps = min(map(len, arrays)) if steps is None else steps
-            check_offer(steps, policy_version, priority)
-        except RefusedError:
-            self._outbox.refused["invalid"] += 1
-            raise
-        self._codec = codec
-        payload = codec.encode(arrays)
-        offer = pb.Offer(
-            size=len(payload), steps=steps, policy_version=policy_version, priority=priority
-        )
-        return Parcel(payload, offer, sum(array.nbytes for array in arrays), codec.signature)
-
-    async def _add(self, parcel: Parcel, deadline: Deadline) -> None:
-        outbox = self._outbox
-        if outbox.try_add(parcel):
-            return
-        signature = to_wire(parcel.signature)
-        outbox.connect(
-            pb.WriteOpen(table=self._table, producer=self._producer, signature=signature)
-        )
-        outbox.hurry()
-        try:
-            added = await outbox.changed.until(lambda: outbox.try_add(parcel), deadline.left())
-        except RefusedError:
-            if outbox.start_over():  # the next trajectory may well have another shape
-                self._codec = None
-            raise
-        if not added:
-            raise deadline.error(f"room to write to table {self._table!r}", outbox.reasons())
+            parcel = self._packer.pack(*arguments)
+        await self._packer.add(parcel, deadline)
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Waits until a server has accepted all that was put. After a timeout, sending goes on."""
         outbox, deadline = self._outbox, Deadline(timeout, self._timeout)
         if not await outbox.changed.until(outbox.is_flushed, deadline.left()):
-            awaited = f"table {self._table!r} to accept {outbox.pending:,} trajectories"
+            awaited = f"table {self._packer.table!r} to accept {outbox.pending:,} trajectories"
             raise deadline.error(awaited, outbox.reasons())
         outbox.raise_late_refusal()
 

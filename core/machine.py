@@ -15,17 +15,40 @@ _CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 _GROWTH_WORTH_TRIMMING = 64 << 20
+_BUSY_KINDS = ("user", "nice", "system", "irq", "softirq", "steal")
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
-def usable_cores() -> int:
+def _allowed_cores() -> list[int]:
+    return sorted(
+        os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    )
+
+
+def core_capacity() -> float:
     """The cores that affinity and a cgroup quota, v2 or v1, leave us."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores: float = len(_allowed_cores())
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
             quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())
-            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+            cores = min(cores, quota / period) if quota > 0 else cores
     return cores
+
+
+def usable_cores() -> int:
+    return math.ceil(core_capacity())
+
+
+def busy_seconds() -> float:
+    """How much of `core_capacity` all programs together have used, from some fixed start."""
+    allowed = _allowed_cores()
+    if core_capacity() < len(allowed):  # only the container's own programs use up its quota
+        with contextlib.suppress(OSError):
+            return int((_CGROUP / "cpu.stat").read_text().split()[1]) / 1e6
+        with contextlib.suppress(OSError):
+            return int((_CGROUP / "cpuacct/cpuacct.usage").read_text()) / 1e9
+    cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
+    return math.fsum(getattr(times, kind, 0.0) for times in cores for kind in _BUSY_KINDS)
 
 
 def usable_memory() -> int:

@@ -21,11 +21,11 @@ class MaskReader:
         self._width = sum(self._sizes.values())
 
     def by_head(self, masks: Iterable[Any]) -> Arrays:
-        rows = np.stack([self._flat(mask) for mask in masks])
+        rows = np.stack([self.flatten(mask) for mask in masks])
         ends = np.cumsum(list(self._sizes.values()))
         return dict(zip(self._sizes, np.split(rows, ends[:-1], axis=1), strict=True))
 
-    def _flat(self, mask: Any) -> Array:
+    def flatten(self, mask: Any) -> Array:
         if mask is None or not self._width:
             return np.ones(self._width, np.bool_)
         if self._type == "Tuple" and _is_nested(mask) and len(mask) == len(self._inner):
@@ -33,7 +33,7 @@ class MaskReader:
         if isinstance(mask, Mapping):
             for key in mask.keys() - self._inner.keys():
                 raise MismatchError(f"The action mask has {key!r}, which {self._name!r} lacks.")
-            return np.concatenate([inner._flat(mask.get(k)) for k, inner in self._inner.items()])
+            return np.concatenate([inner.flatten(mask.get(k)) for k, inner in self._inner.items()])
         flat = _joined(mask)
         if len(flat) != self._width:
             raise MismatchError(

@@ -82,7 +82,7 @@ def _interrupt(*_: object) -> None:
 def _prepare_to_end() -> None:
     """Both handlers are in C. A signal's default action would spare a container's first process."""
     libc = ctypes.CDLL(None)
-    libc.signal(sentry.END, libc._exit)
+    libc.signal(sentry.END, libc["_exit"])
     faulthandler.register(sentry.END, file=2, chain=True)
 
 

@@ -4,9 +4,9 @@ import socket
 import threading
 from collections.abc import Iterable
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Metric, MetricsHandler, ProcessCollector
 from prometheus_client.registry import Collector
 
 from ..core.errors import ConfigError
@@ -35,24 +35,23 @@ def serve_vitals(address: str, offset: int, vitals: Vitals) -> None:
     registry.register(_Readings(vitals))
     host, port = split_address(address)
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(MetricsHandler):
         timeout = 5
 
         def do_GET(self) -> None:
-            path, body = self.path.partition("?")[0], b""
+            self.registry = registry
             probes = {"/healthz": vitals.is_alive, "/readyz": vitals.is_alive and vitals.is_ready}
-            status = HTTPStatus.NOT_FOUND
-            if path == "/metrics":
-                status, body = HTTPStatus.OK, generate_latest(registry)
-            elif path in probes:
-                status = HTTPStatus.OK if probes[path] else HTTPStatus.SERVICE_UNAVAILABLE
-            self.send_response(status)
-            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-            self.end_headers()
-            self.wfile.write(body or f"{status.phrase}\n".encode())
+            if (path := self.path.partition("?")[0]) == "/metrics":
+                super().do_GET()
+            elif path not in probes:
+                self._answer(HTTPStatus.NOT_FOUND)
+            else:
+                self._answer(HTTPStatus.OK if probes[path] else HTTPStatus.SERVICE_UNAVAILABLE)
 
-        def log_message(self, *_: object) -> None:
-            pass
+        def _answer(self, status: HTTPStatus) -> None:
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(f"{status.phrase}\n".encode())
 
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,6 +1,5 @@
 """The context of one update: the learner's side of `agents.agent.UpdateContext`."""
 
-import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -23,10 +22,11 @@ from . import minibatches
 from .distributed.ranks import Ranks
 from .minibatches import BatchSlice
 from .optimization import Optimization
+from .thread_tuner import ThreadTuner
 
 
 @dataclass(frozen=True)
-class Workplace:
+class RankParts:
     """What all of a rank's updates have in common."""
 
     job: Job
@@ -35,12 +35,13 @@ class Workplace:
     ranks: Ranks
     stop: Stop
     chunk_steps: int
+    tuner: ThreadTuner
 
 
 class RankContext:
     def __init__(
         self,
-        shared: Workplace,
+        parts: RankParts,
         batch: Trajectories,
         place: BatchSlice,
         counters: Counters,
@@ -48,24 +49,24 @@ class RankContext:
     ) -> None:
         """`seed` is the same on all ranks."""
         self.updates = counters.updates
-        self.chunk_steps = shared.chunk_steps
-        self._shared = shared
-        self._ranks = shared.ranks
+        self.chunk_steps = parts.chunk_steps
+        self._parts = parts
+        self._ranks = parts.ranks
         self._steps_trained = counters.steps
         self._real = batch.real
         self._place = place
         self._generator = torch.Generator(batch.rewards.device).manual_seed(seed)
-        self._rows: defaultdict[tuple[str, tuple[str, ...]], list[Tensor]] = defaultdict(list)
+        self._results: defaultdict[tuple[str, tuple[str, ...]], list[Tensor]] = defaultdict(list)
         """Each step's outcome and means, by its optimiser and the names of its terms."""
 
     def check_stop(self) -> None:
-        self._shared.stop.check()
+        self._parts.stop.check()
 
     def value_of(self, schedule: Schedule) -> float:
-        return schedule.at(self._steps_trained, self._shared.job.horizon)
+        return schedule.at(self._steps_trained, self._parts.job.horizon)
 
     def minibatches(self, whole_trajectories: bool = False) -> Iterator[Steps]:
-        job = self._shared.job
+        job = self._parts.job
         in_order = whole_trajectories or job.algorithm.whole_trajectories
         in_order = in_order or job.spec.network.state_size > 0
         cut = minibatches.of_trajectories if in_order else minibatches.of_steps
@@ -94,8 +95,8 @@ class RankContext:
         steps: Steps,
         veto: Callable[[Tensors], Tensor] | None = None,
     ) -> None:
-        if not (optimization := self._shared.optimizations.get(optimizer)):
-            hint = suggest(optimizer, self._shared.optimizations)
+        if not (optimization := self._parts.optimizations.get(optimizer)):
+            hint = suggest(optimizer, self._parts.optimizations)
             raise ConfigError(f"The agent has no optimiser named {optimizer!r}. {hint}")
         names, sums = self._differentiate(optimization, loss, steps)
         means, norm = optimization.combine(sums)
@@ -105,7 +106,7 @@ class RankContext:
         optimization.step(skip=~is_taken)
         outcome = torch.stack((is_taken, ~is_finite))
         measured = torch.cat((means, norm[None])).where(counts, 0)
-        self._rows[optimizer, names].append(torch.cat((outcome, measured)))
+        self._results[optimizer, names].append(torch.cat((outcome, measured)))
 
     def _differentiate(
         self, optimization: Optimization, loss: Loss, steps: Steps
@@ -118,7 +119,8 @@ class RankContext:
         chunk_sums = []
         for chunk in steps.chunks(self.chunk_steps):
             self.check_stop()
-            with evaluating(self._shared.agent) if is_empty else contextlib.nullcontext():
+            working = self._parts.tuner.working(chunk.times.numel())
+            with evaluating(self._parts.agent) if is_empty else working:
                 count, terms = self._sum_up(loss(chunk), chunk)
                 if not is_empty:
                     optimization.add_gradient(terms["loss"])
@@ -127,11 +129,14 @@ class RankContext:
         return tuple(terms), sums.zero_() if is_empty else sums
 
     def _sum_up(self, terms: Tensors, steps: Steps) -> tuple[Tensor, Tensors]:
+        if not isinstance(terms, Mapping) or "loss" not in terms:
+            raise ConfigError("A loss function must return a dict with a 'loss' among its terms.")
+        terms = {name: _by_step(name, values, steps) for name, values in terms.items()}
         count = terms["loss"].new_full((), steps.times.numel(), dtype=torch.float32)
         if self._real is not None:
             real = self._real[steps]
             count = real.sum().float()
-            terms = {name: _by_step(values, steps).where(real, 0) for name, values in terms.items()}
+            terms = {name: values.where(real, 0) for name, values in terms.items()}
         return count, {name: values.sum().float() for name, values in terms.items()}
 
     def metrics(self) -> dict[str, float]:
@@ -140,10 +145,10 @@ class RankContext:
         With several optimisers, what each has of its own also stands as `NAME/OPTIMISER`.
         """
         metrics = {"optimizer_steps": 0.0, "skipped_steps": 0.0}
-        are_several = len(self._shared.optimizations) > 1
-        for (optimizer, names), rows in self._rows.items():
+        are_several = len(self._parts.optimizations) > 1
+        for (optimizer, names), results in self._results.items():
             suffix = f"/{optimizer}" if are_several else ""
-            taken, skipped, count, *totals = torch.stack(rows).sum(0).tolist()
+            taken, skipped, count, *totals = torch.stack(results).sum(0).tolist()
             for name, total in (("optimizer_steps", taken), ("skipped_steps", skipped)):
                 for key in {name, name + suffix}:
                     metrics[key] = metrics.get(key, 0) + total
@@ -154,6 +159,16 @@ class RankContext:
         return metrics
 
 
-def _by_step(values: Tensor, steps: Steps) -> Tensor:
-    """A term of (N,), as transitions give it, would broadcast against (n, 1)."""
-    return values.view(steps.times.shape) if values.ndim == 1 else values
+def _by_step(name: str, values: Tensor, steps: Steps) -> Tensor:
+    """As (n, length), whether it came so, flat as transitions give it, or already averaged."""
+    shape = steps.times.shape
+    if values.ndim == 0:
+        return values.expand(shape)
+    if values.numel() == shape.numel():
+        return values.reshape(shape)
+    if values.numel() > shape.numel() and values.shape[:2] != shape:
+        raise ConfigError(
+            f"The term {name!r} must have an entry for each step, but is {tuple(values.shape)} "
+            f"for {shape.numel()} steps. Look for an (N, 1) tensor that met an (N,) one."
+        )
+    return values

@@ -9,6 +9,7 @@ import statistics
 from typing import Literal, NamedTuple, get_args
 
 from ..client.fleet import Fleet, Member
+from .contention import machines_of, most_contended
 
 Limit = Literal["actors", "learner", "replay", "network"]
 LIMITS: tuple[Limit, ...] = get_args(Limit)
@@ -83,6 +84,8 @@ def _between(fleet: Fleet, evidence: str, count: int, is_table_full: bool) -> Di
 
 
 def _for_learner(fleet: Fleet) -> str:
+    if machine := most_contended(fleet.ranks, fleet):
+        return machine.describe()
     if (in_step := mean_share(fleet.ranks, "ranks") or 0) > 0.3:
         return (
             f"Ranks spend {in_step:.0%} of it on each other: look for a slow rank or link, or "
@@ -91,10 +94,14 @@ def _for_learner(fleet: Fleet) -> str:
     used = [r.values["gpu_utilization"] for r in fleet.ranks if "gpu_utilization" in r.values]
     if used and (mean := statistics.fmean(used)) < 0.5:
         return f"Its GPUs are only {mean:.0%} busy: raise algorithm.minibatch_steps."
-    return "To go faster, add ranks, lower algorithm.epochs or shrink the network."
+    is_full = not used and any(machine.is_full for machine in machines_of(fleet.ranks, fleet))
+    more = "use more cores or a GPU" if is_full else "add ranks"
+    return f"To go faster, {more}, lower algorithm.epochs or shrink the network."
 
 
 def _for_actors(fleet: Fleet, wanted: int) -> str:
+    if machine := most_contended(fleet.actors, fleet):
+        return machine.describe()
     stepping, thinking = (mean_share(fleet.actors, a) or 0 for a in ("environment", "inference"))
     if mean_share(fleet.actors, "inference") == 0:  # only feeders run no network
         return f"Reading the dataset takes {stepping:.0%} of their time: run {wanted} feeders."

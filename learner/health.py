@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from ..client.fleet import Fleet
 from ..core.spaces import Spaces
 from ..core.units import format_bytes
+from .contention import most_contended
 
-KINDS = ("entropy", "value_loss", "lag", "silent_actors", "memory")
+KINDS = ("entropy", "value_loss", "lag", "silent_actors", "memory", "cores")
 _COLLAPSED, _LEAST_PEAK = 0.1, 0.3
 """A head whose entropy was never higher is mostly decided by its mask."""
 _SPIKE, _SMALLEST_SPIKE, _ENOUGH_UPDATES = 10, 1.0, 10
 _MEMORY_PERIOD_SECONDS, _MEMORY_SAMPLES, _SMALLEST_GROWTH = 30.0, 4, 30e6
 _MOST_NAMED = 3
+_CONTENDED_SECONDS = 5.0
+"""A part of the run that is starting has no heartbeat yet, and looks like another program."""
 
 Findings = dict[str, str | None]
 """By kind. None where all is well."""
@@ -84,11 +87,25 @@ class ProcessHealth:
     def __init__(self) -> None:
         self._floors: dict[str, deque[float]] = {}
         self._next_period = 0.0
+        self._contended_since: float | None = None
 
     def examine(self, fleet: Fleet, now: float, updates: int) -> Findings:
         if updates < _ENOUGH_UPDATES:  # heaps are still growing to their working size
             self._floors = {}
-        return {"silent_actors": _silent(fleet), "memory": self._memory(fleet, now)}
+        return {
+            "silent_actors": _silent(fleet),
+            "memory": self._memory(fleet, now),
+            "cores": self._cores(fleet, now),
+        }
+
+    def _cores(self, fleet: Fleet, now: float) -> str | None:
+        machine = most_contended(fleet.ranks + fleet.actors, fleet)
+        if machine is None or not any(actor.values.get("steps") for actor in fleet.actors):
+            self._contended_since = None
+            return None
+        if self._contended_since is None:
+            self._contended_since = now
+        return machine.describe() if now - self._contended_since >= _CONTENDED_SECONDS else None
 
     def _memory(self, fleet: Fleet, now: float) -> str | None:
         """A leak lifts a process's floor in one period after another. A warm-up does not."""

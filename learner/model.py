@@ -16,10 +16,11 @@ from ..experiment.job import Job
 from ..nets.normalization import RunningMeanVariance
 from ..nets.tensors import Tensors
 from ..runs.progress import Counters
-from .context import RankContext, Workplace
+from .context import RankContext, RankParts
 from .distributed.ranks import Ranks
 from .minibatches import BatchSlice
 from .optimization import Optimization
+from .thread_tuner import ThreadTuner
 
 # On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
 _CPU_CHUNKS = {"mlp": 8192, "nature": 256, "impala": 128}
@@ -43,7 +44,9 @@ class Model:
         self.optimizations = _optimizations(self.agent, job, ranks)
         chunk = _CPU_CHUNKS.get(job.spec.network.type, _OWN_CPU_CHUNK)
         chunk = _CUDA_CHUNK if device.type == "cuda" else chunk
-        self._workplace = Workplace(job, self.agent, self.optimizations, ranks, stop, chunk)
+        is_adaptive = device.type == "cpu" and not job.learner.threads
+        self.tuner = ThreadTuner(is_adaptive, has_peers=ranks.size > 1)
+        self._parts = RankParts(job, self.agent, self.optimizations, ranks, stop, chunk, self.tuner)
 
     def state(self) -> dict[str, Tensors]:
         """By the file that holds it in a checkpoint."""
@@ -85,7 +88,7 @@ class Model:
         torch.manual_seed(own_seeds[ranks.rank])
         offset = 0 if ranks.is_idle else sum(sizes[: ranks.rank])
         place = BatchSlice(offset, len(batch), sum(sizes), self._job.spec.actor.unroll)
-        context = RankContext(self._workplace, batch, place, counters, shared_seed)
+        context = RankContext(self._parts, batch, place, counters, shared_seed)
         schedules = {k: context.value_of(v) for k, v in config if isinstance(v, Schedule)}
         if peak := config.learning_rate.peak:
             for optimization in self.optimizations.values():
@@ -93,12 +96,12 @@ class Model:
         self._normalize(batch)
         self.agent.update(batch, context)
         ranks.broadcast(next(rank for rank, size in enumerate(sizes) if size), self._own_buffers())
-        return context.metrics() | schedules
+        return context.metrics() | schedules | {"threads": self.tuner.threads}
 
     def context_for(self, batch: Trajectories, counters: Counters) -> RankContext:
         """For looking at a batch outside an update."""
         place = BatchSlice(0, len(batch), len(batch), batch.rewards.shape[1])
-        return RankContext(self._workplace, batch, place, counters, seed=0)
+        return RankContext(self._parts, batch, place, counters, seed=0)
 
     def _own_buffers(self) -> list[Tensor]:
         """Such as batch norm's, which each rank moves by its own data."""

@@ -39,6 +39,16 @@ class Optimization:
             for weight, part in zip(self.weights, self.gradient.split(sizes), strict=True)
         ]
         self._is_reached = [False] * len(self.weights)
+        self._may_step = False
+        if isinstance(optimizer, torch.optim.Optimizer):
+            optimizer.register_step_pre_hook(self._check_step)
+
+    def _check_step(self, *_: object) -> None:
+        if not self._may_step:
+            raise ConfigError(
+                "An agent stepped its optimiser itself, which leaves out the other ranks, the "
+                "clipping and the guards. Use context.step."
+            )
 
     def scale_rates(self, factor: float) -> None:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
@@ -86,11 +96,13 @@ class Optimization:
             self.weights, self._views, self._is_reached, strict=True
         ):
             weight.grad = view if is_reached else None
+        self._may_step = True
         if self._optimizer.defaults.get("fused"):
             self._optimizer.found_inf = skip.float()  # type: ignore[attr-defined]  # as GradScaler
             self._optimizer.step()
         elif not skip:
             self._optimizer.step()
+        self._may_step = False
 
     def state(self) -> Tensors:
         """As `PARAMETER/KEY`."""

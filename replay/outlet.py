@@ -34,11 +34,14 @@ class Outlet:
 
     def take_over(self, earlier: "Outlet") -> None:
         """Keeps what the reader received on its earlier stream, and returns the rest."""
-        for number in [n for n in earlier._leases if n < self._dealt]:
-            self._leases[number] = earlier._leases.pop(number)
+        self._leases, self._corrupt = earlier.hand_over(received=self._dealt)
         self._acknowledged = min(self._leases, default=self._dealt)
-        self._corrupt = earlier._corrupt
-        earlier.release()
+
+    def hand_over(self, received: int) -> tuple[dict[int, Item], int]:
+        """The leases of what was received, and the count of corrupt ones. Releases the rest."""
+        kept = {n: self._leases.pop(n) for n in list(self._leases) if n < received}
+        self.release()
+        return kept, self._corrupt
 
     def hear(self, request: pb.ReadRequest) -> None:
         if request.acknowledged > self._dealt - len(self._unsent):

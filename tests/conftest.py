@@ -13,6 +13,15 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that starts processes without the fixtures below carries the mark itself."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "launch" in item.fixturenames or parameters.get("processes"):
+            item.add_marker(pytest.mark.processes)
+
+
 @pytest.fixture
 def cleanup():
     with contextlib.ExitStack() as stack:

@@ -27,16 +27,19 @@ SCENARIOS = {
     "lstm": ["network={memory: lstm, memory_size: 8}", TWO_MINIBATCHES],
     "starved": [],
     "nan-data": [],
+    "value-alone": ["algorithm={type: 'toy_parts:Phasic', args: {zeroes: true}}"],
     "nan-gradient": ["algorithm={type: 'toy_parts:Poisoned', normalize_rewards: false}"],
     # In these, the number of ranks matters: only the ranks of one run must agree.
     "empty-minibatches": ["network.memory=gru", "algorithm.minibatch_steps=8"],
     "batch-norm": ["network=toy_parts:Normed"],
+    "sac": ["env.id=Pendulum-v1", "algorithm.type=sac", "network.hidden=8"],
+    "sac-starved": ["env.id=Pendulum-v1", "algorithm.type=sac", "network.hidden=8"],
 }
 
 
 def own_trajectories(scenario, batch, update, ranks):
     """Trouble strikes the last half of a batch, which is whole shares with 2 ranks and with 4."""
-    if scenario == "starved" and update in (1, 2):
+    if scenario.endswith("starved") and update in (1, 2):
         batch[BATCH // 2 :] = [None] * (BATCH // 2)
     elif scenario == "nan-data":
         batch[-1]["reward"][2] = np.nan
@@ -54,7 +57,7 @@ def train(scenario, ranks, device):
     )
     spec, model, barrier = job.spec, make_model(job, device, ranks), StragglerBarrier(ranks, 1.0)
     played = play(spec, make_policy(spec, torch.device("cpu")), UPDATES).trajectories
-    start, skipped = flat_weights(model.policy), 0
+    start, skipped = flat_weights(model.agent), 0
     ranks.vote()
     for update in range(UPDATES):
         own = own_trajectories(scenario, played[update * BATCH :][:BATCH], update, ranks)
@@ -67,7 +70,7 @@ def train(scenario, ranks, device):
         batch = (share or make_rank_batch(placeholder(spec), spec, device)).trajectories
         skipped += model.update(batch, sizes, Counters(updates=update))["skipped_steps"]
     return {
-        scenario: flat_weights(model.policy),
+        scenario: flat_weights(model.agent),
         f"{scenario}/start": start,
         f"{scenario}/skipped": torch.tensor(skipped),
     }

@@ -99,3 +99,21 @@ def scramble(module, seed, deviation=0.3):
 
 def flat_weights(module):
     return torch.cat([tensor.flatten().double().cpu() for tensor in module.state_dict().values()])
+
+
+SMALL = ("actor.envs=2", "actor.unroll=8", "algorithm={batch_steps: 32, minibatch_steps: 32}")
+
+
+def counting(unroll, *settings):
+    """The value of an observation is 100 x its episode + its step."""
+    own = ("network=toy_parts:PassThrough", "actor.envs=1", f"actor.unroll={unroll}")
+    job = make_job("toy_envs:Counting-v0", *own, "algorithm.gamma=0.5", *settings)
+    model = make_model(job)
+    model.policy.value_head.weight.data.zero_()[0, -3:-1] = torch.tensor([100.0, 1.0])
+    return job, model, play(job.spec, model.policy, 8 // unroll).trajectories
+
+
+def cartpole(*settings):
+    job = make_job("CartPole-v1", *SMALL, *settings)
+    model = make_model(job)
+    return job, model, play(job.spec, model.policy, 2).trajectories

@@ -170,3 +170,7 @@ class Proxy:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self.cut()
+
+
+def act(env, *actions):
+    return env.step({"action": np.array(actions)})

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -11,6 +12,7 @@ from support import ROOT
 import headrace.client as sdk
 
 
+@pytest.mark.processes
 def test_the_wheel_holds_every_module_and_preset_and_nothing_else(tmp_path):
     source = tmp_path / "source"
     listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "-z"]
@@ -27,6 +29,7 @@ def test_the_wheel_holds_every_module_and_preset_and_nothing_else(tmp_path):
     assert held == {f"headrace/{f}" for f in files if f.startswith(parts) and f[-3:] != ".sh"}
 
 
+@pytest.mark.processes
 def test_the_sdk_the_server_and_the_launcher_do_not_import_torch():
     modules = (
         "headrace.client, headrace.replay.server, headrace.cli.commands, headrace.launch.launcher"
@@ -54,3 +57,9 @@ def test_the_blocking_and_asyncio_classes_have_the_same_methods(name):
         }
 
     assert methods(getattr(sdk, name)) == methods(getattr(sdk, f"Async{name}"))
+
+
+def test_the_version_is_printed(headrace):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    program = headrace("--version")
+    assert (program.wait(), program.output) == (0, f"headrace {version}\n")

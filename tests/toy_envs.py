@@ -32,6 +32,16 @@ class Counting(gymnasium.Env):
         return observation, 10.0 * self.episode + self.time, terminated, self.time == 5, {}
 
 
+class CountingBox(Counting):
+    """With two continuous actions, of which it observes the sum."""
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,), np.float32)
+    action_space = gymnasium.spaces.Box(-1, 1, (2,), np.float32)
+
+    def step(self, action):
+        return super().step(action.sum())
+
+
 class Noise(gymnasium.Env):
     """Frames that do not compress, so that a queue which grew would show in memory."""
 
@@ -62,6 +72,16 @@ class Noise(gymnasium.Env):
                 case "nan":
                     reward = np.nan
         return self._frame(), reward, self.time % 10 == 0, False, {}
+
+
+class Camera(Noise):
+    action_space = gymnasium.spaces.Dict(
+        steer=gymnasium.spaces.Box(-3, 3, (1,)), pedals=gymnasium.spaces.Box(0, 1, (2,))
+    )
+
+    def step(self, action):
+        assert action in self.action_space
+        return super().step(0)
 
 
 class Scripted(gymnasium.Env):
@@ -156,4 +176,6 @@ gymnasium.register("Scripted-v0", Scripted)
 gymnasium.register("Fragile-v0", Fragile)
 gymnasium.register("Broken-v0", Broken)
 gymnasium.register("Counting-v0", Counting)
+gymnasium.register("CountingBox-v0", CountingBox)
+gymnasium.register("Camera-v0", Camera)
 gymnasium.register("Noise-v0", Noise)

@@ -47,6 +47,25 @@ class Poisoned(Algorithm):
         self.trainer.fit(loss)
 
 
+class Phasic(Algorithm):
+    """Its first update trains the policy and the value, and later ones only the value."""
+
+    def __init__(self, trainer, zeroes=False):
+        super().__init__(trainer)
+        self.zeroes = zeroes
+        self.offset = nn.Parameter(torch.zeros(()))
+
+    def update(self, batch):
+        def loss(steps):
+            if self.zeroes:
+                self.zero_grad()
+            now = self.trainer.predict(batch, steps)
+            errors = (now.values + self.offset - 1).square()
+            return {"loss": errors if self.trainer.updates else errors - now.log_probs}
+
+        self.trainer.fit(loss)
+
+
 class Vandal(Ppo):
     """Its third update leaves a weight infinite."""
 

@@ -45,7 +45,7 @@ class Host:
         self.name, self.namespace, self.address = name, namespace, f"192.0.2.{number}"
         self._switch, self._port, self._started = switch, f"port{number}", []
 
-    def _connect(self):
+    def connect(self):
         peer = ("peer", "name", "eth0", "netns", self.namespace)
         _ip("-n", self._switch, "link", "add", "name", self._port, "type", "veth", *peer)
         _ip("-n", self._switch, "link", "set", "dev", self._port, "master", "bridge0", "up")
@@ -102,7 +102,7 @@ class Host:
         """Every process on this host, whoever its parent is by now."""
         return [int(pid) for pid in _ip("netns", "pids", self.namespace).split()]
 
-    def _remove(self):
+    def remove(self):
         for process in self._started:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -124,8 +124,8 @@ class Network:
     def add(self, name):
         host = Host(name, f"{self._switch}-{name}", self._switch, len(self.hosts) + 1)
         _ip("netns", "add", host.namespace)
-        self._cleanup.callback(host._remove)
-        host._connect()
+        self._cleanup.callback(host.remove)
+        host.connect()
         self.hosts[name] = host
         return host
 

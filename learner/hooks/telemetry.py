@@ -15,7 +15,7 @@ from .hook import Hook, Metrics
 from .monitor import Monitor
 
 _LONG_WAIT = 30.0
-_LONGEST_WARNING_BYTES = 280
+_LONGEST_WARNING_BYTES = 210
 """So that one of each kind fits a heartbeat."""
 _OF_THE_RUN = {
     "steps_total": "Distinct steps trained on.",

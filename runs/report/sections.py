@@ -19,7 +19,7 @@ _RETURN = Chart(
     "mean_return", "", f"mean of the last {RECENT_EPISODES} episodes", shows_stages=True
 )
 _THROUGHPUT = (
-    Chart(RATE, "Steps a second", "from update to update", includes=(0,)),
+    Chart(RATE, "Steps a second", "from update to update", includes=(0,), warning="cores"),
     Chart("actors", "Actors", includes=(0, 5), warning="silent_actors"),
     Chart("memory_bytes", "Memory of rank 0", label=format_bytes, includes=(0,), warning="memory"),
     Chart("gpu_utilization", "GPU utilisation", label=percent, includes=(0, 1)),

@@ -1,0 +1,61 @@
+"""What both kinds of writer share: checking and encoding a trajectory, and waiting for room."""
+
+from collections.abc import Mapping
+
+from numpy.typing import ArrayLike
+
+from ..core.codec import Codec, signature_of
+from ..core.errors import RefusedError
+from ..core.limits import check_offer
+from ..core.signature import check_name, to_wire
+from ..proto import replay_pb2 as pb
+from .deadline import Deadline
+from .outbox import Outbox
+from .write_link import Parcel
+
+Trajectory = Mapping[str, ArrayLike]
+
+
+class Packer:
+    def __init__(self, outbox: Outbox, table: str, producer: str) -> None:
+        check_name("A producer's name", producer)
+        self.outbox = outbox
+        self.table = table
+        self._producer = producer
+        self._codec: Codec | None = None
+
+    def pack(
+        self, trajectory: Trajectory, policy_version: int, priority: float, steps: int | None
+    ) -> Parcel:
+        try:
+            if not isinstance(trajectory, Mapping):
+                raise RefusedError("A trajectory must be a dict of arrays by name.")
+            codec = self._codec or Codec(signature_of(trajectory))
+            arrays = codec.arrays(trajectory)
+            steps = min(map(len, arrays)) if steps is None else steps
+            check_offer(steps, policy_version, priority)
+        except RefusedError:
+            self.outbox.refused["invalid"] += 1
+            raise
+        self._codec = codec
+        payload = codec.encode(arrays)
+        offer = pb.Offer(
+            size=len(payload), steps=steps, policy_version=policy_version, priority=priority
+        )
+        return Parcel(payload, offer, sum(array.nbytes for array in arrays), codec.signature)
+
+    async def add(self, parcel: Parcel, deadline: Deadline) -> None:
+        outbox = self.outbox
+        if outbox.try_add(parcel):
+            return
+        signature = to_wire(parcel.signature)
+        outbox.connect(pb.WriteOpen(table=self.table, producer=self._producer, signature=signature))
+        outbox.hurry()
+        try:
+            added = await outbox.changed.until(lambda: outbox.try_add(parcel), deadline.left())
+        except RefusedError:
+            if outbox.start_over():  # the next trajectory may well have another shape
+                self._codec = None
+            raise
+        if not added:
+            raise deadline.error(f"room to write to table {self.table!r}", outbox.reasons())

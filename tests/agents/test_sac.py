@@ -1,0 +1,123 @@
+"""SAC against Haarnoja et al. (2018), "Soft Actor-Critic Algorithms and Applications"."""
+
+import json
+
+import gymnasium
+import pytest
+import torch
+from oracles import assert_follows, gradient_of, one_update
+from rollouts import flat_weights, make_job, make_model, play, update
+from support import read_json_lines
+from torch import distributions
+
+from headrace.agents.sac.policy import squashed_gaussian
+from headrace.api import load_policy
+from headrace.core.errors import ConfigError
+from headrace.runs.checkpoints import restore_newest
+from headrace.runs.progress import Counters
+
+NOISE = torch.tensor([0.7, -0.4])
+SMALL = ("algorithm={type: sac, batch_steps: 32, minibatch_steps: 32}", "network.hidden=8")
+
+
+def test_the_squashed_gaussians_density_is_that_of_a_change_of_variables():
+    mean, log_deviation, noise = torch.randn(3, 50, 2, generator=torch.manual_seed(0)).double() / 2
+    actions, log_probs = squashed_gaussian(mean, log_deviation, noise)
+    gaussian = distributions.Normal(mean, log_deviation.exp())
+    squashed = distributions.TransformedDistribution(gaussian, distributions.TanhTransform())
+    torch.testing.assert_close(log_probs, squashed.log_prob(actions).sum(1))
+    assert squashed_gaussian(mean.float() + 50, log_deviation, noise)[1].isfinite().all()
+
+
+def test_the_three_losses_and_their_gradients_are_the_papers(monkeypatch):
+    model, steps, run = one_update("toy_envs:CountingBox-v0", "algorithm=sac")
+    monkeypatch.setattr(torch, "randn_like", NOISE.expand_as)
+    agent = model.agent
+    alpha = agent.log_temperature.exp().detach().requires_grad_()
+
+    def sample(x):
+        """Equations 8 and 21."""
+        mean, log_deviation = agent.policy.actor({"observation": x[None]})[0].chunk(2)
+        gaussian = distributions.Normal(mean, log_deviation.clamp(-10, 2).exp())
+        u = (mean + gaussian.scale * NOISE).double()
+        return u.tanh().float(), (gaussian.log_prob(u) - (1 - u.tanh() ** 2).log()).sum().float()
+
+    def q(critics, x, action):
+        return [critic({"observation": x[None]}, action[None])[0, 0] for critic in critics]
+
+    j_q, j_pi, j_alpha = [], [], []
+    for step in steps:
+        action, log_pi = sample(step.x_next)
+        soft_value = min(q(agent.targets, step.x_next, action)) - alpha * log_pi  # equation 3
+        y = step.reward + (0 if step.terminated else 0.9 * soft_value.item())
+        j_q.append(sum(0.5 * (value - y) ** 2 for value in q(agent.critics, step.x, step.action)))
+        action, log_pi = sample(step.x)
+        j_pi.append(alpha * log_pi - min(q(agent.critics, step.x, action)))  # equation 9
+        j_alpha.append(-alpha * log_pi - alpha * -2)  # equation 18
+    j_q, j_pi, j_alpha = (torch.stack(terms).mean() for terms in (j_q, j_pi, j_alpha))
+    for_critics = gradient_of(j_q, list(agent.critics.parameters()))
+    for_actor = gradient_of(j_pi, list(agent.policy.parameters()))
+    for_temperature = gradient_of(j_alpha, [alpha])
+
+    metrics = run()
+    assert metrics["loss/critic"] == pytest.approx(j_q.item(), rel=1e-4)
+    assert metrics["policy_loss"] == pytest.approx(j_pi.item(), rel=1e-4)
+    assert_follows(model.optimizations["critic"], for_critics)
+    assert_follows(model.optimizations["actor"], torch.cat((for_actor, for_temperature)))
+
+
+def test_targets_follow_by_tau_and_the_actor_waits_its_turn():
+    job = make_job("Pendulum-v1", *SMALL, "algorithm={tau: 0.25, policy_delay: 2}")
+    model = make_model(job)
+    agent, trajectories = model.agent, play(job.spec, model.policy, 1).trajectories[:2]
+    for updates, does_actor_step in enumerate([True, False, True]):
+        policy, targets = flat_weights(agent.policy), flat_weights(agent.targets)
+        update(model, job, trajectories, Counters(updates=updates))
+        expected = 0.75 * targets + 0.25 * flat_weights(agent.critics)
+        torch.testing.assert_close(flat_weights(agent.targets), expected, atol=1e-7, rtol=0)
+        assert torch.equal(flat_weights(agent.policy), policy) != does_actor_step
+
+
+def test_it_takes_images_with_stacked_frames_and_a_dict_of_actions():
+    job = make_job("toy_envs:Camera-v0", *SMALL, "env.frame_stack=2")
+    model = make_model(job)
+    before = flat_weights(model.policy.actor.encoder)
+    metrics = update(model, job, play(job.spec, model.policy, 1).trajectories[:2])
+    assert job.spec.network.type == "nature"
+    assert (metrics["optimizer_steps"], metrics["skipped_steps"]) == (2, 0)
+    assert not torch.equal(flat_weights(model.policy.actor.encoder), before)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "setting", "said"),
+    [
+        ("CartPole-v1", "seed=0", "SAC needs Box actions"),
+        ("Pendulum-v1", "network.memory=lstm", "cannot train a memory"),
+        ("Pendulum-v1", "algorithm.clip=0.1", "clip does not apply to sac"),
+        ("Pendulum-v1", "algorithm.normalize_rewards=true", "must be false for sac"),
+    ],
+)
+def test_what_it_cannot_train_is_refused(env_id, setting, said):
+    with pytest.raises(ConfigError, match=said):
+        make_job(env_id, "algorithm=sac", setting)
+
+
+def test_a_run_keeps_its_ratio_on_two_ranks_and_resumes_on_one(headrace, tmp_path):
+    folder = tmp_path / "run"
+    flags = ("--env=Pendulum-v1", "--set=algorithm=sac", "--set=network.hidden=16", "--out=run")
+    first = headrace("train", *flags, "--steps=1600", "--learners=2")
+    assert first.wait(100) == 0, first.output
+    rows = read_json_lines(folder / "metrics.jsonl")
+    assert 90 < 4096 * len(rows) / (rows[-1]["steps"] - 64 * 16) < 160
+    assert rows[-1]["action_value"] < -3
+    assert restore_newest(folder).state.format == 2
+
+    more = ("--steps=1e6", f"--set=updates={len(rows) + 1}", "--learners=1")
+    second = headrace("train", "--resume", "--out=run", *more)
+    assert second.wait() == 0, second.output
+    last = read_json_lines(folder / "metrics.jsonl")[-1]
+    assert last["steps"] - rows[-1]["steps"] < 64 * 16  # it did not have to fill the buffer again
+    assert last["action_value"] == pytest.approx(rows[-1]["action_value"], rel=0.3)
+    assert json.loads((folder / "summary.json").read_text())["updates"] == len(rows) + 1
+    env = gymnasium.make("Pendulum-v1")
+    assert load_policy(folder).act(env.reset(seed=0)[0]) in env.action_space

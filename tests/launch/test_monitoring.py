@@ -1,0 +1,100 @@
+"""Metrics, probes, heartbeats, JSON logs and `headrace status`, on real processes."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import sys
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from support import HEADRACE, ROOT, free_port, read_json_lines, wait_until
+
+from headrace.core import machine
+from headrace.core.errors import ConfigError
+from headrace.experiment.config import replay_config
+from headrace.replay.load import check_budget_fits
+
+
+def get(port, path):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as link:
+        link.request("GET", path)
+        response = link.getresponse()
+        return response.status, response.read().decode()
+
+
+def scrape(port):
+    families = list(text_string_to_metric_families(get(port, "/metrics")[1]))
+    samples = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+    return samples, {f.name + "_total" * (f.type == "counter") for f in families}
+
+
+def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
+    address, ports = f"127.0.0.1:{free_port()}", [free_port() for _ in range(3)]
+    common = {"HEADRACE_LOG_FORMAT": "json", "HEADRACE_EXIT_WHEN_FINISHED": "true"}
+    run = (
+        *("learner", "--env=CartPole-v1", "--replay", address, "--out=run", "--resume-or-start"),
+        "--set=algorithm=toy_parts:Dawdler",
+    )
+    commands = (("replay", "--listen", address), ("actor", "--replay", address), run)
+    server, actor, learner = (
+        headrace(*command, "--metrics", f"127.0.0.1:{port}", **common)
+        for command, port in zip(commands, ports, strict=True)
+    )
+    learner.expect("The learner is the limit")
+    learner.expect("The value loss spiked")
+    assert {get(port, path)[0] for port in ports for path in ("/healthz", "/readyz")} == {200}
+    assert get(ports[0], "/other")[0] == 404
+
+    samples, names = zip(*map(scrape, ports), strict=True)
+    assert samples[0]["headrace_actors", "active"] == 1
+    assert samples[0]["headrace_table_delivered_total", "default"] >= 32
+    assert (
+        samples[1]["headrace_actor_steps_total",] >= samples[2]["headrace_learner_updates_total",]
+    )
+    assert samples[2]["headrace_learner_limit", "learner"] == 1
+    assert samples[2]["headrace_learner_actors_wanted",] == 1
+    listed = re.findall(r"`(headrace_\w+)", (ROOT / "docs/monitoring.md").read_text())
+    assert set(listed) == {name for name in set().union(*names) if name.startswith("headrace_")}
+
+    once, plain = (headrace("status", "--replay", address, *flags) for flags in (["--json"], []))
+    assert (once.wait(), plain.wait()) == (0, 0)
+    status = json.loads(once.output)
+    assert (status["limit"], status["tables"]["default"]["max_steps"]) == ("learner", 1024)
+    assert status["actors"][0]["name"].endswith(f":{actor.process.pid}")
+    assert status["actors"][0]["time/table_full"] > 0.3 > status["ranks"][0]["time/waiting"]
+    assert "The learner is the limit" in plain.output
+
+    assert learner.stop() == 0
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert summary["limit"] == "learner"
+    assert read_json_lines(tmp_path / "run/warnings.jsonl")[0]["kind"] == "value_loss"
+    again = headrace(*run, "--steps=1", **common)
+    assert (again.wait(), actor.wait(10), server.wait(20)) == (0, 0, 0)
+    after = json.loads((tmp_path / "run/summary.json").read_text())
+    assert after | {"reason": "SIGTERM", "seconds": summary["seconds"]} == summary
+    for role, program in (("replay", server), ("actor", actor), ("learner", learner)):
+        assert {line["role"] for line in read_json_lines(program.log)} == {role}
+
+
+@pytest.mark.parametrize("file", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_a_budget_that_cannot_fit_the_container_is_refused(file, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    (tmp_path / "memory").mkdir()
+    (tmp_path / file).write_text("330000000\n")
+    check_budget_fits(replay_config({"replay": {"max_bytes": "199MB"}}))
+    tables = {name: {"max_bytes": "101MB"} for name in "ab"}
+    with pytest.raises(ConfigError, match=r"has 330 MB\. .* replay\.max_bytes below 200 MB"):
+        check_budget_fits(replay_config({"replay": {"tables": tables}}))
+
+
+def test_a_run_says_when_another_program_takes_its_core(launch, tmp_path):
+    pinned = ("taskset", "--cpu-list", min(os.sched_getaffinity(0)))
+    run = launch(*pinned, *HEADRACE, "train", "--env=CartPole-v1", "--out=run")
+    wait_until(lambda: read_json_lines(tmp_path / "run/metrics.jsonl"), 60)
+    for _ in range(2):
+        launch(*pinned, sys.executable, "-c", "while True: pass")
+    run.expect("Warning: The run's cores are taken: other programs use")
+    assert run.stop() == 0
+    assert "cores" in {row["kind"] for row in read_json_lines(tmp_path / "run/warnings.jsonl")}

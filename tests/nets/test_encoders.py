@@ -1,0 +1,42 @@
+"""The built-in encoders."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from rollouts import (
+    CPU,
+    make_job,
+)
+
+from headrace.agents.factory import make_policy
+from headrace.envs.describe import describe
+from headrace.nets.pooling import Pool
+
+
+@pytest.mark.parametrize("size", [(2, 2), (8, 6), (7, 8), (1, 1)])
+def test_pooling_is_the_same_with_and_without_gradients(size):
+    maps = torch.randn(3, 4, *size, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.max_pool2d(maps, 3, 2, 1)
+    assert torch.equal(Pool()(maps), expected)
+    assert torch.equal(Pool()(maps.requires_grad_()), expected)
+
+
+@pytest.mark.parametrize(("size", "read"), [((64, 64), (60, 60)), ((84, 43), (84, 36))])
+def test_the_pixels_that_are_cut_off_for_the_nature_cnn_would_not_have_counted(size, read):
+    spec = make_job("procgen:maze", "network.precision=fp32").spec
+    images = gymnasium.spaces.Box(0, 255, (*size, 3), np.uint8)
+    spaces = describe(images, gymnasium.spaces.Discrete(2), action_masks=False)
+    network = make_policy(spec.model_copy(update={"spaces": spaces}), CPU)
+    frames = {"observation": torch.randint(0, 256, (2, *size, 3), dtype=torch.uint8)}
+    assert network.inputs(frames)["observation"].shape[2:] == read
+    uncut = network.encoder({"observation": frames["observation"].permute(0, 3, 1, 2) / 255})
+    torch.testing.assert_close(network.encode(frames).policy, uncut, atol=1e-5, rtol=0)
+
+
+def test_the_impala_cnn_has_the_published_size():
+    network = make_policy(make_job("procgen:starpilot", "network=impala").spec, CPU)
+    stages = [(3, 16), (16, 32), (32, 32)]
+    convolutions = sum((9 * i + 1) * o + 4 * (9 * o + 1) * o for i, o in stages)
+    dense = (8 * 8 * 32 + 1) * 256 + (256 + 1) * (15 + 1)
+    assert sum(p.numel() for p in network.parameters()) == convolutions + dense

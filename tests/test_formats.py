@@ -1,0 +1,44 @@
+"""Run folders as releases stored them. Each `expected.json` is what that release made of it."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from support import ROOT, read_json_lines
+
+from headrace.api import load_policy
+from headrace.runs.checkpoints import find_checkpoint
+
+RUNS = ["run-1-ppo", "run-1-recurrent", "run-1-dqn", "run-2-sac"]
+
+
+@pytest.fixture(params=RUNS)
+def folder(request, tmp_path):
+    return shutil.copytree(ROOT / "tests/formats" / request.param, tmp_path / "run")
+
+
+def test_a_stored_policy_takes_the_same_actions(folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    policy = load_policy(folder)
+    actions = [policy.act(np.float32(seen)) for seen in expected["observations"]]
+    np.testing.assert_allclose(np.ravel(actions), expected["actions"], atol=1e-5)
+
+
+def test_a_stored_run_evaluates_alike_and_resumes(folder, headrace):
+    expected = json.loads((folder / "expected.json").read_text())
+    before = find_checkpoint(folder, "last").state
+    evaluation = headrace("eval", "run", "--episodes=3", "--json")
+    assert evaluation.wait() == 0, evaluation.output
+    assert json.loads(evaluation.output)["returns"] == pytest.approx(expected["returns"], rel=0.02)
+
+    updates = before.counters.updates + 1
+    run = headrace("train", "--resume", "--out=run", "--steps=1e6", f"--set=updates={updates}")
+    assert run.wait() == 0, run.output
+    after = find_checkpoint(folder, "last").state
+    assert (after.format, after.algorithm) == (before.format, before.algorithm)
+    assert (after.spec.network, after.counters.updates) == (before.spec.network, updates)
+    *_, earlier, last = read_json_lines(folder / "metrics.jsonl")
+    assert (earlier["updates"], last["updates"]) == (updates - 1, updates)
+    if before.spec.plan.is_replayed:  # only the stored buffer has trajectories that old
+        assert last["policy_lag"] > 3
