@@ -30,8 +30,10 @@ class _Superseded(Exception):
 def run_feeder(
     client: Client, dataset: Dataset, exit_when_finished: bool, stop: Stop, vitals: Vitals
 ) -> None:
-    watcher, telemetry = Watcher(client, lambda _: {}), ActorTelemetry(client)
-    vitals.read, vitals.is_ready = telemetry.readings, True
+    watcher = Watcher(client, lambda _: {})
+    telemetry = ActorTelemetry(client)
+    vitals.read = telemetry.readings
+    vitals.is_ready = True
     try:
         joined = watcher.wait_for_a_run(stop, exit_when_finished)
         while not joined.finished:
@@ -64,12 +66,19 @@ class _Feeder:
                 f"This dataset has {dataset.steps:,} steps in {dataset.episodes:,} episodes, and "
                 f"the learner's has {size.steps:,} in {size.episodes:,}. Give both the same."
             )
-        self._dataset, self._run, self._watcher = dataset, run, watcher
-        self._telemetry, self._stop = telemetry, stop
+        self._dataset = dataset
+        self._run = run
+        self._watcher = watcher
+        self._telemetry = telemetry
+        self._stop = stop
 
     def run(self, client: Client) -> None:
-        """An order is acknowledged by taking the next, so a dead feeder's goes to another."""
-        writer, tag = client.writer(TABLE), self._run.spec.tag
+        """Sends the ordered episodes.
+
+        An order is acknowledged by taking the next, so a dead feeder's goes to another.
+        """
+        writer = client.writer(TABLE)
+        tag = self._run.spec.tag
         with client.batches(ORDERS, 1, prefetch=0) as orders, contextlib.ExitStack() as stack:
             stack.callback(abandon, writer)
             while True:
@@ -81,14 +90,18 @@ class _Feeder:
                     self._send(writer, order, episode)
 
     def _send(self, writer: Writer, order: int, number: int) -> None:
-        spec, name, clock = self._run.spec, self._telemetry.name, self._telemetry.clock
+        spec = self._run.spec
+        name = self._telemetry.name
+        clock = self._telemetry.clock
         clock.begin("environment")
         try:
             episode = self._dataset.read(number, spec.spaces)
-            pieces, steps = cut(episode, spec, order, name), len(episode.rewards)
+            pieces = cut(episode, spec, order, name)
+            steps = len(episode.rewards)
         except CorruptError as error:
             log.warning("Skipping the damaged episode %d: %s", number, error)
-            pieces, steps = iter([mark_of_damage(spec, order, name)]), 0
+            pieces = iter([mark_of_damage(spec, order, name)])
+            steps = 0
 
         def timed(call: Callable[..., None], timeout: float) -> None:
             clock.begin("table_full" if writer.stats().waiting_for else "sending")

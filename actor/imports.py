@@ -1,4 +1,7 @@
-"""Whoever can publish weights must not thereby be able to run code on every actor."""
+"""Checks which modules a run may make an actor import.
+
+Whoever can publish weights must not thereby be able to run code on every actor.
+"""
 
 from collections.abc import Collection
 

@@ -35,7 +35,7 @@ def roll_out(
 
 
 def _bootstrap(runner: PolicyRunner, step: Step, is_last: bool) -> Array:
-    """The value of what follows, where the next step's own will not tell it."""
+    """Records the next value at truncations and at the unroll's end."""
     if not (is_last or step.final_observations):
         return np.zeros(len(step.rewards), np.float32)
     frames: Arrays = {name: array.copy() for name, array in step.observations.items()}

@@ -66,7 +66,7 @@ class Sender:
         retry(lambda seconds: call(timeout=seconds), self._stop, report_after=REPORT_AFTER_SECONDS)
 
     def close(self) -> None:
-        """Closing the writers ends the thread."""
+        """Closes the writers, which ends the thread."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._thread.shutdown)
             for writer in filter(None, (self._writer, self._reports)):

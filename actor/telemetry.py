@@ -11,7 +11,9 @@ from ..core.vitals import Reading
 
 class ActorTelemetry:
     def __init__(self, client: Client) -> None:
-        self.name, self.clock, self.env_failures = process_name(), TimeSplit(ACTOR_ACTIVITIES), 0
+        self.name = process_name()
+        self.clock = TimeSplit(ACTOR_ACTIVITIES)
+        self.env_failures = 0
         self._heartbeat = HeartbeatSender(client, self.name, self._values)
 
     @property

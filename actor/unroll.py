@@ -16,7 +16,10 @@ _LARGEST_SCALE_DISCOUNT = 0.99
 
 
 class Unroll:
-    """Environment first and time second, so each trajectory is contiguous and compresses well."""
+    """The arrays of one unroll.
+
+    Environment first and time second, so each trajectory is contiguous and compresses well.
+    """
 
     def __init__(self, spec: RunSpec, actor: str) -> None:
         self.length = spec.actor.unroll
@@ -45,7 +48,10 @@ class Unroll:
         return self.unsent[name]
 
     def link_values(self) -> None:
-        """A step bootstraps from the next one's value, unless its episode or the unroll ends."""
+        """Fills in `next_value`.
+
+        A step bootstraps from the next one's value, unless its episode or the unroll ends.
+        """
         columns = self.fields | self.unsent
         following = columns["next_value"]
         goes_on = ~columns["truncated"][:, :-1]
@@ -69,7 +75,8 @@ class Recorder:
     """Fills two unrolls in turn: a finished one is valid until the next is finished."""
 
     def __init__(self, spec: RunSpec, actor: str) -> None:
-        self._unroll, self._spare = Unroll(spec, actor), Unroll(spec, actor)
+        self._unroll = Unroll(spec, actor)
+        self._spare = Unroll(spec, actor)
         self._parts = spec.spaces.observations
         self._decided = {"log_prob", *spec.spaces.actions, *extra_fields(spec)}
         self._decided |= {"value"} if spec.sends_values else set()
@@ -132,5 +139,6 @@ class Recorder:
             return None
         if "next_value" in decided:
             unroll.link_values()
-        self._unroll, self._spare = self._spare, unroll
+        self._unroll = self._spare
+        self._spare = unroll
         return unroll

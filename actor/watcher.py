@@ -25,7 +25,8 @@ class Publication(NamedTuple):
 
 class Watcher:
     def __init__(self, client: Client, decode: Callable[[bytes], dict[str, Any]]) -> None:
-        self._client, self._decode = client, decode
+        self._client = client
+        self._decode = decode
         self._newest: Publication | None = None
         self._failure: Exception | None = None
         self._arrived = threading.Event()
@@ -38,10 +39,7 @@ class Watcher:
         return self._newest
 
     def wait_for_a_run(self, stop: Stop, may_be_finished: bool) -> Publication:
-        """A run that had finished before this actor came is not one to join, or to leave with.
-
-        With `may_be_finished` it is, once its server has gone too and so no other will follow.
-        """
+        """Waits for the weights of a run that has not finished."""
 
         last_answer = time.monotonic()
 
@@ -67,7 +65,8 @@ class Watcher:
         while not self._failure:
             try:
                 weights = self._client.weights(newer_than=version, timeout=_FETCH_SECONDS)
-                version, spec = weights.version, RunSpec.from_metadata(weights.metadata)
+                version = weights.version
+                spec = RunSpec.from_metadata(weights.metadata)
                 tensors = self._decode(weights.data)
                 self._newest = Publication(version, spec, tensors, is_finished(weights.metadata))
             except DeadlineError:

@@ -19,7 +19,10 @@ from .trajectories import Steps, Trajectories
 
 
 class Trainer:
-    """Every rank must make the same calls to `fit`, `standardize` and `importance_weights`."""
+    """What an `Algorithm` trains through.
+
+    Every rank must make the same calls to `fit`, `standardize` and `importance_weights`.
+    """
 
     def __init__(self, network: ActorCritic, config: AlgorithmConfig) -> None:
         self.config: Any = config
@@ -74,7 +77,10 @@ class Trainer:
 
 
 class Algorithm(nn.Module, abc.ABC):
-    """Its own parameters are trained with the network's. They and its buffers are checkpointed."""
+    """A loss of the user's own for the actor-critic.
+
+    Its own parameters are trained with the network's. They and its buffers are checkpointed.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
@@ -82,7 +88,7 @@ class Algorithm(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def update(self, batch: Trajectories) -> None:
-        """Learns from this rank's share of a batch, by calling `trainer.fit`."""
+        """Learns from this rank's batch, by calling `trainer.fit`."""
 
 
 class AlgorithmAgent(Agent[ActorCritic, AlgorithmConfig]):

@@ -43,7 +43,7 @@ def forget_stale_values(batch: Trajectories) -> None:
 
 
 class Predictor:
-    """Keeps nothing between calls, so any batch may follow any other."""
+    """Predicts for stored steps. It keeps nothing between calls, so batches may mix."""
 
     def __init__(self, network: ActorCritic, context: UpdateContext) -> None:
         self.network = network

@@ -4,7 +4,7 @@ from .spec import RunSpec
 
 
 def actor_threads(spec: RunSpec, cores: int) -> int:
-    """Acting is about a quarter of a run's work."""
+    """Threads for each actor. Acting is about a quarter of a run's work."""
     if spec.actor.threads or spec.network.type == "mlp":
         return spec.actor.threads or 1
     return max(1, cores // (4 * spec.actor.count))
@@ -13,10 +13,10 @@ def actor_threads(spec: RunSpec, cores: int) -> int:
 def learner_threads(
     spec: RunSpec, cores: int, ranks_here: int, epochs: int | None = None, bf16: bool = False
 ) -> int:
-    """Actors that wait for the learner leave their cores free, so a small machine shares all.
+    """The most threads for each rank.
 
-    But in bf16 one pass of the Nature CNN costs no more than acting, and threads that share a core
-    with a busy actor keep waiting for each other.
+    Actors that wait for the learner leave their cores free, so a small machine gives it all. But
+    in bf16 one pass of the Nature CNN costs no more than acting, and the actor stays busy.
     """
     if spec.network.type == "mlp":
         return 1

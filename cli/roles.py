@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 _STOP_SECONDS = 8.0
 # A learner frees and allocates the same tensors at every step; the server frees for good.
-_TRAINING_HEAP_SLACK, _SERVER_HEAP_SLACK = 1 << 30, 64 << 20
+_TRAINING_HEAP_SLACK = 1 << 30
+_SERVER_HEAP_SLACK = 64 << 20
 
 
 def train(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
@@ -121,7 +122,9 @@ def learner(
     from ..runs.progress import Progress
 
     process.stop.enforce(_STOP_SECONDS)
-    (experiment, spaces), parent, place = resolve(raw), process.parent, find_placement()
+    (experiment, spaces) = resolve(raw)
+    parent = process.parent
+    place = find_placement()
     is_in_charge = not parent and place.rank == 0
     job = (
         claim_run_folder(out, experiment, spaces, resume, may_start_over)

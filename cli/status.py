@@ -20,7 +20,8 @@ from ..core.time_split import ACTOR_ACTIVITIES, RANK_ACTIVITIES
 from ..core.units import format_bytes
 from ..learner.diagnosis import diagnose
 
-_PERIOD_SECONDS, _TIMEOUT_SECONDS = 2.0, 5.0
+_PERIOD_SECONDS = 2.0
+_TIMEOUT_SECONDS = 5.0
 _MOST_ACTORS = 16
 _RUN_FIGURES = ("steps", "updates", "stage", "mean_return", "policy_lag")
 

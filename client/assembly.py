@@ -10,7 +10,8 @@ from .results import Batch
 
 def assemble(codec: Codec, arrivals: list[Arrival]) -> Batch | list[int]:
     """The batch, or the positions of arrivals that are corrupt."""
-    members, corrupt = [], []
+    members = []
+    corrupt = []
     for position, arrival in enumerate(arrivals):
         try:
             members.append(codec.parse(arrival.payload, arrival.link.max_decoded_bytes))

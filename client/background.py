@@ -22,7 +22,8 @@ def _running_loop() -> asyncio.AbstractEventLoop:
     global _loop, _owner
     with _lock:
         if _loop is None:
-            _loop, _owner = uvloop.new_event_loop(), os.getpid()
+            _loop = uvloop.new_event_loop()
+            _owner = os.getpid()
             threading.Thread(target=_loop.run_forever, name="headrace", daemon=True).start()
         return _loop
 

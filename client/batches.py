@@ -39,7 +39,9 @@ class AsyncBatches:
         check_integer("prefetch", prefetch, lowest=0, bits=16)
         check_integer("max_steps", max_steps or 0, lowest=0)
         opening = pb.ReadOpen(table=table, batch_size=batch_size, max_steps=max_steps or 0)
-        self._inbox, self._prefetch, self._timeout = Inbox(shards, opening), prefetch, timeout
+        self._inbox = Inbox(shards, opening)
+        self._prefetch = prefetch
+        self._timeout = timeout
         self._awaited = f"a batch of {batch_size:,} from table {table!r}"
         self._in_hand: dict[ReadLink, list[int]] = {}
         self._next_jam_check = 0.0
@@ -48,7 +50,8 @@ class AsyncBatches:
 
     async def next(self, *, timeout: float | None = None) -> Batch:
         """The next batch. A timeout loses nothing, and the iterator stays usable."""
-        inbox, deadline = self._inbox, Deadline(timeout, self._timeout)
+        inbox = self._inbox
+        deadline = Deadline(timeout, self._timeout)
         await self.acknowledge()
         if not self._has_batch():
             await self._wait(deadline)
@@ -65,7 +68,8 @@ class AsyncBatches:
         return bool(self._inbox.ready)
 
     async def _wait(self, deadline: Deadline) -> None:
-        inbox, ahead = self._inbox, max(self._prefetch, 1)
+        inbox = self._inbox
+        ahead = max(self._prefetch, 1)
         inbox.want(ahead)
         while not await inbox.changed.until(self._has_batch, min(_SHARE_SECONDS, deadline.left())):
             inbox.want(ahead, from_any_shard=True)
@@ -74,7 +78,8 @@ class AsyncBatches:
             if time.monotonic() >= self._next_jam_check:
                 # At random, so that readers in each other's way do not all step back at once.
                 self._next_jam_check = time.monotonic() + random.uniform(0.5, 1.5)
-                lasting, self._was_jammed = self._was_jammed, inbox.is_jammed()
+                lasting = self._was_jammed
+                self._was_jammed = inbox.is_jammed()
                 if lasting and self._was_jammed:
                     self._was_jammed = False
                     await inbox.unjam()

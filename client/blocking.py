@@ -61,7 +61,8 @@ class StepWriter:
     """Takes one step at a time. Leaving its block writes the steps that are left."""
 
     def __init__(self, writer: Writer, length: int) -> None:
-        self._writer, self._cutter = writer, Cutter(length)
+        self._writer = writer
+        self._cutter = Cutter(length)
 
     def append(
         self,

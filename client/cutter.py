@@ -22,7 +22,10 @@ class Cut(NamedTuple):
 
 
 class Cutter:
-    """Changes nothing until `clear`, so a step whose `put` timed out can be appended again."""
+    """Holds steps until they make a trajectory.
+
+    Changes nothing until `clear`, so a step whose `put` timed out can be appended again.
+    """
 
     def __init__(self, length: int) -> None:
         if length < 1:

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.errors import DeadlineError, RefusedError
 
 GRACE_SECONDS = 0.25
-"""What a call may take beyond its deadline to hear the server's last word."""
+"""How long a call may overrun its deadline, to get the server's own error."""
 
 
 class Deadline:
@@ -43,7 +43,8 @@ class Signal:
 
     async def until(self, condition: Callable[[], Any], seconds: float = math.inf) -> bool:
         """Whether `condition` came true in time. It is not called again once it has."""
-        loop, end = asyncio.get_running_loop(), time.monotonic() + seconds
+        loop = asyncio.get_running_loop()
+        end = time.monotonic() + seconds
         while not condition():
             if (left := end - time.monotonic()) <= 0:
                 return False

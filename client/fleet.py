@@ -51,7 +51,7 @@ def send_heartbeat(
     warnings: Mapping[str, str],
     seconds: float,
 ) -> None:
-    """No `values` says farewell."""
+    """Sends a heartbeat to every shard. With no `values`, it says that the sender is leaving."""
     beat = pb.Heartbeat(
         name=name, is_rank=is_rank, values=values, warnings=warnings, is_leaving=values is None
     )
@@ -64,17 +64,20 @@ def send_heartbeat(
 
 
 def survey(client: Client, seconds: float) -> Fleet:
-    shards, deadline = client.connection.shards, Deadline(seconds, seconds)
+    shards = client.connection.shards
+    deadline = Deadline(seconds, seconds)
 
     async def ask(shard: Shard) -> tuple[str, pb.GetStatsResponse]:
-        request, limit = pb.GetStatsRequest(with_heartbeats=True), deadline.for_rpc()
+        request = pb.GetStatsRequest(with_heartbeats=True)
+        limit = deadline.for_rpc()
         return shard.address, await shard.stub.GetStats(
             request, metadata=shard.metadata, timeout=limit
         )
 
     answers = dict(run(ask_all(shards, ask, deadline, "stats")))
     views: dict[str, ShardView | None] = {shard.address: None for shard in shards.known}
-    tables, beats = defaultdict(list), list[pb.Heartbeat]()
+    tables = defaultdict(list)
+    beats = list[pb.Heartbeat]()
     for address, answer in answers.items():
         used = sum(table.used_bytes for table in answer.tables.values())
         views[address] = ShardView(answer.busy_share, answer.memory_bytes, used)

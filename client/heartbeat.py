@@ -11,7 +11,8 @@ from ..core.machine import resident_bytes
 from .blocking import Client
 from .fleet import send_heartbeat
 
-_PERIOD_SECONDS, _FAREWELL_SECONDS = 2.0, 1.0
+_PERIOD_SECONDS = 2.0
+_FAREWELL_SECONDS = 1.0
 
 Values = Mapping[str, float | None]
 
@@ -26,8 +27,12 @@ class HeartbeatSender:
         is_rank: bool = False,
     ) -> None:
         self.is_heard = False
-        self._client, self._name, self._is_rank = client, name, is_rank
-        self._values, self._warnings, self._closed = values, warnings, threading.Event()
+        self._client = client
+        self._name = name
+        self._is_rank = is_rank
+        self._values = values
+        self._warnings = warnings
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._thread.start()
 

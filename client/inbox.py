@@ -30,7 +30,9 @@ class Inbox:
         self.changed = Signal()
         self.ready: deque[Ready] = deque()
         self.failure: BaseException | None = None
-        self._shards, self._opening, self._size = shards, opening, opening.batch_size
+        self._shards = shards
+        self._opening = opening
+        self._size = opening.batch_size
         self._links: dict[Shard, ReadLink] = {}
         self._decoder: asyncio.Task[None] | None = None
         self._gathered: list[Arrival] = []
@@ -77,7 +79,8 @@ class Inbox:
 
     def _gather(self) -> bool:
         """Takes arrivals from the shards in turn, once there are enough for a batch."""
-        links, gathered = list(self._links.values()), self._gathered
+        links = list(self._links.values())
+        gathered = self._gathered
         if len(gathered) + sum(len(link.arrivals) for link in links) < self._size:
             return False
         while len(gathered) < self._size:
@@ -141,7 +144,8 @@ class Inbox:
                 f" its {len(links)} shards are full with {held:,} trajectories. "
                 "Raise the table's bounds, or ask for less."
             )
-        self._links, self._gathered = {}, []
+        self._links = {}
+        self._gathered = []
         try:
             await close_links(links, GRACE_SECONDS)
         finally:
@@ -160,5 +164,7 @@ class Inbox:
             self._decoder.cancel()
         self.ready.clear()
         self.changed.notify()
-        links, self._links, self._gathered = self._links, {}, []
+        links = self._links
+        self._links = {}
+        self._gathered = []
         await close_links(links.values(), seconds)

@@ -75,7 +75,8 @@ class Link(Generic[Request, Response]):
                     else:
                         self.refusal = refusal
             pause = 0.02 if self.is_open else min(2 * pause, 0.5)
-            self.is_open, self.has_failed = False, True
+            self.is_open = False
+            self.has_failed = True
             self._on_change()
             if self._closing or self.refusal:
                 return
@@ -86,7 +87,9 @@ class Link(Generic[Request, Response]):
         speaker = asyncio.create_task(self._speak(call, self._opening()))
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
-                self.is_open, self._was_open, self.has_failed = True, True, False
+                self.is_open = True
+                self._was_open = True
+                self.has_failed = False
                 self._hear(response)
                 self._on_change()
         finally:

@@ -21,19 +21,24 @@ log = logging.getLogger(__name__)
 
 _MOST_PARCELS = 1024
 _LINGER_SECONDS = 0.05
-"""Offers wait this long for company, since each round of messages costs both sides."""
+"""How long offers wait to be batched into one message, which saves CPU on both sides."""
 _LINGER_PARCELS = 128
 
 
 class Outbox:
-    """`try_add` and `stats` may be called from any thread, the rest only on the event loop."""
+    """The trajectories that a writer holds until a server accepts them.
+
+    `try_add` and `stats` may be called from any thread, the rest only on the event loop.
+    """
 
     def __init__(self, shards: Shards, table: str, buffer_bytes: int) -> None:
         self.changed = Signal()
         self.refused: Counter[str] = Counter()
         self.pending = 0
         self.is_closed = False
-        self._shards, self._table, self._buffer_bytes = shards, table, buffer_bytes
+        self._shards = shards
+        self._table = table
+        self._buffer_bytes = buffer_bytes
         self._opening: pb.WriteOpen | None = None
         self._router = Router(self._review, self._settle, self._resend)
         self._waiting: deque[Parcel] = deque()
@@ -46,7 +51,8 @@ class Outbox:
 
     def connect(self, opening: pb.WriteOpen) -> None:
         if self._opening is None and not self._failure:
-            self._opening, self._loop = opening, asyncio.get_running_loop()
+            self._opening = opening
+            self._loop = asyncio.get_running_loop()
             self._shards.listen(self._follow_shards)
 
     def start_over(self) -> bool:
@@ -55,7 +61,9 @@ class Outbox:
             return False
         self._shards.forget(self._follow_shards)
         self._router.cut_links()
-        self._opening, self._limits, self._failure = None, [], None
+        self._opening = None
+        self._limits = []
+        self._failure = None
         return True
 
     def _check_usable(self) -> None:
@@ -103,7 +111,8 @@ class Outbox:
 
     def hurry(self) -> None:
         """Lets all that is waiting go to the shards, now or as soon as they have room."""
-        self._hurrying, self._new_bytes = True, 0
+        self._hurrying = True
+        self._new_bytes = 0
         self._dispatch()
 
     def _check(self, parcel: Parcel, limits: pb.WriteLimits) -> None:
@@ -131,7 +140,8 @@ class Outbox:
     def stats(self) -> WriterStats:
         reasons = [link.waiting_for for link in self._router.links]
         with self._lock:
-            accepted, pending = self._accepted, self.pending
+            accepted = self._accepted
+            pending = self.pending
         return WriterStats(
             accepted=accepted,
             pending=pending,
@@ -178,7 +188,10 @@ class Outbox:
         self.changed.notify()
 
     def _refuse_what_no_longer_fits(self) -> None:
-        """New limits come with a link's greeting, when it has offered none of its parcels."""
+        """Refuses held trajectories that break a shard's new limits.
+
+        New limits come with a link's greeting, when it has offered none of its parcels.
+        """
         queues = [(self._waiting, limits) for limits in self._limits]
         queues += [(k.parcels, k.limits) for k in self._router.links if k.is_open and k.limits]
         for queue, limits in queues:

@@ -59,19 +59,23 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
 
     def _opening(self) -> pb.ReadRequest:
         self._announced.clear()
-        self._pieces, self._pieces_size = [], 0
+        self._pieces = []
+        self._pieces_size = 0
         self.jam = pb.JAM_NONE
         # The last reports may have been lost with the stream, and repeating them is harmless.
-        self._corrupt, self._corrupt_told = self._corrupt[-_CORRUPT_PER_REQUEST:], 0
+        self._corrupt = self._corrupt[-_CORRUPT_PER_REQUEST:]
+        self._corrupt_told = 0
         request = self._news()
         request.open.CopyFrom(self._template)
-        request.open.reader_id, request.open.received = self.id, self._received
+        request.open.reader_id = self.id
+        request.open.received = self._received
         return request
 
     def _news(self) -> pb.ReadRequest:
         corrupt = self._corrupt[self._corrupt_told :]
         del self._corrupt[:-_CORRUPT_PER_REQUEST]
-        self._told, self._corrupt_told = (self._demand, self._acknowledged), len(self._corrupt)
+        self._told = (self._demand, self._acknowledged)
+        self._corrupt_told = len(self._corrupt)
         return pb.ReadRequest(demand=self._demand, acknowledged=self._acknowledged, corrupt=corrupt)
 
     def _next_request(self) -> pb.ReadRequest | None:
@@ -87,16 +91,19 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         if response.signature:
             self.signature = from_wire(response.signature)
             self.max_decoded_bytes = response.max_decoded_bytes
-        self.waiting_for, self.jam = response.waiting_for, response.jam
+        self.waiting_for = response.waiting_for
+        self.jam = response.jam
         self._announced.extend(response.deliveries)
         while data:
             missing = self._announced[0].size - self._pieces_size
-            piece, data = data[:missing], data[missing:]
+            piece = data[:missing]
+            data = data[missing:]
             if len(piece) < missing:
                 self._pieces.append(piece)
                 self._pieces_size += len(piece)
                 return
             payload = b"".join((*self._pieces, piece)) if self._pieces else piece
-            self._pieces, self._pieces_size = [], 0
+            self._pieces = []
+            self._pieces_size = 0
             self.arrivals.append(Arrival(self, self._received, self._announced.popleft(), payload))
             self._received += 1

@@ -15,7 +15,10 @@ _FAILOVER_SECONDS = 5.0
 
 
 class Router:
-    """`links` and `dropped` may be read from any thread, the rest only on the event loop."""
+    """Spreads a writer's trajectories over the shards.
+
+    `links` and `dropped` may be read from any thread, the rest only on the event loop.
+    """
 
     def __init__(
         self,
@@ -23,7 +26,9 @@ class Router:
         on_accepted: Callable[[list[Parcel]], None],
         on_returned: Callable[[Reversible[Parcel]], None],
     ) -> None:
-        self._on_change, self._on_accepted, self._on_returned = on_change, on_accepted, on_returned
+        self._on_change = on_change
+        self._on_accepted = on_accepted
+        self._on_returned = on_returned
         self._links: dict[Shard, WriteLink] = {}
         self._former_drops: Counter[str] = Counter()
         self._turn = 0

@@ -26,7 +26,7 @@ _PASSING = {
     grpc.StatusCode.UNKNOWN,
 }
 CALL_ERRORS = (grpc.aio.AioRpcError, grpc.aio.UsageError)
-"""The second comes from a task that starts its call just after the channel was closed."""
+"""What a call may raise. The second is from one that starts on a closed channel."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class Shards:
             raise ConfigError("A client needs at least one address.")
         check_token(token)
         self._names = {join_address(*split_address(name)): list[str]() for name in names}
-        self._token, self._tls = token, _credentials(tls) if tls else None
+        self._token = token
+        self._tls = _credentials(tls) if tls else None
         self._resolver: asyncio.Task[None] | None = None
         self._listeners: list[Callable[[], None]] = []
         self.is_closed = False
@@ -142,7 +143,8 @@ class Shards:
             await asyncio.sleep(0.5 if self.unresolved else _RESOLVE_SECONDS)
 
     async def _replace(self, known: list[Shard]) -> None:
-        gone, self.known = set(self.known) - set(known), known
+        gone = set(self.known) - set(known)
+        self.known = known
         for on_change in list(self._listeners):
             on_change()
         for shard in gone:

@@ -31,8 +31,13 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         tls: Tls | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        self._addresses, self._token, self._tls, self._timeout = addresses, token, tls, timeout
-        self._table, self._batch_size, self._prefetch = table, batch_size, prefetch
+        self._addresses = addresses
+        self._token = token
+        self._tls = tls
+        self._timeout = timeout
+        self._table = table
+        self._batch_size = batch_size
+        self._prefetch = prefetch
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         client = Client(self._addresses, token=self._token, tls=self._tls, timeout=self._timeout)

@@ -26,7 +26,8 @@ class Publisher:
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
-        self._header, self._data = pb.WeightsHeader(), b""
+        self._header = pb.WeightsHeader()
+        self._data = b""
         self._changed = Signal()
         self._keepers: dict[Shard, asyncio.Task[None]] = {}
         self._stored: dict[Shard, pb.WeightsHeader] = {}
@@ -41,14 +42,16 @@ class Publisher:
         if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
             raise RefusedError("The keys and values of metadata must be strings.")
         checksum = await asyncio.to_thread(zlib.crc32, data)
-        self._shards.check_open()  # after that wait, in which the client may have closed
+        self._shards.check_open()  # it may have closed during that wait
         header = pb.WeightsHeader(
             version=version, size=len(data), crc32=checksum, metadata=metadata
         )
         if header.ByteSize() > MAX_REQUEST_BYTES // 4:
             raise RefusedError("The metadata of weights may be 64 KiB at most.")
         earlier = self._header, self._data
-        self._header, self._data, self._refusal = header, data, None
+        self._header = header
+        self._data = data
+        self._refusal = None
         self._changed.notify()
         if not self._started:
             self._started = True
@@ -60,9 +63,14 @@ class Publisher:
             stored = self._stored.get(shard)
             return stored is header or (stored is not None and stored.version > version > newest)
 
-        newest, keepers = earlier[0].version, self._keepers
+        def is_stored() -> bool:
+            self._shards.check_open()
+            return any(map(has_it, keepers))
+
+        newest = earlier[0].version
+        keepers = self._keepers
         try:
-            if not await self._changed.until(lambda: any(map(has_it, keepers)), deadline.left()):
+            if not await self._changed.until(is_stored, deadline.left()):
                 reasons = [self._troubles.get(s, s.silent) for s in keepers]
                 raise deadline.error(
                     "a server to store the weights", reasons or self._shards.unresolved
@@ -87,7 +95,8 @@ class Publisher:
 
     async def _keep(self, shard: Shard) -> None:
         while True:
-            header, data = self._header, self._data
+            header = self._header
+            data = self._data
             try:
                 await self._supply(shard, header, data)
                 self._troubles.pop(shard, None)
@@ -162,7 +171,10 @@ class Fetcher:
                 raise deadline.error(awaited, reasons.values())
 
     async def _turn_to_newest(self, deadline: Deadline, awaited: str) -> None:
-        """A shard that was restored after the publisher left may be behind for good."""
+        """Switches to the shard with the newest weights.
+
+        A shard that was restored after the publisher left may be behind for good.
+        """
 
         async def version(shard: Shard) -> tuple[int, Shard]:
             stats = await shard.stub.GetStats(
@@ -180,14 +192,18 @@ async def _download(shard: Shard, newer_than: int, wait: float, limit: Deadline)
     wait = min(wait, 60)
     request = pb.GetWeightsRequest(newer_than=max(newer_than, 0), wait_seconds=wait)
     call = shard.stub.GetWeights(request, metadata=shard.metadata, timeout=limit.for_rpc())
-    header, buffer, checksum = None, io.BytesIO(), 0
+    header = None
+    buffer = io.BytesIO()
+    checksum = 0
     try:
         # A frozen shard must not use up the time that another shard could have had.
         async with asyncio.timeout(wait + STRAGGLER_SECONDS) as first_answer:
             async for chunk in call:
                 first_answer.reschedule(None)
                 if chunk.HasField("header"):
-                    header, buffer, checksum = chunk.header, io.BytesIO(), 0
+                    header = chunk.header
+                    buffer = io.BytesIO()
+                    checksum = 0
                 data = chunk.data
                 buffer.write(data)
                 checksum = zlib.crc32(data, checksum)

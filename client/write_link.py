@@ -41,7 +41,8 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         """Unacknowledged, in the order in which the server numbers them."""
         self.limits: pb.WriteLimits | None = None
         self.last_heard = time.monotonic()
-        self._template, self._on_accepted = opening, on_accepted
+        self._template = opening
+        self._on_accepted = on_accepted
         self._acknowledged = 0
         self._last_stuck = -math.inf
         self._dropped: Counter[str] = Counter()
@@ -75,8 +76,11 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         """Removes parcels from a broken or restarted link, for another shard to take."""
         if in_doubt_too and self._in_doubt:
             # The server's count for this id no longer says which parcel comes next.
-            self.id, self._acknowledged, self._in_doubt = uuid.uuid4().hex, 0, 0
-            self._dropped_earlier, self._dropped = self.dropped, Counter()
+            self.id = uuid.uuid4().hex
+            self._acknowledged = 0
+            self._in_doubt = 0
+            self._dropped_earlier = self.dropped
+            self._dropped = Counter()
             self.restart()
         return [self.parcels.pop() for _ in range(len(self.parcels) - self._in_doubt)][::-1]
 
@@ -87,7 +91,8 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         self._offered = self._credit = self._credit_used = 0
         self._unsent.clear()
         request = pb.WriteRequest(open=self._template)
-        request.open.writer_id, request.open.acknowledged = self.id, self._acknowledged
+        request.open.writer_id = self.id
+        request.open.acknowledged = self._acknowledged
         return request.SerializeToString()
 
     def _next_request(self) -> bytes | None:
@@ -111,11 +116,13 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         self._acknowledged = response.acknowledged
         self._on_accepted([self.parcels.popleft() for _ in range(count)])
         if response.HasField("limits"):
-            self.limits, self._in_doubt = response.limits, 0
+            self.limits = response.limits
+            self._in_doubt = 0
         else:
             self._offered -= count
             self._in_doubt -= count
-        self._credit, self.waiting_for = response.credit, response.waiting_for
+        self._credit = response.credit
+        self.waiting_for = response.waiting_for
         if response.dropped:
             self._dropped |= Counter(dict(response.dropped))  # a restarted server counts from 0
         self.last_heard = time.monotonic()

@@ -51,7 +51,8 @@ class AsyncWriter:
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Waits until a server has accepted all that was put. After a timeout, sending goes on."""
-        outbox, deadline = self._outbox, Deadline(timeout, self._timeout)
+        outbox = self._outbox
+        deadline = Deadline(timeout, self._timeout)
         if not await outbox.changed.until(outbox.is_flushed, deadline.left()):
             awaited = f"table {self._packer.table!r} to accept {outbox.pending:,} trajectories"
             raise deadline.error(awaited, outbox.reasons())
@@ -87,7 +88,8 @@ class AsyncStepWriter:
     """Takes one step at a time. Leaving its block writes the steps that are left."""
 
     def __init__(self, writer: AsyncWriter, length: int) -> None:
-        self._writer, self._cutter = writer, Cutter(length)
+        self._writer = writer
+        self._cutter = Cutter(length)
 
     async def append(
         self,

@@ -20,14 +20,18 @@ Array = NDArray[Any]
 BYTES_WORTH_A_THREAD = 256 * 1024
 """Less is quicker to encode or decode on the event loop."""
 _VERSION = 1
-_RAW, _ZSTD = 0, 1
+_RAW = 0
+_ZSTD = 1
 _CHECKSUM = struct.Struct("<I")
 _WORTH_COMPRESSING = 2048
 _MAX_ZSTD_WINDOW = 1 << 23
 
 
 class _Zstd(threading.local):
-    """Contexts are costly to make and may not be shared between threads."""
+    """A thread's own zstd contexts.
+
+    Contexts are costly to make and may not be shared between threads.
+    """
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1)
@@ -95,7 +99,8 @@ class Codec:
         return [np.asarray(trajectory[name], dtype) for name, dtype, _ in self._layout]
 
     def encode(self, arrays: Sequence[Array]) -> bytes:
-        header, parts = [_VERSION], []
+        header = [_VERSION]
+        parts = []
         for array in arrays:
             encoding = _RAW
             if array.nbytes < _WORTH_COMPRESSING:
@@ -122,7 +127,8 @@ class Codec:
         header = self._header.unpack_from(view, _CHECKSUM.size)
         if header[0] != _VERSION:
             raise CorruptError(f"the payload has unknown version {header[0]}")
-        columns, decoded = [], 0
+        columns = []
+        decoded = 0
         for index, row_bytes in enumerate(self._row_bytes):
             rows, encoding, size = header[1 + 3 * index : 4 + 3 * index]
             if encoding != _ZSTD and (encoding != _RAW or size != rows * row_bytes):
@@ -140,10 +146,12 @@ class Codec:
         self, members: Sequence[Sequence[Column]]
     ) -> tuple[dict[str, Array], dict[str, NDArray[np.int64]]]:
         """Stacks parsed payloads, padding time with zeros. Returns the arrays and true lengths."""
-        data, lengths = {}, {}
+        data = {}
+        lengths = {}
         for index, (name, dtype, shape) in enumerate(self._layout):
             rows = [member[index].rows for member in members]
-            longest, row_bytes = max(rows), self._row_bytes[index]
+            longest = max(rows)
+            row_bytes = self._row_bytes[index]
             allocate = np.empty if min(rows) == longest else np.zeros
             try:
                 flat = allocate(len(members) * longest * row_bytes, np.uint8)
@@ -164,7 +172,10 @@ class Codec:
 
 
 def _too_long(name: str, columns: Sequence[Column], row_bytes: int) -> HeadraceError:
-    """A wrong length in one member must not pass for a batch that is too large."""
+    """The error for a batch that decodes to too much.
+
+    A wrong length in one member must not pass for a batch that is too large.
+    """
     position, longest = max(enumerate(columns), key=lambda pair: pair[1].rows)
     size = longest.rows * row_bytes
     if longest.encoding == _ZSTD and not _decompress(longest.data, np.empty(size, np.uint8).data):

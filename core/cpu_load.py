@@ -14,7 +14,7 @@ _SCAN_PATIENCE = 500
 """Finding its children reads every process's entry, so it may take a 500th of the time."""
 
 
-class _Sample(NamedTuple):
+class _CpuSample(NamedTuple):
     time: float
     own: float
     busy: float
@@ -27,13 +27,15 @@ class CpuLoad:
         self._next_scan = 0.0
         self._seconds: dict[psutil.Process, float] = {}
         self._own = 0.0
-        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES)
+        self._samples: deque[_CpuSample] = deque(maxlen=_SAMPLES)
         # Containers on one machine differ in their host names, but not in this.
         self._machine = psutil.boot_time()
 
     def lately(self) -> dict[str, float]:
         """In cores, over the last few calls. `cpu/own` includes environments' processes."""
-        self._samples.append(now := _Sample(time.monotonic(), self._own_seconds(), busy_seconds()))
+        self._samples.append(
+            now := _CpuSample(time.monotonic(), self._own_seconds(), busy_seconds())
+        )
         first = self._samples[0]
         if first is now:
             return {}
@@ -48,7 +50,8 @@ class CpuLoad:
         if (started := time.monotonic()) >= self._next_scan:
             self._children = self._process.children(recursive=True)
             self._next_scan = started + _SCAN_PATIENCE * (time.monotonic() - started)
-        before, self._seconds = self._seconds, {}
+        before = self._seconds
+        self._seconds = {}
         for process in (self._process, *self._children):
             with contextlib.suppress(psutil.Error):  # it has ended
                 self._seconds[process] = sum(process.cpu_times()[:2])

@@ -16,7 +16,8 @@ def install_command(extra: str) -> str:
     origin = json.loads(
         importlib.metadata.distribution("headrace").read_text("direct_url.json") or "{}"
     )
-    url, target = origin.get("url", ""), [f".[{extra}]"]
+    url = origin.get("url", "")
+    target = [f".[{extra}]"]
     if "vcs_info" in origin:
         target = [f"headrace[{extra}] @ {origin['vcs_info']['vcs']}+{url}"]
     elif origin.get("dir_info", {}).get("editable"):

@@ -30,7 +30,8 @@ def take_bytes(parts: deque[Bytes], most: int) -> list[Bytes]:
 
 
 def pack(message: Message, data: list[Bytes]) -> bytes:
-    size, prefix = sum(map(len, data)), bytearray(_DATA_TAG)
+    size = sum(map(len, data))
+    prefix = bytearray(_DATA_TAG)
     while size >= 0x80:
         prefix.append(size & 0x7F | 0x80)
         size >>= 7
@@ -47,7 +48,8 @@ def unpack(kind: type[Message], raw: bytes) -> tuple[Message, memoryview]:
             size |= (byte & 0x7F) << 7 * place
             if byte < 0x80:
                 if place + 2 + size <= len(raw):
-                    start, end = place + 2, place + 2 + size
+                    start = place + 2
+                    end = place + 2 + size
                 break
     message = kind.FromString(raw[end:])
     return message, memoryview(message.data) if message.HasField("data") else memoryview(raw)[

@@ -11,7 +11,7 @@ MAX_PRIORITY = 1e30
 _UNITS = ("bytes", "steps", "items")
 MAX_HEARTBEAT_BYTES = 2048
 SILENT_SECONDS = 15.0
-"""Heartbeats come every 2 s."""
+"""A member with no heartbeat for this long is silent. They come every 2 s."""
 
 
 def fill_of(table: Any) -> float:

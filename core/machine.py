@@ -82,7 +82,9 @@ def reuse_freed_memory(keep_bytes: int) -> None:
 
 
 class HeapTrimmer:
-    """Aligned tensors leave holes that glibc reuses badly, so a kept heap creeps up for minutes.
+    """Gives freed memory back to the system.
+
+    Aligned tensors leave holes that glibc reuses badly, so a kept heap creeps up for minutes.
 
     Pages that are given back must be faulted in again, so it trims only after real growth.
     """

@@ -1,3 +1,4 @@
 """The keys that a learner puts in the metadata of its weights."""
 
-RUN_SPEC, FINISHED = "headrace.run", "headrace.finished"
+RUN_SPEC = "headrace.run"
+FINISHED = "headrace.finished"

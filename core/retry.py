@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_FIRST_REPORT_SECONDS, _LONGEST_SILENCE_SECONDS = 10.0, 600.0
+_FIRST_REPORT_SECONDS = 10.0
+_LONGEST_SILENCE_SECONDS = 600.0
 
 
 def retry(

@@ -53,7 +53,7 @@ Raw = dict[str, Any]
 
 
 def group_of(raw: Raw, key: str) -> Raw:
-    """Empty if it is missing, or malformed: validation has the words for that."""
+    """The group under a key. Empty if it is missing or malformed, which validation reports."""
     return raw[key] if isinstance(raw.get(key), dict) else {}
 
 

@@ -10,7 +10,9 @@ from .vitals import Reading
 
 ACTOR_ACTIVITIES = ("inference", "environment", "table_full", "sending", "other")
 RANK_ACTIVITIES = ("waiting", "update", "ranks", "other")
-_SHORTEST_WINDOW_SECONDS, _FEWEST_UPDATES, _MOST_SAMPLES = 10.0, 2, 300
+_SHORTEST_WINDOW_SECONDS = 10.0
+_FEWEST_UPDATES = 2
+_MOST_SAMPLES = 300
 
 
 class _Sample(NamedTuple):
@@ -20,11 +22,14 @@ class _Sample(NamedTuple):
 
 
 class TimeSplit:
-    """One thread calls `begin`, and any may read."""
+    """Seconds by activity. One thread calls `begin`, and any may read."""
 
     def __init__(self, activities: Sequence[str]) -> None:
-        self.activity, self.steps, self.updates = "other", 0, 0
-        self._seconds, self._since = dict.fromkeys(activities, 0.0), time.monotonic()
+        self.activity = "other"
+        self.steps = 0
+        self.updates = 0
+        self._seconds = dict.fromkeys(activities, 0.0)
+        self._since = time.monotonic()
         self._lock = threading.Lock()
         self._window: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)
 
@@ -32,7 +37,8 @@ class TimeSplit:
         with self._lock:
             now = time.monotonic()
             self._seconds[self.activity] += now - self._since
-            self.activity, self._since = activity, now
+            self.activity = activity
+            self._since = now
 
     def seconds(self) -> dict[str, float]:
         with self._lock:
@@ -44,7 +50,8 @@ class TimeSplit:
 
         The window spans whole updates. Within one, learner and actors take turns to look idle.
         """
-        window, now = self._window, _Sample(self.seconds(), self.steps, self.updates)
+        window = self._window
+        now = _Sample(self.seconds(), self.steps, self.updates)
 
         def age(sample: _Sample) -> float:
             return sum(now.seconds.values()) - sum(sample.seconds.values())

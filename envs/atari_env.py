@@ -17,7 +17,7 @@ from .vector import VectorEnv
 
 
 class AtariArgs(Settings):
-    """ale-py's names. Stacking and the scale of rewards are the learner's business."""
+    """The options, by ale-py's names. Headrace itself stacks frames and scales rewards."""
 
     frameskip: Count = Field(4, lt=2**31)
     img_height: Count = Field(84, ge=16, le=1024)

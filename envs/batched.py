@@ -14,11 +14,15 @@ from .watchdog import Watchdog
 
 
 class BatchedEnvs:
-    """One of them cannot be rebuilt alone, so an error is raised, and a hang ends the process."""
+    """Environments that are stepped in one call.
+
+    One of them cannot be rebuilt alone, so an error is raised, and a hang ends the process.
+    """
 
     def __init__(self, env: Any, spaces: Spaces, config: EnvConfig, seed: int) -> None:
         self.spaces = spaces
-        self._env, self._convert = env, Conversion(spaces)
+        self._env = env
+        self._convert = Conversion(spaces)
         self._seed: int | None = seed
         self._watchdog = Watchdog(config.timeout_seconds, interrupts=False)
 

@@ -65,9 +65,12 @@ def _row(batch: Any, index: int) -> Any:
 
 class _PartReader:
     def __init__(self, leaf: Leaf) -> None:
-        self.name, self._path, self._shape = leaf.name, leaf.path, leaf.layout.shape
+        self.name = leaf.name
+        self._path = leaf.path
+        self._shape = leaf.layout.shape
         self._part = part_of(leaf.layout)
-        self._starts, self._sizes = np.array(leaf.layout.starts), np.array(leaf.layout.sizes)
+        self._starts = np.array(leaf.layout.starts)
+        self._sizes = np.array(leaf.layout.sizes)
 
     def find(self, raw: Any) -> Any:
         try:
@@ -100,7 +103,8 @@ class _PartReader:
         valid = (shifted >= 0) & (shifted < self._sizes) & (shifted % 1 == 0)
         if not valid.all():
             row, entry = np.argwhere(~valid)[0]
-            first, size = self._starts[entry], self._sizes[entry]
+            first = self._starts[entry]
+            size = self._sizes[entry]
             raise self._mismatch(
                 f"holds {batch[row, entry]}, but its space has {first} to {first + size - 1}"
             )
@@ -114,7 +118,9 @@ def _action_writer(layout: Layout, name: str) -> Callable[[Arrays], Any]:
     """All that depends only on the space is worked out here, and not at every step."""
     inner = {child.key: _action_writer(child, f"{name}.{child.key}") for child in layout.children}
     heads = [head for head, _ in heads_of(layout, name)]
-    starts, low, high = np.array(layout.starts), np.array(layout.low), np.array(layout.high)
+    starts = np.array(layout.starts)
+    low = np.array(layout.low)
+    high = np.array(layout.high)
 
     def shaped(values: Array) -> Array:
         return values.astype(layout.dtype).reshape(len(values), *layout.shape)

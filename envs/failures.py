@@ -28,7 +28,7 @@ class Hung(BaseException):
 
 class Failure(NamedTuple):
     place: str
-    """The same in every process for the same fault."""
+    """Where it was raised, which is the same in every process for the same fault."""
     summary: str
     traceback: str = ""
 
@@ -65,7 +65,8 @@ class Strikes:
     """Counts failures in a row. Progress anywhere clears them all, so bad luck ends no run."""
 
     def __init__(self, env_id: str, report: Report) -> None:
-        self._env_id, self._report = env_id, report
+        self._env_id = env_id
+        self._report = report
         self._counts = collections.Counter[Hashable]()
 
     def clear(self) -> None:

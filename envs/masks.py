@@ -15,7 +15,8 @@ MASK_KEY = "action_mask"
 
 class MaskReader:
     def __init__(self, layout: Layout, name: str = "action") -> None:
-        self._name, self._type = name, layout.type
+        self._name = name
+        self._type = layout.type
         self._inner = {c.key: MaskReader(c, f"{name}.{c.key}") for c in layout.children}
         self._sizes = {mask_name(n): head.size for n, head in maskable_heads(layout).items()}
         self._width = sum(self._sizes.values())

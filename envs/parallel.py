@@ -28,12 +28,18 @@ class _Died(Exception):
 
 
 class _Worker:
-    """Started by hand, since `multiprocessing` would import the actor's main module, and torch."""
+    """A subprocess that steps some environments.
+
+    Started by hand, since `multiprocessing` would import the actor's main module, and torch.
+    """
 
     def __init__(
         self, config: EnvConfig, seeds: list[int], rendering: bool, report: Report
     ) -> None:
-        self._config, self._seeds, self._rendering, self._report = config, seeds, rendering, report
+        self._config = config
+        self._seeds = seeds
+        self._rendering = rendering
+        self._report = report
         self.count = len(seeds)
         self.observations: Arrays = {}
         self.launch(None)
@@ -57,7 +63,10 @@ class _Worker:
             self._connection.send(request)
 
     def receive(self) -> Any:
-        """The worker's own watchdog ends a hang, unless the worker has been suspended."""
+        """Waits for the worker's answer.
+
+        The worker's own watchdog ends a hang, unless the worker has been suspended.
+        """
         suspended = 0.0
         try:
             while not self._connection.poll(_TICK_SECONDS):
@@ -167,9 +176,11 @@ class ParallelEnvs:
             finals = {i: row_of(worker.observations, i) for i in range(count)}
             self._replace(worker, death, self.spaces)
             self._await_start(worker, self.spaces)
-            rewards, cut = np.zeros(count, np.float32), np.ones(count, np.bool_)
+            rewards = np.zeros(count, np.float32)
+            cut = np.ones(count, np.bool_)
             return Step(worker.observations, rewards, ~cut, cut, finals, tuple(finals))
-        worker.observations, worker.steps = step.observations, worker.steps + 1
+        worker.observations = step.observations
+        worker.steps = worker.steps + 1
         finished = step.terminated.any() or len(step.final_observations) > len(step.failed)
         if finished or worker.steps == FAIR_STEPS:
             self._strikes.clear()

@@ -57,7 +57,8 @@ def make_procgen(game: str, config: EnvConfig, count: int, seed: int, rendering:
 
 def held_out(configs: Sequence[EnvConfig]) -> EnvConfig:
     """The last of `configs`, changed to play the longest run of levels that none of them plays."""
-    gaps, first_free = [], 0
+    gaps = []
+    first_free = 0
     stages = [_with_limited_levels(config) for config in configs]
     for args in sorted(stages, key=lambda args: args.start_level):
         reach = _SEQUENTIAL_REACH if args.use_sequential_levels else 0
@@ -86,7 +87,9 @@ def _with_limited_levels(config: EnvConfig) -> ProcgenArgs:
 
 
 class _ProcgenModule(BatchedEnvs):
-    """It never shows a final frame or tells a time-out from a death: every end is terminal.
+    """Environments from the `procgen` module.
+
+    It never shows a final frame or tells a time-out from a death: every end is terminal.
 
     Nor can it be told to reset, so `reset` starts new episodes only before the first step.
     """

@@ -28,11 +28,14 @@ def is_suspended(pid: int) -> bool:
 
 def _watch(pid: int, shared: memoryview, tick: float) -> None:
     """Until the process or our input ends. Counts ticks, for a clock runs on while suspended."""
-    watched, waited = 0, 0.0
+    watched = 0
+    waited = 0.0
     while not select.select([sys.stdin], [], [], tick)[0] and os.getppid() == pid:
-        call, limit = shared[CALL], shared[LIMIT_MS] / 1000
+        call = shared[CALL]
+        limit = shared[LIMIT_MS] / 1000
         if not call or call != watched or is_suspended(pid):
-            watched, waited = call, 0.0
+            watched = call
+            waited = 0.0
             continue
         waited += tick
         if waited >= limit and shared[OVERDUE] != call:

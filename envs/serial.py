@@ -39,7 +39,10 @@ class _Slot:
 
 
 class SerialEnvs:
-    """Given `spaces`, these replace environments that worked, so the settings are not to blame."""
+    """Environments that are stepped in turn.
+
+    Given `spaces`, these replace environments that worked, so the settings are not to blame.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,9 @@ class SerialEnvs:
         report: Report,
         spaces: Spaces | None = None,
     ) -> None:
-        self._config, self._watchdog, self._strikes = config, watchdog, Strikes(config.id, report)
+        self._config = config
+        self._watchdog = watchdog
+        self._strikes = Strikes(config.id, report)
         self._slots = [_Slot(seed, rendering and i == 0) for i, seed in enumerate(seeds)]
         self._settings_work = spaces is not None
         with contextlib.ExitStack() as unless_ready:
@@ -58,7 +63,8 @@ class SerialEnvs:
             if spaces is None:
                 self._mask_source: MaskSource | None = None
                 spaces = self._discover(self._slots[0])
-            self.spaces, self._mask_source = spaces, spaces.mask_source
+            self.spaces = spaces
+            self._mask_source = spaces.mask_source
             self._convert = Conversion(spaces)
             for slot in self._slots:
                 if slot.env is None:
@@ -75,10 +81,13 @@ class SerialEnvs:
         return self._observe()
 
     def step(self, actions: Arrays) -> Step:
-        count, watchdog = len(self._slots), self._watchdog
+        count = len(self._slots)
+        watchdog = self._watchdog
         rewards = np.zeros(count, np.float32)
-        terminated, truncated = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
-        finals, failed = {}, []
+        terminated = np.zeros(count, np.bool_)
+        truncated = np.zeros(count, np.bool_)
+        finals = {}
+        failed = []
         pairs = zip(self._slots, self._convert.actions(actions), strict=True)
         for i, (slot, action) in enumerate(pairs):
             try:
@@ -90,7 +99,9 @@ class SerialEnvs:
                     if not (ended or cut):
                         continue
             except _FAILURES as error:
-                rewards[i], truncated[i], finals[i] = 0, True, row_of(self._observations, i)
+                rewards[i] = 0
+                truncated[i] = True
+                finals[i] = row_of(self._observations, i)
                 self._discard(slot, error)
                 self._start(slot)
                 failed.append(i)
@@ -130,7 +141,7 @@ class SerialEnvs:
         return info.get(MASK_KEY) if self._mask_source == "info" else None
 
     def _discover(self, slot: _Slot) -> Spaces:
-        """Only a reset shows whether there is a mask in the info."""
+        """Finds the spaces. Only a reset shows whether there is a mask in the info."""
         info = self._start(slot)
         env = slot.env
         source: MaskSource | None = None
@@ -159,7 +170,7 @@ class SerialEnvs:
                 self._discard(slot, error)
 
     def _restart(self, slot: _Slot) -> bool:
-        """False if it took a rebuild."""
+        """Resets an environment. Returns false if that took a rebuild."""
         try:
             self._reset(slot)
         except _FAILURES as error:
@@ -186,7 +197,10 @@ class SerialEnvs:
         self._strikes.add(Hung if isinstance(error, Hung) else slot, Failure.of(error))
 
     def _close(self, slot: _Slot) -> None:
-        env, slot.env, slot.steps, slot.finished = slot.env, None, 0, False
+        env = slot.env
+        slot.env = None
+        slot.steps = 0
+        slot.finished = False
         if env is not None:
             with contextlib.suppress(*_FAILURES), self._watchdog:
                 env.close()

@@ -42,5 +42,5 @@ class VectorEnv(Protocol):
 
 
 def row_of(arrays: Arrays, index: int) -> Arrays:
-    """One environment's share, copied."""
+    """A copy of one environment's row of each array."""
     return {name: array[index].copy() for name, array in arrays.items()}

@@ -31,7 +31,9 @@ class Watchdog:
 
     def __init__(self, seconds: float, interrupts: bool = True, ends_group: bool = False) -> None:
         self.tick = min(seconds / 4, 0.5)
-        self._seconds, self._calls, self._thread = seconds, itertools.count(1), 0
+        self._seconds = seconds
+        self._calls = itertools.count(1)
+        self._thread = 0
         _prepare_to_end()
         if interrupts and threading.current_thread() is threading.main_thread():
             _interrupting.add(self)
@@ -80,7 +82,10 @@ def _interrupt(*_: object) -> None:
 
 @functools.cache
 def _prepare_to_end() -> None:
-    """Both handlers are in C. A signal's default action would spare a container's first process."""
+    """Installs the signal handlers that end a process which hangs in C.
+
+    Both handlers are in C. A signal's default action would spare a container's first process.
+    """
     libc = ctypes.CDLL(None)
     libc.signal(sentry.END, libc["_exit"])
     faulthandler.register(sentry.END, file=2, chain=True)

@@ -45,7 +45,7 @@ class Evaluation:
     seed: int
     video: Path | None
     changes: Raw
-    """To the run's `env`."""
+    """Changes to the run's `env` settings."""
 
 
 class Move(NamedTuple):
@@ -65,7 +65,8 @@ class _Episode(NamedTuple):
 
 def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
     checkpoint = find_checkpoint(wanted.folder, wanted.checkpoint)
-    spec, episodes = checkpoint.state.spec, list[_Episode]()
+    spec = checkpoint.state.spec
+    episodes = list[_Episode]()
     config = _env_config(wanted, spec)
     policy = prepare_policy(checkpoint, wanted.seed)
     while count := min(MOST_ENVS, wanted.episodes - len(episodes)):
@@ -111,7 +112,9 @@ def _score(
     video: Video | None,
     stop: Stop,
 ) -> list[_Episode]:
-    totals, episodes, first = np.zeros(count), [], env.reset()
+    totals = np.zeros(count)
+    episodes = []
+    first = env.reset()
     if video:
         video.add(env.render())
     moves = play(env, first, runner, wanted.greedy, wanted.max_steps, stop)
@@ -145,7 +148,10 @@ def open_env(
 def play(
     env: VectorEnv, first: Arrays, runner: PolicyRunner, greedy: bool, max_steps: int, stop: Stop
 ) -> Iterator[Move]:
-    """One episode in each: taking whichever episodes end first would favour short ones."""
+    """Plays one episode in each environment.
+
+    Taking whichever episodes end first would favour short ones.
+    """
     playing = np.ones(len(next(iter(first.values()))), np.bool_)
     runner.observe(first, playing)
     for length in range(1, max_steps + 1):

@@ -15,7 +15,7 @@ from ..runs.checkpoints import Checkpoint
 
 
 def restore_policy(checkpoint: Checkpoint, device: str) -> Policy:
-    """Whatever precision it was trained in, it runs in the one that suits this device."""
+    """Loads a checkpoint's policy, in the precision that suits this device."""
     spec = checkpoint.state.spec
     if spec.network.precision == "bf16":
         network = spec.network.model_copy(update={"precision": "auto"})

@@ -32,9 +32,14 @@ class Recording:
 
 
 def record(wanted: Recording, stop: Stop) -> dict[str, Any]:
-    """After a request to stop, it keeps the episodes that have ended, if there are any."""
+    """Writes the dataset.
+
+    After a request to stop, it keeps the episodes that have ended, if there are any.
+    """
     checkpoint = find_checkpoint(wanted.folder, wanted.checkpoint)
-    spec, returns, steps = checkpoint.state.spec, list[float](), 0
+    spec = checkpoint.state.spec
+    returns = list[float]()
+    steps = 0
     with (
         contextlib.closing(DatasetWriter(wanted.out, spec.spaces, spec.env)) as writer,
         contextlib.ExitStack() as stack,
@@ -66,7 +71,8 @@ def _episodes(
     for done in range(0, wanted.episodes, most):
         count = min(most, wanted.episodes - done)
         env = stack.enter_context(open_env(spec.env, spec, count, wanted.seed, done))
-        first, runner = env.reset(), PolicyRunner(policy, spec, count)
+        first = env.reset()
+        runner = PolicyRunner(policy, spec, count)
         drafts = {index: _Draft(row_of(first, index)) for index in range(count)}
         for move in play(env, first, runner, wanted.greedy, wanted.max_steps, stop):
             for index in list(drafts):
@@ -78,7 +84,9 @@ def _episodes(
 
 class _Draft:
     def __init__(self, first: Arrays) -> None:
-        self._observations, self._actions, self._rewards = [first], list[Arrays](), list[float]()
+        self._observations = [first]
+        self._actions = list[Arrays]()
+        self._rewards = list[float]()
 
     def add(self, move: Move, index: int) -> None:
         step = move.step

@@ -18,7 +18,8 @@ def nothing_to_resume(folder: Path) -> ConfigError:
 
 
 def check_resumable(job: Job) -> None:
-    folder, new = job.folder, job.spec
+    folder = job.folder
+    new = job.spec
     if not checkpoints_in(folder):
         raise nothing_to_resume(folder)
     for state in list(readable_states(folder).values())[-1:]:

@@ -89,7 +89,8 @@ class Experiment(Settings):
         return self.dataset.path if self.dataset else self.env.id
 
     def to_yaml(self) -> str:
-        text, yaml = io.StringIO(), YAML()
+        text = io.StringIO()
+        yaml = YAML()
         yaml.dump(self.model_dump(mode="json"), text)
         return text.getvalue()
 

@@ -11,7 +11,7 @@ from ..runs.progress import Counters
 
 
 class Stage(Settings):
-    """It begins when either condition holds."""
+    """A stage of the curriculum. It begins when either condition holds."""
 
     args: Arguments
     """Laid over those of the stage before."""

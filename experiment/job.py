@@ -45,7 +45,7 @@ class CheckpointConfig(Settings):
 @dataclass(frozen=True)
 class Job:
     spec: RunSpec
-    """At the first stage."""
+    """The run spec at the first stage."""
     algorithm: AgentConfig
     learner: LearnerConfig
     checkpoint: CheckpointConfig
@@ -71,11 +71,11 @@ class Job:
 
     @property
     def trajectories(self) -> int:
-        """In a batch, over all ranks."""
+        """How many a batch has, over all ranks."""
         return self.algorithm.batch_steps // self.spec.actor.unroll
 
     def limit_reached(self, counters: Counters) -> str:
-        """In words, or empty."""
+        """Which limit the run has reached, in words, or empty."""
         if self.curriculum.is_last(counters.stage) and counters.has_reached(self.target_return):
             return f"reached the target return of {self.target_return:g}"
         for unit, limit in (("steps", self.steps), ("updates", self.updates)):

@@ -46,7 +46,10 @@ def _named_env(raw: object) -> tuple[EnvConfig, Spaces]:
 
 
 def _with_dataset(raw: Raw) -> tuple[EnvConfig, Spaces]:
-    """Cloning needs no environment. But with one, the result can be evaluated and trained on."""
+    """Works out the spaces of a run on a dataset.
+
+    Cloning needs no environment. But with one, the result can be evaluated and trained on.
+    """
     dataset = Dataset(validate(DatasetConfig, raw["dataset"], "dataset").path)
     env = validate(EnvConfig, merge({"env": {"id": NO_ENV}}, raw)["env"], "env")
     if env.id != NO_ENV:
@@ -61,7 +64,10 @@ def _with_dataset(raw: Raw) -> tuple[EnvConfig, Spaces]:
 
 
 def _inherited(raw: Raw) -> Raw:
-    """A resumed run must not need the one that it started from, so that may be gone."""
+    """The settings that a run takes from the one it starts from.
+
+    A resumed run must not need the one that it started from, so that may be gone.
+    """
     folder = raw.get("start_from")
     if not (isinstance(folder, str) and (states := readable_states(Path(folder)))):
         return {}

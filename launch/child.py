@@ -61,7 +61,7 @@ class Child:
         self._process.wait()
 
     async def drain(self) -> None:
-        """Hears the last words of a child that has exited."""
+        """Reads the last output of a child that has exited."""
         await asyncio.wait(self._readers, timeout=0.3)
 
     def describe_exit(self) -> str:

@@ -40,13 +40,16 @@ def _figures(progress: Progress) -> str:
 class Display:
     def __init__(self, title: str, steps: int, log: Callable[[str], None] | None = None) -> None:
         """With `log`, lines go there even on a terminal."""
-        self._title, self._steps, self._say = title, steps, log or say
+        self._title = title
+        self._steps = steps
+        self._say = log or say
         self._limit_told: str | None = None
         self._console = Console(highlight=False)
         self._live = None
         if not log and sys.stdout.isatty() and not self._console.is_dumb_terminal:
             self._live = Live(console=self._console, auto_refresh=False)
-        self._started, self._last_line = time.monotonic(), -math.inf
+        self._started = time.monotonic()
+        self._last_line = -math.inf
 
     def __enter__(self) -> Self:
         if self._live:
@@ -78,7 +81,7 @@ class Display:
 
 
 def say(line: str, error: bool = False) -> None:
-    """A closed pipe must not end the run."""
+    """Prints a line. A closed pipe does not end the run."""
     with contextlib.suppress(OSError):
         print(line, file=sys.stderr if error else sys.stdout, flush=True)
 

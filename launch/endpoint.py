@@ -29,7 +29,7 @@ class _Readings(Collector):
 
 
 def serve_vitals(address: str, offset: int, vitals: Vitals) -> None:
-    """Until the process ends. `offset` is added to the port."""
+    """Serves from a thread until the process ends. `offset` is added to the port."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(_Readings(vitals))
@@ -57,7 +57,7 @@ def serve_vitals(address: str, offset: int, vitals: Vitals) -> None:
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
         def handle_error(self, *_: object) -> None:
-            """A scraper that hangs up is none of the run's concern."""
+            """Ignores a scraper that hangs up."""
 
     try:
         server = Server((host, port + offset), Handler)

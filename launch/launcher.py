@@ -23,12 +23,13 @@ from .child import Child
 from .display import Display, describe_end, say
 
 # Together these keep the end of a run within 10 s of its cause.
-_LEARNER_SECONDS, _REPLAY_SECONDS = 7.0, 1.5
+_LEARNER_SECONDS = 7.0
+_REPLAY_SECONDS = 1.5
 _ACTOR_SECONDS = 3.0
 _SNAPSHOT_SECONDS = 600.0
 _POLL_SECONDS = 0.05
 _DEATHS_FOR_EACH_ACTOR = 3
-"""With no update between them."""
+"""This many with no update between them end the run."""
 
 
 class Launcher:
@@ -37,7 +38,8 @@ class Launcher:
         self._spec = job.spec
         self._folder = job.folder
         self._resume = job.resume
-        self._stop, self._display = stop, Display(experiment.title, job.horizon)
+        self._stop = stop
+        self._display = Display(experiment.title, job.horizon)
         self._role = "feeder" if experiment.dataset else "actor"
         self._snapshots = experiment.replay.snapshot_dir
         if (
@@ -87,7 +89,8 @@ class Launcher:
         return self._start("actor", "actor", f"--replay={self._address}", *allowed)
 
     async def _supervise(self, rendezvous: Path) -> None:
-        config, count = str(self._folder.resolve() / CONFIG), self._experiment.learner.count
+        config = str(self._folder.resolve() / CONFIG)
+        count = self._experiment.learner.count
         flags = [
             "--listen=127.0.0.1:0",
             *[f"--snapshot-dir={self._snapshots}"] * bool(self._snapshots),
@@ -122,7 +125,10 @@ class Launcher:
                     await self._replace(place)
 
     async def _replace(self, place: int) -> None:
-        """An actor whose error explains itself has ended the run: another would do the same."""
+        """Starts another actor in the place of a dead one.
+
+        An actor whose error explains itself has ended the run: another would do the same.
+        """
         dead = self._actors[place]
         dead.kill()
         await dead.drain()
@@ -143,7 +149,8 @@ class Launcher:
                 self._address = value
             case "progress":
                 if value["steps"] != self._steps:
-                    self._steps, self._deaths = value["steps"], 0
+                    self._steps = value["steps"]
+                    self._deaths = 0
                 self._display.show(Progress(**value))
             case "ended":
                 self._summary = Summary(**value)
@@ -166,7 +173,7 @@ class Launcher:
             say(text, error=True)
 
     def _fail(self, what: str, status: int = 1) -> None:
-        """Only the first failure is shown: the others are its echoes."""
+        """Stops the run. Only the first failure is shown, since it causes the others."""
         kind = ConfigError if status == 2 else HeadraceError
         self._failure = self._failure or kind(f"the {what}")
         self._stop.request("a failure")

@@ -14,7 +14,9 @@ _MOST_COUNTED = 1024
 
 
 class Log(logging.Handler):
-    """A warning is shown the 1st, 10th, 100th... time. Those with one `kind` count as the same.
+    """The handler of a process's log.
+
+    A warning is shown the 1st, 10th, 100th... time. Those with one `kind` count as the same.
 
     A record with a `once` key is one that several children may have. The launcher shows it once.
     """
@@ -27,7 +29,8 @@ class Log(logging.Handler):
         self._counts: Counter[str] = Counter()
 
     def emit(self, record: logging.LogRecord) -> None:
-        text, count = self.format(record), 1
+        text = self.format(record)
+        count = 1
         if record.levelno == logging.WARNING:
             if len(self._counts) > _MOST_COUNTED:
                 self._counts.clear()

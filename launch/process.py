@@ -16,7 +16,8 @@ class Process:
         self.stop = Stop()
         self.stop.on_signals()
         self.parent = find_parent(self.stop)
-        self.log, self.vitals = Log(self.parent), Vitals()
+        self.log = Log(self.parent)
+        self.vitals = Vitals()
         # These are read when the libraries load. Idle OpenMP threads would spin on cores that
         # another of our processes needs, and NumPy does no linear algebra here.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -140,7 +140,7 @@ class RankContext:
         return count, {name: values.sum().float() for name, values in terms.items()}
 
     def metrics(self) -> dict[str, float]:
-        """This is where the host waits for the device.
+        """The means of the loss terms. Reading them waits for the device.
 
         With several optimisers, what each has of its own also stands as `NAME/OPTIMISER`.
         """

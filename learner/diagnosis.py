@@ -13,7 +13,8 @@ from .contention import machines_of, most_contended
 
 Limit = Literal["actors", "learner", "replay", "network"]
 LIMITS: tuple[Limit, ...] = get_args(Limit)
-_BUSY, _BUSY_SERVER = 0.6, 0.5
+_BUSY = 0.6
+_BUSY_SERVER = 0.5
 _MOST_GROWTH = 4
 
 
@@ -25,7 +26,7 @@ class Diagnosis(NamedTuple):
 
 
 def mean_share(members: list[Member], activity: str) -> float | None:
-    """Over those that have been heard from, and have been at work long enough to tell."""
+    """The mean share of time in an activity, over members that have reported one."""
     key = f"time/{activity}"
     shares = [m.values[key] for m in members if not m.is_silent and key in m.values]
     return statistics.fmean(min(1, max(0, share)) for share in shares) if shares else None
@@ -54,7 +55,8 @@ def diagnose(fleet: Fleet) -> Diagnosis:
     evidence = (
         f"the learner waits for data {waiting:.0%} of the time, and actors wait {blocked:.0%}"
     )
-    learner_busy, actors_busy = 1 - waiting, 1 - blocked
+    learner_busy = 1 - waiting
+    actors_busy = 1 - blocked
     if max(learner_busy, actors_busy) < _BUSY:
         return _between(fleet, evidence, as_now, is_table_full=held[0] > held[1])
     ratio = min(_MOST_GROWTH, actors_busy / max(learner_busy, 1e-6))

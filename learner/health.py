@@ -13,14 +13,18 @@ from .contention import most_contended
 KINDS = ("entropy", "value_loss", "lag", "silent_actors", "memory", "cores")
 _COLLAPSED, _LEAST_PEAK = 0.1, 0.3
 """A head whose entropy was never higher is mostly decided by its mask."""
-_SPIKE, _SMALLEST_SPIKE, _ENOUGH_UPDATES = 10, 1.0, 10
-_MEMORY_PERIOD_SECONDS, _MEMORY_SAMPLES, _SMALLEST_GROWTH = 30.0, 4, 30e6
+_SPIKE = 10
+_SMALLEST_SPIKE = 1.0
+_ENOUGH_UPDATES = 10
+_MEMORY_PERIOD_SECONDS = 30.0
+_MEMORY_SAMPLES = 4
+_SMALLEST_GROWTH = 30e6
 _MOST_NAMED = 3
 _CONTENDED_SECONDS = 5.0
 """A part of the run that is starting has no heartbeat yet, and looks like another program."""
 
 Findings = dict[str, str | None]
-"""By kind. None where all is well."""
+"""Warnings by kind. None where all is well."""
 
 
 class LearningHealth:
@@ -33,7 +37,8 @@ class LearningHealth:
         self._peaks = {f"entropy/{name}" if several else "entropy": 0.0 for name in heads}
         self._value_losses: deque[float] = deque(maxlen=100)
         self._lags: deque[float] = deque(maxlen=_ENOUGH_UPDATES)
-        self._updates, self._usual_lag = 0, 0.0
+        self._updates = 0
+        self._usual_lag = 0.0
 
     def examine(self, metrics: Mapping[str, float]) -> Findings:
         found = {"value_loss": self._value_loss(metrics.get("value_loss"))}
@@ -69,7 +74,7 @@ class LearningHealth:
         )
 
     def _lag(self, lag: float) -> str | None:
-        """The first updates, in which the queue fills, are not the measure."""
+        """Compares the recent lag with that of the updates after the queue first filled."""
         self._lags.append(lag)
         self._updates += 1
         recent = statistics.median(self._lags)
@@ -108,7 +113,10 @@ class ProcessHealth:
         return machine.describe() if now - self._contended_since >= _CONTENDED_SECONDS else None
 
     def _memory(self, fleet: Fleet, now: float) -> str | None:
-        """A leak lifts a process's floor in one period after another. A warm-up does not."""
+        """Looks for a leak.
+
+        A leak lifts a process's floor in one period after another. A warm-up does not.
+        """
         sizes = {
             **{f"actor {a.name}": a.values.get("memory_bytes", 0) for a in fleet.actors},
             **{f"the rank at {r.name}": r.values.get("memory_bytes", 0) for r in fleet.ranks},

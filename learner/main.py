@@ -60,7 +60,7 @@ def run_learner(
     report: Callable[[Progress], None],
     vitals: Vitals,
 ) -> Summary | None:
-    """Only rank 0 has a summary, and only if it got as far as training."""
+    """Runs one rank. Only rank 0 has a summary, and only if it got as far as training."""
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
     torch.set_num_threads(most_threads(job, device, place.local_size))
@@ -99,7 +99,10 @@ def _add_hooks(
     report: Callable[[Progress], None],
     vitals: Vitals,
 ) -> SummaryWriter | None:
-    """Those that need no answer from replay. An update is logged before it can end the run."""
+    """Adds the hooks that need no answer from replay.
+
+    An update is logged before a later hook can end the run.
+    """
     if state.ranks.rank:
         summary = None
         telemetry = RankTelemetry(state, None)
@@ -135,7 +138,9 @@ def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
 
 
 def _choose_first_version(state: RankState, stop: Stop) -> int:
-    """Actors of an earlier run follow only higher versions, and a restarted server has
+    """A version for the first weights that is above any earlier run's.
+
+    Actors of an earlier run follow only higher versions, and a restarted server has
     forgotten theirs. The clock has not: no run makes an update every millisecond.
     """
 

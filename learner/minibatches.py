@@ -1,7 +1,7 @@
-"""Cuts a rank's share into its part of each minibatch.
+"""Cuts a rank's batch into its part of each minibatch.
 
 All ranks draw for the whole batch. So where the minibatches divide a trajectory (`of_steps`) or a
-share (`of_trajectories`) evenly, they are the same with any number of ranks.
+rank's batch (`of_trajectories`) evenly, they are the same with any number of ranks.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from ..agents.trajectories import Steps, whole
 
 
 class BatchSlice(NamedTuple):
-    """Where a share lies in the batch of all ranks, in trajectories."""
+    """Where a rank's batch lies in the batch of all ranks, in trajectories."""
 
     offset: int
     size: int
@@ -22,7 +22,8 @@ class BatchSlice(NamedTuple):
 
 def of_trajectories(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:
     """Of every `count` trajectories in a row, each minibatch gets one at random."""
-    device, groups = generator.device, layout.size // count
+    device = generator.device
+    groups = layout.size // count
     draws = torch.rand(layout.total, generator=generator, device=device)
     draws = draws[layout.offset : layout.offset + groups * count].view(groups, count)
     rows = torch.arange(layout.size, device=device)

@@ -24,7 +24,8 @@ from .thread_tuner import ThreadTuner
 
 # On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
 _CPU_CHUNKS = {"mlp": 8192, "nature": 256, "impala": 128}
-_OWN_CPU_CHUNK, _CUDA_CHUNK = 256, 4096
+_OWN_CPU_CHUNK = 256
+_CUDA_CHUNK = 4096
 
 
 class Model:
@@ -36,7 +37,7 @@ class Model:
         self.agent = make_agent(job.spec, job.algorithm, device)
         self.policy = self.agent.policy
         self.returns = RunningMeanVariance(()).to(device)
-        """Of the discounted return, by which rewards are scaled."""
+        """The moments of the discounted return, by which rewards are scaled."""
         if job.learner.compile:
             for name, module in self.agent.named_modules():
                 if name.rpartition(".")[2] == "encoder":
@@ -49,7 +50,7 @@ class Model:
         self._parts = RankParts(job, self.agent, self.optimizations, ranks, stop, chunk, self.tuner)
 
     def state(self) -> dict[str, Tensors]:
-        """By the file that holds it in a checkpoint."""
+        """Every tensor, by the file that holds it in a checkpoint."""
         stored = {self.agent.checkpoint_name(k): v for k, v in self.agent.state_dict().items()}
         rest = {name: value for name, value in stored.items() if not name.startswith("network.")}
         return {
@@ -74,11 +75,14 @@ class Model:
             raise KeyError(min(moments))
 
     def _prefix(self, optimizer: str) -> str:
-        """Two optimisers may hold the same parameter."""
+        """What its keys begin with in a checkpoint: two may hold the same parameter."""
         return f"{optimizer}/" if len(self.optimizations) > 1 else ""
 
     def update(self, batch: Trajectories, sizes: list[int], counters: Counters) -> dict[str, float]:
-        """`sizes` are each rank's trajectories. One with none passes a placeholder as `batch`."""
+        """Normalises the batch, and runs the agent's update on it.
+
+        `sizes` are each rank's trajectories. One with none passes a placeholder as `batch`.
+        """
         ranks = self._ranks
         config = self._job.algorithm
         ranks.is_idle = not sizes[ranks.rank]
@@ -99,12 +103,12 @@ class Model:
         return context.metrics() | schedules | {"threads": self.tuner.threads}
 
     def context_for(self, batch: Trajectories, counters: Counters) -> RankContext:
-        """For looking at a batch outside an update."""
+        """A context for looking at a batch outside an update."""
         place = BatchSlice(0, len(batch), len(batch), batch.rewards.shape[1])
         return RankContext(self._parts, batch, place, counters, seed=0)
 
     def _own_buffers(self) -> list[Tensor]:
-        """Such as batch norm's, which each rank moves by its own data."""
+        """The buffers that each rank moves by its own data, such as batch norm's."""
         agreed = set(self.policy.inputs.buffers())
         return [buffer for buffer in self.agent.buffers() if buffer not in agreed]
 

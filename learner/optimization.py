@@ -10,7 +10,9 @@ from .distributed.ranks import Ranks
 
 
 class Optimization:
-    """Gradients gather in a buffer of its own, so nothing that is done to `.grad` can lose them.
+    """An optimiser with its gradient buffer.
+
+    Gradients gather in a buffer of its own, so nothing that is done to `.grad` can lose them.
 
     With a fused optimiser, nothing here waits for a GPU.
     """
@@ -61,7 +63,7 @@ class Optimization:
             weight.grad = None
 
     def add_gradient(self, loss: Tensor) -> None:
-        """Of one chunk's sum. No time is spent on the weights of other optimisers."""
+        """Adds the gradient of one chunk's sum, in this optimiser's weights only."""
         inputs = None if self._is_alone else [w for w in self.weights if w.requires_grad]
         if loss.requires_grad:
             torch.autograd.backward(loss, inputs=inputs)
@@ -89,7 +91,10 @@ class Optimization:
         return sums / count, norm
 
     def step(self, skip: Tensor) -> None:
-        """A weight with no gradient is left out, so that momentum does not move it."""
+        """Steps the optimiser, unless `skip` is true.
+
+        A weight with no gradient is left out, so that momentum does not move it.
+        """
         if not any(self._is_reached):
             return
         for weight, view, is_reached in zip(
@@ -105,7 +110,7 @@ class Optimization:
         self._may_step = False
 
     def state(self) -> Tensors:
-        """As `PARAMETER/KEY`."""
+        """The optimiser's tensors, as `PARAMETER/KEY`."""
         state = {}
         for name, weight in self._by_name.items():
             for key, value in self._optimizer.state.get(weight, {}).items():

@@ -27,10 +27,12 @@ class Start(NamedTuple):
 
 
 def restore(job: Job, model: Model, ranks: Ranks) -> Start:
-    start, tensors = Start(Counters(), 0.0, None), dict.fromkeys(TENSOR_FILES, b"")
+    start = Start(Counters(), 0.0, None)
+    tensors = dict.fromkeys(TENSOR_FILES, b"")
     if ranks.rank == 0 and job.resume:
         checkpoint = restore_newest(job.folder)
-        state, tensors = checkpoint.state, checkpoint.tensors
+        state = checkpoint.state
+        tensors = checkpoint.tensors
         start = Start(state.counters, state.seconds, checkpoint.path)
         log.info("Resuming from %s.", checkpoint.path)
     elif ranks.rank == 0:

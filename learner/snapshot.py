@@ -22,7 +22,7 @@ class Snapshot:
             self._copied = torch.cuda.current_stream().record_event()
 
     def to_bytes(self) -> bytes:
-        """All that is published or saved passes through here."""
+        """Serialises the tensors, and refuses any that is not finite."""
         if self._copied:
             self._copied.synchronize()
         for name, tensor in self._tensors.items():

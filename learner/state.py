@@ -12,7 +12,10 @@ from .model import Model
 
 @dataclass
 class RankState:
-    """All ranks hold the same counters, so each comes to the same decisions by itself."""
+    """One rank's part of a run.
+
+    All ranks hold the same counters, so each comes to the same decisions by itself.
+    """
 
     job: Job
     client: Client
@@ -23,12 +26,12 @@ class RankState:
     first_update: int
     """Where this start of the learner took the run up."""
     first_version: int = 0
-    """Of the weights. It is 0 until replay has answered."""
+    """The version of its first weights, or 0 until replay has answered."""
     version: int = 0
 
     @property
     def spec(self) -> RunSpec:
-        """As actors should have it now."""
+        """The run spec as actors should have it now."""
         life = {
             "first_version": self.first_version,
             "first_update": self.first_update,

@@ -9,7 +9,7 @@ from .config import Device, NetworkConfig
 
 
 def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
-    """Processes with successive turns get different GPUs."""
+    """The device for a setting. Processes with successive turns get different GPUs."""
     if wanted == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"{setting} is cuda, but torch sees no GPU. Set it to auto or cpu.")
     if wanted == "cpu" or not torch.cuda.is_available():
@@ -22,7 +22,7 @@ def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
 
 @functools.cache
 def has_native_bf16(device: torch.device) -> bool:
-    """Emulated bf16 is many times slower than fp32."""
+    """Whether the hardware has bf16. Emulated, it is many times slower than fp32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capabilities = torch.cpu.get_capabilities()

@@ -56,7 +56,8 @@ class Bernoulli:
 
 class Gaussian:
     def __init__(self, mean: Tensor, log_deviation: Tensor) -> None:
-        self.mean, self.log_deviation = mean, log_deviation
+        self.mean = mean
+        self.log_deviation = log_deviation
 
     def sample(self) -> Tensor:
         return self.mode() + torch.randn_like(self.mean) * self.log_deviation.exp()

@@ -49,11 +49,16 @@ class Mlp(nn.Module):
 class Cnn(nn.Module):
     def __init__(self, name: str, shape: tuple[int, ...], config: NetworkConfig) -> None:
         super().__init__()
-        self.name, self.pooled = name, config.pooled
+        self.name = name
+        self.pooled = config.pooled
         if config.type == "nature":
-            layers, initialize, hidden = _nature(shape, config.width), orthogonal, 512
+            layers = _nature(shape, config.width)
+            initialize = orthogonal
+            hidden = 512
         else:
-            layers, initialize, hidden = _impala(shape, config.width), _glorot, 256  # type: ignore[assignment]
+            layers = _impala(shape, config.width)
+            initialize = _glorot  # type: ignore[assignment]
+            hidden = 256
         self.convolutions = nn.Sequential(*layers)
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         size = self._features(torch.zeros(1, *shape)).shape[1]
@@ -74,7 +79,8 @@ def _nature(shape: tuple[int, ...], width: int) -> list[nn.Module]:
             f"Images of {shape[1]}x{shape[2]} are too small for the Nature CNN. "
             "Set network.type to impala or mlp."
         )
-    channels, layers = shape[0], list[nn.Module]()
+    channels = shape[0]
+    layers = list[nn.Module]()
     for outputs, kernel, stride in ((32 * width, 8, 4), (64 * width, 4, 2), (64 * width, 3, 1)):
         layers += [orthogonal(nn.Conv2d(channels, outputs, kernel, stride)), nn.ReLU(inplace=True)]
         channels = outputs
@@ -82,7 +88,10 @@ def _nature(shape: tuple[int, ...], width: int) -> list[nn.Module]:
 
 
 def visible_pixels(config: NetworkConfig, side: int) -> int:
-    """The Nature CNN's strides never reach the rest of a side: of 64 pixels, the last 4."""
+    """How much of an image's side the Nature CNN reads.
+
+    The Nature CNN's strides never reach the rest of a side: of 64 pixels, the last 4.
+    """
     if config.type != "nature" or side < _SMALLEST_NATURE_IMAGE:
         return side
     return side - (side - _SMALLEST_NATURE_IMAGE) % 8
@@ -101,7 +110,8 @@ class _Residual(nn.Module):
 
 def _impala(shape: tuple[int, ...], width: int) -> list[nn.Module]:
     """Espeholt et al. (2018), as Cobbe et al. (2020) use it for Procgen."""
-    channels, layers = shape[0], list[nn.Module]()
+    channels = shape[0]
+    layers = list[nn.Module]()
     for outputs in (16 * width, 32 * width, 32 * width):
         layers += [_glorot(nn.Conv2d(channels, outputs, 3, padding=1)), Pool()]
         layers += [_Residual(outputs), _Residual(outputs)]
@@ -144,7 +154,10 @@ def count_features(encoder: nn.Module, config: NetworkConfig, example: Tensors) 
 
 
 def encode(encoder: nn.Module, config: NetworkConfig, inputs: Tensors) -> Tensor:
-    """Only encoders run in bf16: probability ratios and recurrent state need the precision."""
+    """Runs an encoder in the configured precision.
+
+    Only encoders run in bf16: probability ratios and recurrent state need the precision.
+    """
     device = next(iter(inputs.values())).device
     with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(config, device)):
         features: Tensor = encoder(inputs)

@@ -11,7 +11,7 @@ _HIDDEN = 256
 
 
 class FeedForward(nn.Module):
-    """With `network.type: mlp` the inputs go straight into its layers."""
+    """Two ReLU layers after an encoder. With `network.type: mlp` there is no encoder."""
 
     def __init__(
         self, inputs: Inputs, outputs: int, action_size: int = 0, layer_norm: bool = False

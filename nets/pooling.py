@@ -5,7 +5,10 @@ from torch import Tensor, nn
 
 
 class Pool(nn.Module):
-    """On a CPU, torch always finds each maximum's index too, which takes half of its time."""
+    """Max pooling that is faster where no gradient is needed.
+
+    On a CPU, torch always finds each maximum's index too, which takes half of its time.
+    """
 
     def forward(self, maps: Tensor) -> Tensor:
         if maps.requires_grad or not maps.is_cpu or maps.shape[2] % 2 or maps.shape[3] % 2:

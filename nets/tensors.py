@@ -7,7 +7,10 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def check_same_shape(**tensors: Tensor) -> None:
-    """Broadcasting would turn a stray axis into a wrong loss, with no error."""
+    """Raises unless all have one shape.
+
+    Broadcasting would turn a stray axis into a wrong loss, with no error.
+    """
     if len({tensor.shape for tensor in tensors.values()}) > 1:
         found = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
         raise ValueError(f"These must have one shape: {found}.")

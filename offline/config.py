@@ -3,7 +3,8 @@
 from ..core.errors import ConfigError
 from ..core.settings import Count, Settings, Whole
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 50
+_HELD_OUT_SHARE = 0.05
+_MOST_HELD_OUT = 50
 
 
 class DatasetConfig(Settings):

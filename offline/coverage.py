@@ -31,7 +31,10 @@ def episode_of(order: int, size: DatasetSpec, seed: int) -> int:
 
 @dataclass
 class Coverage:
-    """Its size follows what is on its way through the table, and not the dataset."""
+    """Which pieces have been trained on.
+
+    Its size follows what is on its way through the table, and not the dataset.
+    """
 
     reached: int = 0
     """No piece of this order, or of a later one, has been trained on."""
@@ -39,7 +42,8 @@ class Coverage:
     """The earlier orders that are not whole yet, with the pieces that they have."""
 
     def are_new(self, pieces: Iterable[Piece]) -> list[bool]:
-        verdicts, here = [], set()
+        verdicts = []
+        here = set()
         for order, place, _, _ in pieces:
             is_open = order >= self.reached or place not in self.partial.get(order, (place,))
             verdicts.append(is_open and (order, place) not in here)

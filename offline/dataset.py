@@ -33,14 +33,18 @@ def require_minari() -> None:
 
 
 class Dataset:
-    """It keeps no file open and nothing about an episode, so its size never grows."""
+    """A Minari dataset, opened for reading.
+
+    It keeps no file open and nothing about an episode, so its size never grows.
+    """
 
     def __init__(self, source: str) -> None:
         require_minari()
         import minari
         from minari.dataset.minari_storage import MinariStorage
 
-        self._source, self._conversions = source, dict[bool, Conversion]()
+        self._source = source
+        self._conversions = dict[bool, Conversion]()
         with _raising(ConfigError, f"dataset.path {source!r} is not a readable Minari dataset. "):
             folder = _find(source)
             metadata = MinariStorage.read_raw_metadata(folder)
@@ -66,7 +70,8 @@ class Dataset:
 
     def check(self, spaces: Spaces) -> None:
         """Refuses unless its episodes mean the same in a run with these spaces."""
-        ours, theirs = _outline(self.spaces(bool(spaces.mask_source))), _outline(spaces)
+        ours = _outline(self.spaces(bool(spaces.mask_source)))
+        theirs = _outline(spaces)
         for name in theirs | ours:
             if ours.get(name) == theirs.get(name):
                 continue
@@ -115,7 +120,10 @@ class Dataset:
 
 @contextlib.contextmanager
 def _raising(kind: type[HeadraceError], preface: str = "") -> Iterator[None]:
-    """Minari, HDF5 and Pillow raise nearly every kind of error on bad bytes."""
+    """Turns any error into ours.
+
+    Minari, HDF5 and Pillow raise nearly every kind of error on bad bytes.
+    """
     try:
         yield
     except Stopped:

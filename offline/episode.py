@@ -26,7 +26,8 @@ class Episode(NamedTuple):
 
 
 def to_episode(raw: dict[str, Any], conversion: Conversion) -> Episode:
-    spaces, steps = conversion.spaces, len(raw["rewards"])
+    spaces = conversion.spaces
+    steps = len(raw["rewards"])
     assert spaces.observation_layout
     assert spaces.action_layout
     if not steps:

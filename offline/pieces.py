@@ -1,4 +1,4 @@
-"""Cuts an episode into trajectories, as an actor would have sent it. See `policy.fields`."""
+"""Cuts an episode into trajectories, as an actor would have sent it. See `agents.fields`."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ def _blank(spec: RunSpec, piece: Piece, feeder: str) -> Arrays:
         name: np.zeros((field.rows or 0, *field.shape), field.dtype)
         for name, field in trajectory_fields(spec).items()
     }
-    fields["run"][0], fields["piece"][0] = spec.tag, piece
+    fields["run"][0] = spec.tag
+    fields["piece"][0] = piece
     return fields | {"actor": np.frombuffer(feeder.encode(), np.uint8)}
 
 
@@ -25,7 +26,8 @@ def mark_of_damage(spec: RunSpec, order: int, feeder: str) -> Arrays:
 
 
 def cut(episode: Episode, spec: RunSpec, order: int, feeder: str) -> Iterator[Arrays]:
-    length, total = spec.actor.unroll, len(episode.rewards)
+    length = spec.actor.unroll
+    total = len(episode.rewards)
     ends = {"terminated": episode.terminated, "truncated": episode.truncated}
     by_step = {**episode.actions, "reward": episode.rewards, **ends}
     for place, start in enumerate(range(0, total, length)):

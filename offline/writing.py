@@ -40,7 +40,8 @@ class DatasetWriter:
             raise ConfigError(f"{folder} already exists. Remove it, or choose another --out.")
         assert spaces.observation_layout
         assert spaces.action_layout
-        self._folder, self._layout = folder, spaces.observation_layout
+        self._folder = folder
+        self._layout = spaces.observation_layout
         self._conversion = Conversion(spaces)
         heads = maskable_heads(spaces.action_layout)
         self._masks = [mask_name(head) for head in heads]
@@ -73,7 +74,8 @@ class DatasetWriter:
     def add(self, episode: Episode) -> None:
         from minari.data_collector import EpisodeBuffer
 
-        observations, infos = _own_values(episode.observations, self._layout, "observation"), None
+        observations = _own_values(episode.observations, self._layout, "observation")
+        infos = None
         if source := self._conversion.spaces.mask_source:
             masks = np.concatenate([episode.observations[name] for name in self._masks], axis=1)
             if source == "observation":
@@ -181,7 +183,10 @@ def _stored(values: Any, space: Any) -> Any:
 
 
 def _as_png(frame: Array) -> bytes:
-    """Minari expects JPEG, but decodes with Pillow, which goes by the content."""
+    """Encodes frames as PNG.
+
+    Minari expects JPEG, but decodes with Pillow, which goes by the content.
+    """
     from PIL import Image
 
     if frame.ndim == 3 and not 1 < frame.shape[2] <= _MOST_PNG_CHANNELS:

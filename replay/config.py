@@ -47,7 +47,8 @@ class TableConfig(Settings):
 
     @model_validator(mode="after")
     def _refuse_deadlocks(self) -> Self:
-        limit, ratio = self.sample_limit, self.samples_per_insert
+        limit = self.sample_limit
+        ratio = self.samples_per_insert
         for bound in ("max_items", "max_steps"):
             if self.min_size > (getattr(self, bound) or self.min_size):
                 raise ValueError(f"min_size is above {bound}, so readers would wait for ever")

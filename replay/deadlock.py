@@ -12,15 +12,19 @@ _HUGE = 2**64
 
 
 def check_batch_fits(table: Table, size: int) -> None:
-    """What is known before anything is written. Bytes and steps are `DeadlockCheck`'s."""
+    """Refuses a batch that the table's item bounds rule out. `DeadlockCheck` does the rest."""
     table.limiter.check_batch(size)
-    limit, max_items = table.config.sample_limit, table.config.max_items
+    limit = table.config.sample_limit
+    max_items = table.config.max_items
     if limit and max_items and size > limit * max_items:
         raise RefusedError(waits.why_batch_never_fits(table, size, "max_items"))
 
 
 class DeadlockCheck:
-    """`offer` is always the one that is next in line for credit, if there is any."""
+    """Finds a table that is too full ever to serve its reader.
+
+    `offer` is always the one that is next in line for credit, if there is any.
+    """
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -49,7 +53,9 @@ class DeadlockCheck:
             return ""
         if self._overflows >= outlet.batch_size:  # one large item among small ones proves nothing
             bound = table.bound_below(outlet.needs(), self._smallest_size, self._fewest_steps)
-            self._overflows, self._smallest_size, self._fewest_steps = 0, _HUGE, _HUGE
+            self._overflows = 0
+            self._smallest_size = _HUGE
+            self._fewest_steps = _HUGE
             return bound
         # The offer waits for the reader, and the reader for the offer.
         bound = self._blocking_bound(offer)

@@ -54,8 +54,10 @@ class Exchange:
             self._end_writer(earlier, Interrupted("The same writer opened another stream."))
         author = self.authors.pop(opening.writer_id, None) or Author(producer)
         if author.producer is not producer:  # its name was merged away while it was gone
-            counted, author = author, Author(producer)
-            author.accepted, author.dropped = counted.accepted, counted.dropped
+            counted = author
+            author = Author(producer)
+            author.accepted = counted.accepted
+            author.dropped = counted.dropped
         author.accepted = max(author.accepted, opening.acknowledged)
         producer.open_writers += 1
         self.authors[opening.writer_id] = author
@@ -96,7 +98,8 @@ class Exchange:
     # Readers
 
     def open_reader(self, opening: pb.ReadOpen, wake: Callable[[], None]) -> Outlet:
-        table, size = self.table, opening.batch_size
+        table = self.table
+        size = opening.batch_size
         check_name("A reader's id", opening.reader_id)
         if not 0 < size <= MAX_LEASES:
             raise RefusedError(f"A batch must have 1 to {MAX_LEASES:,} trajectories, not {size:,}.")
@@ -151,10 +154,14 @@ class Exchange:
             self._grant(wanted_batch)
 
     def _has_room_for_a_turn(self) -> bool:
-        """Credit for a full table waits until it is worth a message, or until the next tick."""
+        """Whether to grant credit now.
+
+        Credit for a full table waits until it is worth a message, or until the next tick.
+        """
         if self._full_at is None:
             return True
-        (items, size), used = self._full_at, self.table.used
+        (items, size) = self._full_at
+        used = self.table.used
         enough = min(_ITEMS_PER_TURN, items // 4)
         return items - used.items >= enough or size - used.bytes >= 8 * CHUNK_BYTES
 
@@ -178,7 +185,8 @@ class Exchange:
 
     def _grant(self, wanted_batch: int) -> None:
         # A writer that got nothing keeps its place, so small items never starve a large one.
-        line, self._full_at = self._credit_line, None
+        line = self._credit_line
+        self._full_at = None
         while line and self._grant_one(line[0], wanted_batch):
             # A turn is a message's worth, since messages are what costs the server time.
             intake = line.popleft()
@@ -194,7 +202,8 @@ class Exchange:
             self._full_at = (self.table.used.items, self.table.used.bytes)
 
     def _grant_one(self, intake: Intake, wanted_batch: int) -> bool:
-        table, item = self.table, intake.offered[0]
+        table = self.table
+        item = intake.offered[0]
         overflows = bool(wanted_batch and table.exceeded(table.used, item))
         verdict = table.reserve(item, wanted_batch)
         if verdict is Verdict.WAIT:
@@ -207,7 +216,8 @@ class Exchange:
 
     def tick(self) -> None:
         """Ends what has waited too long, and tells the rest why they wait."""
-        now, config = self.table.clock(), self._config
+        now = self.table.clock()
+        config = self._config
         for outlet in list(self._outlets.values()):
             if outlet.cut_off_at is not None and now - outlet.cut_off_at > config.reconnect_seconds:
                 self._end_reader(outlet, Interrupted("The reader did not come back."))
@@ -226,14 +236,18 @@ class Exchange:
             self._explain_to_reader(outlet)
 
     def _end_oversized_offers(self) -> None:
-        """A reader may have set max_steps below an offer that is already in line."""
+        """Ends the streams whose next offer can never fit.
+
+        A reader may have set max_steps below an offer that is already in line.
+        """
         if self._credit_line and (max_steps := self.table.max_steps):
             head = self._credit_line[0]
             if head.offered[0].steps > max_steps:
                 self._end_writer(head, Interrupted("The table's limits have changed."))
 
     def _explain_to_reader(self, outlet: Outlet) -> None:
-        count, table = outlet.needs(), self.table
+        count = outlet.needs()
+        table = self.table
         if not count:
             return
         offer = self._credit_line[0].offered[0] if self._credit_line else None

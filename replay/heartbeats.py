@@ -1,4 +1,4 @@
-"""The last word from each actor and rank, kept for whoever asks."""
+"""The latest heartbeat of each actor and rank, kept for whoever asks."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,8 @@ class Heartbeats:
     """At most `most` of each role, so that no crowd of actors can push out a rank."""
 
     def __init__(self, most: int, clock: Callable[[], float]) -> None:
-        self._most, self._clock = most, clock
+        self._most = most
+        self._clock = clock
         self._by_role: dict[bool, dict[str, tuple[float, bytes]]] = {False: {}, True: {}}
 
     def hear(self, beat: pb.Heartbeat) -> None:
@@ -32,7 +33,8 @@ class Heartbeats:
             del known[next(iter(known))]
 
     def recent(self) -> list[pb.Heartbeat]:
-        beats, now = [], self._clock()
+        beats = []
+        now = self._clock()
         for known in self._by_role.values():
             for heard, data in known.values():
                 if now - heard < _FORGOTTEN_SECONDS:
@@ -41,7 +43,7 @@ class Heartbeats:
         return beats
 
     def count_actors(self) -> tuple[int, int]:
-        """Active and silent."""
+        """How many are active, and how many silent."""
         ages = [self._clock() - heard for heard, _ in self._by_role[False].values()]
         active = sum(age < SILENT_SECONDS for age in ages)
         return active, sum(age < _FORGOTTEN_SECONDS for age in ages) - active

@@ -45,7 +45,9 @@ class Intake:
         signature: Signature,
         wake: Callable[[], None],
     ) -> None:
-        self.writer_id, self.author, self.wake = writer_id, author, wake
+        self.writer_id = writer_id
+        self.author = author
+        self.wake = wake
         self.offered: deque[Item] = deque()
         self.granted: deque[tuple[Item, bool]] = deque()
         """Items with credit, and whether each is to be kept or is only being counted."""
@@ -54,7 +56,8 @@ class Intake:
         self.waiting_for = ""
         self.ended: Exception | None = None
         """Why the server ended this stream."""
-        self._table, self._signature = table, signature
+        self._table = table
+        self._signature = signature
         self._received = 0
         self._arrived = 0
         self._chunks: list[bytes] = []

@@ -71,7 +71,8 @@ class Ledger:
             )
         del self.producers[idle.name]
         self.former.account.add(idle.account)
-        idle.name, idle.account = FORMER_PRODUCERS, self.former.account
+        idle.name = FORMER_PRODUCERS
+        idle.account = self.former.account
 
     def accept(self, author: Author) -> None:
         author.accepted += 1

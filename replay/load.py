@@ -13,7 +13,8 @@ _BYTES_BESIDE_BUDGET, _BUDGET_FACTOR = 110_000_000, 1.1
 
 
 def check_budget_fits(config: ReplayConfig) -> None:
-    budget, limit = sum(table.max_bytes for table in config.all_tables.values()), usable_memory()
+    budget = sum(table.max_bytes for table in config.all_tables.values())
+    limit = usable_memory()
     if (needed := _BYTES_BESIDE_BUDGET + _BUDGET_FACTOR * budget) > limit:
         most = max(0, limit - _BYTES_BESIDE_BUDGET) / _BUDGET_FACTOR
         raise ConfigError(
@@ -24,7 +25,10 @@ def check_budget_fits(config: ReplayConfig) -> None:
 
 
 def allow_many_connections() -> None:
-    """Each takes a descriptor, and the usual soft limit of 1,024 is far below `max_streams`."""
+    """Raises the limit on open files.
+
+    Each takes a descriptor, and the usual soft limit of 1,024 is far below `max_streams`.
+    """
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # macOS refuses an unlimited one
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

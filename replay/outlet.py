@@ -17,8 +17,10 @@ _DELIVERIES_PER_RESPONSE = 2048
 
 class Outlet:
     def __init__(self, table: Table, opening: pb.ReadOpen, wake: Callable[[], None]) -> None:
-        self.reader_id, self.wake = opening.reader_id, wake
-        self.batch_size, self.partial = opening.batch_size, opening.partial
+        self.reader_id = opening.reader_id
+        self.wake = wake
+        self.batch_size = opening.batch_size
+        self.partial = opening.partial
         self.demand = 0
         self.ended: Exception | None = None
         """Why the server ended this stream."""

@@ -38,7 +38,9 @@ class Ranking:
             self._sweep()
 
     def first(self) -> int:
-        current, run, heap = self._current, self._sorted, self._heap
+        current = self._current
+        run = self._sorted
+        heap = self._heap
         while run and current.get(run[0][1]) is not run[0]:
             run.popleft()
         while heap and current.get(heap[0][1]) is not heap[0]:
@@ -46,7 +48,7 @@ class Ranking:
         return (heap if not run or (heap and heap[0] < run[0]) else run)[0][1]
 
     def _sweep(self) -> None:
-        """Outdated entries are left in place, until they are a third of all entries."""
+        """Removes outdated entries once they are a third of all."""
         current = self._current
         if len(self._sorted) + len(self._heap) > 1.5 * len(current) + 8:
             self._sorted = deque(e for e in self._sorted if current.get(e[1]) is e)
@@ -64,7 +66,7 @@ class Index:
         raise NotImplementedError
 
     def reprioritize(self, item: Item) -> None:
-        """Only an index that looks at priorities has anything to do."""
+        """Notes a new priority. Only an index that orders by priority has anything to do."""
 
 
 class Ordered(Index):

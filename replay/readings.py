@@ -25,7 +25,8 @@ def readings(state: State) -> Iterator[Reading]:
             yield Reading(f"headrace_table_{figure}", meaning, value, labels)
         yield Reading("headrace_table_fill_ratio", "Of its tightest bound.", fill_of(table), labels)
         for reason in DROP_REASONS:  # all from 0, or `rate` would miss the first drops
-            dropped, both = table.dropped.get(reason, 0), labels | {"reason": reason}
+            dropped = table.dropped.get(reason, 0)
+            both = labels | {"reason": reason}
             yield Reading("headrace_table_dropped_total", "Trajectories dropped.", dropped, both)
     for kind, count in zip(("active", "silent"), state.heartbeats.count_actors(), strict=True):
         yield Reading("headrace_actors", "By their heartbeats.", count, {"state": kind})

@@ -30,9 +30,11 @@ class Uniform(Sampler):
         self._keys.append(item.key)
 
     def remove(self, item: Item) -> None:
-        slot, last = self._slots.pop(item.key), self._keys.pop()
+        slot = self._slots.pop(item.key)
+        last = self._keys.pop()
         if last != item.key:
-            self._keys[slot], self._slots[last] = last, slot
+            self._keys[slot] = last
+            self._slots[last] = slot
 
     def draw(self) -> tuple[int, float]:
         return self._rng.choice(self._keys), 1 / len(self._keys)
@@ -79,7 +81,8 @@ class Prioritized(Uniform):
         total = self._levels[-1][0]
         if total == 0:
             return super().draw()
-        target, slot = self._rng.random() * total, 0
+        target = self._rng.random() * total
+        slot = 0
         for level in self._levels[-2::-1]:
             slot *= 2
             if target >= level[slot] and level[slot + 1] > 0:

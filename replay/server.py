@@ -23,10 +23,11 @@ from .snapshots import Snapshots
 from .state import State
 
 _SERVICE_NAME = DESCRIPTOR.full_name
-_TICK_SECONDS, _TICKS_FOR_READINGS = 0.1, 5
+_TICK_SECONDS = 0.1
+_TICKS_FOR_READINGS = 5
 _STUCK_SECONDS = 30.0
 _LINGER_SECONDS = 10.0
-"""For actors to hear that the run has finished."""
+"""How long the server stays after a run finishes, so that actors hear of it."""
 
 
 async def serve(
@@ -61,7 +62,8 @@ async def serve(
     try:
         await _keep_time(state, stop, vitals, exit_when_finished)
     finally:
-        vitals.is_ready, vitals.alive_until = False, math.inf
+        vitals.is_ready = False
+        vitals.alive_until = math.inf
         await health_service.enter_graceful_shutdown()
         await server.stop(grace=None)
     if snapshots and saver:
@@ -71,12 +73,14 @@ async def serve(
 
 async def _keep_time(state: State, stop: Stop, vitals: Vitals, exit_when_finished: bool) -> None:
     # Finished weights from a snapshot end nothing: their run may be about to go on.
-    restored, last_unfinished = state.weights.version, time.monotonic()
+    restored = state.weights.version
+    last_unfinished = time.monotonic()
     for tick in itertools.count():
         now = time.monotonic()
         if tick % _TICKS_FOR_READINGS == 0:  # copied, since another thread serves them
             vitals.read = list(readings(state)).copy
-        vitals.is_ready, vitals.alive_until = True, now + _STUCK_SECONDS
+        vitals.is_ready = True
+        vitals.alive_until = now + _STUCK_SECONDS
         if not state.is_finished or state.weights.version == restored:
             last_unfinished = now
         if exit_when_finished and now - last_unfinished >= _LINGER_SECONDS:

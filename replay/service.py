@@ -27,7 +27,9 @@ class _Written:
 
     def __init__(self, raw: bytes) -> None:
         request, self.data = unpack(pb.WriteRequest, raw)
-        self.open, self.offers, self.close = request.open, request.offers, request.close
+        self.open = request.open
+        self.offers = request.offers
+        self.close = request.close
 
 
 Request = TypeVar("Request", _Written, pb.ReadRequest)
@@ -38,11 +40,16 @@ _LONGEST_WAIT_SECONDS = 60.0
 
 class Service:
     def __init__(self, state: State, config: ReplayConfig, access: Access) -> None:
-        self._state, self._config, self._access = state, config, access
+        self._state = state
+        self._config = config
+        self._access = access
         self._open_calls = 0
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Registered by hand, since the generated code would serialise payloads itself."""
+        """The gRPC handler of all methods.
+
+        Registered by hand, since the generated code would serialise payloads itself.
+        """
         shapes: dict[tuple[bool, bool], Any] = {
             (False, False): grpc.unary_unary_rpc_method_handler,
             (False, True): grpc.unary_stream_rpc_method_handler,
@@ -113,7 +120,8 @@ class Service:
     async def Write(self, _: object, context: Context) -> None:
         async with self._call(context, Role.ACTOR):
             first: _Written = await self._first(context)
-            exchange, woken = self._state.exchange(first.open.table), asyncio.Event()
+            exchange = self._state.exchange(first.open.table)
+            woken = asyncio.Event()
             intake = exchange.open_writer(first.open, woken.set)
 
             def status() -> pb.WriteResponse:
@@ -144,7 +152,8 @@ class Service:
     async def Read(self, _: object, context: Context) -> None:
         async with self._call(context, Role.LEARNER):
             first: pb.ReadRequest = await self._first(context)
-            exchange, woken = self._state.exchange(first.open.table), asyncio.Event()
+            exchange = self._state.exchange(first.open.table)
+            woken = asyncio.Event()
             outlet = exchange.open_reader(first.open, woken.set)
 
             async def speak() -> None:

@@ -139,13 +139,16 @@ def load(path: Path, state: State) -> None:
 
 
 def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downtime: float) -> None:
-    table, ledger = exchange.table, exchange.table.ledger
+    table = exchange.table
+    ledger = exchange.table.ledger
     if saved["signature"]:
         table.signature = tuple(Field(n, t, tuple(shape)) for n, t, shape in saved["signature"])
     table.next_key = saved["next_key"] + _KEYS_SKIPPED
     # Draws that were never acknowledged are undone, so only the acknowledged ones count.
-    table.limiter.inserts, table.limiter.samples = saved["inserts"], saved["sampled"]
-    ledger.sampled, ledger.refused = saved["sampled"], Counter(saved["refused"])
+    table.limiter.inserts = saved["inserts"]
+    table.limiter.samples = saved["sampled"]
+    ledger.sampled = saved["sampled"]
+    ledger.refused = Counter(saved["refused"])
     producers = {}
     for name, accepted, delivered, dropped in saved["producers"]:
         producer = producers[name] = ledger.producer(name)
@@ -154,15 +157,20 @@ def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downt
         producer.account.dropped.update(dropped)
     for writer_id, name, accepted, dropped in saved["writers"]:
         author = exchange.authors[writer_id] = Author(producers[name])
-        author.accepted, author.dropped = accepted, dropped
+        author.accepted = accepted
+        author.dropped = dropped
     authors = [*exchange.authors.values(), *map(Author, producers.values())]
 
-    then, evicted_before = table.clock() - downtime, ledger.total().dropped["evicted"]
+    then = table.clock() - downtime
+    evicted_before = ledger.total().dropped["evicted"]
     for _ in range(saved["items"]):
         record = _ITEM.unpack(file.read(_ITEM.size))
         key, size, steps, version, priority, age, draws, redelivered, author_number, fate = record
         item = Item(authors[author_number], size, steps, version, priority)
-        item.key, item.born, item.draws, item.redelivered = key, then - age, draws, redelivered
+        item.key = key
+        item.born = then - age
+        item.draws = draws
+        item.redelivered = redelivered
         if fate:
             _settle_departed(table, item, _FATES[fate])
         else:

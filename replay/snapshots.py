@@ -19,12 +19,14 @@ log = logging.getLogger(__name__)
 
 _KEPT = 2
 # The event loop gathers this much at a time, and a thread writes it.
-_SLICE_BYTES, _SLICE_PIECES = 2_000_000, 2_000
+_SLICE_BYTES = 2_000_000
+_SLICE_PIECES = 2_000
 
 
 class Snapshots:
     def __init__(self, folder: Path, state: State) -> None:
-        self._folder, self._state = folder, state
+        self._folder = folder
+        self._state = state
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._lock = (folder / "lock").open("w")
@@ -39,7 +41,8 @@ class Snapshots:
         return sorted(self._folder.glob(f"{'[0-9]' * 10}.snapshot{suffix}"))
 
     def restore(self) -> None:
-        files, damaged = self._files(), []
+        files = self._files()
+        damaged = []
         for path in reversed(files):
             try:
                 snapshot_format.verify(path)
@@ -73,7 +76,8 @@ class Snapshots:
         partial = self._folder / "snapshot.partial"
         try:
             with partial.open("wb") as file:
-                pieces, checksum = snapshot_format.dump(self._state), 0
+                pieces = snapshot_format.dump(self._state)
+                checksum = 0
                 while gathered := _gather(pieces):
                     checksum = await asyncio.to_thread(_write, file, gathered, checksum)
                 file.write(snapshot_format.CHECKSUM.pack(checksum))
@@ -92,7 +96,8 @@ class Snapshots:
 
 
 def _gather(pieces: Iterator[bytes]) -> list[bytes]:
-    gathered, size = [], 0
+    gathered = []
+    size = 0
     for piece in pieces:
         gathered.append(piece)
         size += len(piece)

@@ -22,7 +22,8 @@ from .ranking import Index, Ordered
 from .samplers import make_sampler
 
 # Bytes that an item costs beside its payload. A test holds these above what is measured.
-_ITEM_BYTES, _INDEX_BYTES = 512, 256
+_ITEM_BYTES = 512
+_INDEX_BYTES = 256
 # Where credit evicts, it may take only this share of a bound, or a flood would empty the queue.
 _CREDIT_SHARE = 0.25
 
@@ -48,7 +49,10 @@ class Table:
         clock: Callable[[], float],
         rng: random.Random,
     ) -> None:
-        self.name, self.config, self.ledger, self.clock = name, config, ledger, clock
+        self.name = name
+        self.config = config
+        self.ledger = ledger
+        self.clock = clock
         self.max_steps = config.max_steps
         self.signature: Signature | None = None
         self.weights_version = 0
@@ -57,7 +61,8 @@ class Table:
         """Queued or out with readers, oldest first."""
         # A random start keeps the keys of different shards apart.
         self.next_key = rng.getrandbits(62)
-        self._policy, self._sample_limit = config.full_policy, config.sample_limit
+        self._policy = config.full_policy
+        self._sample_limit = config.sample_limit
         self._draws_made_of_queued = 0
 
         self._sampler = make_sampler(config, rng)
@@ -72,7 +77,8 @@ class Table:
         if self._evictor is not None:
             self._indexes.append(self._evictor)
 
-        self.used, self.queued = Load(self.overhead), Load(self.overhead)
+        self.used = Load(self.overhead)
+        self.queued = Load(self.overhead)
         self.reserved = Load(self.overhead)
         self.out = Load(self.overhead)
         """Drawn for the last time, and not yet acknowledged."""
@@ -164,7 +170,8 @@ class Table:
     def commit(self, item: Item) -> None:
         """Queues a reserved item, whose payload has arrived."""
         self.reserved.remove(item)
-        item.key, item.born = self.next_key, self.clock()
+        item.key = self.next_key
+        item.born = self.clock()
         self.next_key += 1
         self.items[item.key] = item
         self.ledger.accept(item.author)
@@ -213,7 +220,7 @@ class Table:
         return draw
 
     def note_sent(self, item: Item) -> None:
-        """A draw no longer needs the item's payload."""
+        """Notes that a draw no longer needs the item's payload."""
         item.unsent -= 1
         if item.fate and not item.unsent:
             self._free(item)

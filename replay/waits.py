@@ -24,7 +24,8 @@ def why_writer_waits(table: Table, item: Item) -> str:
 
 def why_reader_waits(table: Table, count: int, writers: int, lag_drops: int) -> str:
     """`lag_drops` counts what has expired by policy lag since anything was last sampled."""
-    queued, config = table.queued.items, table.config
+    queued = table.queued.items
+    config = table.config
     if lag_drops:
         return (
             f"table {table.name!r} dropped {lag_drops:,} trajectories for being more than "

@@ -47,7 +47,10 @@ class WeightStore:
 
     async def upload(self, messages: AsyncIterator[pb.WeightsChunk]) -> None:
         async with self._uploading:
-            header, chunks, size, checksum = None, list[bytes](), 0, 0
+            header = None
+            chunks = list[bytes]()
+            size = 0
+            checksum = 0
             pending = bytearray()
             async for message in messages:
                 if header is None:
@@ -55,7 +58,8 @@ class WeightStore:
                     header.CopyFrom(message.header)
                     self._check(header)
                 data = message.data
-                size, checksum = size + len(data), zlib.crc32(data, checksum)
+                size = size + len(data)
+                checksum = zlib.crc32(data, checksum)
                 if size > header.size:
                     break
                 pending += data
@@ -101,7 +105,8 @@ class WeightStore:
 
     def download(self) -> Generator[pb.WeightsChunk]:
         while version := self.newest:
-            download, count = _Download(), len(version.chunks)
+            download = _Download()
+            count = len(version.chunks)
             version.downloads.add(download)
             try:
                 while download.chunks_sent < len(version.chunks):

@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 TENSOR_FILES = ("policy", "algorithm", "optimizer")
-_STATE, _SUMS, _PARTIAL, _REPLACED = "state.json", "SHA256SUMS", "partial", "replaced"
+_STATE = "state.json"
+_SUMS = "SHA256SUMS"
+_PARTIAL = "partial"
+_REPLACED = "replaced"
 
 
 class CheckpointState(Settings):
@@ -71,7 +74,8 @@ def write_checkpoint(checkpoint: Checkpoint) -> None:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
-        text, sums = (path / _STATE).read_bytes(), (path / _SUMS).read_bytes()
+        text = (path / _STATE).read_bytes()
+        sums = (path / _SUMS).read_bytes()
         _check(_STATE, text, sums)
         if (found := json.loads(text)["format"]) not in range(1, FORMAT + 1):
             raise ConfigError(f"{path} has format {found}, which needs a newer Headrace.")
@@ -98,7 +102,10 @@ def first_good(candidates: Iterable[Path], folder: Path) -> Checkpoint:
 
 
 def restore_newest(folder: Path) -> Checkpoint:
-    """Sets aside any newer, damaged ones, whose names the resumed run will need."""
+    """Reads the newest whole checkpoint.
+
+    Sets aside any newer, damaged ones, whose names the resumed run will need.
+    """
     if (partial := folder / CHECKPOINTS / _PARTIAL).exists():
         log.warning("Passing over the half-written checkpoint %s.", partial)
     found = checkpoints_in(folder)
@@ -110,7 +117,7 @@ def restore_newest(folder: Path) -> Checkpoint:
 
 
 def readable_states(folder: Path) -> dict[Path, CheckpointState]:
-    """Oldest first. Whether the tensors are whole is not checked."""
+    """Each checkpoint's state, oldest first. Its tensors are not checked."""
     states = {}
     for path in checkpoints_in(folder):
         with contextlib.suppress(OSError, ValidationError):
@@ -119,7 +126,7 @@ def readable_states(folder: Path) -> dict[Path, CheckpointState]:
 
 
 def best_first(folder: Path) -> list[Path]:
-    """The latest stage, then the highest mean return or lowest held-out loss, then the newest."""
+    """Orders by latest stage, then highest return or lowest held-out loss, then newest."""
     merits = []
     for path, state in readable_states(folder).items():
         loss = state.counters.held_out_loss

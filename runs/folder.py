@@ -11,17 +11,16 @@ from ..core.files import write_whole
 from .progress import Summary
 
 FORMAT = 1
-CONFIG, METRICS, SUMMARY, CHECKPOINTS = (
-    "config.yaml",
-    "metrics.jsonl",
-    "summary.json",
-    "checkpoints",
-)
-WARNINGS, SNAPSHOTS = "warnings.jsonl", "snapshots"
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+SUMMARY = "summary.json"
+CHECKPOINTS = "checkpoints"
+WARNINGS = "warnings.jsonl"
+SNAPSHOTS = "snapshots"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The checkpoints' folders, oldest first."""
     return sorted((folder / CHECKPOINTS).glob("[0-9]" * 12))
 
 

@@ -24,7 +24,7 @@ class Counters:
     """Optimiser steps that had a non-finite gradient."""
     damaged_episodes: int = 0
     held_out_loss: float | None = None
-    """When it was last measured."""
+    """As it was last measured."""
     origin: int = 0
     """The run's first version of the weights."""
     coverage: Coverage = field(default_factory=Coverage)
@@ -36,7 +36,7 @@ class Counters:
     def note_batch(
         self, steps: int, returns: list[tuple[int, float]], non_finite: int, foreign: int
     ) -> None:
-        """One rank's. Each of `returns` has its stage."""
+        """Counts one rank's batch. Each of `returns` comes with its stage."""
         self.steps += steps
         self.episodes += len(returns)
         current = [value for stage, value in returns if stage == self.stage]
@@ -49,7 +49,8 @@ class Counters:
         return sum(self.recent_returns) / len(self.recent_returns) if self.recent_returns else None
 
     def has_reached(self, target: float | None) -> bool:
-        mean, enough = self.mean_return, len(self.recent_returns) == RECENT_EPISODES
+        mean = self.mean_return
+        enough = len(self.recent_returns) == RECENT_EPISODES
         return enough and target is not None and mean is not None and mean >= target
 
 
@@ -59,17 +60,20 @@ class Pace:
     def __init__(self, steps: int, seconds: float) -> None:
         """Where a resumed run stood."""
         self._started = time.monotonic() - seconds
-        self._since, self._is_first = (seconds, steps), True
+        self._since = (seconds, steps)
+        self._is_first = True
         self.steps_per_second = 0.0
 
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
     def note(self, steps: int) -> None:
-        now, (then, steps_then) = self.seconds(), self._since
+        now = self.seconds()
+        (then, steps_then) = self._since
         self.steps_per_second = (steps - steps_then) / (now - then)
         if self._is_first:
-            self._since, self._is_first = (now, steps), False
+            self._since = (now, steps)
+            self._is_first = False
 
 
 @dataclass(frozen=True)

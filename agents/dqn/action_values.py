@@ -28,7 +28,8 @@ class ActionValues:
 
     def exploring(self, epsilons: Tensor) -> Distribution:
         """Each head takes its best choice, or with a chance of epsilon any that is allowed."""
-        heads, epsilons = {}, epsilons[..., None]
+        heads = {}
+        epsilons = epsilons[..., None]
         for name, best in self.best().items():
             anything = Categorical(torch.zeros_like(self._advantages[name]), self._masks[name])
             chances = epsilons * anything.logits.softmax(-1)

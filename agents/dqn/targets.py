@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ...nets.tensors import check_same_shape
 
-_SHARE_OF_LARGEST, _LEAST_PRIORITY = 0.9, 1e-6
+_SHARE_OF_LARGEST = 0.9
+_LEAST_PRIORITY = 1e-6
 
 
 def n_step_targets(
@@ -20,7 +21,8 @@ def n_step_targets(
         rewards=rewards, following=following, terminated=terminated, truncated=truncated
     )
     following = following.masked_fill(terminated, 0)
-    ended, targets = terminated | truncated, rewards + gamma * following
+    ended = terminated | truncated
+    targets = rewards + gamma * following
     for _ in range(min(n, rewards.shape[1]) - 1):
         onward = torch.cat((targets[:, 1:], following[:, -1:]), 1)
         targets = rewards + gamma * following.where(ended, onward)

@@ -32,10 +32,12 @@ class Ppo(Agent[ActorCritic, PpoConfig]):
         ones = torch.ones_like(ratios)
         if config.correction == "decoupled":
             anchors = current.log_probs
-            weights, traces = ratios.clamp(max=_MAX_WEIGHT), ones
+            weights = ratios.clamp(max=_MAX_WEIGHT)
+            traces = ones
         else:
             anchors = batch.log_probs
-            weights, traces = ones, ratios.clamp(max=1)
+            weights = ones
+            traces = ratios.clamp(max=1)
         advantages, targets = advantages_and_targets(
             rewards=batch.rewards,
             values=current.values,

@@ -18,17 +18,17 @@ class RankBatch:
     returns: list[tuple[int, float]]
     mean_version: float
     keys: Array | None
-    """In a buffer."""
+    """The trajectories' keys, if they come from a buffer."""
     pieces: list[Piece]
-    """Of a dataset."""
+    """Which piece each trajectory is, if they come from a dataset."""
 
 
-def make_rank_batch(rows: HostBatch, spec: RunSpec, device: torch.device) -> RankBatch:
-    fixed = rows.fixed
+def make_rank_batch(host: HostBatch, spec: RunSpec, device: torch.device) -> RankBatch:
+    fixed = host.fixed
     return RankBatch(
-        trajectories=to_device(fixed | rows.varying, spec, device),
-        steps=rows.steps,
-        returns=rows.returns,
+        trajectories=to_device(fixed | host.varying, spec, device),
+        steps=host.steps,
+        returns=host.returns,
         mean_version=float(fixed["policy_version"].mean()),
         keys=fixed.get("key"),
         pieces=[Piece(*row) for row in fixed["piece"][:, 0].tolist()] if spec.dataset else [],

@@ -27,19 +27,25 @@ class BufferSource(Source):
         self._unsent: deque[tuple[Array, Array]] = deque()
 
     def fetch(self, closed: Stop) -> HostBatch:
-        """Steps and episodes are counted from the actors' reports, so each counts once."""
-        rows = super().fetch(closed)
-        rows.steps, rows.returns = 0, []
+        """Draws a batch, and takes in the actors' reports.
+
+        Steps and episodes are counted from the actors' reports, so each counts once.
+        """
+        fetched = super().fetch(closed)
+        fetched.steps = 0
+        fetched.returns = []
         with contextlib.suppress(DeadlineError):
             for _ in range(_REPORTS_AHEAD):
                 report = {
-                    name: rows[0] for name, rows in self._reports.next(timeout=0).data.items()
+                    name: column[0] for name, column in self._reports.next(timeout=0).data.items()
                 }
                 if report["run"][0] == self._spec.first_version:
-                    rows.steps += int(report["steps"][0])
+                    fetched.steps += int(report["steps"][0])
                     stage = int(report["stage"][0])
-                    rows.returns += [(stage, value) for value in report["episode_return"].tolist()]
-        return rows
+                    fetched.returns += [
+                        (stage, value) for value in report["episode_return"].tolist()
+                    ]
+        return fetched
 
     def _next(self, seconds: float) -> Batch:
         while self._unsent:
@@ -48,19 +54,20 @@ class BufferSource(Source):
         return super()._next(seconds)
 
     def _validate(self, batch: Batch) -> HostBatch | None:
-        rows, kept = self.validator.validate(batch), self.validator.kept
+        fetched = self.validator.validate(batch)
+        kept = self.validator.kept
         if not kept.all():  # they would come again and again
             self._unsent.append((batch.keys[~kept], np.zeros((~kept).sum())))
-        if rows:
-            rows.fixed["key"] = batch.keys[kept]
-            rows.fixed["frequency"] = (batch.table_sizes * batch.probabilities)[kept, None]
-        return rows
+        if fetched:
+            fetched.fixed["key"] = batch.keys[kept]
+            fetched.fixed["frequency"] = (batch.table_sizes * batch.probabilities)[kept, None]
+        return fetched
 
-    def settle(self, share: RankBatch | None) -> None:
-        if share and share.keys is not None:
-            priorities = share.trajectories.priorities.double().cpu().numpy()
+    def settle(self, batch: RankBatch | None) -> None:
+        if batch and batch.keys is not None:
+            priorities = batch.trajectories.priorities.double().cpu().numpy()
             if (known := np.isfinite(priorities)).any():
-                self._unsent.append((share.keys[known], priorities[known].clip(0, MAX_PRIORITY)))
+                self._unsent.append((batch.keys[known], priorities[known].clip(0, MAX_PRIORITY)))
 
     def close(self) -> None:
         with contextlib.closing(self._reports):

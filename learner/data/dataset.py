@@ -22,53 +22,62 @@ _LOOK_AGAIN_SECONDS = 0.02
 
 
 class DatasetSource(Source):
-    """Feeders, shards and readers may repeat or lose a piece when they die. Coverage knows."""
+    """Reads pieces of episodes, and leaves out those that a dying process repeated."""
 
     publish_every = None
 
     def __init__(self, state: RankState) -> None:
         super().__init__(state)
-        config, size = self._job.dataset, self._spec.dataset
+        config = self._job.dataset
+        size = self._spec.dataset
         assert config
         assert size
-        self._epochs, self._orders = config.epochs, config.epochs * (size.episodes - size.held_out)
-        self._reading, self._is_dry, self._new = self._size, False, list[Piece]()
+        self._epochs = config.epochs
+        self._orders = config.epochs * (size.episodes - size.held_out)
+        self._reading = self._size
+        self._is_dry = False
+        self._new = list[Piece]()
         self._dispatcher = None
         if self._ranks.rank == 0:
             coverage = self._counters.coverage
             self._dispatcher = Dispatcher(self._client, self._spec, coverage, self._orders)
 
     def fetch(self, closed: Stop) -> HostBatch:
-        self._rows: HostBatch | None = None
-        return retry(self._add_to_share, closed, report_after=REPORT_AFTER_SECONDS)
+        self._gathered: HostBatch | None = None
+        return retry(self._add_to_batch, closed, report_after=REPORT_AFTER_SECONDS)
 
-    def _add_to_share(self, seconds: float) -> HostBatch:
-        """Once every order is filled, the last pieces are read singly, and a share may be short."""
+    def _add_to_batch(self, seconds: float) -> HostBatch:
+        """Reads towards a batch, or raises DeadlineError to be called again.
+
+        Once every order is filled, the last pieces are read singly, and a batch may be short.
+        """
         if self._dispatcher:
             self._dispatcher.check()
         table, orders = tables_of(self._client, seconds)
-        is_ending, rows = are_all_filled(orders), self._rows
-        self._is_dry = is_ending and not table.queued and not rows
-        if not (is_ending or rows or fill_of(table) >= _FULL_ENOUGH_TO_SHUFFLE):
+        is_ending = are_all_filled(orders)
+        fetched = self._gathered
+        self._is_dry = is_ending and not table.queued and not fetched
+        if not (is_ending or fetched or fill_of(table) >= _FULL_ENOUGH_TO_SHUFFLE):
             time.sleep(_LOOK_AGAIN_SECONDS)
             raise DeadlineError.after(seconds, "feeders to fill half of the table")
-        is_short = rows or (is_ending and table.queued < self._size)
+        is_short = fetched or (is_ending and table.queued < self._size)
         try:
-            while not rows or len(rows) < self._size:
+            while not fetched or len(fetched) < self._size:
                 if kept := self._validate(self._read(1 if is_short else self._size, seconds)):
-                    self._rows = rows = rows + kept if rows else kept
+                    self._gathered = fetched = fetched + kept if fetched else kept
                     self._is_dry = False
-                if not is_short and (not rows or len(rows) < self._size):
+                if not is_short and (not fetched or len(fetched) < self._size):
                     raise DeadlineError.after(seconds, "pieces of this run")
         except DeadlineError:
-            if not (rows and is_short and is_ending):
+            if not (fetched and is_short and is_ending):
                 raise
-        return rows
+        return fetched
 
     def _read(self, count: int, seconds: float) -> Batch:
         if count != self._reading:
             self._batches.close()
-            self._batches, self._reading = self._client.batches(TABLE, count, prefetch=0), count
+            self._batches = self._client.batches(TABLE, count, prefetch=0)
+            self._reading = count
         batch = self._batches.next(timeout=seconds)
         self._batches.acknowledge()
         return batch
@@ -76,20 +85,20 @@ class DatasetSource(Source):
     def is_dry(self) -> bool:
         return self._is_dry
 
-    def admit(self, share: RankBatch | None) -> bool:
-        by_rank = self._ranks.all_gather(share.pieces if share else [])
+    def admit(self, batch: RankBatch | None) -> bool:
+        by_rank = self._ranks.all_gather(batch.pieces if batch else [])
         pieces = [Piece(*piece) for theirs in by_rank for piece in theirs]
         verdicts = self._counters.coverage.are_new(pieces)
         self._new = [piece for piece, is_new in zip(pieces, verdicts, strict=True) if is_new]
-        if share and (real := share.trajectories.real) is not None:
+        if batch and (real := batch.trajectories.real) is not None:
             first = sum(map(len, by_rank[: self._ranks.rank]))
-            mine = verdicts[first : first + len(share.pieces)]
-            share.steps = sum(p.steps * new for p, new in zip(share.pieces, mine, strict=True))
+            mine = verdicts[first : first + len(batch.pieces)]
+            batch.steps = sum(p.steps * new for p, new in zip(batch.pieces, mine, strict=True))
             if not all(mine):
                 real &= torch.tensor(mine, device=real.device)[:, None]
         return any(piece.steps for piece in self._new)
 
-    def settle(self, share: RankBatch | None) -> None:
+    def settle(self, batch: RankBatch | None) -> None:
         self._counters.coverage.add(self._new)
         self._counters.damaged_episodes += sum(not piece.steps for piece in self._new)
 

@@ -33,8 +33,12 @@ def are_all_filled(orders: TableStats) -> bool:
 
 class Dispatcher:
     def __init__(self, client: Client, spec: RunSpec, coverage: Coverage, orders: int) -> None:
-        self._client, self._spec, self._coverage, self._orders = client, spec, coverage, orders
-        self._closed, self._thread = Stop(), concurrent.futures.ThreadPoolExecutor(1, "orders")
+        self._client = client
+        self._spec = spec
+        self._coverage = coverage
+        self._orders = orders
+        self._closed = Stop()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "orders")
         self._running = self._thread.submit(self._run, client.writer(ORDERS))
 
     def check(self) -> None:
@@ -42,7 +46,10 @@ class Dispatcher:
             self._running.result()
 
     def _run(self, writer: Writer) -> None:
-        """What is still missing when all has gone quiet was lost, and is ordered again."""
+        """Sends the orders.
+
+        What is still missing when all has gone quiet was lost, and is ordered again.
+        """
         spec = self._spec
         assert spec.dataset
         try:

@@ -1,4 +1,4 @@
-"""Fetches, checks and uploads a rank's next shares while it trains on this one."""
+"""Fetches, checks and uploads a rank's next batches while it trains on this one."""
 
 import contextlib
 import queue
@@ -14,7 +14,7 @@ from .validator import HostBatch
 
 
 class Prefetcher:
-    """Holds at most `prefetch` shares besides the one that was last taken."""
+    """Holds at most `prefetch` batches besides the one that was last taken."""
 
     def __init__(self, source: Source, spec: RunSpec, prefetch: int, device: torch.device) -> None:
         self._source = source
@@ -28,23 +28,24 @@ class Prefetcher:
 
     def take(self, seconds: float) -> RankBatch | None:
         try:
-            share = self._ready.get(timeout=seconds)
+            batch = self._ready.get(timeout=seconds)
         except queue.Empty:
             return None
-        if isinstance(share, Exception):
-            raise share
-        return share
+        if isinstance(batch, Exception):
+            raise batch
+        return batch
 
     def fail(self, error: Exception) -> None:
         """Ends the wait for a batch that will never come. Any thread may call it."""
         self._ready.put(error)
 
     def release(self) -> None:
-        """The share that was last taken has been trained on."""
+        """Frees the room of the batch that was last taken."""
         self._room.release()
 
     def _run(self) -> None:
-        device, stream = self._device, None
+        device = self._device
+        stream = None
         try:
             if device.type == "cuda":
                 torch.cuda.set_device(device)  # a new thread starts on GPU 0
@@ -56,13 +57,13 @@ class Prefetcher:
         except Exception as error:
             self.fail(error)
 
-    def _upload(self, rows: HostBatch, stream: "torch.cuda.Stream | None") -> RankBatch:
+    def _upload(self, fetched: HostBatch, stream: "torch.cuda.Stream | None") -> RankBatch:
         if stream is None:
-            return make_rank_batch(rows, self._spec, self._device)
+            return make_rank_batch(fetched, self._spec, self._device)
         with torch.cuda.stream(stream):
-            share = make_rank_batch(rows, self._spec, self._device)
+            batch = make_rank_batch(fetched, self._spec, self._device)
         stream.synchronize()
-        return share
+        return batch
 
     def close(self) -> None:
         self._closed.request("closed")

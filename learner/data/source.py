@@ -12,7 +12,10 @@ REPORT_AFTER_SECONDS = 60.0
 
 
 class Source:
-    """The prefetcher's thread calls `fetch` and `close`. All ranks call the rest, in step."""
+    """Where a rank's batches come from.
+
+    The prefetcher's thread calls `fetch` and `close`. All ranks call the rest, in step.
+    """
 
     publish_every: int | None = 1
     """Updates between weights for the actors. None where they need no weights."""
@@ -28,13 +31,16 @@ class Source:
         self._batches = self._client.batches(TABLE, self._size, prefetch=0, max_steps=max_steps)
 
     def fetch(self, closed: Stop) -> HostBatch:
-        """A whole update on the few trajectories that were not dropped would overfit them."""
-        rows = None
-        while rows is None or 2 * len(rows) <= self._size:
+        """Reads until more than half a batch is valid.
+
+        A whole update on the few trajectories that were not dropped would overfit them.
+        """
+        fetched = None
+        while fetched is None or 2 * len(fetched) <= self._size:
             batch = retry(self._next, closed, report_after=REPORT_AFTER_SECONDS)
             if kept := self._validate(batch):
-                rows = rows + kept if rows else kept
-        return rows
+                fetched = fetched + kept if fetched else kept
+        return fetched
 
     def _next(self, seconds: float) -> Batch:
         return self._batches.next(timeout=seconds)
@@ -49,13 +55,13 @@ class Source:
         """Whether nothing more is on its way to this rank."""
         return False
 
-    def admit(self, share: RankBatch | None) -> bool:
+    def admit(self, batch: RankBatch | None) -> bool:
         """Before an update: whether any rank has something to train on."""
         return True
 
-    def settle(self, share: RankBatch | None) -> None:
-        """After it."""
+    def settle(self, batch: RankBatch | None) -> None:
+        """After an update: sends back or notes what came of the batch."""
 
     def why_over(self) -> str:
-        """Empty while the run goes on."""
+        """Why the run is over, or empty while it goes on."""
         return self._job.limit_reached(self._counters)

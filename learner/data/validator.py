@@ -14,7 +14,8 @@ from ...core.errors import HeadraceError
 
 log = logging.getLogger(__name__)
 
-_NON_FINITE, _FOREIGN = 0, 1
+_NON_FINITE = 0
+_FOREIGN = 1
 
 
 @dataclass
@@ -43,27 +44,30 @@ class HostBatch:
 
 def placeholder(spec: RunSpec) -> HostBatch:
     """One trajectory of zeros, with which a rank that has no data goes through an update."""
-    rows = HostBatch({}, {})
+    host = HostBatch({}, {})
     for name, (dtype, length, shape) in trajectory_fields(spec).items():
         if length:
-            rows.fixed[name] = np.zeros((1, length, *shape), dtype)
+            host.fixed[name] = np.zeros((1, length, *shape), dtype)
         else:
-            rows.varying[name] = np.zeros((0, *shape), dtype)
-    return rows
+            host.varying[name] = np.zeros((0, *shape), dtype)
+    return host
 
 
 class Validator:
     def __init__(self, spec: RunSpec, most_bad: int) -> None:
         """Gives up after `most_bad` non-finite trajectories in a row."""
         self._counts, self._counts_taken = np.zeros((2, 2), np.int64)
-        self._run, self._fields = spec.tag, trajectory_fields(spec)
-        self._most_bad, self._bad_in_a_row = most_bad, 0
+        self._run = spec.tag
+        self._fields = trajectory_fields(spec)
+        self._most_bad = most_bad
+        self._bad_in_a_row = 0
         self.kept = np.empty(0, np.bool_)
-        """Which members of the last batch."""
+        """Which trajectories of the last batch were valid."""
 
     def take_counts(self) -> list[int]:
         """Non-finite and foreign trajectories since the last call. Another thread may call it."""
-        before, self._counts_taken = self._counts_taken, self._counts.copy()
+        before = self._counts_taken
+        self._counts_taken = self._counts.copy()
         return [int(count) for count in self._counts_taken - before]
 
     def validate(self, batch: Batch) -> HostBatch | None:
@@ -87,19 +91,19 @@ class Validator:
         return self._take(batch, keep)
 
     def _take(self, batch: Batch, keep: Array) -> HostBatch:
-        rows = HostBatch({}, {})
+        host = HostBatch({}, {})
         for name, (_, length, _) in self._fields.items():
             values = batch.data[name]
             if length:
-                rows.fixed[name] = (values if keep.all() else values[keep])[:, :length]
+                host.fixed[name] = (values if keep.all() else values[keep])[:, :length]
             else:
                 is_real = np.arange(values.shape[1]) < batch.lengths[name][:, None]
-                rows.varying[name] = values[is_real & keep[:, None]]
-        stages = np.repeat(rows.fixed["stage"][:, 0], batch.lengths["episode_return"][keep])
-        returns = rows.varying["episode_return"]
-        rows.returns = list(zip(stages.tolist(), returns.tolist(), strict=True))
-        rows.steps = rows.fixed["reward"].size
-        return rows
+                host.varying[name] = values[is_real & keep[:, None]]
+        stages = np.repeat(host.fixed["stage"][:, 0], batch.lengths["episode_return"][keep])
+        returns = host.varying["episode_return"]
+        host.returns = list(zip(stages.tolist(), returns.tolist(), strict=True))
+        host.steps = host.fixed["reward"].size
+        return host
 
     def _blame(self, name: str, actor_bytes: Array) -> None:
         actor = actor_bytes.tobytes().decode(errors="replace")

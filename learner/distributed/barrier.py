@@ -15,33 +15,38 @@ log = logging.getLogger(__name__)
 class StragglerBarrier:
     """Ranks with data wait a while for those without, but not again for one that stays starved.
 
-    Slow actors fill one share after another. That is no starvation, so the wait starts anew with
-    each share, and is at least twice as long as this rank's own took to come.
+    Slow actors fill one batch after another. That is no starvation, so the wait starts anew with
+    each batch, and is at least twice as long as this rank's own took to come.
     """
 
     def __init__(self, ranks: Ranks, patience_seconds: float) -> None:
-        self._ranks, self._patience = ranks, patience_seconds
+        self._ranks = ranks
+        self._patience = patience_seconds
         self._starved: set[int] = set()
         self._last_start = time.monotonic()
 
     def wait(
         self, take: Callable[[float], RankBatch | None], is_dry: Callable[[], bool] = lambda: False
     ) -> tuple[RankBatch | None, list[int]]:
-        """This rank's share, and how many trajectories each rank has.
+        """This rank's batch, and how many trajectories each rank has.
 
         A rank `is_dry` when no more data is on its way to it. Nobody waits for that one.
         """
-        ranks, share, patience = self._ranks, None, math.inf
-        without, since = set(range(ranks.size)), time.monotonic()
+        ranks = self._ranks
+        batch = None
+        patience = math.inf
+        without = set(range(ranks.size))
+        since = time.monotonic()
         while True:
-            if share is None and (
-                share := take(0 if ranks.rank in self._starved else POLL_SECONDS)
+            if batch is None and (
+                batch := take(0 if ranks.rank in self._starved else POLL_SECONDS)
             ):
                 since = time.monotonic()
                 patience = max(self._patience, 2 * (since - self._last_start))
-            gives_up = time.monotonic() - since >= patience if share else is_dry()
-            votes = ranks.vote(2 * (len(share.trajectories) if share else 0) + gives_up)
-            sizes, before = [vote // 2 for vote in votes], without
+            gives_up = time.monotonic() - since >= patience if batch else is_dry()
+            votes = ranks.vote(2 * (len(batch.trajectories) if batch else 0) + gives_up)
+            sizes = [vote // 2 for vote in votes]
+            before = without
             without = {rank for rank, vote in enumerate(votes) if not vote}
             if without != before:
                 since = time.monotonic()
@@ -53,5 +58,6 @@ class StragglerBarrier:
                 "actors are slow, raise learner.straggler_seconds.",
                 ", ".join(map(str, sorted(without))),
             )
-        self._starved, self._last_start = without, time.monotonic()
-        return share, sizes
+        self._starved = without
+        self._last_start = time.monotonic()
+        return batch, sizes

@@ -148,8 +148,12 @@ class Ranks:
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
     def _leave(self, error: Exception | None) -> NoReturn:
-        """Follows a vote in which some rank left. A failure outranks a request to stop."""
-        self._has_left, mine = True, ["", ""]
+        """Raises the reason for which some rank left.
+
+        Follows a vote in which some rank left. A failure outranks a request to stop.
+        """
+        self._has_left = True
+        mine = ["", ""]
         if isinstance(error, Stopped):
             mine = ["stop", self._stop.reason]
         elif error:

@@ -35,7 +35,7 @@ class Checkpoints(Hook):
             self._save()
 
     def close(self, reason: str) -> None:
-        """The last is tried even if the one before could not be written."""
+        """Saves the last checkpoint, even if the one before could not be written."""
         try:
             self._wait()
         except OSError as error:
@@ -69,7 +69,8 @@ class Checkpoints(Hook):
         prune(self._job.folder, self._job.checkpoint.keep)
 
     def _wait(self) -> None:
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         if writing:
             while not concurrent.futures.wait([writing], _REPORT_SECONDS).done:
                 log.info("Waiting for the disk to take a checkpoint in %s.", self._job.folder)

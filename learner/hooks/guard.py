@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 class GradientGuard(Hook):
-    """An update is lost if any one optimiser had to skip all its steps."""
+    """Counts lost updates: those in which some optimiser had to skip all its steps."""
 
     def __init__(self, state: RankState) -> None:
         self._state = state

@@ -37,7 +37,7 @@ class HeldOutLoss(Hook):
             self._measure_all()
 
     def finish(self) -> None:
-        """The last batch of a dataset may hold nothing to train on, and so bring no update."""
+        """Measures once more, since a dataset's last batch may have brought no update."""
         if self._state.counters.updates != self._measured_at:
             self._measure_all()
 

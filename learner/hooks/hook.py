@@ -8,16 +8,19 @@ Metrics = dict[str, Any]
 
 
 class Hook:
-    """Hooks are called in their order. One that is on every rank may use collectives."""
+    """A concern of the learner besides the update.
+
+    Hooks are called in their order. One that is on every rank may use collectives.
+    """
 
     def after_update(self, metrics: Metrics) -> None:
-        """What it adds to `metrics`, later hooks see."""
+        """Is called after each update. Later hooks see what it adds to `metrics`."""
 
     def finish(self) -> None:
-        """The run has reached its limit, its target or the end of its data."""
+        """Is called if the run reaches its limit, its target or the end of its data."""
 
     def close(self, reason: str) -> None:
-        """However the run ended. By now the other ranks may be gone."""
+        """Is called however the run ended. By then the other ranks may be gone."""
 
 
 def close_all(hooks: Iterable[Hook], reason: str) -> None:

@@ -21,7 +21,8 @@ from ..state import RankState
 from .hook import Hook, Metrics
 from .warnings import Warnings
 
-_PERIOD_SECONDS, _SURVEY_SECONDS = 0.5, 3.0
+_PERIOD_SECONDS = 0.5
+_SURVEY_SECONDS = 3.0
 _LOGGED_PROGRESS = ("mean_return", "steps_per_second", "queue_fill", "dropped")
 
 
@@ -49,7 +50,8 @@ class Monitor(Hook):
 
     def after_update(self, metrics: Metrics) -> None:
         self._note_counters(metrics["policy_lag"])
-        before, self._seconds = self._seconds, self._state.ranks.clock.seconds()
+        before = self._seconds
+        self._seconds = self._state.ranks.clock.seconds()
         metrics |= {f"time/{name}": total - before[name] for name, total in self._seconds.items()}
         metrics |= self._state.counters.metrics()
         metrics |= {name: getattr(self._progress, name) for name in _LOGGED_PROGRESS}

@@ -15,11 +15,14 @@ log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 2.0
 _LAST_WAIT_SECONDS = 60.0
-"""Nothing follows the last weights, and actors leave only when they have them."""
+"""How long the last weights are tried for. Actors leave only when they have them."""
 
 
 class WeightsPublisher(Hook):
-    """Feeders get no weights, and hear only that the run has begun, and that it has finished."""
+    """Publishes the policy's weights from a thread.
+
+    Feeders get no weights, and hear only that the run has begun, and that it has finished.
+    """
 
     def __init__(
         self, state: RankState, source: Source, on_failure: Callable[[Exception], None]

@@ -24,7 +24,8 @@ class SummaryWriter(Hook):
         if counters.updates == self._state.first_update and (earlier := read_summary(folder)):
             # A finished run that is started again has nothing newer to say.
             pace = earlier.steps_per_second
-            limit, diagnosis = earlier.limit, earlier.diagnosis
+            limit = earlier.limit
+            diagnosis = earlier.diagnosis
         self.summary = Summary(
             reason=reason,
             steps=counters.steps,

@@ -31,7 +31,7 @@ _OF_THE_RUN = {
 
 
 def gpu_metrics(device: torch.device) -> dict[str, float]:
-    """From NVML, so for the whole GPU."""
+    """Utilisation and memory of the whole GPU, from NVML."""
     if device.type == "cuda":
         with contextlib.suppress(Exception):  # NVML has errors of its own, and may be absent
             return {

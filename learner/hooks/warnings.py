@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 class Warnings(Hook):
     def __init__(self, state: RankState) -> None:
         self.current: dict[str, str] = {}
-        """By kind."""
+        """The warnings that hold now, by kind."""
         self._state = state
         self._health = LearningHealth(state.job.spec.spaces, state.job.algorithm.plan.is_on_policy)
         self._lock = threading.Lock()
@@ -23,7 +23,7 @@ class Warnings(Hook):
         self.note(self._health.examine(metrics))
 
     def note(self, findings: Findings) -> None:
-        """Any thread may call it."""
+        """Logs the warnings that are new. Any thread may call it."""
         state = self._state
         with self._lock:
             for kind, message in findings.items():

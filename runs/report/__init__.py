@@ -13,7 +13,8 @@ def write_report(folders: Sequence[Path]) -> Path:
     """Writes `report.html` into the first folder, and returns its path."""
     if not folders:
         raise ConfigError("Name at least one run folder.")
-    page, path = render_page(read_runs(folders)), folders[0] / "report.html"
+    page = render_page(read_runs(folders))
+    path = folders[0] / "report.html"
     try:
         write_whole(path, page)
     except OSError as error:

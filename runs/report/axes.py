@@ -35,13 +35,15 @@ def value_axis(low: float, high: float, label: Label | None = None) -> Axis:
         low, high = min(0, 2 * low), max(0, 2 * high)
         high += low == high
     step = _round_step(high - low)
-    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    first = math.floor(low / step + 1e-9)
+    last = math.ceil(high / step - 1e-9)
     ticks = {n * step: (label or _tick)(n * step) for n in range(first, last + 1)}
     return Axis(first * step, last * step, ticks)
 
 
 def log_axis(low: float, high: float) -> Axis:
-    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    first = math.floor(math.log10(low))
+    last = math.ceil(math.log10(high))
     powers = range(last, first - 1, -math.ceil((last - first) / 5))
     return Axis(10.0**first, 10.0**last, {10.0**n: _tick(10.0**n) for n in powers}, is_log=True)
 

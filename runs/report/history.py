@@ -68,7 +68,7 @@ def _parse(lines: Iterable[bytes]) -> Iterator[Row]:
 
 
 def _follow(rows: Iterable[Row], history: History) -> Iterator[Row]:
-    """Does what needs the row before, which thinning would lose."""
+    """Works out rates and stage ends, which need the row before and so precede thinning."""
     before: Row = {}
     for row in rows:
         history.latest |= row

@@ -67,7 +67,7 @@ def _grid(kind: str, charts: Iterable[Element | None]) -> list[Element]:
 
 
 def _returns(runs: Sequence[RunRecord]) -> list[Element]:
-    """Returns of different environments do not belong on one axis."""
+    """The charts of returns, for each environment apart."""
     charts = (
         line_chart(
             replace(_RETURN, title=f"{environment}, by {title}", against=against),
@@ -91,7 +91,8 @@ def _draw(charts: Sequence[Chart], runs: Sequence[RunRecord]) -> list[Element]:
 
 def _draw_unless_constant(charts: Sequence[Chart], runs: Sequence[RunRecord]) -> list[Element]:
     """A figure with one value throughout needs a few words, not a chart."""
-    varying, constants = [], []
+    varying = []
+    constants = []
     for chart in charts:
         points = [point for run in runs for point in run.history.figures.get(chart.figure, ())]
         values = {value for point in points for value in (point.low, point.high)}

@@ -11,7 +11,8 @@ from .run import RunRecord
 
 
 def head(run: RunRecord) -> Element:
-    outcome, count = run.outcome, run.warning_count
+    outcome = run.outcome
+    count = run.warning_count
     figures = {
         "return": or_dash(figure, outcome.mean_return),
         "steps": or_dash(whole, outcome.steps),

@@ -36,10 +36,13 @@ def time_chart(
     columns = _columns(activities, run)
     if not columns:
         return None
-    x, y = steps_axis(run.history.latest["steps"]), _SHARES
+    x = steps_axis(run.history.latest["steps"])
+    y = _SHARES
     borders = [0, *list(columns)[:-1], x.high]
     totals = [sum(column.values()) for column in columns.values()]
-    tops, shapes, legend = [0.0] * len(columns), [], []
+    tops = [0.0] * len(columns)
+    shapes = []
+    legend = []
     for figure, (name, classes) in activities.items():
         amounts = [column[figure] for column in columns.values()]
         tops = [top + a / total for top, a, total in zip(tops, amounts, totals, strict=True)]
@@ -58,7 +61,8 @@ def _columns(activities: Mapping[str, object], run: RunRecord) -> dict[float, di
         for point in run.history.figures.get(figure, ()):
             if point.mean > 0:
                 amounts[point.steps][figure] = point.mean
-    steps, columns = sorted(amounts), {}
+    steps = sorted(amounts)
+    columns = {}
     size = math.ceil(len(steps) / _MOST_COLUMNS) or 1
     for group in (steps[start : start + size] for start in range(0, len(steps), size)):
         columns[group[-1]] = {f: sum(amounts[at].get(f, 0) for at in group) for f in activities}
