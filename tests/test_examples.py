@@ -33,6 +33,17 @@ def test_your_own_network_and_algorithm_learn(headrace):
     assert "reached the target return of 80" in run.output
 
 
+def test_the_manuals_agent_learns(headrace, tmp_path):
+    page = (ROOT / "docs/extending.md").read_text()
+    found = re.search(
+        r"as `one_step.py`:\n\n```python\n(.*?)```\n\n```sh\nheadrace (.*?)\n", page, re.S
+    )
+    (tmp_path / "one_step.py").write_text(found[1])
+    run = headrace(*found[2].split(), "--set=target_return=80", "--steps=2e5")
+    assert run.wait(100) == 0, run.output
+    assert "reached the target return of 80" in run.output
+
+
 def test_your_own_agent_trains_on_two_ranks_resumes_and_is_evaluated(headrace, tmp_path):
     own = ("--env=Pendulum-v1", "--set=algorithm=td3:Td3", "--set=network.hidden=16", "--out=run")
     first = headrace("train", *own, "--set=updates=10", "--learners=2")

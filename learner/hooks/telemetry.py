@@ -16,7 +16,7 @@ from .monitor import Monitor
 
 _LONG_WAIT = 30.0
 _LONGEST_WARNING_BYTES = 210
-"""So that one of each kind fits a heartbeat."""
+"""Warnings are cut to this, so that one of each kind fits a heartbeat."""
 _OF_THE_RUN = {
     "steps_total": "Distinct steps trained on.",
     "updates_total": "Updates made.",
