@@ -22,6 +22,7 @@ from ..core.vitals import Vitals
 from ..envs.registry import make_env
 from ..envs.vector import VectorEnv
 from ..nets.devices import choose_device
+from ..nets.state import unpack_state
 from .imports import check_allowed
 from .rollout import roll_out
 from .sender import Sender
@@ -40,7 +41,7 @@ def run_actor(
     vitals: Vitals,
 ) -> None:
     """`exit_when_finished` is about a run that had finished before this actor came."""
-    watcher = Watcher(client, safetensors.torch.load)
+    watcher = Watcher(client, lambda data: unpack_state(safetensors.torch.load(data)))
     telemetry = ActorTelemetry(client)
     vitals.read = telemetry.readings
     vitals.is_ready = True
@@ -75,21 +76,20 @@ class _Actor:
         updates = spec.first_update + joined.version - spec.first_version
         entropy = np.random.SeedSequence([spec.seed, ticket, updates])
         env_seed, torch_seed = (int(word >> 2) for word in entropy.generate_state(2))
-        torch.manual_seed(torch_seed)
-        torch.set_num_threads(actor_threads(spec, usable_cores()))
         device = choose_device(spec.actor.device, "actor.device", ticket)
         policy = make_policy(spec, device).requires_grad_(False)
+        torch.manual_seed(torch_seed)
         reported = policy.start_exploring(spec.actor.envs, ticket)
+        runner = PolicyRunner(policy, spec, spec.actor.envs, torch_seed)
         with (
             contextlib.closing(make_env(spec.env, spec.actor.envs, env_seed)) as env,
             contextlib.closing(Sender(self.client, spec, reported, self.stop)) as sender,
         ):
-            if env.spaces != spec.spaces:
-                raise ConfigError(
-                    f"Here {spec.env.id} has {env.spaces}; the learner has {spec.spaces}."
-                )
+            if found := env.spaces.difference(spec.spaces, "here", "in the learner"):
+                raise ConfigError(f"{spec.env.id} has other spaces than the learner's: {found}.")
+            torch.set_num_threads(actor_threads(spec, usable_cores()))  # it may have set its own
             log.debug("Acting in %d of %s, seed %d.", spec.actor.envs, spec.env.id, env_seed)
-            return self._loop(spec, env, PolicyRunner(policy, spec, spec.actor.envs), sender)
+            return self._loop(spec, env, runner, sender)
 
     def _loop(
         self, spec: RunSpec, env: VectorEnv, runner: PolicyRunner, sender: Sender
@@ -105,9 +105,9 @@ class _Actor:
                 clock.begin("other")
                 if newest.finished or newest.spec != spec:
                     return newest
-                runner.policy.load_state_dict(newest.tensors)
+                runner.load(newest.tensors)
                 clock.updates += bool(runner.version)
-                runner.version = newest.version
+                runner.version = telemetry.version = newest.version
             is_held_back = sender.is_held_back()
             if unroll or is_held_back:  # steps taken for a full table would only grow stale
                 clock.begin("table_full" if is_held_back and telemetry.is_heard else "sending")

@@ -27,7 +27,9 @@ def roll_out(
         clock.begin("other")
         if "value" in records:
             records["next_value"] = _bootstrap(runner, step, recorder.is_at_last_step)
-        if unroll := recorder.record(actions | records, runner.version, step):
+        with np.errstate(all="ignore"):  # whatever the environment set. The learner checks values
+            unroll = recorder.record(actions | records, runner.version, step)
+        if unroll:
             _prioritize(unroll, runner)
         runner.observe(step.observations, step.terminated | step.truncated)
         clock.steps += len(step.rewards)

@@ -14,6 +14,7 @@ class ActorTelemetry:
         self.name = process_name()
         self.clock = TimeSplit(ACTOR_ACTIVITIES)
         self.env_failures = 0
+        self.version = 0
         self._heartbeat = HeartbeatSender(client, self.name, self._values)
 
     @property
@@ -21,7 +22,8 @@ class ActorTelemetry:
         return self._heartbeat.is_heard
 
     def _values(self) -> dict[str, float]:
-        return {**self.clock.lately(), "steps": self.clock.steps, "env_failures": self.env_failures}
+        counts = {"steps": self.clock.steps, "env_failures": self.env_failures}
+        return self.clock.lately() | counts | {"version": self.version}
 
     def readings(self) -> Iterator[Reading]:
         yield from self.clock.readings("actor")

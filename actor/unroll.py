@@ -108,7 +108,7 @@ class Recorder:
         time = self._time
         if missing := self._decided - decided.keys():
             raise ConfigError(f"The policy's `act` gave no {min(missing)!r}, which must be sent.")
-        self._returns += step.rewards
+        self._returns += step.points
         # One bad reward must spoil only its own trajectory.
         self._discounted *= self._gamma
         self._discounted += np.where(np.isfinite(step.rewards), step.rewards, 0)
@@ -129,11 +129,12 @@ class Recorder:
         for env, final in step.final_observations.items():
             for name, frame in final.items():
                 unroll.ragged[env, final_name(name)].append(frame.copy())
-        for env in np.flatnonzero(step.terminated | step.truncated).tolist():
+        self._discounted[step.terminated | step.truncated] = 0
+        for env in np.flatnonzero(step.is_over).tolist():
             was_cut_off = env in step.failed and step.truncated[env]
             if not was_cut_off and np.isfinite(self._returns[env]):
                 unroll.ragged[env, "episode_return"].append(self._returns[env])
-            self._returns[env] = self._discounted[env] = 0
+            self._returns[env] = 0
         self._time = (time + 1) % unroll.length
         if self._time:
             return None

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core.imports import is_import_path
 from ..core.spaces import mask_name
 from ..nets.distributions import Bernoulli, Categorical, Distribution, Gaussian
 from ..nets.encoders import count_features, encode, make_encoder, orthogonal
+from ..nets.modes import depends_on_mode
 from ..nets.recurrent import RecurrentCore
 from ..nets.tensors import Tensors
 from .agent import Decision, Policy
@@ -41,6 +43,9 @@ class ActorCritic(Policy):
         example = self.inputs.example()
         self.encoder = make_encoder(config, example)
         size = count_features(self.encoder, config, example)
+        self.depends_on_mode = is_import_path(config.type) and depends_on_mode(
+            self.encoder, example
+        )
         # With so few weights, a shared encoder lets the value loss swamp the policy.
         is_split = may_split and config.type == "mlp" and not config.state_size
         self.value_encoder = make_encoder(config, example) if is_split else None

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from ..nets.tensors import as_real
+
 
 class Adam:
     def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
@@ -19,7 +21,7 @@ class Adam:
         """As in torch's fused optimisers: a 1 here skips the step, on the device."""
         self.state = {
             weight: {
-                "step": weight.new_zeros(()),
+                "step": weight.new_zeros((), dtype=torch.float32),
                 "exp_avg": torch.zeros_like(weight),
                 "exp_avg_sq": torch.zeros_like(weight),
             }
@@ -30,10 +32,10 @@ class Adam:
     def step(self) -> None:
         weights = [weight for weight in self.state if weight.grad is not None]
         adam(
-            params=weights,
-            grads=[weight.grad for weight in weights],
-            exp_avgs=[self.state[weight]["exp_avg"] for weight in weights],
-            exp_avg_sqs=[self.state[weight]["exp_avg_sq"] for weight in weights],
+            params=[as_real(weight) for weight in weights],
+            grads=[as_real(weight.grad) for weight in weights],
+            exp_avgs=[as_real(self.state[weight]["exp_avg"]) for weight in weights],
+            exp_avg_sqs=[as_real(self.state[weight]["exp_avg_sq"]) for weight in weights],
             max_exp_avg_sqs=[],
             state_steps=[self.state[weight]["step"] for weight in weights],
             fused=True,

@@ -1,9 +1,14 @@
 """Builds the policy that a run spec names, and the agent that trains it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ..core.errors import ConfigError
+from ..core.imports import import_module, module_of
+from ..core.seeding import seeded
 from .agent import Agent, Policy
 from .algorithm import AlgorithmAgent
 from .config import AgentConfig
@@ -13,10 +18,31 @@ from .spec import RunSpec
 
 
 def make_policy(spec: RunSpec, device: torch.device) -> Policy:
-    return agent_class(spec.agent_type).policy_type(spec).to(device)
+    """Built under the run's seed, so that random tensors outside its state agree everywhere."""
+    kind = _policy_class(spec)
+    with seeded(spec.seed), _allocating():
+        return kind(spec).to(device)
 
 
 def make_agent(spec: RunSpec, config: AgentConfig, device: torch.device) -> Agent[Any, Any]:
     kind = AlgorithmAgent if isinstance(config, AlgorithmConfig) else agent_class(config.type)
-    agent: Agent[Any, Any] = kind(make_policy(spec, torch.device("cpu")), config)  # type: ignore[arg-type]
-    return agent.to(device)
+    policy_kind = _policy_class(spec)
+    with seeded(spec.seed), _allocating():
+        agent: Agent[Any, Any] = kind(policy_kind(spec), config)  # type: ignore[arg-type]
+        return agent.to(device)
+
+
+def _policy_class(spec: RunSpec) -> type[Policy]:
+    if module := module_of(spec.network.type):  # now, since importing it may seed or draw
+        import_module(module, "network.type")
+    return agent_class(spec.agent_type).policy_type
+
+
+@contextlib.contextmanager
+def _allocating() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "allocate" not in str(error):
+            raise
+        raise ConfigError("The network does not fit in memory. Make `network` smaller.") from None

@@ -50,7 +50,21 @@ class Predictor:
         self._context = context
 
     def predict(self, batch: Trajectories, steps: Steps, bootstrap: bool = False) -> Prediction:
-        """`bootstrap` asks for `next_values`, and needs whole trajectories."""
+        """`bootstrap` asks for `next_values`, and needs whole trajectories.
+
+        Actors have no dropout, and batch norm at its running moments. A ratio to their
+        probabilities must not take that for a change of policy. So with such a network, the
+        log-probabilities have the values of evaluation, and the gradient of training.
+        """
+        if not (self.network.depends_on_mode and self.network.training):
+            return self._predict(batch, steps, bootstrap)
+        with evaluating(self.network):
+            as_acted = self._predict(batch, steps, bootstrap)
+        trained = self._predict(batch, steps, bootstrap=False)
+        log_probs = as_acted.log_probs + (trained.log_probs - trained.log_probs.detach())
+        return trained._replace(log_probs=log_probs, next_values=as_acted.next_values)
+
+    def _predict(self, batch: Trajectories, steps: Steps, bootstrap: bool) -> Prediction:
         network = self.network
         length = steps.times.shape[1]
         features, masks, finals = self.unroll(batch, steps, bootstrap)

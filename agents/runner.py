@@ -1,5 +1,10 @@
 """Runs a policy on a group of environments, keeping each one's frame stack and recurrent state."""
 
+import contextlib
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,7 +19,8 @@ Arrays = dict[str, Array]
 
 
 class PolicyRunner:
-    def __init__(self, policy: Policy, spec: RunSpec, count: int) -> None:
+    def __init__(self, policy: Policy, spec: RunSpec, count: int, seed: int | None = None) -> None:
+        """With a `seed` it has random numbers of its own, which no environment can seed."""
         self.policy = policy.eval()
         self.version = 0
         """Of the policy's weights."""
@@ -22,11 +28,21 @@ class PolicyRunner:
         """What the policy sees next."""
         self.state = None
         """Recurrent, before it sees them."""
-        self._device = next(iter(policy.state_dict().values()), torch.empty(0)).device
+        self._device = next(chain(policy.parameters(), policy.buffers()), torch.empty(0)).device
         self._frames = spec.env.frame_stack
         self._count = count
         if size := spec.network.state_size:
-            self.state = torch.zeros(count, size, device=self._device)
+            self.state = torch.zeros(count, size, dtype=torch.float32, device=self._device)
+        self._generator = torch.default_generator
+        if self._device.type == "cuda":
+            self._generator = torch.cuda.default_generators[self._device.index]
+        self._random_state = None
+        if seed is not None:
+            self._random_state = torch.Generator(self._device).manual_seed(seed).get_state()
+
+    @torch.inference_mode()  # a buffer that `act` replaced can be written only in this mode
+    def load(self, state: dict[str, Any]) -> None:
+        self.policy.load_state_dict(state)
 
     def observe(self, observations: Arrays, starts: NDArray[np.bool_]) -> None:
         """An episode that starts here gets a blank state, and a stack of its first frame."""
@@ -50,13 +66,25 @@ class PolicyRunner:
     @torch.inference_mode()
     def _decide(self, seen: Arrays, greedy: bool) -> Decision:
         observations = {name: self._tensor(array) for name, array in seen.items()}
-        decision = self.policy.act(observations, self.state, greedy)
+        with self._own_random_numbers():
+            decision = self.policy.act(observations, self.state, greedy)
         if (decision.state is None) != (self.state is None):
             raise ConfigError(
                 f"{type(self.policy).__name__} must return a state if, and only if, it is given "
                 "one. Change network.memory."
             )
         return decision
+
+    @contextlib.contextmanager
+    def _own_random_numbers(self) -> Iterator[None]:
+        if self._random_state is None:
+            yield
+            return
+        theirs = self._generator.get_state()
+        self._generator.set_state(self._random_state)
+        yield
+        self._random_state = self._generator.get_state()
+        self._generator.set_state(theirs)
 
     def _stacked(self, frames: Arrays, starts: NDArray[np.bool_]) -> Arrays:
         seen = dict(frames)

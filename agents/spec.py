@@ -1,13 +1,13 @@
 """The run spec: all that an actor needs to join a run. It travels with the weights."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import SerializerFunctionWrapHandler, ValidationError, model_serializer
+from pydantic import ValidationError
 
 from ..core.env_config import EnvConfig
 from ..core.errors import HeadraceError
 from ..core.metadata import FINISHED, RUN_SPEC
-from ..core.settings import Count, Raw, Settings
+from ..core.settings import Count, Extended, Few, Raw, Settings
 from ..core.spaces import Spaces
 from ..nets.config import Device, NetworkConfig
 from . import format1
@@ -17,14 +17,14 @@ from .registry import config_class, nearest_built_in
 
 
 class ActorConfig(Settings):
-    count: Count = 1
+    count: Few = 1
     """How many actors `headrace train` starts."""
     envs: Count = 16
     """Environments in each actor."""
     unroll: Count = 32
     """Steps in a trajectory."""
     device: Device = "cpu"
-    threads: Count | None = None
+    threads: Few | None = None
 
 
 class DatasetSpec(Settings):
@@ -33,9 +33,11 @@ class DatasetSpec(Settings):
     held_out: int
 
 
-class RunSpec(Settings):
+class RunSpec(Extended):
+    later_fields = ("agent",)
+
     format: Literal[1, 2] = 1
-    """2 where `agent` is set."""
+    """2 where `agent` or `env.observations` is set."""
     first_version: int = 1
     """Of this learner's weights. It tells a run from the last, and from itself before a resume."""
     origin: int = 1
@@ -58,10 +60,6 @@ class RunSpec(Settings):
     """Where feeders take the actors' place."""
     agent: Raw | None = None
     """The settings of an agent that format 1 does not know."""
-
-    @model_serializer(mode="wrap")
-    def _in_its_format(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if key != "agent" or value}
 
     @property
     def _acting(self) -> Raw:

@@ -1,9 +1,8 @@
 """The entry point. It takes over signals before anything slow is imported."""
 
-import contextlib
 import os
-import sys
 
+from ..core.stopping import Stopped
 from ..launch.process import Process
 
 
@@ -16,11 +15,11 @@ def main() -> None:
         status = 0
     except SystemExit as leaving:
         status = leaving.code if isinstance(leaving.code, int) else 1
+    except Stopped:
+        status = 0
     except Exception as error:
         status = process.fail(error)
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
+    process.flush()
     # Our files are closed. A normal exit would wait for any thread that an environment left.
     os._exit(status or process.stop.exit_status)
 

@@ -56,7 +56,9 @@ EpisodeSeed = Annotated[int, _option("seed", "N", "Seeds the episodes.", min=0, 
 
 
 def _numbers(**flags: str | None) -> dict[str, Any]:
-    return {key: text and parse_yaml(text, f"--{key}") for key, text in flags.items()}
+    """Null stays text, to be refused as no number: None means that a flag was not given."""
+    parsed = {key: text and parse_yaml(text, f"--{key}") for key, text in flags.items()}
+    return {key: flags[key] if value is None else value for key, value in parsed.items()}
 
 
 def _print_version(is_asked: bool) -> None:

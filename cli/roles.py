@@ -1,6 +1,7 @@
 """What each command does once its flags are read."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Collection
@@ -26,13 +27,16 @@ def train(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
     import uvloop
 
     from ..experiment.resolution import resolve
+    from ..experiment.sizes import check_processes
     from ..launch.folders import claim_run_folder
     from ..launch.launcher import Launcher
 
+    process.never_wait_for_output()
     process.stop.enforce(_STOP_SECONDS + 1.5)
-    experiment, spaces = resolve(raw)
-    job = claim_run_folder(out, experiment, spaces, resume)
-    summary = uvloop.run(Launcher(experiment, job, process.stop).run())
+    experiment, spaces = resolve(raw, out if resume else None, process.stop)
+    check_processes(experiment)
+    with claim_run_folder(out, experiment, spaces, resume) as job:
+        summary = uvloop.run(Launcher(experiment, job, process.stop).run())
     if process.parent and summary:
         process.parent.send("ended", vars(summary) | {"folder": str(job.folder)})
 
@@ -117,36 +121,48 @@ def learner(
 ) -> None:
     from ..experiment.resolution import resolve
     from ..launch.display import Display, describe_end
-    from ..launch.folders import claim_run_folder
+    from ..launch.folders import claim_run_folder, record_settings
     from ..learner.distributed.placement import find_placement
     from ..runs.progress import Progress
 
     process.stop.enforce(_STOP_SECONDS)
-    (experiment, spaces) = resolve(raw)
     parent = process.parent
     place = find_placement()
     is_in_charge = not parent and place.rank == 0
-    job = (
-        claim_run_folder(out, experiment, spaces, resume, may_start_over)
-        if is_in_charge
-        else experiment.job(spaces, out or Path(), resume)
-    )
-    from ..learner.main import run_learner
+    with contextlib.ExitStack() as stack:
+        stack.callback(_fail_if_cut_short, process)
+        experiment, spaces = resolve(raw, out if resume else None, process.stop)
+        job = experiment.job(spaces, out or Path(), resume)
+        if is_in_charge:
+            job = stack.enter_context(
+                claim_run_folder(out, experiment, spaces, resume, may_start_over)
+            )
+        from ..learner.main import run_learner
 
-    display = Display(experiment.title, job.horizon, process.say if process.log.json_role else None)
+        log = process.say if process.log.json_role else None
+        display = Display(experiment.title, job.horizon, log)
 
-    def report(progress: Progress) -> None:
-        if parent:
-            parent.send("progress", vars(progress))
-        else:
-            display.show(progress)
+        def report(progress: Progress) -> None:
+            if parent:
+                parent.send("progress", vars(progress))
+            else:
+                display.show(progress)
 
-    with client, display if is_in_charge else contextlib.nullcontext():
-        summary = run_learner(job, place, client, process.stop, report, process.vitals)
+        on_start = functools.partial(record_settings, job.folder, experiment)
+        with client, display if is_in_charge else contextlib.nullcontext():
+            summary = run_learner(
+                job, place, client, process.stop, report, process.vitals, on_start
+            )
     if summary and parent:
         parent.send("ended", vars(summary))
     elif summary:
         process.say(describe_end(summary, job.folder))
+
+
+def _fail_if_cut_short(process: Process) -> None:
+    """torchrun would pass a 0 on, and a Kubernetes Job never starts a completed node again."""
+    if process.stop and not process.parent and "TORCHELASTIC_RUN_ID" in os.environ:
+        process.stop.exit_status = process.stop.exit_status or os.EX_TEMPFAIL
 
 
 def evaluate(process: Process, as_json: bool, **options: Any) -> None:

@@ -1,5 +1,6 @@
 """The client for asyncio. The blocking client wraps it."""
 
+import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,17 +9,19 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.errors import HeadraceError, RefusedError
+from ..core.codec import as_bytes
+from ..core.errors import RefusedError
 from ..core.limits import check_priority
 from ..proto import replay_pb2 as pb
 from .batches import AsyncBatches
 from .calls import ask_all
 from .connection import Connection
 from .deadline import GRACE_SECONDS, Deadline
+from .packer import Packer
 from .results import Batch, TableStats, Weights, sum_tables
 from .shards import Shard, Tls
 from .weights import Fetcher, Publisher
-from .writer import LAST_FLUSH_SECONDS, AsyncWriter
+from .writer import AsyncWriter
 
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_BUFFER_BYTES = 4_000_000
@@ -55,7 +58,7 @@ class AsyncClient:
 
         The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
         """
-        return AsyncWriter(self.connection.packer(table, producer, buffer_bytes), self._timeout)
+        return AsyncWriter(Packer(self.connection, table, producer, buffer_bytes))
 
     def batches(
         self,
@@ -72,15 +75,21 @@ class AsyncClient:
         An on-policy learner sets it to keep the data fresh. It lasts until the server restarts.
         """
         seconds = Deadline(timeout, self._timeout).seconds
-        return AsyncBatches(self._shards, table, batch_size, prefetch, max_steps, seconds)
+        return AsyncBatches(self.connection, table, batch_size, prefetch, max_steps, seconds)
 
     async def sample(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
         """Takes one batch and acknowledges it. For a loop, `batches` is faster."""
         deadline = Deadline(timeout, self._timeout)
-        async with self.batches(table, batch_size, prefetch=0) as batches:
+        batches = self.batches(table, batch_size, prefetch=0)
+        async with contextlib.AsyncExitStack() as unless_taken:
+            await unless_taken.enter_async_context(batches)
             batch = await batches.next(timeout=deadline.seconds or GRACE_SECONDS)
-            await batches.close(timeout=deadline.left())
-            return batch
+            unless_taken.pop_all()
+        # There is no wait from here on, so a cancellation cannot lose what is acknowledged.
+        farewell = asyncio.create_task(batches.close(timeout=deadline.left()))
+        self._shards.farewells.add(farewell)
+        farewell.add_done_callback(self._shards.farewells.discard)
+        return batch
 
     async def update_priorities(
         self, table: str, keys: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
@@ -122,7 +131,9 @@ class AsyncClient:
         While this client is open, it also gives them to a shard that restarts or comes late.
         """
         deadline = Deadline(timeout, self._timeout)
-        await self._publisher.publish(bytes(data), version, metadata or {}, deadline)
+        await self._publisher.publish(
+            as_bytes("The weights", data), version, metadata or {}, deadline
+        )
 
     async def weights(self, *, newer_than: int = 0, timeout: float | None = None) -> Weights:
         """The newest weights, as soon as their version is above `newer_than`."""
@@ -165,12 +176,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Disconnects. Writers that are still open get 2 s to flush, and a loss is logged."""
-        deadline = Deadline(LAST_FLUSH_SECONDS, 0)
-        for outbox in list(self.connection.outboxes):
-            with contextlib.suppress(HeadraceError):
-                await outbox.changed.until(outbox.is_flushed, deadline.left())
-        self._publisher.close()
-        await self._shards.close()
+        await self.connection.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -18,6 +18,14 @@ _loop: asyncio.AbstractEventLoop | None = None
 _owner = 0
 
 
+class ForkedError(HeadraceError):
+    def __str__(self) -> str:
+        return (
+            "This process was forked from one that used a Client, which gRPC cannot survive. "
+            'Start it with "spawn", as in multiprocessing_context="spawn" for a DataLoader.'
+        )
+
+
 def _running_loop() -> asyncio.AbstractEventLoop:
     global _loop, _owner
     with _lock:
@@ -31,10 +39,7 @@ def _running_loop() -> asyncio.AbstractEventLoop:
 def run(coroutine: Coroutine[Any, Any, Result]) -> Result:
     if _loop is not None and _owner != os.getpid():
         coroutine.close()
-        raise HeadraceError(
-            "This process was forked from one that used a Client, which gRPC cannot survive. "
-            'Start it with "spawn", as in multiprocessing_context="spawn" for a DataLoader.'
-        )
+        raise ForkedError
     future = asyncio.run_coroutine_threadsafe(coroutine, _running_loop())
     try:
         return future.result()

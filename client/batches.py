@@ -1,5 +1,6 @@
 """The prefetching batch iterator for asyncio. The blocking one wraps it."""
 
+import functools
 import random
 import time
 import weakref
@@ -7,12 +8,13 @@ from typing import Self
 
 from ..core.limits import check_integer
 from ..proto import replay_pb2 as pb
+from .background import ForkedError
 from .calls import STRAGGLER_SECONDS
+from .connection import Connection
 from .deadline import GRACE_SECONDS, Deadline
 from .inbox import Inbox
 from .read_link import ReadLink
 from .results import Batch
-from .shards import Shards
 
 _SHARE_SECONDS = 0.05
 """How long the shards get to supply equal shares of a batch."""
@@ -28,7 +30,7 @@ class AsyncBatches:
 
     def __init__(
         self,
-        shards: Shards,
+        connection: Connection,
         table: str,
         batch_size: int,
         prefetch: int,
@@ -39,19 +41,23 @@ class AsyncBatches:
         check_integer("prefetch", prefetch, lowest=0, bits=16)
         check_integer("max_steps", max_steps or 0, lowest=0)
         opening = pb.ReadOpen(table=table, batch_size=batch_size, max_steps=max_steps or 0)
-        self._inbox = Inbox(shards, opening)
+        self._connection = connection  # which it keeps open
+        self._inbox = Inbox(connection.shards, opening)
         self._prefetch = prefetch
         self._timeout = timeout
         self._awaited = f"a batch of {batch_size:,} from table {table!r}"
         self._in_hand: dict[ReadLink, list[int]] = {}
         self._next_jam_check = 0.0
         self._was_jammed = False
-        weakref.finalize(self, self._inbox.abandon).atexit = False
+        close = functools.partial(self._inbox.close, GRACE_SECONDS)
+        weakref.finalize(self, connection.shards.finish_later, close).atexit = False
 
     async def next(self, *, timeout: float | None = None) -> Batch:
         """The next batch. A timeout loses nothing, and the iterator stays usable."""
         inbox = self._inbox
         deadline = Deadline(timeout, self._timeout)
+        if self._connection.shards.is_forked:
+            raise ForkedError
         await self.acknowledge()
         if not self._has_batch():
             await self._wait(deadline)

@@ -1,5 +1,6 @@
 """The blocking API. Each class does what its `Async` namesake does, and is documented there."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -19,10 +20,9 @@ from .writer import AsyncWriter
 class Writer:
     """Sends trajectories to one table in the background. Made by `Client.writer`."""
 
-    def __init__(self, packer: Packer, timeout: float) -> None:
-        self._inner = AsyncWriter(packer, timeout)
+    def __init__(self, packer: Packer) -> None:
+        self._inner = AsyncWriter(packer)
         self._packer = packer
-        self._timeout = timeout
 
     def put(
         self,
@@ -33,7 +33,7 @@ class Writer:
         steps: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        deadline = Deadline(timeout, self._timeout)
+        deadline = Deadline(timeout, self._packer.connection.timeout)
         parcel = self._packer.pack(trajectory, policy_version, priority, steps)
         if not self._packer.outbox.try_add(parcel):  # most calls never change threads
             run(self._packer.add(parcel, deadline))
@@ -136,9 +136,7 @@ class Client:
     def writer(
         self, table: str, *, producer: str | None = None, buffer_bytes: int = DEFAULT_BUFFER_BYTES
     ) -> Writer:
-        return Writer(
-            self.connection.packer(table, producer, buffer_bytes), self.connection.timeout
-        )
+        return Writer(Packer(self.connection, table, producer, buffer_bytes))
 
     def batches(
         self,
@@ -156,7 +154,12 @@ class Client:
         )
 
     def sample(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
-        return run(self._inner.sample(table, batch_size, timeout=timeout))
+        async def sample() -> Batch:
+            batch = await self._inner.sample(table, batch_size, timeout=timeout)
+            await asyncio.wait(self.connection.shards.farewells)  # the process may exit next
+            return batch
+
+        return run(sample())
 
     def update_priorities(
         self, table: str, keys: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None

@@ -16,12 +16,17 @@ STRAGGLER_SECONDS = 1.0
 
 async def known_shards(shards: Shards, deadline: Deadline, awaited: str) -> list[Shard]:
     shards.check_open()
+    if shards.farewells:  # so that a call sees what an earlier `sample` did
+        await asyncio.wait(shards.farewells, timeout=min(STRAGGLER_SECONDS, deadline.left()))
+        shards.check_open()
     if not shards.known:
         changed = Signal()
         shards.listen(changed.notify)
         try:
-            if not await changed.until(lambda: shards.known, deadline.for_rpc() or deadline.left()):
+            seconds = deadline.for_rpc() or deadline.left()
+            if not await changed.until(lambda: shards.known or shards.is_closed, seconds):
                 raise deadline.error(awaited, shards.unresolved)
+            shards.check_open()
         finally:
             shards.forget(changed.notify)
     return shards.known

@@ -1,5 +1,7 @@
 """Gathers single steps into trajectories."""
 
+import logging
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,6 +11,8 @@ from numpy.typing import ArrayLike
 from ..core.codec import Array, as_array, signature_of
 from ..core.errors import RefusedError
 from ..core.signature import Signature, check_match
+
+log = logging.getLogger(__name__)
 
 
 class HeldStep(NamedTuple):
@@ -31,6 +35,7 @@ class Cutter:
         if length < 1:
             raise RefusedError(f"A trajectory's length must be at least 1, not {length}.")
         self._length = length
+        self._owner = os.getpid()
         self._steps: list[HeldStep] = []
         self._signature: Signature | None = None
 
@@ -51,6 +56,10 @@ class Cutter:
 
     def clear(self) -> None:
         self._steps.clear()
+
+    def __del__(self) -> None:
+        if getattr(self, "_steps", None) and os.getpid() == self._owner:
+            log.warning("A step writer was let go with %d steps. Call cut().", len(self._steps))
 
 
 def _join(steps: list[HeldStep]) -> Cut:

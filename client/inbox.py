@@ -152,11 +152,6 @@ class Inbox:
             if not self.failure:
                 self._follow_shards()
 
-    def abandon(self) -> None:
-        """Closes, from any thread, for an iterator that was let go without being closed."""
-        if self._decoder and self._links and not (loop := self._decoder.get_loop()).is_closed():
-            asyncio.run_coroutine_threadsafe(self.close(GRACE_SECONDS), loop)
-
     async def close(self, seconds: float) -> None:
         self.failure = self.failure or HeadraceError("The batch iterator is closed.")
         self._shards.forget(self._follow_shards)

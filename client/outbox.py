@@ -1,6 +1,7 @@
 """A writer's bounded buffer: what it takes, how long that lingers, and what became of it."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 from collections import Counter, deque
@@ -10,7 +11,8 @@ from ..core.errors import HeadraceError, RefusedError
 from ..core.limits import check_fits
 from ..core.units import format_bytes
 from ..proto import replay_pb2 as pb
-from .deadline import Signal
+from .background import ForkedError
+from .deadline import GRACE_SECONDS, Signal
 from .link import close_links
 from .results import WriterStats
 from .router import Router
@@ -48,6 +50,7 @@ class Outbox:
         self._lingering = self._hurrying = False
         self._failure: HeadraceError | None = None
         self._late_refusal: RefusedError | None = None
+        self._has_reported = False
 
     def connect(self, opening: pb.WriteOpen) -> None:
         if self._opening is None and not self._failure:
@@ -67,6 +70,8 @@ class Outbox:
         return True
 
     def _check_usable(self) -> None:
+        if self._shards.is_forked:  # no thread here would ever send it
+            raise ForkedError
         if self._failure:
             raise type(self._failure)(*self._failure.args)
 
@@ -153,8 +158,7 @@ class Outbox:
     def _follow_shards(self) -> None:
         assert self._opening
         if self._shards.is_closed:
-            if self.pending:
-                log.warning("Closed with %d trajectories not accepted by a server.", self.pending)
+            self.report_loss()
             self._fail(HeadraceError("The client is closed."))
         self._router.follow(self._shards.known, self._opening)
         self._review()
@@ -211,7 +215,34 @@ class Outbox:
         if self._waiting:  # in this order, so that a parcel added meanwhile is never overlooked
             self._hurrying = True
 
-    async def close(self, seconds: float) -> None:
+    @property
+    def is_sending(self) -> bool:
+        return bool(self.pending) and not self._failure and self._loop.is_running()
+
+    def report_loss(self) -> None:
+        """Logs, once, what was taken and will now never be sent."""
+        if self._shards.is_forked or self._has_reported:
+            return
+        if self.pending:
+            log.warning("Closed with %d trajectories not accepted by a server.", self.pending)
+        if self._late_refusal:
+            log.warning("A trajectory was lost: %s", self._late_refusal)
+        self._has_reported = bool(self.pending or self._late_refusal)
+
+    def __del__(self) -> None:
+        self.report_loss()  # its event loop ended first
+
+    async def drain(self) -> None:
+        """Sends all that it holds, however long that takes, and then closes."""
+        try:
+            with contextlib.suppress(HeadraceError):
+                await self.changed.until(self.is_flushed)
+        finally:
+            await self.close(GRACE_SECONDS)
+
+    async def close(self, seconds: float, is_loss_told: bool = False) -> None:
+        self._has_reported |= is_loss_told
+        self.report_loss()
         self.is_closed = True
         self._fail(HeadraceError("The writer is closed."))
         self._shards.forget(self._follow_shards)

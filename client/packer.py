@@ -1,5 +1,6 @@
 """What both kinds of writer share: checking and encoding a trajectory, and waiting for room."""
 
+import weakref
 from collections.abc import Mapping
 
 from numpy.typing import ArrayLike
@@ -7,8 +8,11 @@ from numpy.typing import ArrayLike
 from ..core.codec import Codec, signature_of
 from ..core.errors import RefusedError
 from ..core.limits import check_offer
+from ..core.machine import process_name
 from ..core.signature import check_name, to_wire
 from ..proto import replay_pb2 as pb
+from . import exiting
+from .connection import Connection
 from .deadline import Deadline
 from .outbox import Outbox
 from .write_link import Parcel
@@ -17,12 +21,20 @@ Trajectory = Mapping[str, ArrayLike]
 
 
 class Packer:
-    def __init__(self, outbox: Outbox, table: str, producer: str) -> None:
-        check_name("A producer's name", producer)
-        self.outbox = outbox
+    """Only its writer holds it. If that is let go unclosed, what it took is still sent."""
+
+    def __init__(
+        self, connection: Connection, table: str, producer: str | None, buffer_bytes: int
+    ) -> None:
+        self._producer = producer or process_name()
+        check_name("A producer's name", self._producer)
+        self.connection = connection
+        self.outbox = Outbox(connection.shards, table, buffer_bytes)
         self.table = table
-        self._producer = producer
         self._codec: Codec | None = None
+        connection.outboxes.add(self.outbox)
+        exiting.flush_at_exit(self.outbox)
+        weakref.finalize(self, connection.shards.finish_later, self.outbox.drain).atexit = False
 
     def pack(
         self, trajectory: Trajectory, policy_version: int, priority: float, steps: int | None
@@ -32,7 +44,7 @@ class Packer:
                 raise RefusedError("A trajectory must be a dict of arrays by name.")
             codec = self._codec or Codec(signature_of(trajectory))
             arrays = codec.arrays(trajectory)
-            steps = min(map(len, arrays)) if steps is None else steps
+            steps = min(filter(None, map(len, arrays)), default=0) if steps is None else steps
             check_offer(steps, policy_version, priority)
         except RefusedError:
             self.outbox.refused["invalid"] += 1

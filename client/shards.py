@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ..core.tokens import check_token
 from ..core.transport import CHANNEL_OPTIONS, join_address, split_address
 from ..proto import replay_pb2 as pb
 from ..proto.replay_pb2_grpc import ReplayStub
+from .background import ForkedError
 
 _RESOLVE_SECONDS = 5.0
 _PASSING = {
@@ -107,18 +109,40 @@ class Shards:
         self._tls = _credentials(tls) if tls else None
         self._resolver: asyncio.Task[None] | None = None
         self._listeners: list[Callable[[], None]] = []
+        self._owner = 0
+        self._finishing: set[asyncio.Task[None]] = set()
+        self.farewells: set[asyncio.Task[None]] = set()
+        """Readers that are closing in the background. Their acknowledgements are on their way."""
         self.is_closed = False
         self.known: list[Shard] = []
         """Sorted by address."""
         self.unresolved = ["the addresses are still being looked up"]
 
+    @property
+    def is_forked(self) -> bool:
+        return self._owner not in (0, os.getpid())
+
+    def finish_later(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Runs `work` on the loop that these shards use, if any. A finaliser may call it."""
+
+        def start() -> None:
+            self._finishing.add(task := asyncio.create_task(work()))
+            task.add_done_callback(self._finishing.discard)
+
+        if self._resolver and not self.is_closed and not self.is_forked:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                self._resolver.get_loop().call_soon_threadsafe(start)
+
     def check_open(self) -> None:
+        if self.is_forked:
+            raise ForkedError
         if self.is_closed:
             raise HeadraceError("The client is closed.")
 
     def listen(self, on_change: Callable[[], None]) -> None:
         """Calls `on_change` now, and whenever `known` changes."""
         self.check_open()
+        self._owner = os.getpid()
         self._resolver = self._resolver or asyncio.create_task(self._keep_resolving())
         self._listeners.append(on_change)
         on_change()

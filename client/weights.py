@@ -85,6 +85,7 @@ class Publisher:
             raise
 
     def _follow_shards(self) -> None:
+        self._changed.notify()
         for shard in self._keepers.keys() - set(self._shards.known):
             self._keepers.pop(shard).cancel()
             self._stored.pop(shard, None)
@@ -124,10 +125,6 @@ class Publisher:
                 return
         await shard.stub.PublishWeights(_chunks(header, data), metadata=shard.metadata)
         self._stored[shard] = header
-
-    def close(self) -> None:
-        self._refusal = HeadraceError("The client is closed.")
-        self._changed.notify()
 
 
 def _chunks(header: pb.WeightsHeader, data: bytes) -> Iterator[pb.WeightsChunk]:

@@ -9,22 +9,20 @@ from numpy.typing import ArrayLike
 
 from ..core.codec import BYTES_WORTH_A_THREAD
 from ..core.errors import HeadraceError
+from .connection import LAST_FLUSH_SECONDS
 from .cutter import Cut, Cutter
 from .deadline import GRACE_SECONDS, Deadline
 from .packer import Packer, Trajectory
 from .results import WriterStats
 
-LAST_FLUSH_SECONDS = 2.0
-"""For a flush that nobody asked for, and that must not hold up an exception or an exit."""
-
 
 class AsyncWriter:
     """Sends trajectories to one table in the background. Made by `AsyncClient.writer`."""
 
-    def __init__(self, packer: Packer, timeout: float) -> None:
+    def __init__(self, packer: Packer) -> None:
         self._packer = packer
         self._outbox = packer.outbox
-        self._timeout = timeout
+        self._timeout = packer.connection.timeout
 
     async def put(
         self,
@@ -67,11 +65,15 @@ class AsyncWriter:
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Flushes and disconnects. What is still pending after a timeout is given up."""
+        is_told = False
         try:
             if not self._outbox.is_closed:
                 await self.flush(timeout=timeout)
+        except HeadraceError:
+            is_told = True
+            raise
         finally:
-            await self._outbox.close(GRACE_SECONDS)
+            await self._outbox.close(GRACE_SECONDS, is_told)
 
     async def __aenter__(self) -> Self:
         return self
@@ -80,8 +82,12 @@ class AsyncWriter:
         if error_type is None:
             await self.close()
         else:
-            with contextlib.suppress(HeadraceError):
-                await self.close(timeout=min(self._timeout, LAST_FLUSH_SECONDS))
+            seconds = min(self._timeout, LAST_FLUSH_SECONDS)
+            try:
+                with contextlib.suppress(HeadraceError):
+                    await self._outbox.changed.until(self._outbox.is_flushed, seconds)
+            finally:
+                await self._outbox.close(GRACE_SECONDS)
 
 
 class AsyncStepWriter:

@@ -1,6 +1,8 @@
 """Turns a trajectory into a payload, and payloads into a batch. docs/protocol.md has the layout."""
 
+import contextlib
 import math
+import numbers
 import struct
 import threading
 import zlib
@@ -65,15 +67,34 @@ def signature_of(trajectory: Mapping[str, ArrayLike]) -> Signature:
         array = as_array(name, value)
         if array.ndim == 0:
             raise RefusedError(f"Field {name!r} is not an array with time as its first axis.")
-        fields.append(Field(name, array.dtype.name, array.shape[1:]))
+        dtype = array.dtype.str[1:] if array.dtype.kind in "SU" else array.dtype.name
+        fields.append(Field(name, dtype, array.shape[1:]))
     return make_signature(fields)
 
 
 def as_array(name: str, value: ArrayLike) -> Array:
+    _check_unmasked(f"Field {name!r}", value)
     try:
         return np.asarray(value)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise RefusedError(f"Field {name!r} is not an array: {error}") from None
+
+
+def as_bytes(what: str, value: Any) -> bytes:
+    """Refuses what `bytes` would turn into addresses or zeros."""
+    _check_unmasked(what, value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.tobytes()
+    if not isinstance(value, np.ndarray | numbers.Number):
+        with contextlib.suppress(TypeError, ValueError):
+            return bytes(value)
+    kind = "an array of objects" if isinstance(value, np.ndarray) else type(value).__name__
+    raise RefusedError(f"{what} must be bytes, not {kind}. Serialise them first.")
+
+
+def _check_unmasked(what: str, value: Any) -> None:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and value.mask.any():
+        raise RefusedError(f"{what} has masked entries, which bytes cannot show. Fill them.")
 
 
 class Codec:
@@ -95,6 +116,12 @@ class Codec:
                 arrays.append(array)
         if len(arrays) == len(self._layout) == len(trajectory):
             return arrays
+        # An empty list has no type or shape of its own.
+        trajectory = dict(trajectory) | {
+            name: np.empty((0, *shape), dtype)
+            for name, dtype, shape in self._layout
+            if isinstance(value := trajectory.get(name), list | tuple) and not value
+        }
         check_match(self.signature, signature_of(trajectory))
         return [np.asarray(trajectory[name], dtype) for name, dtype, _ in self._layout]
 
@@ -106,7 +133,7 @@ class Codec:
             if array.nbytes < _WORTH_COMPRESSING:
                 data = array.tobytes()
             else:
-                data = _zstd.compressor.compress(np.ascontiguousarray(array).data)
+                data = _zstd.compressor.compress(np.ascontiguousarray(array).view(np.uint8).data)
                 encoding = _ZSTD
             header += (len(array), encoding, len(data))
             parts.append(data)

@@ -1,7 +1,9 @@
 """How to make an environment. It is here because the run spec and `envs` both need it."""
 
+from ..core.settings import Few
 from .imports import ImportPath
-from .settings import Arguments, Count, Positive, Settings, Whole
+from .settings import Arguments, Extended, Positive, Settings, Whole
+from .spaces import Interpretation
 
 
 class WrapperConfig(Settings):
@@ -9,7 +11,9 @@ class WrapperConfig(Settings):
     args: Arguments = {}
 
 
-class EnvConfig(Settings):
+class EnvConfig(Extended):
+    later_fields = ("observations",)
+
     id: str
     """A Gymnasium id, `module:id`, `procgen:GAME`, `atari:GAME` or `envpool:ID`."""
     args: Arguments = {}
@@ -21,4 +25,6 @@ class EnvConfig(Settings):
     """A step or reset that takes longer has hung."""
     action_masks: bool = True
     """Use the environment's action masks if it has any."""
-    frame_stack: Count = 1
+    frame_stack: Few = 1
+    observations: dict[str, Interpretation] = {}
+    """What a Box of two or three axes is, by its name. One that is not here goes by its dtype."""

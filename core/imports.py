@@ -10,6 +10,7 @@ from typing import Annotated, TypeVar
 from pydantic import AfterValidator
 
 from .errors import ConfigError
+from .stopping import keeping_handlers
 from .suggest import suggest
 
 Base = TypeVar("Base")
@@ -46,7 +47,8 @@ def import_module(name: str, setting: str) -> ModuleType:
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.append(folder)  # last, so that a user's file never shadows a library
     try:
-        return importlib.import_module(name)
+        with keeping_handlers():
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"Cannot import {name!r} for {setting}: {error}. Install it, or run from its folder."

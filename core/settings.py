@@ -2,15 +2,34 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, ser_json_inf_nan="constants"
     )
+
+
+class Extended(Settings):
+    """Settings that leave out their later fields where those are empty, as format 1 has them."""
+
+    later_fields: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _in_its_format(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if v or k not in self.later_fields}
 
 
 def _not_boolean(value: Any) -> Any:
@@ -22,6 +41,8 @@ def _not_boolean(value: Any) -> Any:
 _Number = BeforeValidator(_not_boolean)
 Count = Annotated[int, Field(gt=0, lt=2**63), _Number]
 Whole = Annotated[int, Field(ge=0, lt=2**63), _Number]
+Few = Annotated[int, Field(gt=0, le=4096), _Number]
+"""Of processes, threads, frames and the like, where more could only be a mistake."""
 Positive = Annotated[float, Field(gt=0), _Number]
 NotNegative = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number]

@@ -1,5 +1,6 @@
 """A table's signature: the name, type and row shape of each array in its trajectories."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ MAX_AXES = 16
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64"),
     *("uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64"),
+    *("complex64", "complex128"),
 )
+_TIME_OR_TEXT = re.compile(r"(datetime|timedelta)64\[([YMWDhm]|[munpfa]?s)\]|[SU][1-9]\d{0,5}")
 
 
 class Field(NamedTuple):
@@ -36,15 +39,13 @@ def make_signature(fields: Iterable[Field]) -> Signature:
         raise RefusedError("Two fields of a trajectory have the same name.")
     for field in signature:
         check_name("A field's name", field.name)
-        if field.dtype not in DTYPES:
+        if field.dtype not in DTYPES and not _TIME_OR_TEXT.fullmatch(field.dtype):
             raise RefusedError(
                 f"Field {field.name!r} has type {field.dtype[:40]}. "
-                f"Convert it to one of: {', '.join(DTYPES)}."
+                f"Convert it to one of: {', '.join(DTYPES)}, a time, or text of a fixed width."
             )
-        if len(field.shape) >= MAX_AXES or 0 in field.shape:
-            raise RefusedError(
-                f"Field {field.name!r} may have {MAX_AXES} axes, and only time may be empty."
-            )
+        if len(field.shape) >= MAX_AXES:
+            raise RefusedError(f"Field {field.name!r} may have {MAX_AXES} axes at most.")
     return signature
 
 

@@ -6,24 +6,39 @@ any depth. Action heads are named likewise from `action`, and a head's mask from
 
 from typing import Literal, Self
 
-from .settings import Settings
+from pydantic import Field
+
+from .settings import Extended, Settings
+
+Interpretation = Literal["image", "vector"]
 
 
-class Part(Settings):
+class Part(Extended):
     """One array of an observation.
 
-    image       uint8    (height, width, channels)
+    image       uint8    (height, width, channels), or float32 if `is_float`
     vector      float32  (size,)
     categories  int64    (count,), entry i being below sizes[i]
     mask        bool     (the head's size,), true where a choice is allowed or a bit may be 1
     """
 
+    later_fields = ("span", "is_float")
+
     kind: Literal["image", "vector", "categories", "mask"]
     shape: tuple[int, ...]
     sizes: tuple[int, ...] = ()
+    span: tuple[float, float] | None = None
+    """The values of an image that stand for 0 and 1. Unset: 0 and 255."""
+    is_float: bool = False
+
+    def __str__(self) -> str:
+        span = " from {:g} to {:g}".format(*self.span) if self.span else ""
+        return f"{self.kind} {self.shape}{span}" + (f" of sizes {self.sizes}" * bool(self.sizes))
 
     @property
     def dtype(self) -> str:
+        if self.is_float:
+            return "float32"
         return {"image": "uint8", "vector": "float32", "categories": "int64", "mask": "bool"}[
             self.kind
         ]
@@ -70,6 +85,14 @@ class Layout(Settings):
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     """The bounds are kept for actions only."""
+    span: tuple[float, float] | None = Field(default=None, exclude=True)
+    """The lowest and highest bound of an observation. It is neither stored nor compared."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self.model_dump() == other.model_dump()
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
 
 
 MaskSource = Literal["observation", "info", "method"]
@@ -87,6 +110,30 @@ class Spaces(Settings):
     def images(self) -> dict[str, Part]:
         return {name: part for name, part in self.observations.items() if part.kind == "image"}
 
+    def difference(self, other: "Spaces", here: str, there: str) -> str:
+        """The first part that differs, in words, or empty. `here` and `there` name the sides."""
+        ours = _outline(self)
+        theirs = _outline(other)
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                mine, its = (side.get(key, "missing") for side in (ours, theirs))
+                return f"{key[0]!r} is {mine} {here}, and {its} {there}"
+        return ""
+
 
 def mask_name(head: str) -> str:
     return "mask" + head.removeprefix("action")
+
+
+def _outline(spaces: Spaces) -> dict[tuple[str, str], str]:
+    found = {(name, "part"): str(part) for name, part in spaces.observations.items()}
+    found |= {(name, "head"): f"{h.kind} of size {h.size}" for name, h in spaces.actions.items()}
+    layouts = [("observation", spaces.observation_layout), ("action", spaces.action_layout)]
+    for name, layout in layouts:  # which grows
+        if layout:
+            details = layout.model_dump(exclude={"type", "key", "children"}, exclude_defaults=True)
+            details |= {"keys": [c.key for c in layout.children]} if layout.children else {}
+            words = ", ".join(f"{key} {value}" for key, value in details.items())
+            found[name, "space"] = f"a {layout.type} with {words}"
+            layouts += [(f"{name}.{child.key}", child) for child in layout.children]
+    return found | {("action_mask", "source"): f"given by {spaces.mask_source or 'nothing'}"}

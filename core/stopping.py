@@ -1,15 +1,18 @@
 """How a process learns that it should stop, and the guarantee that it then does."""
 
+import contextlib
 import logging
 import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 """The longest that a loop may wait before it looks at its `Stop` again."""
+_OTHER_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class Stopped(Exception):
@@ -22,6 +25,7 @@ class Stop:
     def __init__(self) -> None:
         self.reason = ""
         self.exit_status = 0
+        self.was_signalled = False
         self._is_lifted = False
 
     def __bool__(self) -> bool:
@@ -37,10 +41,22 @@ class Stop:
             raise Stopped
 
     def on_signals(self) -> None:
-        signal.signal(signal.SIGINT, lambda *_: self.request("Ctrl-C", 130))
-        signal.signal(signal.SIGTERM, lambda *_: self.request("SIGTERM"))
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup must keep working
-            signal.signal(signal.SIGHUP, lambda *_: self.request("SIGHUP"))
+        """Makes each signal that would end the process a request, but not in a forked child."""
+        others = (n for n in _OTHER_SIGNALS if signal.getsignal(n) != signal.SIG_IGN)  # as by nohup
+        for number in (signal.SIGINT, signal.SIGTERM, *others):
+            signal.signal(number, self._hear)
+        os.register_at_fork(after_in_child=self._give_back_signals)
+
+    def _hear(self, number: int, _: object) -> None:
+        self.was_signalled = True
+        name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        self.request(name, 0 if number in (signal.SIGTERM, signal.SIGHUP) else 128 + number)
+
+    def _give_back_signals(self) -> None:
+        """Lets a forked child, such as an environment's helper, end as any process does."""
+        for number in (signal.SIGINT, signal.SIGTERM, *_OTHER_SIGNALS):
+            if signal.getsignal(number) == self._hear:
+                signal.signal(number, signal.SIG_DFL)
 
     def enforce(self, grace_seconds: float) -> None:
         """Ends the process if it is still here `grace_seconds` after the request."""
@@ -51,10 +67,25 @@ class Stop:
             time.sleep(grace_seconds)
             if not self._is_lifted:
                 log.error("Still busy %g s after %s: exiting now.", grace_seconds, self.reason)
-                os._exit(1)
+                time.sleep(POLL_SECONDS)  # for the thread that writes the output
+                os._exit(self.exit_status or 1)
 
         threading.Thread(target=watch, name="stop-deadline", daemon=True).start()
 
     def lift_deadline(self) -> None:
         """For a last wait that has a deadline of its own."""
         self._is_lifted = True
+
+
+@contextlib.contextmanager
+def keeping_handlers(*others: signal.Signals) -> Iterator[None]:
+    """Undoes what the user's code does to the signals that stop a run, also from C."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *others)
+    before = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in before.items():
+                if handler is not None:
+                    signal.signal(number, handler)

@@ -12,6 +12,8 @@ from .suggest import suggest
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_LONGEST_SHOWN = 120
+
 
 def validate(model: type[Model], values: Any, prefix: str = "") -> Model:
     try:
@@ -30,7 +32,7 @@ def validate(model: type[Model], values: Any, prefix: str = "") -> Model:
         case "literal_error":
             choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
             hint = suggest(str(error["input"]), choices)
-            raise ConfigError(f"Bad value {error['input']!r} for {name!r}. {hint}")
+            raise ConfigError(f"Bad value {_brief(error['input'])} for {name!r}. {hint}")
         case "byte_size" | "byte_size_unit":
             message = "should be a size such as 64MB or 1GiB"
         case "tuple_type":
@@ -41,7 +43,12 @@ def validate(model: type[Model], values: Any, prefix: str = "") -> Model:
                 message += f", such as {name}.{keys[0]}"
         case "value_error" if isinstance(error["input"], dict) and "args" not in path:
             raise ConfigError(f"Bad settings{f' in {name!r}' if name else ''}: {message}.")
-    raise ConfigError(f"Bad value {error['input']!r} for {name!r}: {message}.")
+    raise ConfigError(f"Bad value {_brief(error['input'])} for {name!r}: {message}.")
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
 
 
 class _NoSettings(BaseModel):

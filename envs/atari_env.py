@@ -13,6 +13,7 @@ from ..core.suggest import suggest
 from ..core.validation import validate
 from .batched import BatchedEnvs
 from .describe import describe
+from .lives import AtariRules
 from .vector import VectorEnv
 
 
@@ -44,8 +45,14 @@ def make_atari(game: str, config: EnvConfig, count: int, seed: int) -> VectorEnv
     if game not in (games := ale.roms.get_all_rom_ids()):
         raise ConfigError(f"Unknown environment {config.id!r}. {suggest(game, games)}")
     args = validate(AtariArgs, config.args, "env.args").model_dump()
+    if not ale.ALEInterface.isSupportedROM(str(ale.roms.get_rom_path(game))):
+        raise ConfigError(f"ALE cannot play {config.id}, a game for two players. Change env.id.")
+    rules = AtariRules(args["episodic_life"], args["reward_clipping"])
+    args |= {"episodic_life": False, "reward_clipping": False}
     env = ale.AtariVectorEnv(
         game, count, num_threads=1, stack_num=1, autoreset_mode="SameStep", **args
     )
-    spaces = describe(env.single_observation_space, env.single_action_space, action_masks=False)
-    return BatchedEnvs(env, spaces, config, seed)
+    spaces = describe(
+        env.single_observation_space, env.single_action_space, False, meanings=config.observations
+    )
+    return BatchedEnvs(env, spaces, config, seed, rules)

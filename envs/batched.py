@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ..core.env_config import EnvConfig
 from ..core.spaces import Spaces
 from .conversion import Conversion
+from .lives import AtariRules
 from .pictures import picture_of
 from .vector import Array, Arrays, Step, row_of
 from .watchdog import Watchdog
@@ -19,7 +20,15 @@ class BatchedEnvs:
     One of them cannot be rebuilt alone, so an error is raised, and a hang ends the process.
     """
 
-    def __init__(self, env: Any, spaces: Spaces, config: EnvConfig, seed: int) -> None:
+    def __init__(
+        self,
+        env: Any,
+        spaces: Spaces,
+        config: EnvConfig,
+        seed: int,
+        rules: AtariRules | None = None,
+    ) -> None:
+        self._rules = rules
         self.spaces = spaces
         self._env = env
         self._convert = Conversion(spaces)
@@ -30,13 +39,16 @@ class BatchedEnvs:
         with self._watchdog:
             self._observations = self._reset()
         self._seed = None
+        if self._rules:
+            self._rules.reset()
         return self._observations
 
     def step(self, actions: Arrays) -> Step:
         with self._watchdog:
-            step = self._step(self._convert.batched_actions(actions))
+            step, info = self._step(self._convert.batched_actions(actions))
         self._observations = step.observations
-        return step._replace(rewards=step.rewards.astype(np.float32, copy=False))
+        step = step._replace(rewards=step.rewards.astype(np.float32, copy=False))
+        return self._rules.apply(step, info["lives"]) if self._rules else step
 
     def render(self) -> Array:
         return picture_of(self._observations, self.spaces)
@@ -48,7 +60,7 @@ class BatchedEnvs:
     def _reset(self) -> Arrays:
         return self._convert.batched_observations(self._env.reset(seed=self._seed)[0])
 
-    def _step(self, actions: Any) -> Step:
+    def _step(self, actions: Any) -> tuple[Step, dict[str, Any]]:
         """For those that start the next episode in the step that ends one."""
         batch, rewards, terminated, truncated, info = self._env.step(actions)
         truncated = truncated & ~terminated
@@ -56,9 +68,8 @@ class BatchedEnvs:
             i: row_of(self._convert.observation(info["final_obs"][i]), 0)
             for i in indices(truncated)
         }
-        return Step(
-            self._convert.batched_observations(batch), rewards, terminated, truncated, finals
-        )
+        observations = self._convert.batched_observations(batch)
+        return Step(observations, rewards, terminated, truncated, finals), info
 
 
 def indices(flags: NDArray[np.bool_]) -> list[int]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.spaces import Layout, Spaces
+from ..core.spaces import Layout, Part, Spaces
 from .failures import MismatchError
-from .layout import Leaf, heads_of, is_channels_first, leaves, part_of
+from .layout import Leaf, heads_of, is_channels_first, leaves
 from .masks import MASK_KEY, MaskReader
 from .vector import Array, Arrays
 
@@ -19,7 +19,10 @@ class Conversion:
         if not spaces.observation_layout or not spaces.action_layout:
             raise ValueError("These spaces did not come from an environment.")
         self.spaces = spaces
-        self._parts = [_PartReader(x) for x in leaves(spaces.observation_layout, "observation")]
+        self._parts = [
+            _PartReader(leaf, spaces.observations[leaf.name])
+            for leaf in leaves(spaces.observation_layout, "observation")
+        ]
         self._masks = MaskReader(spaces.action_layout)
         self.batched_actions = _action_writer(spaces.action_layout, "action")
         """The actions in the form that a vector environment takes."""
@@ -64,11 +67,11 @@ def _row(batch: Any, index: int) -> Any:
 
 
 class _PartReader:
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, leaf: Leaf, part: Part) -> None:
         self.name = leaf.name
         self._path = leaf.path
         self._shape = leaf.layout.shape
-        self._part = part_of(leaf.layout)
+        self._part = part
         self._starts = np.array(leaf.layout.starts)
         self._sizes = np.array(leaf.layout.sizes)
 
@@ -89,8 +92,14 @@ class _PartReader:
         kind = self._part.kind
         if batch.shape[1:] != self._shape:
             raise self._mismatch(f"has shape {batch.shape[1:]}, but its space has {self._shape}")
-        if batch.dtype.kind not in ("biu" if kind == "image" else "biuf"):
+        if batch.dtype.kind not in ("biu" if self._part.dtype == "uint8" else "biuf"):
             raise self._mismatch(f"holds {batch.dtype.name} values, which its space does not")
+        if (
+            self._part.dtype == "uint8"
+            and batch.dtype != np.uint8
+            and (batch != batch.astype(np.uint8)).any()
+        ):
+            raise self._mismatch("holds values outside 0 to 255, which its space does not")
         if kind == "image" and is_channels_first(self._shape):
             batch = batch.transpose(0, 2, 3, 1)
         batch = batch.reshape(len(batch), *self._part.shape)

@@ -1,6 +1,6 @@
 """From Gymnasium's spaces to `Spaces`, refusing by name whatever cannot be trained."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
@@ -9,7 +9,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from ..core.errors import ConfigError
 from ..core.signature import MAX_FIELDS, MAX_NAME_LENGTH
-from ..core.spaces import Layout, MaskSource, Part, Spaces, mask_name
+from ..core.spaces import Interpretation, Layout, MaskSource, Part, Spaces, mask_name
+from .interpretation import interpret
 from .layout import heads_of, leaves, maskable_heads, part_of
 from .masks import MASK_KEY
 
@@ -18,6 +19,7 @@ Named = TypeVar("Named")
 _OTHER_FIELDS = 12  # of a trajectory: rewards, ends and the like
 _LONGEST_NAME = MAX_NAME_LENGTH - 16  # leaves room for the prefixes of a trajectory's fields
 _NO_BOUND = 1e30  # the largest float often stands in for infinity
+_WIDEST_PIXEL = 2**16
 _ADVICE = "Change it with a wrapper in env.wrappers, or change env.id."
 
 
@@ -26,6 +28,7 @@ def describe(
     action_space: Space[Any],
     action_masks: bool,
     other_mask_source: MaskSource | None = None,
+    meanings: Mapping[str, Interpretation] = {},
 ) -> Spaces:
     action_layout = _layout(action_space, "action")
     maskable = maskable_heads(action_layout) if action_masks else {}
@@ -47,13 +50,14 @@ def describe(
             f"{len(heads)} action heads. A trajectory has room for {MAX_FIELDS - _OTHER_FIELDS}. "
             + _ADVICE
         )
-    return Spaces(
+    spaces = Spaces(
         observations=_by_name(parts),
         actions=heads,
         observation_layout=observation_layout,
         action_layout=action_layout,
         mask_source=source,
     )
+    return interpret(spaces, meanings)
 
 
 def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
@@ -83,7 +87,7 @@ def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
                 "sizes": space.nvec.flat,
             }
         case MultiBinary():
-            details = {"type": "MultiBinary"}
+            details = {"type": "MultiBinary", "span": (0, 1)}
         case Box() if name.startswith("action"):
             if not np.issubdtype(space.dtype, np.floating):
                 refuse(f"a Box of {space.dtype} (use MultiDiscrete for whole numbers)")
@@ -92,13 +96,21 @@ def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
                 refuse("an unbounded Box")
             details = {"type": "Box", "low": low, "high": high}
         case Box():
-            details = {"type": "Box"}
+            details = {"type": "Box", "span": _span(space)}
         case _:
             refuse(f"a {type(space).__name__} space")
     shape = space.shape or ()
     if 0 in shape:
         refuse(f"an empty {details['type']}")
     return Layout(key=key, shape=shape, dtype=str(space.dtype), **details)
+
+
+def _span(box: Box) -> tuple[float, float] | None:
+    """None where it has no real bounds."""
+    if not box.low.size:
+        return None
+    low, high = float(box.low.min()), float(box.high.max())
+    return (low, high) if max(-low, high) <= _WIDEST_PIXEL else None
 
 
 def _by_name(items: Iterable[tuple[str, Named]]) -> dict[str, Named]:

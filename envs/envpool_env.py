@@ -12,6 +12,7 @@ from ..core.suggest import suggest
 from .batched import BatchedEnvs, indices
 from .describe import describe
 from .failures import explaining
+from .lives import AtariRules
 from .masks import MASK_KEY
 from .vector import Array, Arrays, Step, VectorEnv, row_of
 
@@ -27,13 +28,18 @@ def make_envpool(task: str, config: EnvConfig, count: int, seed: int, rendering:
         raise ConfigError(f"Unknown setting 'env.args.{key}'. {suggest(key, known)}")
     # Unseeded, every pool would play the same episodes. The seed cannot be given to `reset`.
     args = {"num_threads": 1, **config.args, "num_envs": count, "batch_size": count, "seed": seed}
+    rules = None
+    if "episodic_life" in known:
+        rules = AtariRules(args.pop("episodic_life", False), args.pop("reward_clip", False))
     if rendering:
         args["render_mode"] = "rgb_array"
     with explaining(f"Making {config.id} from env.args"):
         env = envpool.make(task, env_type="gymnasium", **args)
     source: MaskSource | None = "info" if f"info:{MASK_KEY}" in env.spec.state_array_spec else None
-    spaces = describe(env.observation_space, env.action_space, config.action_masks, source)
-    return _EnvPool(env, spaces, config, seed)
+    spaces = describe(
+        env.observation_space, env.action_space, config.action_masks, source, config.observations
+    )
+    return _EnvPool(env, spaces, config, seed, rules)
 
 
 class _EnvPool(BatchedEnvs):
@@ -47,14 +53,14 @@ class _EnvPool(BatchedEnvs):
     def _reset(self) -> Arrays:
         return self._read(*self._env.reset())
 
-    def _step(self, actions: Any) -> Step:
+    def _step(self, actions: Any) -> tuple[Step, dict[str, Any]]:
         batch, rewards, terminated, truncated, info = self._env.step(actions)
         observations = self._read(batch, info)
         truncated = truncated & ~terminated
         finals = {i: row_of(observations, i) for i in indices(truncated)}
         # The step after an episode's end would ignore its action, so we reset before it comes.
         if ended := indices(terminated | truncated):
-            batch, info = self._env.reset(np.array(ended, np.int32))
-            for name, starts in self._read(batch, info).items():
-                observations[name][info["env_id"]] = starts
-        return Step(observations, rewards, terminated, truncated, finals)
+            batch, first_info = self._env.reset(np.array(ended, np.int32))
+            for name, starts in self._read(batch, first_info).items():
+                observations[name][first_info["env_id"]] = starts
+        return Step(observations, rewards, terminated, truncated, finals), info

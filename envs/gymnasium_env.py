@@ -1,11 +1,15 @@
 """Finds and builds one Gymnasium environment, with the user's arguments and wrappers."""
 
 import contextlib
+import difflib
 import functools
 import importlib
+import inspect
 import logging
 import re
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import Any, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -24,6 +28,17 @@ log = logging.getLogger(__name__)
 Env = gymnasium.Env[Any, Any]
 
 
+class OldGymError(ConfigError):
+    """An environment has the interface of the old Gym. Rebuilding it would not help."""
+
+    @classmethod
+    def of(cls, env_id: str, problem: str) -> Self:
+        return cls(
+            f"{env_id} is written for the old Gym: {problem}. Port it to Gymnasium, or wrap it "
+            "in Shimmy's GymV21CompatibilityV0."
+        )
+
+
 def find_spec(env_id: str) -> EnvSpec:
     module, name = split_id(env_id)
     if module:
@@ -36,12 +51,26 @@ def find_spec(env_id: str) -> EnvSpec:
     if name not in gymnasium.registry and re.match(r"ALE/|\w+NoFrameskip-v", name):
         import_ale()
     if name not in gymnasium.registry:
-        known = [*gymnasium.registry, *(f"procgen:{game}" for game in PROCGEN_GAMES)]
-        raise ConfigError(f"Unknown environment {env_id!r}. {suggest(name, known)}")
+        raise _unknown(env_id, module, name)
     spec = gymnasium.registry[name]
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         _prepare_mujoco()
     return spec
+
+
+def _unknown(env_id: str, module: str, name: str) -> ConfigError:
+    old_registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
+    if name in getattr(old_registry, "env_specs", old_registry):
+        return OldGymError.of(env_id, "it is registered with gym, and not with gymnasium")
+    known = [*gymnasium.registry, *(f"procgen:{game}" for game in PROCGEN_GAMES)]
+    names = [each.lower().removeprefix("procgen:") for each in known]
+    is_near = difflib.get_close_matches(name.lower(), names, cutoff=0.7)
+    advice = f"If a module registers it, name that too, as in my_module:{name}."
+    if module:
+        advice = f"Importing {module} must call gymnasium.register for it."
+    return ConfigError(
+        f"Unknown environment {env_id!r}. {suggest(name, known) if is_near else advice}"
+    )
 
 
 def _prepare_mujoco() -> None:
@@ -62,17 +91,40 @@ def build(config: EnvConfig, rendering: bool) -> Env:
     # Our own checks of the observations cover every step, and name the part that is wrong.
     args = {"disable_env_checker": True, **config.args}
     with explaining(f"Making {config.id} from env.id and env.args"):
-        env = gymnasium.make(spec, **args)
+        env = _call(functools.partial(gymnasium.make, spec), args)
         # Only an instance knows its modes, and one without them may not take the argument.
         if rendering and "rgb_array" in env.metadata.get("render_modes", ()):
             env.close()
             args["render_mode"] = "rgb_array"
-            env = gymnasium.make(spec, **args)
+            env = _call(functools.partial(gymnasium.make, spec), args)
     with contextlib.ExitStack() as unless_wrapped:
         unless_wrapped.callback(env.close)
+        try:
+            inspect.signature(env.unwrapped.reset).bind(seed=0, options=None)
+        except TypeError:
+            raise OldGymError.of(config.id, "reset must take `seed` and `options`") from None
         for index, wrapper in enumerate(config.wrappers):
             setting = f"env.wrappers.{index}"
             with explaining(f"Making {wrapper.type} from {setting}"):
-                env = import_class(wrapper.type, gymnasium.Wrapper, setting)(env, **wrapper.args)
+                env = _call(
+                    functools.partial(import_class(wrapper.type, gymnasium.Wrapper, setting), env),
+                    wrapper.args,
+                )
         unless_wrapped.pop_all()
     return env
+
+
+def _call(make: Callable[..., Env], args: dict[str, Any]) -> Env:
+    """YAML has no tuples, so arguments that are refused with lists are tried with tuples."""
+    try:
+        return make(**args)
+    except (AssertionError, TypeError, ValueError):
+        if (with_tuples := _with_tuples(args)) == args:
+            raise
+    return make(**with_tuples)
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(inner) for key, inner in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..core.spaces import Head, Layout, Part
+from ..core.spaces import Head, Interpretation, Layout, Part
 
-_MOST_CHANNELS = 16
-_SMALLEST_GREY_IMAGE = 32  # a smaller table of bytes is more likely a board
+MOST_CHANNELS = 16
+SMALLEST_IMAGE = 32  # a smaller table of bytes is more likely a board
 
 
 class Leaf(NamedTuple):
@@ -27,17 +27,31 @@ def is_channels_first(shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and shape[0] < shape[2]
 
 
-def part_of(leaf: Layout) -> Part:
+def picture_shape(leaf: Layout) -> tuple[int, ...] | None:
+    """(height, width, channels), if the leaf has the axes of an image."""
     shape = leaf.shape
+    if leaf.type not in ("Box", "MultiBinary") or len(shape) not in (2, 3):
+        return None
+    if len(shape) == 2:
+        return (*shape, 1)
+    return (*shape[1:], shape[0]) if is_channels_first(shape) else shape
+
+
+def part_of(leaf: Layout, meaning: Interpretation | None = None) -> Part:
+    """With no `meaning`, it goes by the dtype, as runs of format 1 do."""
     if leaf.sizes:
         return Part(kind="categories", shape=(len(leaf.sizes),), sizes=leaf.sizes)
-    if leaf.type == "Box" and leaf.dtype == "uint8":
-        if len(shape) == 2 and min(shape) >= _SMALLEST_GREY_IMAGE:
-            return Part(kind="image", shape=(*shape, 1))
-        if len(shape) == 3 and min(shape[0], shape[2]) <= _MOST_CHANNELS:
-            shape = (*shape[1:], shape[0]) if is_channels_first(shape) else shape
+    shape = picture_shape(leaf)
+    if shape and meaning == "image":
+        span = leaf.span if leaf.span and leaf.span[0] < leaf.span[1] else (0, 1)
+        is_bytes = leaf.dtype in ("uint8", "bool") or leaf.type == "MultiBinary"
+        own_span = None if is_bytes and span == (0, 255) else span
+        return Part(kind="image", shape=shape, span=own_span, is_float=not is_bytes)
+    if shape and not meaning and leaf.type == "Box" and leaf.dtype == "uint8":
+        is_grey = len(leaf.shape) == 2
+        if min(leaf.shape) >= SMALLEST_IMAGE if is_grey else shape[2] <= MOST_CHANNELS:
             return Part(kind="image", shape=shape)
-    return Part(kind="vector", shape=(math.prod(shape),))
+    return Part(kind="vector", shape=(math.prod(leaf.shape),))
 
 
 def heads_of(layout: Layout, name: str = "action") -> Iterator[tuple[str, Head]]:

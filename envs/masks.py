@@ -19,12 +19,17 @@ class MaskReader:
         self._type = layout.type
         self._inner = {c.key: MaskReader(c, f"{name}.{c.key}") for c in layout.children}
         self._sizes = {mask_name(n): head.size for n, head in maskable_heads(layout).items()}
+        heads = maskable_heads(layout)
+        self._choices = [mask_name(n) for n, head in heads.items() if head.kind == "choice"]
         self._width = sum(self._sizes.values())
 
     def by_head(self, masks: Iterable[Any]) -> Arrays:
         rows = np.stack([self.flatten(mask) for mask in masks])
         ends = np.cumsum(list(self._sizes.values()))
-        return dict(zip(self._sizes, np.split(rows, ends[:-1], axis=1), strict=True))
+        by_head = dict(zip(self._sizes, np.split(rows, ends[:-1], axis=1), strict=True))
+        for name in self._choices:  # one must be taken, so a mask that forbids all forbids none
+            by_head[name] |= ~by_head[name].any(1, keepdims=True)
+        return by_head
 
     def flatten(self, mask: Any) -> Array:
         if mask is None or not self._width:

@@ -118,8 +118,9 @@ class ParallelEnvs:
                     _Worker(config, seeds[rows], rendering and not rows.start, report)
                 )
             self.spaces, *others = [self._await_start(worker, None) for worker in self._workers]
-            if any(spaces != self.spaces for spaces in others):
-                raise ConfigError(f"The spaces of {config.id} differ from one copy to another.")
+            for spaces in others:
+                if found := self.spaces.difference(spaces, "in one", "in another"):
+                    raise ConfigError(f"The spaces of {config.id} differ between copies: {found}.")
             unless_ready.pop_all()
 
     def reset(self) -> Arrays:
@@ -154,6 +155,12 @@ class ParallelEnvs:
         except _Died as death:
             raise HeadraceError(f"While rendering, an environment's process {death}.") from None
         return picture
+
+    def wrapper_warnings(self) -> list[str]:
+        self._workers[0].send(("wrapper_warnings",))
+        with contextlib.suppress(_Died):  # training will report that
+            return list(self._workers[0].receive())
+        return []
 
     def close(self) -> None:
         for worker in self._workers:

@@ -18,5 +18,7 @@ def pictured_part(spaces: Spaces) -> str:
 
 def picture_of(observations: Arrays, spaces: Spaces) -> Array:
     """The first environment's first image. Unless it is RGB, its last channel in grey."""
-    image = observations[pictured_part(spaces)][0]
+    image = observations[name := pictured_part(spaces)][0]
+    if span := spaces.observations[name].span:
+        image = np.interp(image, span, (0, 255)).astype(np.uint8)
     return image.copy() if image.shape[-1] == 3 else np.repeat(image[..., -1:], 3, axis=-1)

@@ -101,7 +101,7 @@ class _ProcgenModule(BatchedEnvs):
     def _reset(self) -> Arrays:
         return {"observation": self._env.observe()[1]["rgb"]}
 
-    def _step(self, actions: Any) -> Step:
+    def _step(self, actions: Any) -> tuple[Step, dict[str, Any]]:
         self._env.act(actions)
         rewards, batch, first = self._env.observe()
-        return Step({"observation": batch["rgb"]}, rewards, first, np.zeros_like(first), {})
+        return Step({"observation": batch["rgb"]}, rewards, first, np.zeros_like(first), {}), {}

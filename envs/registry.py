@@ -1,12 +1,14 @@
 """From an environment's settings to the environment."""
 
 import contextlib
+import logging
 
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
+from ..core.seeding import seeded
 from ..core.spaces import Spaces
 from .atari_env import make_atari
 from .batched import BatchedEnvs
@@ -22,6 +24,8 @@ from .seeds import derive_seed
 from .serial import SerialEnvs
 from .vector import VectorEnv
 from .watchdog import Watchdog
+
+log = logging.getLogger(__name__)
 
 
 def make_env(config: EnvConfig, count: int, seed: int, rendering: bool = False) -> VectorEnv:
@@ -51,7 +55,10 @@ def find_spaces(config: EnvConfig) -> Spaces:
         _refuse_single_env_settings(config)
         check_procgen(name, config)
         return PROCGEN_SPACES
-    with contextlib.closing(make_env(config, count=1, seed=0)) as env:
+    with seeded(0), contextlib.closing(make_env(config, count=1, seed=0)) as env:
+        if isinstance(env, SerialEnvs | ParallelEnvs):
+            for text in env.wrapper_warnings():
+                log.warning("Warning: %s", text)
         return env.spaces
 
 
@@ -72,7 +79,12 @@ def _make_vector_only(config: EnvConfig, count: int, seed: int, rendering: bool)
             f"{config.id} resets on the next step and cannot reset single environments. "
             "Register it with an entry_point, or give it same-step autoreset."
         )
-    spaces = describe(env.single_observation_space, env.single_action_space, config.action_masks)
+    spaces = describe(
+        env.single_observation_space,
+        env.single_action_space,
+        config.action_masks,
+        meanings=config.observations,
+    )
     if rendering:
         pictured_part(spaces)  # refuses now, rather than at the first picture
     return BatchedEnvs(env, spaces, config, seed)

@@ -3,6 +3,8 @@
 import contextlib
 import importlib.util
 import itertools
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,17 +12,20 @@ import numpy as np
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.extras import install_command
+from ..core.seeding import seed_everything
 from ..core.spaces import MaskSource, Spaces
-from ..core.stopping import Stopped
+from ..core.stopping import Stopped, keeping_handlers
+from . import sentry
 from .conversion import Conversion
 from .describe import describe
 from .failures import FAIR_STEPS, Failure, Hung, Report, Strikes, explaining
-from .gymnasium_env import Env, build
+from .gymnasium_env import Env, OldGymError, build, find_spec
 from .masks import MASK_KEY
 from .pictures import picture_of
 from .seeds import derive_seed
 from .vector import Array, Arrays, Step, row_of
 from .watchdog import Watchdog
+from .wrapper_state import wrapper_warnings
 
 _FAILURES = (Exception, Hung, SystemExit)
 
@@ -54,6 +59,7 @@ class SerialEnvs:
         spaces: Spaces | None = None,
     ) -> None:
         self._config = config
+        self._owner = os.getpid()
         self._watchdog = watchdog
         self._strikes = Strikes(config.id, report)
         self._slots = [_Slot(seed, rendering and i == 0) for i, seed in enumerate(seeds)]
@@ -117,6 +123,12 @@ class SerialEnvs:
                 failed.append(i)
         return Step(self._observe(), rewards, terminated, truncated, finals, tuple(failed))
 
+    def wrapper_warnings(self) -> list[str]:
+        """Call it only before closing, since it disturbs an episode."""
+        with contextlib.suppress(*_FAILURES), self._watchdog:  # training will report those
+            return list(wrapper_warnings(self._slots[0].env))
+        return []
+
     def render(self) -> Array:
         env = self._slots[0].env
         if env.render_mode != "rgb_array":
@@ -135,7 +147,7 @@ class SerialEnvs:
         )
         return self._observations
 
-    def _mask(self, env: Env, info: dict[str, Any]) -> Any:
+    def _mask(self, env: Env, info: Mapping[str, Any]) -> Any:
         if self._mask_source == "method":
             return env.get_wrapper_attr("action_masks")()
         return info.get(MASK_KEY) if self._mask_source == "info" else None
@@ -150,7 +162,11 @@ class SerialEnvs:
         elif env.has_wrapper_attr("action_masks"):
             source = "method"
         spaces = describe(
-            env.observation_space, env.action_space, self._config.action_masks, source
+            env.observation_space,
+            env.action_space,
+            self._config.action_masks,
+            source,
+            self._config.observations,
         )
         self._mask_source = spaces.mask_source
         with explaining(f"Reading the action mask of {self._config.id}"), self._watchdog.building():
@@ -160,10 +176,16 @@ class SerialEnvs:
     def _start(self, slot: _Slot) -> dict[str, Any]:
         while True:
             try:
-                with self._watchdog.building():
+                # A simulator may start at its first reset, and may draw from or seed the
+                # process's generators at any point. Copies must differ all the same.
+                with keeping_handlers(sentry.INTERRUPT), self._watchdog.building():
+                    seed = next(slot.seeds)
+                    find_spec(self._config.id)  # which imports its module
+                    seed_everything(derive_seed(seed, 1))
                     slot.env = build(self._config, slot.rendering)
-                self._settings_work = True
-                return self._reset(slot, next(slot.seeds))
+                    self._settings_work = True
+                    seed_everything(derive_seed(seed, 2))
+                    return self._reset(slot, seed)
             except _FAILURES as error:
                 if isinstance(error, ConfigError) and not self._settings_work:
                     raise
@@ -181,13 +203,22 @@ class SerialEnvs:
 
     def _reset(self, slot: _Slot, seed: int | None = None) -> dict[str, Any]:
         with self._watchdog:
-            slot.observation, info = slot.env.reset(seed=seed)
+            match slot.env.reset(seed=seed):
+                case (observation, Mapping() as info):
+                    slot.observation = observation
+                case _:
+                    raise OldGymError.of(self._config.id, "reset must return (observation, info)")
             slot.mask = self._mask(slot.env, info)
             return dict(info)
 
     def _discard(self, slot: _Slot, error: BaseException) -> None:
-        if isinstance(error, Stopped):
+        if os.getpid() != self._owner:  # a child that the environment forked is exiting
+            os._exit(int(not isinstance(error, SystemExit) or bool(error.code)))
+        if isinstance(error, Stopped | OldGymError):
             raise error
+        if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
+            problem = "step must return 5 values, with terminated and truncated in place of done"
+            raise OldGymError.of(self._config.id, problem) from error
         if isinstance(error, ConfigError):  # on a rebuild, its cause is what matters
             error = error.__cause__ or error
         if slot.finished or slot.steps >= FAIR_STEPS:

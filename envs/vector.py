@@ -26,6 +26,21 @@ class Step(NamedTuple):
     failed: tuple[int, ...] = ()
     """Those that were rebuilt. Each is truncated at its last good observation, with no reward,
     unless its episode had ended properly and only the reset after it failed."""
+    scores: Array | None = None
+    """The game's own points, where `rewards` are clipped."""
+    plays_on: NDArray[np.bool_] | None = None
+    """Where only a life ended. The episode is over for learning, but the game goes on."""
+
+    @property
+    def points(self) -> Array:
+        """What reported returns are the sums of."""
+        return self.rewards if self.scores is None else self.scores
+
+    @property
+    def is_over(self) -> NDArray[np.bool_]:
+        """Where a whole game ended."""
+        ended = self.terminated | self.truncated
+        return ended if self.plays_on is None else ended & ~self.plays_on
 
 
 class VectorEnv(Protocol):

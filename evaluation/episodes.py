@@ -21,7 +21,7 @@ from ..core.settings import Raw, merge
 from ..core.stopping import Stop
 from ..core.validation import validate
 from ..envs.procgen_env import held_out
-from ..envs.registry import make_env
+from ..envs.registry import find_spaces, make_env
 from ..envs.seeds import derive_seed
 from ..envs.vector import Array, Arrays, Step, VectorEnv
 from ..experiment.config import read_loosely
@@ -68,15 +68,17 @@ def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
     spec = checkpoint.state.spec
     episodes = list[_Episode]()
     config = _env_config(wanted, spec)
-    policy = prepare_policy(checkpoint, wanted.seed)
+    policy = prepare_policy(checkpoint, config)
+    video_path = wanted.video and wanted.video.absolute()  # an environment may change folder
     while count := min(MOST_ENVS, wanted.episodes - len(episodes)):
-        path = None if episodes else wanted.video
+        path = None if episodes else video_path
         with contextlib.ExitStack() as stack:
             env = stack.enter_context(
                 open_env(config, spec, count, wanted.seed, len(episodes), bool(path))
             )
             video = stack.enter_context(contextlib.closing(Video(path))) if path else None
-            episodes += _score(env, PolicyRunner(policy, spec, count), count, wanted, video, stop)
+            runner = PolicyRunner(policy, spec, count, wanted.seed + len(episodes))
+            episodes += _score(env, runner, count, wanted, video, stop)
     returns, lengths, cut_short = zip(*episodes, strict=True)
     return {
         "mean_return": statistics.fmean(returns),
@@ -119,19 +121,19 @@ def _score(
         video.add(env.render())
     moves = play(env, first, runner, wanted.greedy, wanted.max_steps, stop)
     for length, (_, step, playing, last) in enumerate(moves, 1):
-        totals[playing] += step.rewards[playing]
+        totals[playing] += step.points[playing]
         for index in np.flatnonzero(last):
-            has_ended = step.terminated[index] or step.truncated[index]
-            episodes.append(_Episode(float(totals[index]), length, not has_ended))
+            episodes.append(_Episode(float(totals[index]), length, not step.is_over[index]))
         if video and playing[0] and not last[0]:
             video.add(env.render())
     return episodes
 
 
-def prepare_policy(checkpoint: Checkpoint, seed: int) -> Policy:
+def prepare_policy(checkpoint: Checkpoint, config: EnvConfig) -> Policy:
+    if config.wrappers:
+        find_spaces(config)  # which warns of those that have state
     policy = restore_policy(checkpoint, "cpu")
     torch.set_num_threads(learner_threads(checkpoint.state.spec, usable_cores(), 1))
-    torch.manual_seed(seed)
     return policy
 
 
@@ -140,8 +142,10 @@ def open_env(
     config: EnvConfig, spec: RunSpec, count: int, seed: int, played: int, rendering: bool = False
 ) -> Iterator[VectorEnv]:
     with contextlib.closing(make_env(config, count, derive_seed(seed, played), rendering)) as env:
-        if env.spaces != spec.spaces:
-            raise ConfigError(f"{config.id} does not have the spaces that the run trained on.")
+        if found := env.spaces.difference(spec.spaces, "here", "in the run"):
+            raise ConfigError(
+                f"{config.id} does not have the spaces that the run trained on: {found}."
+            )
         yield env
 
 
@@ -159,8 +163,8 @@ def play(
         step = env.step(actions := runner.act(greedy)[0])
         if playing[list(step.failed)].any() or not np.isfinite(step.rewards[playing]).all():
             raise HeadraceError("An environment failed or gave a non-finite reward: no result.")
-        ended = step.terminated | step.truncated
+        ended = step.is_over
         yield Move(actions, step, playing, playing & (ended | (length == max_steps)))
         if not (playing := playing & ~ended).any():
             break
-        runner.observe(step.observations, ended)
+        runner.observe(step.observations, step.terminated | step.truncated)

@@ -11,6 +11,7 @@ from ..agents.factory import make_policy
 from ..agents.runner import PolicyRunner
 from ..agents.spec import RunSpec
 from ..envs.conversion import Conversion
+from ..nets.state import unpack_state
 from ..runs.checkpoints import Checkpoint
 
 
@@ -21,7 +22,7 @@ def restore_policy(checkpoint: Checkpoint, device: str) -> Policy:
         network = spec.network.model_copy(update={"precision": "auto"})
         spec = spec.model_copy(update={"network": network})
     loaded = make_policy(spec, torch.device(device)).requires_grad_(False)
-    loaded.load_state_dict(safetensors.torch.load(checkpoint.tensors["policy"]))
+    loaded.load_state_dict(unpack_state(safetensors.torch.load(checkpoint.tensors["policy"])))
     return loaded
 
 

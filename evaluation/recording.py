@@ -11,7 +11,7 @@ import numpy as np
 
 from ..agents.runner import PolicyRunner
 from ..core.stopping import Stop, Stopped
-from ..envs.vector import Arrays, row_of
+from ..envs.vector import Arrays, Step, row_of
 from ..offline.episode import Episode
 from ..offline.writing import DatasetWriter
 from ..runs.checkpoints import Checkpoint, find_checkpoint
@@ -41,7 +41,7 @@ def record(wanted: Recording, stop: Stop) -> dict[str, Any]:
     returns = list[float]()
     steps = 0
     with (
-        contextlib.closing(DatasetWriter(wanted.out, spec.spaces, spec.env)) as writer,
+        contextlib.closing(DatasetWriter(wanted.out.absolute(), spec.spaces, spec.env)) as writer,
         contextlib.ExitStack() as stack,
     ):
         try:
@@ -66,20 +66,24 @@ def _episodes(
 ) -> Iterator[Episode]:
     """The environments go on `stack`, so that they close even if the caller stops reading."""
     spec = checkpoint.state.spec
-    policy = prepare_policy(checkpoint, wanted.seed)
+    policy = prepare_policy(checkpoint, spec.env)
     most = _MOST_IMAGE_ENVS if spec.spaces.images else MOST_ENVS
     for done in range(0, wanted.episodes, most):
         count = min(most, wanted.episodes - done)
         env = stack.enter_context(open_env(spec.env, spec, count, wanted.seed, done))
         first = env.reset()
-        runner = PolicyRunner(policy, spec, count)
+        runner = PolicyRunner(policy, spec, count, wanted.seed + done)
         drafts = {index: _Draft(row_of(first, index)) for index in range(count)}
         for move in play(env, first, runner, wanted.greedy, wanted.max_steps, stop):
             for index in list(drafts):
                 drafts[index].add(move, index)
                 if move.last[index]:
-                    yield drafts.pop(index).finish(bool(move.step.terminated[index]))
+                    yield drafts.pop(index).finish(_has_terminated(move.step, index))
         stack.close()
+
+
+def _has_terminated(step: Step, index: int) -> bool:
+    return bool(step.terminated[index] and step.is_over[index])
 
 
 class _Draft:
@@ -90,7 +94,7 @@ class _Draft:
 
     def add(self, move: Move, index: int) -> None:
         step = move.step
-        if step.terminated[index]:  # a `VectorEnv` never shows the observation that follows
+        if _has_terminated(step, index):  # a `VectorEnv` never shows the observation that follows
             seen = self._observations[-1]
         elif step.truncated[index]:
             seen = step.final_observations[index]
@@ -98,7 +102,7 @@ class _Draft:
             seen = row_of(step.observations, index)
         self._observations.append(seen)
         self._actions.append(row_of(move.actions, index))
-        self._rewards.append(step.rewards[index])
+        self._rewards.append(step.points[index])
 
     def finish(self, terminated: bool) -> Episode:
         observations, actions = (

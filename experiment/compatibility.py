@@ -6,6 +6,7 @@ from typing import Any
 
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError
+from ..core.spaces import Spaces
 from ..runs.checkpoints import readable_states
 from ..runs.folder import checkpoints_in
 from .job import Job
@@ -39,8 +40,8 @@ def check_resumable(job: Job) -> None:
         _check_same(folder, fixed, "resumed", "start a run in another folder")
         if old.dataset != new.dataset:
             raise ConfigError(f"{folder} was trained on another dataset. Change dataset.path back.")
-        if old.spaces != new.spaces:
-            raise ConfigError(f"{folder} was trained on other spaces. Change `env` back.")
+        if found := old.spaces.difference(new.spaces, "there", "now"):
+            raise ConfigError(f"{folder} was trained on other spaces: {found}. Change `env` back.")
         if state.counters.stage > len(job.curriculum.later):
             raise ConfigError(f"{folder} is in stage {state.counters.stage}: restore `curriculum`.")
 
@@ -49,11 +50,13 @@ def check_startable(folder: Path, new: RunSpec) -> None:
     if not (states := readable_states(folder)):
         raise ConfigError(f"There are no checkpoints in {folder}. Set start_from to a run folder.")
     old = states[max(states)].spec
-    if (old.spaces.observations, old.spaces.actions) != (
-        new.spaces.observations,
-        new.spaces.actions,
-    ):
-        raise ConfigError(f"{folder} was trained on other spaces. Change `env` or start_from.")
+    before, after = (
+        Spaces(observations=s.observations, actions=s.actions) for s in (old.spaces, new.spaces)
+    )
+    if found := before.difference(after, "there", "here"):
+        raise ConfigError(
+            f"{folder} was trained on other spaces: {found}. Change `env` or start_from."
+        )
     then, now = (spec.agent_config().policy_kind or spec.agent_type for spec in (old, new))
     if then != now:
         raise ConfigError(

@@ -12,6 +12,7 @@ from ..agents.config import AgentConfig
 from ..agents.format1 import spec_fields
 from ..agents.plans import DATASET
 from ..agents.registry import nearest_built_in
+from ..agents.schedule import Schedule
 from ..agents.spec import ActorConfig, DatasetSpec, RunSpec
 from ..core.env_config import EnvConfig
 from ..core.settings import Count, Raw, Settings, Whole, group_of, merge
@@ -53,6 +54,7 @@ class Experiment(Settings):
     def _can_train(self) -> Self:
         self._check_batch()
         self._check_dataset()
+        self._check_schedules()
         steps = self.algorithm.batch_steps
         check_table(
             self.replay, self.algorithm.plan, steps, steps // self.actor.unroll, self.learner.count
@@ -67,6 +69,13 @@ class Experiment(Settings):
             raise ValueError("only behaviour cloning trains on a dataset: set algorithm.type to bc")
         elif self.curriculum or self.target_return is not None:
             raise ValueError("a dataset gives no returns: remove curriculum and target_return")
+
+    def _check_schedules(self) -> None:
+        if self.steps or self.dataset or (self.updates and not self.algorithm.plan.is_replayed):
+            return
+        for name, value in self.algorithm:
+            if isinstance(value, Schedule) and value.end is not None and not value.steps:
+                raise ValueError(f"with no limit on steps, algorithm.{name} needs its own `steps`")
 
     def _check_batch(self) -> None:
         algorithm = self.algorithm
@@ -104,6 +113,9 @@ class Experiment(Settings):
             data = Dataset(self.dataset.path)
             held_out = self.dataset.held_out_of(data.episodes)
             size = DatasetSpec(episodes=data.episodes, steps=data.steps, held_out=held_out)
+        fields = spec_fields(self.algorithm)
+        if self.env.observations:
+            fields["format"] = 2
         return RunSpec(
             env=self.env,
             spaces=spaces,
@@ -112,7 +124,7 @@ class Experiment(Settings):
             gamma=self.algorithm.gamma,
             seed=self.seed,
             dataset=size,
-            **spec_fields(self.algorithm),
+            **fields,
         )
 
     def job(self, spaces: Spaces, folder: Path, resume: bool = False) -> Job:

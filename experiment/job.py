@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ..agents.config import AgentConfig
 from ..agents.spec import RunSpec
-from ..core.settings import Count, Positive, Settings
+from ..core.settings import Count, Few, Positive, Settings
 from ..nets.config import Device
 from ..offline.config import DatasetConfig
 from ..runs.progress import Counters
@@ -17,10 +17,10 @@ from .curriculum import Curriculum
 
 
 class LearnerConfig(Settings):
-    count: Count = 1
+    count: Few = 1
     """How many ranks `headrace train` starts."""
     device: Device = "auto"
-    threads: Count | None = None
+    threads: Few | None = None
     compile: bool = False
     prefetch: Annotated[int, Field(ge=0, le=8)] | None = None
     """Batches made ready on the device during an update. Each adds 1 to the policy lag.
@@ -59,15 +59,15 @@ class Job:
     resume: bool = False
 
     @property
-    def horizon(self) -> int:
-        """About how many steps the run will have, for schedules and displays."""
+    def horizon(self) -> int | None:
+        """About how many steps the run will have, for schedules and displays, if it is known."""
         limits = [self.steps]
         if self.updates and not self.algorithm.plan.is_replayed:
             limits.append(self.updates * self.algorithm.batch_steps)
         if self.dataset and (size := self.spec.dataset):
             share = 1 - size.held_out / size.episodes
             limits.append(math.ceil(self.dataset.epochs * size.steps * share))
-        return min(filter(None, limits), default=1)
+        return min(filter(None, limits), default=None)
 
     @property
     def trajectories(self) -> int:

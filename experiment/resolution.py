@@ -4,48 +4,71 @@ import logging
 from pathlib import Path
 
 from ..agents.registry import choose_config
+from ..agents.spec import RunSpec
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.extras import require_training
 from ..core.settings import Raw, group_of, merge
 from ..core.spaces import Spaces
+from ..core.stopping import Stop
 from ..core.validation import validate
+from ..envs.interpretation import grids_of, guess, interpret
+from ..envs.names import user_modules
+from ..envs.probe import find_spaces_apart
 from ..offline.config import DatasetConfig
 from ..offline.dataset import Dataset
 from ..runs.checkpoints import readable_states
 from .config import NO_ENV, Experiment, experiment_class, read_loosely
+from .sizes import check_sizes
 from .tables import table_defaults
 
 log = logging.getLogger(__name__)
 
 
-def resolve(raw: Raw) -> tuple[Experiment, Spaces]:
+def resolve(
+    raw: Raw, resumed: Path | None = None, stop: Stop | None = None
+) -> tuple[Experiment, Spaces]:
+    """`resumed` is the folder of a run to go on with.
+
+    With `stop`, an environment of the user's own is built in a subprocess, where it can harm
+    nothing, and which a request to stop ends.
+    """
     if not raw.keys() & {"env", "dataset"}:
         read_loosely(raw)  # a misspelt `env` is the likelier mistake
         raise ConfigError("Say what to train: a preset such as cartpole, a YAML file, or --env ID.")
     require_training()
-    inherited = _inherited(raw)
-    raw = merge(inherited, raw) if inherited else raw
-    env, spaces = _with_dataset(raw) if "dataset" in raw else _named_env(raw["env"])
+    earlier = _newest_spec(raw.get("start_from"))
+    raw = merge(_inherited(earlier), raw) if earlier else raw
+    env, spaces = _with_dataset(raw, stop) if "dataset" in raw else _named_env(raw["env"], stop)
+    # A stored policy goes on reading observations as it was trained to.
+    stored = _newest_spec(resumed) or earlier
+    named = group_of(raw, "network").get("type")
+    guessed = stored.env.observations if stored else guess(spaces, named)
+    guessed = {name: meaning for name, meaning in guessed.items() if name in grids_of(spaces)}
+    env = env.model_copy(update={"observations": guessed | env.observations})
+    spaces = interpret(spaces, env.observations)
     experiment = _with_defaults(raw | {"env": env}, spaces)
     _check_suits(experiment, spaces)
     for stage, later in enumerate(experiment.stage_envs()[1:], start=1):
         try:
-            if _named_env(later)[1] != spaces:
-                raise ConfigError("Its args change the spaces, which all stages must share.")
+            if found := _named_env(later, stop)[1].difference(spaces, "there", "in stage 0"):
+                raise ConfigError(f"Its args change the spaces, which stages must share: {found}.")
         except ConfigError as error:
             raise ConfigError(f"In stage {stage} of the curriculum: {error}") from None
+    check_sizes(experiment, experiment.spec(spaces))
     return experiment, spaces
 
 
-def _named_env(raw: object) -> tuple[EnvConfig, Spaces]:
+def _named_env(raw: object, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
+    env = validate(EnvConfig, raw, "env")
+    if stop is not None and user_modules(env):
+        return env, find_spaces_apart(env, stop)
     from ..envs.registry import find_spaces
 
-    env = validate(EnvConfig, raw, "env")
     return env, find_spaces(env)
 
 
-def _with_dataset(raw: Raw) -> tuple[EnvConfig, Spaces]:
+def _with_dataset(raw: Raw, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
     """Works out the spaces of a run on a dataset.
 
     Cloning needs no environment. But with one, the result can be evaluated and trained on.
@@ -53,25 +76,24 @@ def _with_dataset(raw: Raw) -> tuple[EnvConfig, Spaces]:
     dataset = Dataset(validate(DatasetConfig, raw["dataset"], "dataset").path)
     env = validate(EnvConfig, merge({"env": {"id": NO_ENV}}, raw)["env"], "env")
     if env.id != NO_ENV:
-        dataset.check(spaces := _named_env(env)[1])
+        dataset.check(spaces := _named_env(env, stop)[1])
         return env, spaces
     if dataset.env and "id" not in (given := group_of(raw, "env")):
         try:
-            return _with_dataset(raw | {"env": merge(dataset.env.model_dump(), given)})
+            return _with_dataset(raw | {"env": merge(dataset.env.model_dump(), given)}, stop)
         except ConfigError as error:
             log.info("Going on without the dataset's environment, %s: %s", dataset.env.id, error)
     return env, dataset.spaces(env.action_masks)
 
 
-def _inherited(raw: Raw) -> Raw:
-    """The settings that a run takes from the one it starts from.
+def _newest_spec(folder: object) -> RunSpec | None:
+    """A resumed run must not need the one that it started from, so that may be gone."""
+    states = readable_states(Path(folder)) if isinstance(folder, str | Path) else {}
+    return states[max(states)].spec if states else None
 
-    A resumed run must not need the one that it started from, so that may be gone.
-    """
-    folder = raw.get("start_from")
-    if not (isinstance(folder, str) and (states := readable_states(Path(folder)))):
-        return {}
-    spec = states[max(states)].spec
+
+def _inherited(spec: RunSpec) -> Raw:
+    """The settings that a run takes from the one it starts from."""
     network = spec.network.model_dump(mode="json", exclude={"precision"})
     return {"network": network, "env": {"frame_stack": spec.env.frame_stack}}
 
@@ -81,12 +103,15 @@ def _with_defaults(raw: Raw, spaces: Spaces) -> Experiment:
         validate(Experiment, raw)  # it has the words for that
     agent, algorithm = choose_config(written, "dataset" in raw)
     defaults = merge(table_defaults(agent.table, raw), agent.defaults(spaces))
+    if "vector" in raw["env"].observations.values():  # a grid of codes may run up to 255
+        defaults = merge(defaults, {"network": {"normalize_observations": True}})
     return validate(experiment_class(agent), merge(defaults, raw | {"algorithm": algorithm}))
 
 
 def _check_suits(experiment: Experiment, spaces: Spaces) -> None:
     if experiment.network.type in ("nature", "impala") and not spaces.images:
         raise ConfigError(
-            f"{experiment.title} has no uint8 images for a CNN. Set network.type to mlp."
+            f"{experiment.title} has no images for a CNN. Set network.type to mlp, or name one in "
+            "env.observations."
         )
     experiment.algorithm.check(spaces, experiment.network)

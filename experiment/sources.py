@@ -1,16 +1,23 @@
 """Gathers raw settings from a preset or file, then flags, then --set, the later ones winning."""
 
 import importlib.resources
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
-from ..core.settings import Raw, merge
+from ..core.imports import is_import_path
+from ..core.settings import Raw, group_of, merge
 from ..core.suggest import suggest
-from ..core.yaml_text import parse_yaml
+from ..core.yaml_text import MOST_BYTES, MOST_LEVELS, parse_yaml
 
 _SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type", "dataset": "path"}
+_HEADINGS = ("env", "network", "algorithm", "actor", "learner", "checkpoint", "replay")
+_IN_ANY_CASE = (
+    *(("algorithm", key) for key in ("type", "like")),
+    *(("network", key) for key in ("type", "memory", "precision")),
+)
 
 
 def presets() -> dict[str, bytes]:
@@ -21,7 +28,8 @@ def presets() -> dict[str, bytes]:
 def read_source(source: str) -> Raw:
     known = presets()
     try:
-        text = known[source] if source in known else Path(source).read_bytes()
+        with io.BytesIO(known[source]) if source in known else Path(source).open("rb") as file:
+            text = file.read(MOST_BYTES + 1)  # it may be a device that never ends
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not Path(source).suffix:
             raise ConfigError(f"Unknown preset {source!r}. {suggest(source, known)}") from None
@@ -34,10 +42,13 @@ def read_source(source: str) -> Raw:
 
 def _tidy(raw: Raw) -> Raw:
     """`env: ID` is short for `env: {id: ID}`, and a heading with nothing under it says nothing."""
-    tidy = {key: value for key, value in raw.items() if value is not None or key == "target_return"}
+    tidy = {key: value for key, value in raw.items() if value is not None or key not in _HEADINGS}
     for group, key in _SHORT_FORMS.items():
         if isinstance(tidy.get(group), str):
             tidy[group] = {key: tidy[group]}
+    for group, key in _IN_ANY_CASE:
+        if isinstance(name := group_of(tidy, group).get(key), str) and not is_import_path(name):
+            tidy[group] = tidy[group] | {key: name.lower()}
     return tidy
 
 
@@ -49,9 +60,12 @@ def gather(source: str | None, flags: Mapping[str, Any], assignments: Sequence[s
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise ConfigError(f"--set takes KEY=VALUE, as in actor.envs=8, not {assignment!r}.")
+        if key.count(".") >= MOST_LEVELS:
+            raise ConfigError(f"--set: settings may be nested {MOST_LEVELS} deep at most.")
         changes.append((key.strip(), parse_yaml(text, f"--set {key}")))
     for key, value in changes:
         for part in reversed(key.split(".")):
             value = {part: value}
         raw = merge(raw, _tidy(value))
-    return raw
+    # Null takes back what was set before it. Only for `steps` is that not the default.
+    return {key: value for key, value in raw.items() if value is not None or key == "steps"}

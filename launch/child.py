@@ -50,7 +50,12 @@ class Child:
 
     def terminate(self) -> None:
         self._process.terminate()
-        self._process.send_signal(signal.SIGCONT)  # a stopped process could not obey
+        self.signal_group(signal.SIGCONT)  # a stopped process could not obey
+
+    def signal_group(self, number: signal.Signals) -> None:
+        if self.status is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, number)
 
     def kill(self) -> None:
         """Also ends what its environments started, which is in its process group."""
@@ -69,7 +74,8 @@ class Child:
         if status >= 0:
             return f"exited with status {status}"
         hint = " (out of memory?)" if status == -signal.SIGKILL else ""
-        return f"was killed by {signal.Signals(-status).name}{hint}"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"
 
 
 async def _each_line(source: socket.socket, handle: Callable[[str], None]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,7 +38,9 @@ def _figures(progress: Progress) -> str:
 
 
 class Display:
-    def __init__(self, title: str, steps: int, log: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, title: str, steps: int | None, log: Callable[[str], None] | None = None
+    ) -> None:
         """With `log`, lines go there even on a terminal."""
         self._title = title
         self._steps = steps
@@ -62,9 +64,18 @@ class Display:
             with contextlib.suppress(OSError):
                 self._live.stop()
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Gives the shell its cursor back for a while."""
+        self._console.show_cursor(True)
+        time.sleep(0.05)  # for the thread that writes the output
+        yield
+        self._console.show_cursor(not self._live)
+
     def show(self, progress: Progress) -> None:
         seconds = int(time.monotonic() - self._started)
-        count = f"{progress.steps:,}/{self._steps:,} steps  {seconds // 60}:{seconds % 60:02}"
+        limit = f"/{self._steps:,}" if self._steps else ""
+        count = f"{progress.steps:,}{limit} steps  {seconds // 60}:{seconds % 60:02}"
         if self._live:
             row = Table.grid(padding=(0, 2))
             bar = ProgressBar(self._steps, progress.steps, width=24, pulse=not progress.steps)

@@ -20,7 +20,7 @@ class _Readings(Collector):
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
-        for name, meaning, value, labels in self._vitals.read():
+        for name, meaning, value, labels in self._vitals.since_start():
             kind = "counter" if name.endswith("_total") else "gauge"
             family = families.setdefault(name, Metric(name.removesuffix("_total"), meaning, kind))
             if value is not None:

@@ -1,21 +1,27 @@
 """Chooses and claims the folder of a run."""
 
+import contextlib
 import dataclasses
 import fcntl
 import itertools
 import os
 import re
+import shutil
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.errors import ConfigError
 from ..core.files import write_whole
 from ..core.spaces import Spaces
+from ..core.yaml_text import update_yaml
 from ..experiment.compatibility import check_resumable, check_startable, nothing_to_resume
 from ..experiment.config import Experiment
 from ..experiment.job import Job
+from ..experiment.sources import read_source
 from ..learner.distributed.placement import find_placement
-from ..runs.folder import CONFIG, checkpoints_in, has_trained
+from ..runs.folder import CONFIG, SNAPSHOTS, checkpoints_in, has_trained
 
 
 def source_for(source: str | None, out: Path | None, resume: bool) -> str | None:
@@ -37,38 +43,71 @@ def can_resume(out: Path | None) -> bool:
     return bool(checkpoints_in(out))
 
 
+@contextlib.contextmanager
 def claim_run_folder(
     out: Path | None,
     experiment: Experiment,
     spaces: Spaces,
     resume: bool,
     may_start_over: bool = False,
-) -> Job:
-    """Writes the resolved settings into it, and locks it for as long as this process lives.
+) -> Iterator[Job]:
+    """Locks the folder. It changes nothing in it, and removes a new one if no run began there.
 
     `may_start_over` admits a run that died before its first checkpoint.
     """
     job = experiment.job(spaces, out or Path(), resume)
-    try:
-        if resume:  # before the run's own settings are overwritten
-            check_resumable(job)
-        elif job.start_from:
-            check_startable(job.start_from, job.spec)
-        folder = out or _new_folder(Path(job.dataset.path).name if job.dataset else job.spec.env.id)
-        folder.mkdir(parents=True, exist_ok=True)
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        is_free = not (checkpoints_in(folder) if may_start_over else has_trained(folder))
-        if not (resume or is_free):
-            choice = "Add --resume to go on with it" if checkpoints_in(folder) else "Remove it"
-            raise ConfigError(f"{folder} already holds a run. {choice}, or choose another --out.")
-        text = experiment.to_yaml()
-        if (folder / CONFIG).exists() and not (folder / CONFIG).read_bytes().startswith(b"format:"):
-            raise ConfigError(f"{folder / CONFIG} would be overwritten. Choose another --out.")
-        write_whole(folder / CONFIG, text)
-    except OSError as error:
-        why = "another run is using it" if isinstance(error, BlockingIOError) else error.strerror
-        raise ConfigError(f"Cannot write to {out or 'runs'}: {why}. Change --out.") from None
-    return dataclasses.replace(job, folder=folder)
+    with contextlib.ExitStack() as stack:
+        try:
+            if resume:
+                check_resumable(job)
+            elif job.start_from:
+                check_startable(job.start_from, job.spec)
+            is_new = not (out and out.exists())
+            title = Path(job.dataset.path).name if job.dataset else job.spec.env.id
+            folder = out or _new_folder(title)
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if is_new:
+                stack.callback(_remove_unless_used, folder)
+            if not resume:
+                _check_free(folder, may_start_over)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            is_locked = isinstance(error, BlockingIOError)
+            why = "another run is using it" if is_locked else error.strerror
+            raise ConfigError(f"Cannot write to {out or 'runs'}: {why}. Change --out.") from None
+        yield dataclasses.replace(job, folder=folder)
+
+
+def _check_free(folder: Path, may_start_over: bool) -> None:
+    if checkpoints_in(folder) if may_start_over else has_trained(folder):
+        choice = "Add --resume to go on with it" if checkpoints_in(folder) else "Remove it"
+        raise ConfigError(f"{folder} already holds a run. {choice}, or choose another --out.")
+    config = folder / CONFIG
+    if config.exists() and not re.search(rb"^format:", config.read_bytes(), re.MULTILINE):
+        raise ConfigError(f"{config} would be overwritten. Choose another --out.")
+
+
+def _remove_unless_used(folder: Path) -> None:
+    if not (folder / CONFIG).exists():
+        shutil.rmtree(folder / SNAPSHOTS, ignore_errors=True)
+        with contextlib.suppress(OSError):  # someone else has put something there
+            folder.rmdir()
+
+
+def record_settings(folder: Path, experiment: Experiment) -> None:
+    """Writes config.yaml. The comments in an earlier one stay, and a damaged one is set aside."""
+    path = folder / CONFIG
+    text = experiment.to_yaml()
+    if path.exists():
+        try:
+            read_source(str(path))
+        except ConfigError:
+            path.rename(path.with_name(f"{CONFIG}.damaged"))
+        else:
+            text = update_yaml(path.read_bytes(), experiment.model_dump(mode="json"))
+    write_whole(path, text)
 
 
 def _new_folder(title: str) -> Path:

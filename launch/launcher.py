@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import os
 import secrets
+import signal
 import sys
 import tempfile
 import time
@@ -13,6 +14,7 @@ from typing import Any
 
 from ..actor.imports import needed_modules
 from ..core.errors import ConfigError, HeadraceError
+from ..core.files import write_whole
 from ..core.stopping import Stop
 from ..experiment.config import Experiment
 from ..experiment.job import Job
@@ -42,10 +44,8 @@ class Launcher:
         self._display = Display(experiment.title, job.horizon)
         self._role = "feeder" if experiment.dataset else "actor"
         self._snapshots = experiment.replay.snapshot_dir
-        if (
-            job.spec.plan.is_replayed and not self._snapshots
-        ):  # the buffer is part of what a resume needs
-            self._snapshots = job.folder / SNAPSHOTS
+        if job.spec.plan.is_replayed:  # the buffer is part of what a resume needs
+            self._snapshots = self._snapshots or job.folder / SNAPSHOTS
         self._servers: list[Child] = []
         self._ranks: list[Child] = []
         self._actors: list[Child] = []
@@ -61,8 +61,10 @@ class Launcher:
 
     async def run(self) -> Summary | None:
         with self._display, tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
+            if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._pause)
             try:
-                await self._supervise(Path(scratch, "rendezvous"))
+                await self._supervise(Path(scratch))
             finally:
                 await self._wind_down()
         summary = self._summary
@@ -78,6 +80,16 @@ class Launcher:
             raise self._failure
         return summary
 
+    def _pause(self) -> None:
+        """Passes Ctrl-Z on to the children, which are in sessions of their own."""
+        children = (*self._actors, *self._ranks, *self._servers)
+        for child in children:
+            child.signal_group(signal.SIGSTOP)
+        with self._display.paused():
+            os.kill(os.getpid(), signal.SIGSTOP)
+        for child in reversed(children):
+            child.signal_group(signal.SIGCONT)
+
     def _start(self, name: str, *arguments: str, **variables: str) -> Child:
         return Child(name, arguments, self._variables | variables, self._hear)
 
@@ -88,8 +100,11 @@ class Launcher:
         allowed = (f"--allow-import={module}" for module in modules)
         return self._start("actor", "actor", f"--replay={self._address}", *allowed)
 
-    async def _supervise(self, rendezvous: Path) -> None:
-        config = str(self._folder.resolve() / CONFIG)
+    async def _supervise(self, scratch: Path) -> None:
+        # The run's own is written by rank 0, once nothing can refuse the settings any more.
+        config = str(scratch / CONFIG)
+        write_whole(Path(config), self._experiment.to_yaml())
+        rendezvous = scratch / "rendezvous"
         count = self._experiment.learner.count
         flags = [
             "--listen=127.0.0.1:0",
@@ -181,7 +196,7 @@ class Launcher:
     async def _wind_down(self) -> None:
         children = [*self._ranks, *self._actors, *self._servers]
         try:
-            for child in (*self._ranks, *self._actors):
+            for child in (*self._ranks, *self._actors):  # ranks first, or they would miss actors
                 child.terminate()
             started = time.monotonic()
             await self._wait_for(self._ranks[:1], _LEARNER_SECONDS)  # the one that saves

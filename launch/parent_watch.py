@@ -1,15 +1,19 @@
 """A child's line to the launcher: events go up it, and its closing means the launcher is gone."""
 
 import contextlib
+import ctypes
 import json
 import os
+import signal
 import socket
+import sys
 import threading
 from typing import Any
 
 from ..core.stopping import Stop
 
 VARIABLE = "HEADRACE_LAUNCHER_FD"
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class ParentWatch:
@@ -17,6 +21,8 @@ class ParentWatch:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._lock = threading.Lock()
+        if sys.platform == "linux":  # if it dies while we are paused, we must wake to notice
+            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGCONT)
         threading.Thread(target=self._watch, args=(stop,), name="parent", daemon=True).start()
 
     def _watch(self, stop: Stop) -> None:
@@ -26,6 +32,7 @@ class ParentWatch:
         nowhere = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nowhere, 1)
         os.dup2(nowhere, 2)
+        os.killpg(0, signal.SIGCONT)
         stop.request("the launcher was killed")
 
     def send(self, kind: str, value: Any) -> None:

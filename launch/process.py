@@ -3,11 +3,13 @@
 import contextlib
 import logging
 import os
+import sys
 
 from ..core.errors import ConfigError, describe, is_crash
 from ..core.stopping import Stop
 from ..core.vitals import Vitals
 from .logs import LONGEST_TEXT, Log
+from .output import BackgroundOutput, open_closed_streams
 from .parent_watch import find_parent
 
 
@@ -15,6 +17,8 @@ class Process:
     def __init__(self) -> None:
         self.stop = Stop()
         self.stop.on_signals()
+        open_closed_streams()
+        self._output: BackgroundOutput | None = None
         self.parent = find_parent(self.stop)
         self.log = Log(self.parent)
         self.vitals = Vitals()
@@ -30,11 +34,25 @@ class Process:
         log.setLevel(logging.INFO)
         log.propagate = False
 
+    def never_wait_for_output(self) -> None:
+        """For the commands that run for long. A launcher always reads its children's."""
+        if not self.parent:
+            self._output = BackgroundOutput()
+
+    def flush(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):  # the user's code may have closed it
+                stream.flush()
+        if self._output:
+            self.stop.lift_deadline()
+            self._output.drain(is_hurried=lambda: self.stop.was_signalled)
+
     def show_as(
         self, role: str, log_format: str, metrics: str | None, port_offset: int = 0
     ) -> None:
         if log_format not in ("text", "json"):
             raise ConfigError(f"--log-format takes text or json, not {log_format!r}.")
+        self.never_wait_for_output()
         self.log.json_role = role if log_format == "json" else ""
         if metrics:
             from .endpoint import serve_vitals

@@ -63,7 +63,7 @@ class RankContext:
         self._parts.stop.check()
 
     def value_of(self, schedule: Schedule) -> float:
-        return schedule.at(self._steps_trained, self._parts.job.horizon)
+        return schedule.at(self._steps_trained, self._parts.job.horizon or 1)
 
     def minibatches(self, whole_trajectories: bool = False) -> Iterator[Steps]:
         job = self._parts.job

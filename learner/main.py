@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,9 +12,9 @@ from ..agents.threads import learner_threads
 from ..client import Client
 from ..core.errors import ConfigError, DeadlineError, HeadraceError
 from ..core.machine import usable_cores
-from ..core.retry import retry
 from ..core.stopping import Stop, Stopped
 from ..core.vitals import Vitals
+from ..envs.interpretation import describe_choices
 from ..experiment.job import Job
 from ..nets.devices import choose_device, uses_bf16
 from ..runs.progress import Pace, Progress, Summary
@@ -38,6 +37,7 @@ from .hooks.publisher import WeightsPublisher
 from .hooks.summary import SummaryWriter
 from .hooks.telemetry import RankTelemetry
 from .hooks.warnings import Warnings
+from .joining import check_no_other_learner, choose_first_version
 from .loop import run_loop
 from .model import Model
 from .restore import restore
@@ -45,6 +45,7 @@ from .state import RankState
 
 log = logging.getLogger(__name__)
 
+_QUICK_SECONDS = 0.5
 _SOURCES: dict[DataPlan, Callable[[RankState], Source]] = {
     QUEUE: QueueSource,
     BUFFER: BufferSource,
@@ -59,8 +60,12 @@ def run_learner(
     stop: Stop,
     report: Callable[[Progress], None],
     vitals: Vitals,
+    on_start: Callable[[], None] = lambda: None,
 ) -> Summary | None:
-    """Runs one rank. Only rank 0 has a summary, and only if it got as far as training."""
+    """Runs one rank. Only rank 0 has a summary, and only if it got as far as training.
+
+    It calls `on_start` once the run can no longer be refused, before it writes anything.
+    """
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
     torch.set_num_threads(most_threads(job, device, place.local_size))
@@ -76,7 +81,11 @@ def run_learner(
                 counters, seconds, restored = restore(job, model, ranks)
                 pace = Pace(counters.steps, seconds)
                 state = RankState(job, client, ranks, model, counters, pace, counters.updates)
-                summary = _add_hooks(hooks, state, restored, report, vitals)
+                if ranks.rank == 0:
+                    with contextlib.suppress(DeadlineError):  # replay may start later
+                        check_no_other_learner(client, stop, _QUICK_SECONDS)
+                    on_start()
+                summary = _add_hooks(hooks, state, restored, report, vitals, stop)
                 reason = _train(state, hooks, stop)
     except Exception as error:
         with contextlib.suppress(HeadraceError, OSError):  # the first failure is the cause
@@ -98,6 +107,7 @@ def _add_hooks(
     restored: Path | None,
     report: Callable[[Progress], None],
     vitals: Vitals,
+    stop: Stop,
 ) -> SummaryWriter | None:
     """Adds the hooks that need no answer from replay.
 
@@ -109,14 +119,15 @@ def _add_hooks(
         hooks += [TrimHeap(), telemetry, GradientGuard(state), Stages(state)]
     else:
         _announce(state)
-        metrics = MetricsLog(state.job.folder, state.counters.steps)
+        metrics = MetricsLog(state.job.folder, state.counters)
         warnings = Warnings(state)
-        monitor = Monitor(state, warnings, report)
+        monitor = Monitor(state, warnings, report, stop)
         telemetry = RankTelemetry(state, monitor)
         checkpoints = Checkpoints(state, restored)
         summary = SummaryWriter(state, monitor, checkpoints)
         hooks += [TrimHeap(), warnings, monitor, telemetry, metrics]
         hooks += [GradientGuard(state), Stages(state), checkpoints, summary]
+    vitals.mark_start(telemetry.readings())
     vitals.read = telemetry.readings
     vitals.is_ready = True
     return summary
@@ -124,7 +135,7 @@ def _add_hooks(
 
 def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
     job = state.job
-    state.first_version = state.version = _choose_first_version(state, stop)
+    state.first_version = state.version = choose_first_version(state, stop)
     state.counters.origin = state.counters.origin or state.version
     source = _SOURCES[job.algorithm.plan](state)
     if (depth := job.learner.prefetch) is None:
@@ -135,30 +146,6 @@ def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
         if state.ranks.rank == 0:
             hooks.append(WeightsPublisher(state, source, batches.fail))
         return run_loop(state, source, batches, hooks)
-
-
-def _choose_first_version(state: RankState, stop: Stop) -> int:
-    """A version for the first weights that is above any earlier run's.
-
-    Actors of an earlier run follow only higher versions, and a restarted server has
-    forgotten theirs. The clock has not: no run makes an update every millisecond.
-    """
-
-    def attempt(seconds: float) -> int:
-        """All ranks keep voting, so that none is thought lost while replay is away."""
-        mine = 0
-        error = DeadlineError.after(seconds, "rank 0 to reach replay")
-        if state.ranks.rank == 0:
-            try:
-                earlier = state.client.weights_version(timeout=seconds)
-                mine = max(earlier + 1, time.time_ns() // 1_000_000)
-            except DeadlineError as late:
-                error = late
-        if version := state.ranks.vote(mine)[0]:
-            return version
-        raise error
-
-    return retry(attempt, stop, 1.0)
 
 
 def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
@@ -196,3 +183,5 @@ def _announce(state: RankState) -> None:
         device.type + (f" with {state.ranks.size} ranks" if state.ranks.size > 1 else ""),
         "bf16" if uses_bf16(job.spec.network, device) else "fp32",
     )
+    for line in describe_choices(job.spec.spaces):
+        log.info("%s", line)

@@ -11,15 +11,18 @@ from ..agents.factory import make_agent
 from ..agents.schedule import Schedule
 from ..agents.trajectories import Trajectories
 from ..core.errors import ConfigError
+from ..core.seeding import seed_everything
 from ..core.stopping import Stop
 from ..experiment.job import Job
 from ..nets.normalization import RunningMeanVariance
+from ..nets.state import pack_state, unpack_state
 from ..nets.tensors import Tensors
 from ..runs.progress import Counters
 from .context import RankContext, RankParts
 from .distributed.ranks import Ranks
 from .minibatches import BatchSlice
 from .optimization import Optimization
+from .snapshot import FiniteCheck
 from .thread_tuner import ThreadTuner
 
 # On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
@@ -33,7 +36,6 @@ class Model:
         self._job = job
         self._ranks = ranks
         self.device = device
-        torch.manual_seed(job.spec.seed)
         self.agent = make_agent(job.spec, job.algorithm, device)
         self.policy = self.agent.policy
         self.returns = RunningMeanVariance(()).to(device)
@@ -48,27 +50,39 @@ class Model:
         is_adaptive = device.type == "cpu" and not job.learner.threads
         self.tuner = ThreadTuner(is_adaptive, has_peers=ranks.size > 1)
         self._parts = RankParts(job, self.agent, self.optimizations, ranks, stop, chunk, self.tuner)
+        trained = {self.agent.checkpoint_name(k) for k, _ in self.agent.named_parameters()}
+        trained |= {name for name, _ in self.policy.named_parameters()}
+        state = self.state()
+        initial = state["policy"] | state["algorithm"]
+        own = {name for name in initial if name.partition("#")[0] not in trained}
+        self.finite_check = FiniteCheck(initial, buffers=own - set(self._statistics()))
+
+    def _statistics(self) -> list[str]:
+        """The names of our own normalisers' buffers, which must stay finite."""
+        ours = self.policy.inputs.state_dict(prefix="inputs.")
+        return [*ours, *self.returns.state_dict(prefix="returns.")]
 
     def state(self) -> dict[str, Tensors]:
         """Every tensor, by the file that holds it in a checkpoint."""
         stored = {self.agent.checkpoint_name(k): v for k, v in self.agent.state_dict().items()}
         rest = {name: value for name, value in stored.items() if not name.startswith("network.")}
         return {
-            "policy": self.policy.state_dict(),
-            "algorithm": rest | self.returns.state_dict(prefix="returns."),
+            "policy": pack_state(self.policy.state_dict()),
+            "algorithm": pack_state(rest) | self.returns.state_dict(prefix="returns."),
             "optimizer": {
                 self._prefix(name) + key: value
                 for name, optimization in self.optimizations.items()
-                for key, value in optimization.state().items()
+                for key, value in pack_state(optimization.state()).items()
             },
         }
 
     def load(self, state: dict[str, Tensors]) -> None:
         names = {self.agent.checkpoint_name(name): name for name in self.agent.state_dict()}
-        stored = {f"network.{k}": v for k, v in state["policy"].items()} | state["algorithm"]
+        stored = {f"network.{k}": v for k, v in unpack_state(state["policy"]).items()}
+        stored |= unpack_state(state["algorithm"])
         self.returns.load_state_dict(_take(stored, "returns."))
         self.agent.load_state_dict({names.get(k, k): v for k, v in stored.items()})
-        moments = dict(state["optimizer"])
+        moments = unpack_state(state["optimizer"])
         for name, optimization in self.optimizations.items():
             optimization.load(_take(moments, self._prefix(name)))
         if moments:
@@ -89,7 +103,7 @@ class Model:
         # Seeded afresh, so that a resumed run draws what an unbroken one would have.
         entropy = np.random.SeedSequence([self._job.spec.seed, counters.updates])
         shared_seed, *own_seeds = entropy.generate_state(1 + ranks.size).tolist()
-        torch.manual_seed(own_seeds[ranks.rank])
+        seed_everything(own_seeds[ranks.rank])
         offset = 0 if ranks.is_idle else sum(sizes[: ranks.rank])
         place = BatchSlice(offset, len(batch), sum(sizes), self._job.spec.actor.unroll)
         context = RankContext(self._parts, batch, place, counters, shared_seed)

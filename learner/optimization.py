@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..agents.agent import Optimizer
 from ..core.errors import ConfigError
-from ..nets.tensors import Tensors
+from ..nets.tensors import Tensors, as_real
 from .distributed.ranks import Ranks
 
 
@@ -33,12 +33,12 @@ class Optimization:
             )
         self._by_name = {names[weight]: weight for weight in self.weights}
         self._is_alone = all(name in self._by_name for w, name in names.items() if w.requires_grad)
+        sizes = [as_real(weight).numel() for weight in self.weights]
         # One all-reduce, one norm and one clip serve all the views of this.
-        self.gradient = self.weights[0].new_zeros(sum(weight.numel() for weight in self.weights))
-        sizes = [weight.numel() for weight in self.weights]
+        self.gradient = torch.zeros(sum(sizes), dtype=torch.float32, device=self.weights[0].device)
         self._views = [
-            part.as_strided(weight.shape, weight.stride())
-            for weight, part in zip(self.weights, self.gradient.split(sizes), strict=True)
+            part.as_strided(as_real(weight).shape, as_real(weight).stride())
+            for weight, part in zip(self.weights, torch.split(self.gradient, sizes), strict=True)
         ]
         self._is_reached = [False] * len(self.weights)
         self._may_step = False
@@ -69,7 +69,7 @@ class Optimization:
             torch.autograd.backward(loss, inputs=inputs)
         for place, weight in enumerate(self.weights):
             if weight.grad is not None:
-                self._views[place].add_(weight.grad)
+                self._views[place].add_(as_real(weight.grad))
                 self._is_reached[place] = True
                 weight.grad = None
         if not any(self._is_reached):
@@ -100,7 +100,7 @@ class Optimization:
         for weight, view, is_reached in zip(
             self.weights, self._views, self._is_reached, strict=True
         ):
-            weight.grad = view if is_reached else None
+            weight.grad = _like(weight, view) if is_reached else None
         self._may_step = True
         if self._optimizer.defaults.get("fused"):
             self._optimizer.found_inf = skip.float()  # type: ignore[attr-defined]  # as GradScaler
@@ -133,3 +133,9 @@ class Optimization:
             elif value.ndim or self._optimizer.defaults.get("fused"):
                 value = value.to(weight.device)
             self._optimizer.state[weight][key] = value
+
+
+def _like(weight: Tensor, gradient: Tensor) -> Tensor:
+    if weight.is_complex():
+        gradient = torch.view_as_complex(gradient.clone())
+    return gradient.to(weight.dtype)

@@ -17,6 +17,7 @@ def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
     device = torch.device("cuda", turn % torch.cuda.device_count())
     torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would keep only 10 bits
     return device
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import logsigmoid
 from .tensors import Tensors
 
 _FORBIDDEN = -1e9
-"""Finite, so that 0 x log 0 is 0, and a mask that forbids everything forbids nothing."""
+"""Finite, so that 0 x log 0 is 0."""
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 

@@ -10,6 +10,7 @@ from ..core.errors import ConfigError
 from ..core.imports import import_class
 from .config import NetworkConfig
 from .devices import uses_bf16
+from .modes import evaluating
 from .pooling import Pool
 from .tensors import Shapes, Tensors
 
@@ -141,9 +142,8 @@ def make_encoder(config: NetworkConfig, example: Tensors) -> nn.Module:
 
 
 def count_features(encoder: nn.Module, config: NetworkConfig, example: Tensors) -> int:
-    with torch.no_grad():
-        features = encoder.eval()(example)
-    encoder.train()
+    with evaluating(encoder):
+        features = encoder(example)
     if not isinstance(features, Tensor) or features.shape[:-1] != (2,):
         found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise ConfigError(

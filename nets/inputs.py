@@ -43,7 +43,7 @@ class Inputs(nn.Module):
         for name, part in self.parts.items():
             values = observations[name]
             if part.kind == "image":
-                values = self._pixels(values)
+                values = self._pixels(values, part.span)
             elif part.kind == "categories":
                 columns = zip(values.unbind(1), part.sizes, strict=True)
                 values = torch.cat([one_hot(column, size) for column, size in columns], 1).float()
@@ -52,8 +52,11 @@ class Inputs(nn.Module):
             inputs[name] = values
         return inputs
 
-    def _pixels(self, images: Tensor) -> Tensor:
+    def _pixels(self, images: Tensor, span: tuple[float, float] | None) -> Tensor:
         height, width = (visible_pixels(self.config, side) for side in images.shape[1:3])
         dtype = torch.bfloat16 if uses_bf16(self.config, images.device) else torch.float32
         # This only relabels axes: the memory stays channels-last.
-        return images[:, :height, :width].permute(0, 3, 1, 2).to(dtype).mul_(1 / 255)
+        images = images[:, :height, :width].permute(0, 3, 1, 2)
+        if span:
+            return ((images.float() - span[0]) / (span[1] - span[0])).to(dtype)
+        return images.to(dtype).mul_(1 / 255)

@@ -16,6 +16,7 @@ from ..core.extras import install_command, require
 from ..core.spaces import MaskSource, Spaces
 from ..core.stopping import Stopped
 from ..envs.conversion import Conversion
+from ..envs.interpretation import grids_of
 from ..envs.layout import heads_of, leaves
 from ..envs.masks import MASK_KEY
 from ..envs.names import user_modules
@@ -44,7 +45,7 @@ class Dataset:
         from minari.dataset.minari_storage import MinariStorage
 
         self._source = source
-        self._conversions = dict[bool, Conversion]()
+        self._described = dict[bool, Spaces]()
         with _raising(ConfigError, f"dataset.path {source!r} is not a readable Minari dataset. "):
             folder = _find(source)
             metadata = MinariStorage.read_raw_metadata(folder)
@@ -66,11 +67,31 @@ class Dataset:
         """Where it was recorded. None if it does not say, or names code to import."""
 
     def spaces(self, action_masks: bool = True) -> Spaces:
-        return self._conversion(action_masks).spaces
+        """As its dtypes suggest. A run may read its grids otherwise."""
+        from ..envs.describe import describe
+
+        if action_masks not in self._described:
+            with _raising(ConfigError, f"The spaces of dataset.path {self._source!r} are unfit. "):
+                self._described[action_masks] = describe(
+                    self._observation_space, self._action_space, action_masks, self._mask_source
+                )
+        return self._described[action_masks]
+
+    def _as_in(self, run: Spaces) -> Spaces:
+        """Its own spaces, with each grid read as that run reads it."""
+        own = self.spaces(bool(run.mask_source))
+        theirs = grids_of(run)
+        parts = {
+            name: run.observations[name]
+            for name, leaf in grids_of(own).items()
+            if name in theirs
+            and (theirs[name].shape, theirs[name].dtype) == (leaf.shape, leaf.dtype)
+        }
+        return own.model_copy(update={"observations": own.observations | parts})
 
     def check(self, spaces: Spaces) -> None:
         """Refuses unless its episodes mean the same in a run with these spaces."""
-        ours = _outline(self.spaces(bool(spaces.mask_source)))
+        ours = _outline(self._as_in(spaces))
         theirs = _outline(spaces)
         for name in theirs | ours:
             if ours.get(name) == theirs.get(name):
@@ -86,26 +107,17 @@ class Dataset:
 
     def read(self, number: int, spaces: Spaces) -> Episode:
         """`spaces` must have passed `check`."""
-        conversion = self._conversion(bool(spaces.mask_source))
+        conversion = Conversion(self._as_in(spaces))
         raw = self._load(number)
         with _raising(CorruptError), np.errstate(over="ignore"):
             return to_episode(raw, conversion)
 
     def _load(self, number: int) -> dict[str, Any]:
         with _raising(CorruptError, "It cannot be read. "):
+            if self._storage.FORMAT in ("arrow", "parquet"):
+                return _read_arrow(self._storage, number)
             (raw,) = self._storage.get_episodes([number])
         return dict(raw)
-
-    def _conversion(self, action_masks: bool) -> Conversion:
-        from ..envs.describe import describe
-
-        if action_masks not in self._conversions:
-            with _raising(ConfigError, f"The spaces of dataset.path {self._source!r} are unfit. "):
-                spaces = describe(
-                    self._observation_space, self._action_space, action_masks, self._mask_source
-                )
-            self._conversions[action_masks] = Conversion(spaces)
-        return self._conversions[action_masks]
 
     @functools.cached_property
     def _mask_source(self) -> MaskSource | None:
@@ -133,6 +145,28 @@ def _raising(kind: type[HeadraceError], preface: str = "") -> Iterator[None]:
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")
         raise kind(f"{preface}{reason}.") from error
+
+
+def _read_arrow(storage: Any, number: int) -> dict[str, Any]:
+    """Minari itself returns only an episode's first record batch, of 32,767 steps at most."""
+    import pyarrow.dataset
+    from minari.dataset._storages.arrow_storage import _decode_info, _decode_space
+
+    files = pyarrow.dataset.dataset(
+        f"{storage.data_path}/{number}",
+        format=storage.FORMAT,
+        ignore_prefixes=["_", ".", "metadata.json"],
+    )
+    table = files.to_table()
+    columns = {name: table[name].combine_chunks() for name in table.column_names}
+    return {
+        "observations": _decode_space(storage.observation_space, columns["observations"]),
+        "actions": _decode_space(storage.action_space, columns["actions"][:-1]),
+        "infos": _decode_info(columns["infos"]) if "infos" in columns else {},
+        **{
+            key: np.asarray(columns[key])[:-1] for key in ("rewards", "terminations", "truncations")
+        },
+    }
 
 
 def _find(source: str) -> Path:
@@ -184,10 +218,9 @@ def _env_of(metadata: dict[str, Any]) -> EnvConfig | None:
 
 def _outline(spaces: Spaces) -> dict[str, str]:
     """All that gives each array its meaning, in words."""
-    found = {
-        name: f"{part.kind} {part.shape}" + (f" of sizes {part.sizes}" if part.sizes else "")
-        for name, part in spaces.observations.items()
-    } | {name: f"{head.kind} of size {head.size}" for name, head in spaces.actions.items()}
+    found = {name: str(part) for name, part in spaces.observations.items()} | {
+        name: f"{head.kind} of size {head.size}" for name, head in spaces.actions.items()
+    }
     if spaces.observation_layout and spaces.action_layout:
         for name, _, leaf in leaves(spaces.observation_layout, "observation"):
             found[name] += f" from {leaf.starts}" if any(leaf.starts) else ""

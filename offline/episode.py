@@ -1,5 +1,7 @@
 """Turns an episode, as Minari gives it, into the arrays of `Spaces`, and refuses a damaged one."""
 
+import functools
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ from ..envs.conversion import Conversion
 from ..envs.layout import heads_of
 from ..envs.masks import MASK_KEY
 from ..envs.vector import Array, Arrays
+
+log = logging.getLogger(__name__)
 
 _ROUNDING = 1e-5  # of a continuous action at a bound, as a share of its range
 
@@ -86,7 +90,8 @@ def _heads(batch: Any, layout: Layout, name: str) -> Iterator[tuple[str, Array]]
     elif layout.type == "Box":
         low, high = np.array(layout.low), np.array(layout.high)
         slack = _ROUNDING * (high - low)
-        _check_inside(name, values, (low - slack <= values) & (values <= high + slack))
+        if ((values < low - slack) | (values > high + slack)).any():
+            _warn_of_clipping(name)
         scaled = (2 * values.astype(np.float64) - high - low) / np.where(high > low, high - low, 1)
         yield name, scaled.clip(-1, 1).astype(np.float32)
     else:
@@ -94,6 +99,15 @@ def _heads(batch: Any, layout: Layout, name: str) -> Iterator[tuple[str, Array]]
         _check_inside(name, values, (choices >= 0) & (choices < layout.sizes) & (choices % 1 == 0))
         for (head, _), column in zip(heads_of(layout, name), choices.T, strict=True):
             yield head, column.astype(np.int64)
+
+
+@functools.cache
+def _warn_of_clipping(name: str) -> None:
+    log.warning(
+        "The dataset's %r goes beyond its bounds. It is clipped, as an environment would clip it.",
+        name,
+        extra={"once": f"clipped {name}"},
+    )
 
 
 def _shaped(name: str, values: Any, shape: tuple[int, ...]) -> Array:

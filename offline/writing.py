@@ -19,7 +19,7 @@ from ..core.errors import ConfigError
 from ..core.files import flush_to_disk, put_in_place
 from ..core.spaces import Layout, Spaces, mask_name
 from ..envs.conversion import Conversion
-from ..envs.layout import is_channels_first, maskable_heads, part_of
+from ..envs.layout import is_channels_first, maskable_heads
 from ..envs.masks import MASK_KEY
 from ..envs.vector import Array, Arrays
 from .dataset import ENV_KEY, MASK_SOURCE_KEY, require_minari
@@ -160,8 +160,8 @@ def _own_values(arrays: Arrays, layout: Layout, name: str) -> Any:
     if layout.children:
         return {c.key: _own_values(arrays, c, f"{name}.{c.key}") for c in layout.children}
     values = arrays[name]
-    if part_of(layout).kind == "image" and is_channels_first(layout.shape):
-        values = values.transpose(0, 3, 1, 2)
+    if values.ndim == 4 and is_channels_first(layout.shape):
+        values = values.transpose(0, 3, 1, 2)  # it is an image
     if layout.starts:
         values = values + np.array(layout.starts)
     return values.astype(layout.dtype, copy=False).reshape(len(values), *layout.shape)

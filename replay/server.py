@@ -55,6 +55,7 @@ async def serve(
     snapshots = Snapshots(config.snapshot_dir, state) if config.snapshot_dir else None
     if snapshots:
         snapshots.restore()
+    vitals.mark_start(readings(state))
     await server.start()
     ready(address)
 

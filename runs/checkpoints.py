@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError, CorruptError
-from ..core.files import put_in_place
+from ..core.files import naming, put_in_place
 from ..core.settings import Settings
 from .folder import CHECKPOINTS, checkpoints_in
 from .progress import Counters
@@ -61,14 +61,20 @@ def write_checkpoint(checkpoint: Checkpoint) -> None:
     files[_STATE] = checkpoint.state.model_dump_json(indent=2).encode()
     partial = checkpoint.path.with_name(_PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    for name, data in (files | {_SUMS: _sums(files)}).items():
-        (partial / name).write_bytes(data)
     replaced = checkpoint.path.with_name(_REPLACED)
-    shutil.rmtree(replaced, ignore_errors=True)
-    if checkpoint.path.exists():  # off-policy updates need not bring new steps
-        checkpoint.path.rename(replaced)
-    put_in_place(partial, checkpoint.path)
+    try:
+        with naming(checkpoint.path):
+            partial.mkdir(parents=True)
+            for name, data in (files | {_SUMS: _sums(files)}).items():
+                (partial / name).write_bytes(data)
+            shutil.rmtree(replaced, ignore_errors=True)
+            if checkpoint.path.exists():  # off-policy updates need not bring new steps
+                checkpoint.path.rename(replaced)
+            put_in_place(partial, checkpoint.path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        if replaced.exists() and not checkpoint.path.exists():
+            replaced.rename(checkpoint.path)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
@@ -88,7 +94,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _check(name: str, data: bytes, sums: bytes) -> None:
-    if _sums({name: data}) not in sums:
+    if _sums({name: data}).rstrip() not in sums:  # an editor may have changed the line ends
         raise CorruptError(f"{name} does not match its checksum")
 
 

@@ -1,13 +1,14 @@
 """The run folder, format 1."""
 
+import contextlib
 import dataclasses
-import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from ..core.files import write_whole
+from ..core.files import append_line, naming, replacing, write_whole
 from .progress import Summary
 
 FORMAT = 1
@@ -18,10 +19,12 @@ CHECKPOINTS = "checkpoints"
 WARNINGS = "warnings.jsonl"
 SNAPSHOTS = "snapshots"
 
+_LONGEST_LINE = 1 << 20
+
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """The checkpoints' folders, oldest first."""
-    return sorted((folder / CHECKPOINTS).glob("[0-9]" * 12))
+    return sorted(path for path in (folder / CHECKPOINTS).glob("[0-9]" * 12) if path.is_dir())
 
 
 def has_trained(folder: Path) -> bool:
@@ -29,28 +32,35 @@ def has_trained(folder: Path) -> bool:
     return bool(checkpoints_in(folder)) or (metrics.exists() and metrics.stat().st_size > 0)
 
 
-def set_aside_undone(folder: Path, steps: int) -> None:
-    """Moves away the lines of updates that a resume undoes, and any that a crash cut off."""
+def set_aside_undone(folder: Path, steps: int, updates: int) -> None:
+    """Moves away the lines of updates that a resume undoes, and all that is not a row."""
     for path in (folder / METRICS, folder / WARNINGS):
-        lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-        kept = list(itertools.takewhile(lambda line: _is_within(line, steps), lines))
-        if undone := lines[len(kept) :]:
-            with path.with_stem(f"{path.stem}-undone").open("a", encoding="utf-8") as aside:
-                aside.write("".join(undone).rstrip("\n") + "\n")
-            write_whole(path, "".join(kept))
+        if all(_is_kept(line, steps, updates) and line.endswith(b"\n") for line in _lines(path)):
+            continue
+        aside = path.with_stem(f"{path.stem}-undone")
+        with replacing(path) as kept, naming(aside), aside.open("ab") as undone:
+            for line in _lines(path):
+                file = kept if _is_kept(line, steps, updates) else undone
+                file.write(line if line.endswith(b"\n") else line + b"\n")
 
 
-def _is_within(line: str, steps: int) -> bool:
+def _lines(path: Path) -> Iterator[bytes]:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        yield from iter(lambda: file.readline(_LONGEST_LINE), b"")
+
+
+def _is_kept(line: bytes, steps: int, updates: int) -> bool:
+    """Off-policy updates need not bring new steps, so both counts matter."""
     try:
-        return line.endswith("\n") and bool(json.loads(line)["steps"] <= steps)
-    except ValueError:
+        row = json.loads(line)
+        return bool(row["steps"] <= steps and row.get("updates", 0) <= updates)
+    except (ValueError, TypeError, KeyError, RecursionError):
         return False
 
 
 def append_warning(folder: Path, steps: int, seconds: float, kind: str, message: str) -> None:
     line = json.dumps({"steps": steps, "seconds": seconds, "kind": kind, "message": message})
-    with (folder / WARNINGS).open("a", encoding="utf-8") as file:
-        file.write(line + "\n")
+    append_line(folder / WARNINGS, line)
 
 
 def read_summary(folder: Path) -> Summary | None:

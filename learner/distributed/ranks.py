@@ -24,6 +24,7 @@ from ...core.time_split import RANK_ACTIVITIES, TimeSplit
 from .placement import Placement
 
 _LEAVING = -1
+_YEAR_SECONDS = 3e7  # a far longer timeout would overflow torch's clock
 _FAREWELL_SECONDS = 4.0
 """How long a rank that was asked to stop waits for the others. It must still have time to save."""
 
@@ -40,10 +41,13 @@ class Ranks:
         self._has_left = self.size == 1
         self._votes: Any = None
         if self.size > 1:
-            self._join(place, timedelta(seconds=timeout))
+            self._join(place, timedelta(seconds=min(timeout, _YEAR_SECONDS)))
 
     def _join(self, place: Placement, timeout: timedelta) -> None:
         joined: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        # torch would read a path as a URL, and cut it at a ? or #.
+        path = place.rendezvous.partition("file://")[2]
 
         def join() -> None:
             try:
@@ -51,14 +55,15 @@ class Ranks:
                     torch.cuda.set_device(self._device)  # a new thread starts on GPU 0
                 distributed.init_process_group(
                     "nccl" if on_gpu else "gloo",
-                    place.rendezvous,
+                    None if path else place.rendezvous,
                     timeout,
                     self.size,
                     self.rank,
+                    distributed.FileStore(path, self.size) if path else None,  # type: ignore[attr-defined]
                     device_id=self._device if on_gpu else None,
                 )
                 joined.set_result(distributed.new_group(None, timeout, "gloo") if on_gpu else None)
-            except (RuntimeError, ValueError) as error:
+            except Exception as error:
                 reason = f"Rank {self.rank} could not join the others: {_first_line(error)}"
                 joined.set_exception(HeadraceError(reason))
 
@@ -130,7 +135,10 @@ class Ranks:
     def broadcast(self, rank: int, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             self.vote()
-            self._wait_on_device(distributed.broadcast(tensor, rank, async_op=True))
+            dense = tensor.to_dense().contiguous()  # as bytes, since gloo knows few types
+            data = dense.view(-1).view(torch.uint8)
+            self._wait_on_device(distributed.broadcast(data, rank, async_op=True))
+            tensor.copy_(dense.to_sparse() if tensor.is_sparse else dense)
 
     def _cast(self, value: int) -> list[int]:
         if self.size == 1:

@@ -1,6 +1,7 @@
 """Writes a checkpoint when one is due, while the next update runs."""
 
 import concurrent.futures
+import contextlib
 import copy
 import logging
 import time
@@ -28,6 +29,8 @@ class Checkpoints(Hook):
         self._last_time = time.monotonic()
 
     def after_update(self, metrics: Metrics) -> None:
+        if self._writing and self._writing.done():
+            self._wait()  # which raises if it failed
         config = self._job.checkpoint
         by_time = time.monotonic() - self._last_time >= config.every_seconds
         updates = self._state.counters.updates
@@ -36,10 +39,8 @@ class Checkpoints(Hook):
 
     def close(self, reason: str) -> None:
         """Saves the last checkpoint, even if the one before could not be written."""
-        try:
+        with contextlib.suppress(OSError):  # it was logged when it failed
             self._wait()
-        except OSError as error:
-            log.warning("The checkpoint before the last could not be written: %s", error)
         self._save()
         self._wait()
 
@@ -57,13 +58,20 @@ class Checkpoints(Hook):
             counters=copy.deepcopy(counters),
             seconds=self._state.pace.seconds(),
         )
-        snapshots = {name: Snapshot(part) for name, part in self._state.model.state().items()}
+        model = self._state.model
+        snapshots = {
+            name: Snapshot(part, model.finite_check) for name, part in model.state().items()
+        }
         path = path_for(self._job.folder, counters.steps)
         self._writing = self._thread.submit(self._write, path, state, snapshots)
 
     def _write(self, path: Path, state: CheckpointState, snapshots: dict[str, Snapshot]) -> None:
         tensors = {name: snapshots.pop(name).to_bytes() for name in list(snapshots)}
-        write_checkpoint(Checkpoint(path, state, tensors))
+        try:
+            write_checkpoint(Checkpoint(path, state, tensors))
+        except OSError as error:
+            log.warning("Cannot write the checkpoint %s: %s.", path, error.strerror or error)
+            raise
         self.newest = path
         self._saved = state.counters
         prune(self._job.folder, self._job.checkpoint.keep)

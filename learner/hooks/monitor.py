@@ -13,6 +13,7 @@ from ...client import DeadlineError, HeadraceError
 from ...client.fleet import Fleet, survey
 from ...core.limits import fill_of
 from ...core.machine import resident_bytes
+from ...core.stopping import Stop
 from ...core.time_split import ACTOR_ACTIVITIES
 from ...runs.progress import Progress
 from ..diagnosis import Diagnosis, diagnose, mean_share
@@ -30,12 +31,13 @@ class Monitor(Hook):
     """Adds the counters, the time split, the queue and the actors to an update's metrics."""
 
     def __init__(
-        self, state: RankState, warnings: Warnings, report: Callable[[Progress], None]
+        self, state: RankState, warnings: Warnings, report: Callable[[Progress], None], stop: Stop
     ) -> None:
         self.diagnosis = Diagnosis(None, "", 1)
         self.warnings = warnings
         self._state = state
         self._report = report
+        self._stop = stop
         self._progress = Progress()
         self._actor_metrics: Metrics = {}
         self._seconds = state.ranks.clock.seconds()
@@ -103,6 +105,8 @@ class Monitor(Hook):
         self.warnings.note(self._health.examine(fleet, time.monotonic(), updates))
 
     def _note_diagnosis(self, found: Diagnosis) -> None:
+        if self._stop or self._closed.is_set():  # the others are leaving, which is no fault
+            return
         with self._lock:
             self.diagnosis = found
             if found.limit and self._progress.steps:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ...agents.spec import RunSpec
 from ...core.errors import DeadlineError
+from ...nets.state import pack_state
 from ..data.source import Source
 from ..snapshot import Snapshot
 from ..state import RankState
@@ -50,7 +51,8 @@ class WeightsPublisher(Hook):
         state = self._state
         if self._queued:
             self._queued.cancel()
-        weights = Snapshot(state.model.policy.state_dict() if self._source.publish_every else {})
+        tensors = pack_state(state.model.policy.state_dict()) if self._source.publish_every else {}
+        weights = Snapshot(tensors, state.model.finite_check)
         self._queued = self._thread.submit(self._send, weights, state.version, state.spec, finished)
 
     def _send(self, weights: Snapshot, version: int, spec: RunSpec, finished: bool) -> None:

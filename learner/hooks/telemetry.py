@@ -48,6 +48,7 @@ class RankTelemetry(Hook):
         self._device = state.model.device
         self._clock = state.ranks.clock
         self._monitor = monitor
+        self._state = state
         self._latest: Metrics = state.counters.metrics()
         self._gpu: dict[str, float] = {}
         self._heartbeat = HeartbeatSender(
@@ -69,6 +70,7 @@ class RankTelemetry(Hook):
         ):
             values["time/waiting"] = 1  # it has no shares until it has trained
         if self._monitor:
+            values["version"] = self._state.version
             values |= {name: self._latest.get(name) for name in map(_metric_name, _OF_THE_RUN)}
         return values
 
@@ -86,6 +88,8 @@ class RankTelemetry(Hook):
             return
         for name, meaning in _OF_THE_RUN.items():
             yield Reading(f"headrace_learner_{name}", meaning, self._latest.get(_metric_name(name)))
+        steps = self._latest.get("steps")
+        yield Reading("headrace_learner_run_steps", "Steps of the run, over all resumes.", steps)
         limit, _, wanted = self._monitor.diagnosis
         yield Reading("headrace_learner_actors_wanted", "How many actors it could use.", wanted)
         for part in LIMITS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from ...core.errors import ConfigError
 from ...core.yaml_text import parse_yaml
 from ..folder import CONFIG, FORMAT, METRICS, SUMMARY, WARNINGS
 from .history import History, read_history
+
+log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 50
 _RUNNING_FIGURES = ("steps", "seconds", "steps_per_second", "mean_return")
@@ -119,7 +122,8 @@ def _read_outcome(folder: Path, history: History) -> Outcome:
     except FileNotFoundError:
         return Outcome.model_validate(so_far)
     except ValueError:
-        raise ConfigError(f"{folder / SUMMARY} is damaged. Remove it to see the rest.") from None
+        log.warning("Passing over the damaged %s.", folder / SUMMARY)
+        return Outcome.model_validate(so_far)
     # A resumed run keeps its old summary until it ends again.
     is_stale = (outcome.steps or 0) < history.latest.get("steps", 0)
     return Outcome.model_validate(so_far) if is_stale else outcome

@@ -1,0 +1,70 @@
+"""How a learner takes its place on a replay server that an earlier learner may have used."""
+
+import time
+
+from ..client import Client
+from ..client.fleet import Fleet, survey
+from ..core.errors import ConfigError, DeadlineError
+from ..core.machine import process_name
+from ..core.retry import retry
+from ..core.stopping import POLL_SECONDS, Stop
+from .state import RankState
+
+_DEAD_SECONDS = 6.0
+"""A learner that has missed three heartbeats gives way."""
+
+
+def check_no_other_learner(client: Client, stop: Stop, seconds: float) -> Fleet:
+    """One that was killed leaves its last heartbeat behind, so only a new one proves life."""
+    ages: dict[str, float] = {}
+    while True:
+        fleet = survey(client, seconds)
+        others = {
+            rank.name: rank.age_seconds
+            for rank in fleet.ranks
+            if rank.values.get("version") and rank.age_seconds < _DEAD_SECONDS
+        }
+        others.pop(process_name(), None)
+        if not others:
+            return fleet
+        for name, age in others.items():
+            if age < ages.get(name, 0):
+                raise ConfigError(
+                    f"The learner at {name} is training on this replay server. Stop it first, or "
+                    "give this one another --replay."
+                )
+        ages = others
+        stop.check()
+        time.sleep(POLL_SECONDS)
+
+
+def choose_first_version(state: RankState, stop: Stop) -> int:
+    """A version for the first weights that is above any which actors may have."""
+
+    def attempt(seconds: float) -> int:
+        """All ranks keep voting, so that none is thought lost while replay is away."""
+        mine = 0
+        error = DeadlineError.after(seconds, "rank 0 to reach replay")
+        if state.ranks.rank == 0:
+            try:
+                fleet = check_no_other_learner(state.client, stop, seconds)
+                mine = _next_version(state, fleet, state.client.weights_version(timeout=seconds))
+            except DeadlineError as late:
+                error = late
+        if version := state.ranks.vote(mine)[0]:
+            return version
+        raise error
+
+    return retry(attempt, stop, 1.0)
+
+
+def _next_version(state: RankState, fleet: Fleet, on_server: int) -> int:
+    counters = state.counters
+    if state.job.algorithm.plan.is_replayed and 0 < counters.origin <= on_server:
+        # The buffer is still there, and its lag is counted from these numbers. A snapshot may
+        # be older than the weights of actors that lived on.
+        held = (int(actor.values.get("version", 0)) for actor in fleet.actors)
+        return 1 + max(on_server, counters.origin + counters.updates, *held)
+    # A restarted server has forgotten the last version. The clock has not: no run makes an
+    # update every millisecond.
+    return max(on_server + 1, time.time_ns() // 1_000_000)
