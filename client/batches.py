@@ -43,6 +43,7 @@ class AsyncBatches:
         opening = pb.ReadOpen(table=table, batch_size=batch_size, max_steps=max_steps or 0)
         self._connection = connection  # which it keeps open
         self._inbox = Inbox(connection.shards, opening)
+        connection.inboxes.add(self._inbox)
         self._prefetch = prefetch
         self._timeout = timeout
         self._awaited = f"a batch of {batch_size:,} from table {table!r}"

@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Sequence
 
 from ..core.errors import HeadraceError
-from .deadline import Deadline
+from .deadline import GRACE_SECONDS, Deadline
+from .inbox import Inbox
 from .outbox import Outbox
 from .shards import Shards, Tls
 
@@ -26,14 +27,20 @@ class Connection:
         self.shards = Shards(addresses, token or os.environ.get("HEADRACE_TOKEN") or None, tls)
         self.timeout = Deadline(timeout, timeout).seconds
         self.outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
-        close = functools.partial(_close, self.shards, self.outboxes, math.inf)
+        self.inboxes: weakref.WeakSet[Inbox] = weakref.WeakSet()
+        close = functools.partial(_close, self.shards, self.outboxes, self.inboxes, math.inf)
         weakref.finalize(self, self.shards.finish_later, close).atexit = False
 
     async def close(self) -> None:
-        await _close(self.shards, self.outboxes, LAST_FLUSH_SECONDS)
+        await _close(self.shards, self.outboxes, self.inboxes, LAST_FLUSH_SECONDS)
 
 
-async def _close(shards: Shards, outboxes: weakref.WeakSet[Outbox], seconds: float) -> None:
+async def _close(
+    shards: Shards,
+    outboxes: weakref.WeakSet[Outbox],
+    inboxes: weakref.WeakSet[Inbox],
+    seconds: float,
+) -> None:
     deadline = Deadline(seconds, 0)
     try:
         for outbox in list(outboxes):
@@ -41,5 +48,7 @@ async def _close(shards: Shards, outboxes: weakref.WeakSet[Outbox], seconds: flo
                 await outbox.changed.until(outbox.is_flushed, deadline.left())
         if farewells := shards.farewells:
             await asyncio.wait(farewells, timeout=LAST_FLUSH_SECONDS)
+        # Their last acknowledgements may not have left yet.
+        await asyncio.gather(*(inbox.close(GRACE_SECONDS, "client") for inbox in list(inboxes)))
     finally:
         await shards.close()

@@ -34,6 +34,7 @@ class Inbox:
         self._opening = opening
         self._size = opening.batch_size
         self._links: dict[Shard, ReadLink] = {}
+        self._leaving: list[ReadLink] = []
         self._decoder: asyncio.Task[None] | None = None
         self._gathered: list[Arrival] = []
         self._batches_ahead = 0
@@ -152,14 +153,18 @@ class Inbox:
             if not self.failure:
                 self._follow_shards()
 
-    async def close(self, seconds: float) -> None:
-        self.failure = self.failure or HeadraceError("The batch iterator is closed.")
+    async def close(self, seconds: float, closed: str = "batch iterator") -> None:
+        """A second call waits for the same goodbyes as the first."""
+        self.failure = self.failure or HeadraceError(f"The {closed} is closed.")
         self._shards.forget(self._follow_shards)
         if self._decoder:
             self._decoder.cancel()
         self.ready.clear()
         self.changed.notify()
-        links = self._links
+        self._leaving += self._links.values()
         self._links = {}
         self._gathered = []
-        await close_links(links.values(), seconds)
+        try:
+            await close_links(self._leaving, seconds)
+        finally:
+            self._leaving = []

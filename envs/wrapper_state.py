@@ -16,7 +16,8 @@ _ADDED_BY_MAKE = "gymnasium.wrappers.common"
 
 def wrapper_warnings(env: Env) -> Iterator[str]:
     """It plays a few steps, so the environment should be thrown away after it."""
-    while isinstance(env, gymnasium.Wrapper):
+    if isinstance(env, gymnasium.Wrapper):
+        yield from wrapper_warnings(env.env)  # first, so that each is probed before it has learnt
         if isinstance(env, gymnasium.wrappers.NormalizeReward):
             yield (
                 "NormalizeReward starts afresh in each copy of the environment, and the returns "
@@ -28,7 +29,6 @@ def wrapper_warnings(env: Env) -> Iterator[str]:
                 "holds. In eval, in each actor and after a resume, the policy will see other "
                 "values. To standardise them, use network.normalize_observations in its place."
             )
-        env = env.env
 
 
 def _has_memory(wrapper: gymnasium.Wrapper[Any, Any, Any, Any]) -> bool:

@@ -7,13 +7,15 @@ from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
 
-def write_dataset(folder, observation_space, action_space, episodes, env_id=None):
+def write_dataset(folder, observation_space, action_space, episodes, env_id=None, storage="hdf5"):
     """An episode is a dict of observations, actions, rewards, terminations and truncations."""
     folder.mkdir(parents=True, exist_ok=True)
     spec = gymnasium.spec(env_id) if env_id else None
-    storage = MinariStorage.new(folder.resolve() / "data", observation_space, action_space, spec)
-    storage.update_metadata({"dataset_id": "test-v0", "minari_version": minari.__version__})
-    storage.update_episodes(EpisodeBuffer(**episode) for episode in episodes)
+    files = MinariStorage.new(
+        folder.resolve() / "data", observation_space, action_space, spec, storage
+    )
+    files.update_metadata({"dataset_id": "test-v0", "minari_version": minari.__version__})
+    files.update_episodes(EpisodeBuffer(**episode) for episode in episodes)
     return folder
 
 

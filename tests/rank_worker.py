@@ -32,6 +32,7 @@ SCENARIOS = {
     # In these, the number of ranks matters: only the ranks of one run must agree.
     "empty-minibatches": ["network.memory=gru", "algorithm.minibatch_steps=8"],
     "batch-norm": ["network=toy_parts:Normed"],
+    "odd-state": ["network=toy_parts:Hoarder"],
     "sac": ["env.id=Pendulum-v1", "algorithm.type=sac", "network.hidden=8"],
     "sac-starved": ["env.id=Pendulum-v1", "algorithm.type=sac", "network.hidden=8"],
 }

@@ -23,6 +23,7 @@ from headrace.learner.data.validator import Validator
 from headrace.learner.distributed.placement import Placement
 from headrace.learner.distributed.ranks import Ranks
 from headrace.learner.model import Model
+from headrace.nets.state import pack_state
 from headrace.runs.progress import Counters
 
 CPU = torch.device("cpu")
@@ -98,7 +99,9 @@ def scramble(module, seed, deviation=0.3):
 
 
 def flat_weights(module):
-    return torch.cat([tensor.flatten().double().cpu() for tensor in module.state_dict().values()])
+    return torch.cat(
+        [tensor.flatten().double().cpu() for tensor in pack_state(module.state_dict()).values()]
+    ).nan_to_num(0, 0, 0)
 
 
 SMALL = ("actor.envs=2", "actor.unroll=8", "algorithm={batch_steps: 32, minibatch_steps: 32}")

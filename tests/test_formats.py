@@ -41,4 +41,4 @@ def test_a_stored_run_evaluates_alike_and_resumes(folder, headrace):
     *_, earlier, last = read_json_lines(folder / "metrics.jsonl")
     assert (earlier["updates"], last["updates"]) == (updates - 1, updates)
     if before.spec.plan.is_replayed:  # only the stored buffer has trajectories that old
-        assert last["policy_lag"] > 3
+        assert 3 < last["policy_lag"] <= updates + 1

@@ -84,6 +84,22 @@ class Camera(Noise):
         return super().step(0)
 
 
+class Grid(gymnasium.Env):
+    """Observes random values within the bounds of the Box that it is given."""
+
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, shape, dtype, low=0, high=255):
+        self.observation_space = gymnasium.spaces.Box(low, high, tuple(shape), np.dtype(dtype))
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 0.0, False, False, {}
+
+
 class Scripted(gymnasium.Env):
     """Has the spaces that it is given, observes its script in turn, and keeps its last action."""
 
@@ -178,4 +194,5 @@ gymnasium.register("Broken-v0", Broken)
 gymnasium.register("Counting-v0", Counting)
 gymnasium.register("CountingBox-v0", CountingBox)
 gymnasium.register("Camera-v0", Camera)
+gymnasium.register("Grid-v0", Grid, max_episode_steps=3)
 gymnasium.register("Noise-v0", Noise)

@@ -3,6 +3,7 @@
 import os
 import time
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -29,6 +30,43 @@ class Normed(nn.Module):
 
     def forward(self, inputs):
         return self.layers(inputs["observation"])
+
+
+class Hoarder(nn.Module):
+    """Has state of every kind, most of which changes in training."""
+
+    def __init__(self, shapes):
+        super().__init__()
+        size = shapes["observation"][0]
+        self.unsaved = torch.randn(size, size) + torch.tensor(
+            np.random.rand(size), dtype=torch.float
+        )
+        self.exact = nn.Linear(size, size, dtype=torch.float64)
+        self.wave = nn.Parameter(torch.randn(size, dtype=torch.complex64))
+        self.first, self.tied = nn.Linear(size, size), nn.Linear(size, size)
+        self.tied.weight = self.first.weight
+        self.frozen = nn.BatchNorm1d(size).eval()
+        self.register_buffer("mask", torch.tensor([0, -torch.inf, torch.nan]))
+        self.register_buffer("bound", torch.zeros(()))
+        self.register_buffer("links", torch.eye(size).to_sparse())
+        for dtype in (torch.bool, torch.int16, torch.complex128, torch.float8_e5m2):
+            self.register_buffer(f"as_{str(dtype)[6:]}", torch.ones(2, dtype=dtype))
+        self.notes = {"calls": 0, 7: (torch.ones(2), "text", [None])}
+
+    def get_extra_state(self):
+        return self.notes
+
+    def set_extra_state(self, state):
+        self.notes = state
+
+    def forward(self, inputs):
+        if self.training:
+            self.notes = self.notes | {"calls": self.notes["calls"] + 1}
+            self.bound.fill_(torch.inf)
+            self.as_int16 += 1
+        values = self.frozen(inputs["observation"]) @ self.unsaved @ self.links.to_dense()
+        values = (self.exact(values.double()).float() * self.wave).real
+        return self.tied(self.first(values)) + self.notes["calls"] / 1000
 
 
 class TooManyAxes(PassThrough):

@@ -171,7 +171,7 @@ def test_a_run_resumes_with_its_buffer_and_can_be_evaluated(headrace, tmp_path):
     assert last["updates"] == updates
     assert last["steps"] - rows[-1]["steps"] < 2048
     assert last["foreign_trajectories"] == 0
-    assert last["policy_lag"] > 5
+    assert 5 < last["policy_lag"] <= updates
     evaluation = headrace("eval", "run", "--episodes=2", "--json")
     assert evaluation.wait() == 0, evaluation.output
     assert json.loads(evaluation.output)["mean_return"] >= 8

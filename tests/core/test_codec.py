@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from headrace.core.codec import Codec, CorruptMember, signature_of
+from headrace.core.codec import Codec, CorruptMember, as_bytes, signature_of
 from headrace.core.errors import CorruptError, RefusedError
 from headrace.core.signature import DTYPES
 
@@ -65,7 +65,8 @@ def test_strided_and_big_endian_arrays_keep_their_values():
         ({str(n): [1] for n in range(257)}, "1 to 256 fields"),
         ({"x": 1.0}, "'x' is not an array with time"),
         ({"x": [[1], [1, 2]]}, "'x' is not an array"),
-        ({"x": ["text"]}, "'x' has type str"),
+        ({"x": np.zeros(1, [("a", "f4")])}, "'x' has type void"),
+        ({"x": np.ma.array([1, 2], mask=[0, 1])}, "'x' has masked entries"),
         ({"x": [object()]}, "'x' has type object"),
         ({1: [1]}, "must be a string"),
     ],
@@ -119,3 +120,25 @@ def test_a_decompression_bomb_allocates_nothing(stated_rows):
         assert tracemalloc.get_traced_memory()[1] < LIMIT
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.zeros((3, 0)),
+        np.zeros((0, 2)),
+        np.arange(3000) * 1j,
+        np.arange(3000).astype("datetime64[ms]"),
+        np.array(["left", "größer"] * 500),
+        np.array([b"ab", b"c"]),
+        np.arange(6000, dtype=">f4")[::2],
+    ],
+)
+def test_every_array_that_has_a_meaning_as_bytes_is_carried(values):
+    assert np.array_equal(round_trip({"x": values})[0]["x"][0], values)
+
+
+@pytest.mark.parametrize("value", [5, np.int64(5), "text", None, np.array([[1], None], object)])
+def test_weights_that_have_no_meaning_as_bytes_are_refused(value):
+    with pytest.raises(RefusedError, match="must be bytes"):
+        as_bytes("The weights", value)

@@ -125,7 +125,8 @@ def test_masks_are_found_and_follow_the_episode(make, by, mask):
     assert env.step(CHOSEN).observations["mask.move"].all()
     last = env.step(CHOSEN)
     assert as_lists(last.observations, prefix="mask") == MASKS
-    assert not last.final_observations[0]["mask.move"].any()
+    assert last.final_observations[0]["mask.move"].all()  # forbidding all forbids none
+    assert not last.final_observations[0]["mask.hands.1"].any()  # but every bit can stay 0
     assert as_lists(reloaded(env.spaces).observation(raw, mask), prefix="mask") == MASKS
 
 

@@ -126,7 +126,7 @@ def test_an_environment_alone_picks_the_network_from_its_spaces():
         ("curriculum=[{args: {}}]", "a stage needs at_steps or at_return"),
         ("curriculum=[{args: {}, at_step: 1}]", "Did you mean 'at_steps'?"),
         ("curriculum=[{args: {gravity: 1}, at_steps: 1}]", "In stage 1 of the curriculum"),
-        ("network.type=impala", "CartPole-v1 has no uint8 images"),
+        ("network.type=impala", "CartPole-v1 has no images"),
         ("replay.max_bytes=lots", "'replay.max_bytes': should be a size such as 64MB"),
         ("replay.max_bytes=0", "'replay.max_bytes'"),
         ("steps=1.5", "Bad value 1.5 for 'steps'"),
@@ -210,3 +210,51 @@ def test_the_manual_lists_exactly_the_settings_that_exist():
     names = {name for each in classes for name in setting_names(each)} | {"algorithm.args"}
     names = {name for name in names if name.count(".") < 2}  # not a schedule's
     assert listed == {n for n in names if not any(other.startswith(f"{n}.") for other in names)}
+
+
+ALIASES = "\n".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 10 if n else 'x'}]" for n in range(10))
+CHAIN = "\n".join(f"a{n}: &a{n} [{f'*a{n - 1}' if n else 'x'}]" for n in range(99))
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (ALIASES, "with each alias written out"),
+        (CHAIN, "nested 32 deep at most"),
+        ("env: &e {args: *e}", "stands inside what it names"),
+        ("steps: " + "[" * 2000, "nested 32 deep at most"),
+        ("# " + "x" * 300_000, "may come to 250,000 bytes"),
+        ("env: CartPole-v1\nsteps: " + "x" * 9000, "Bad value 'xxx"),
+        ("env: CartPole-v1\nnetwork: {hidden: 1e6}", "Lower network.hidden"),
+        ("env: CartPole-v1\nnetwork: {memory: gru, memory_size: 1e7}", "network.memory_size"),
+        ("env: procgen:maze\nnetwork: {width: 1e5}", "Lower network.width"),
+        ("env: CartPole-v1\nactor: {envs: 1e12}", "Lower actor.envs or actor.unroll"),
+        ("env: CartPole-v1\nalgorithm: {batch_steps: 1e15}", "Lower algorithm.batch_steps"),
+        ("env: CartPole-v1\nlearner: {threads: 1e12}", "'learner.threads'"),
+        ("env: {id: CartPole-v1, frame_stack: 1e9}", "'env.frame_stack'"),
+        (
+            "env: CartPole-v1\nsteps: null\nalgorithm: {learning_rate: {start: 1, end: 0}}",
+            "algorithm.learning_rate needs its own `steps`",
+        ),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_absurd_settings_get_one_short_line(text, said, tmp_path):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=said) as refusal:
+        load(str(tmp_path / "run.yaml"))
+    assert re.fullmatch(r".{,400}", str(refusal.value))
+
+
+def test_an_endless_file_and_an_endless_key_are_refused():
+    with pytest.raises(ConfigError, match="may come to"):
+        load("/dev/zero")
+    with pytest.raises(ConfigError, match="nested 32 deep"):
+        load("cartpole", "env.args" + ".a" * 5000 + "=1")
+
+
+def test_names_may_be_in_capitals_and_null_takes_a_setting_back():
+    settings = load("cartpole", "algorithm=PPO", "network={type: MLP, memory: LSTM}")
+    assert (settings.algorithm.type, settings.network.type) == ("ppo", "mlp")
+    settings = load("cartpole", "updates=3", "updates=null", "steps=null")
+    assert (settings.steps, settings.updates) == (None, None)

@@ -66,6 +66,11 @@ def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
     assert status["actors"][0]["time/table_full"] > 0.3 > status["ranks"][0]["time/waiting"]
     assert "The learner is the limit" in plain.output
 
+    second = headrace("learner", "cartpole", "--replay", address, "--out=other")
+    assert second.wait() == 2
+    assert f":{learner.process.pid} is training on this replay server" in second.output
+    assert not (tmp_path / "other").exists()
+
     assert learner.stop() == 0
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["limit"] == "learner"

@@ -93,6 +93,7 @@ def steps_saved(folder):
         ["curriculum=[{args: {sutton_barto_reward: true}, at_steps: 64}]"],
         ["algorithm=impala", "network={memory: lstm, memory_size: 4}"],
         ["network={type: 'toy_parts:Normed', hidden: null}"],
+        ["network={type: 'toy_parts:Hoarder', hidden: null}"],
     ],
 )
 def test_n_updates_a_restart_and_n_more_equal_2n(learn, settings):
@@ -173,7 +174,9 @@ def test_damaged_checkpoints_are_named_and_the_last_good_one_is_used(learn, capl
         restore_newest(folder)
 
 
-def test_the_last_checkpoint_is_tried_even_if_the_one_before_failed(learn, monkeypatch, caplog):
+def test_a_failed_checkpoint_ends_the_run_soon_and_the_last_is_still_tried(
+    learn, monkeypatch, caplog, tmp_path
+):
     faults, write = [OSError("the disk is full")], saver.write_checkpoint
 
     def flaky(checkpoint):
@@ -182,8 +185,11 @@ def test_the_last_checkpoint_is_tried_even_if_the_one_before_failed(learn, monke
         write(checkpoint)
 
     monkeypatch.setattr(saver, "write_checkpoint", flaky)
-    assert steps_saved(learn("run", 3, "checkpoint.every_updates=2")) == [96]
-    assert "the disk is full" in caplog.text
+    with pytest.raises(OSError, match="the disk is full"):
+        learn("run", 19, "checkpoint.every_updates=10")
+    (steps,) = steps_saved(tmp_path / "run")
+    assert 320 < steps < 600
+    assert f"{tmp_path}/run/checkpoints/000000000320: the disk is full" in caplog.text
 
 
 def test_weights_that_are_not_finite_are_neither_published_nor_saved(learn, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from rollouts import as_batch, make_job, make_model, play, update
 
 from headrace.learner.snapshot import Snapshot
+from headrace.nets.devices import choose_device
 from headrace.runs.progress import Counters
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -77,3 +78,11 @@ def test_a_run_with_actor_and_learner_on_the_gpu_resumes_on_the_cpu(headrace, tm
     off = ("--set=learner.device=cpu", "--set=actor.device=cpu", "--set=target_return=200")
     assert headrace("train", "--resume", "--out", "run", *off).wait() == 0
     assert json.loads((tmp_path / "run/summary.json").read_text())["mean_return"] >= 200
+
+
+def test_fp32_convolutions_keep_all_their_bits():
+    layer, images = torch.nn.Conv2d(64, 64, 3), torch.randn(8, 64, 32, 32)
+    expected, device = layer(images), choose_device("cuda", "device")
+    torch.testing.assert_close(
+        layer.to(device)(images.to(device)).cpu(), expected, atol=2e-5, rtol=0
+    )

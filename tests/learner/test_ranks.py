@@ -11,8 +11,11 @@ import safetensors.torch
 import torch
 from support import HEADRACE, ROOT, free_port, read_json_lines, wait_until
 
+from headrace.core.errors import HeadraceError
+from headrace.core.stopping import Stop
 from headrace.learner.distributed.barrier import StragglerBarrier
 from headrace.learner.distributed.placement import Placement
+from headrace.learner.distributed.ranks import Ranks
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -39,10 +42,11 @@ def test_ranks_end_with_identical_weights_that_match_one_rank(
     for name in rank_worker.SCENARIOS:
         assert all(torch.equal(first[name], other[name]) for other in others), name
         assert first[f"{name}/skipped"] == (16 if name == "nan-gradient" else 0), name
-        assert (first[name] - first[f"{name}/start"]).abs().quantile(0.75) > 0, name
+        assert (first[name] - first[f"{name}/start"]).abs().quantile(0.85) > 0, name
         if device == "cpu" and name not in (
             "empty-minibatches",
             "batch-norm",
+            "odd-state",
             "sac",
             "sac-starved",
         ):
@@ -79,7 +83,13 @@ def test_a_starved_rank_is_left_out_and_a_signal_to_it_ends_all(serve, headrace,
     assert ranks[1].output == ""
 
 
-def test_torchrun_starts_two_nodes_and_one_that_dies_ends_the_other(serve, launch, tmp_path):
+@pytest.mark.parametrize(
+    ("how", "said"),
+    [("kill", "Error: Rank 0 lost touch with another rank"), ("terminate", "Run ended: SIGTERM")],
+)
+def test_under_torchrun_a_node_that_dies_or_is_evicted_fails_the_other(
+    serve, launch, tmp_path, how, said
+):
     server, port = serve(), free_port()
     launch(*HEADRACE, "actor", "--replay", server.address)
     nodes = [
@@ -92,10 +102,16 @@ def test_torchrun_starts_two_nodes_and_one_that_dies_ends_the_other(serve, launc
         for node in range(2)
     ]
     wait_until(lambda: len(read_json_lines(tmp_path / "node-0/metrics.jsonl")) >= 3, 90)
-    nodes[1].children()["learner"][0].kill()
+    getattr(nodes[1].children()["learner"][0], how)()
     assert nodes[0].wait(20) == 1
-    assert "Error: Rank 0 lost touch with another rank" in nodes[0].output
+    assert said in nodes[0].output
     summary = json.loads((tmp_path / "node-0/summary.json").read_text())
     assert summary["steps"] == 1024 * summary["updates"]
     assert (tmp_path / "node-0" / summary["checkpoint"]).exists()
     assert not (tmp_path / "node-1").exists()
+
+
+def test_ranks_that_cannot_meet_fail():
+    place = Placement(0, 2, 0, 2, "nowhere://")
+    with pytest.raises(HeadraceError, match="Rank 0 could not join the others"):
+        Ranks(place, torch.device("cpu"), Stop(), 60)

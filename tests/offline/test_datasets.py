@@ -6,6 +6,7 @@ from pathlib import Path
 import gymnasium
 import minari
 import numpy as np
+import pyarrow
 import pytest
 import safetensors.torch
 import torch
@@ -139,12 +140,34 @@ def test_damage_is_named_and_spares_the_other_episodes(tmp_path, key, values, sa
     assert dataset.read(0, dataset.spaces()).observations["mask.z"][0].tolist() == [0, 1, 1]
 
 
-def test_a_continuous_action_may_pass_its_bound_only_by_rounding(tmp_path):
+def test_a_continuous_action_past_its_bound_is_clipped_with_a_warning(tmp_path, caplog):
     episodes = [raw_episode(actions=np.full((4, 3), value)) for value in (1 + 1e-7, 1.1)]
     dataset = Dataset(str(write_dataset(tmp_path, VECTOR, VECTOR, episodes)))
-    assert dataset.read(0, dataset.spaces()).actions["action"].max() == 1
-    with pytest.raises(CorruptError, match="outside its space"):
-        dataset.read(1, dataset.spaces())
+    for number in range(2):
+        assert dataset.read(number, dataset.spaces()).actions["action"].max() == 1
+        assert ("goes beyond its bounds" in caplog.text) == bool(number)
+
+
+@pytest.mark.parametrize("storage", ["arrow", "parquet"])
+def test_an_episode_of_several_record_batches_is_read_whole(tmp_path, storage):
+    steps = 70_000
+    pyarrow.set_cpu_count(1)  # or Minari may write the batches out of order
+    episode = {
+        "observations": {"x": np.arange(steps + 1, dtype="f4")[:, None]},
+        "actions": np.arange(steps) % 3,
+        "rewards": np.arange(steps, dtype=float),
+        "terminations": np.arange(steps) == steps - 1,
+        "truncations": np.zeros(steps, bool),
+        "infos": {"action_mask": np.ones((steps + 1, 3), np.int8)},
+    }
+    space = Dict(x=Box(0, np.inf, (1,)))
+    dataset = Dataset(str(write_dataset(tmp_path, space, Discrete(3), [episode], storage=storage)))
+    found = dataset.read(0, dataset.spaces())
+    assert np.array_equal(found.rewards, episode["rewards"])
+    assert np.array_equal(found.actions["action"], episode["actions"])
+    assert np.array_equal(found.observations["observation.x"], episode["observations"]["x"])
+    assert found.terminated[-1]
+    assert found.observations["mask"].shape == (steps + 1, 3)
 
 
 def test_masks_are_found_past_a_damaged_first_episode_and_can_be_left_out(tmp_path):

@@ -263,8 +263,6 @@ def test_a_folder_name_need_not_be_utf_8(make_run):
         ("config.yaml", "{", "Cannot read"),
         ("config.yaml", "format: 2", "has format 2, and this version reads up to 1"),
         ("summary.json", '{"format": 3, "steps": "many"}', "has format 3"),
-        ("summary.json", '{"format": 1, "steps": "many"}', "summary.json is damaged"),
-        ("summary.json", "{", "summary.json is damaged"),
     ],
 )
 def test_what_is_no_readable_run_is_refused_in_one_line(make_run, file, text, complaint):
@@ -277,3 +275,10 @@ def test_what_is_no_readable_run_is_refused_in_one_line(make_run, file, text, co
         write_report([good, bad])
     assert "\n" not in str(refusal.value)
     assert not (good / "report.html").exists()
+
+
+@pytest.mark.parametrize("text", ['{"format": 1, "steps": "many"}', "{"])
+def test_a_damaged_summary_is_named_and_the_rest_is_reported(make_run, text, caplog):
+    (folder := make_run(name="run")).joinpath("summary.json").write_text(text)
+    assert write_report([folder]).exists()
+    assert f"the damaged {folder}/summary.json" in caplog.text

@@ -1,0 +1,61 @@
+"""A user's network as an ordinary module: its modes, and state of any kind."""
+
+import pytest
+import safetensors.torch
+import torch
+from rollouts import CPU, as_batch, cartpole, flat_weights, play, review, scramble, update
+
+from headrace.agents.factory import make_policy
+from headrace.agents.runner import PolicyRunner
+from headrace.core.errors import ConfigError
+from headrace.learner.snapshot import NonFiniteError, Snapshot
+from headrace.nets.state import pack_state, unpack_state
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "impala"])
+def test_dropout_and_batch_norm_are_no_change_of_policy_but_still_train(algorithm):
+    own = f"algorithm={{type: {algorithm}, epochs: 1, max_kl: 1e-6}}"
+    job, model, _ = cartpole("network=toy_parts:Normed", own)
+    scramble(model.policy, 0, deviation=1)
+    norm = model.policy.encoder.layers[1]
+    assert norm.num_batches_tracked == 0
+    before = model.policy.action_head.weight.clone()
+    metrics = update(model, job, play(job.spec, model.policy, 2).trajectories)
+    assert (metrics["optimizer_steps"], metrics.get("clip_fraction", 0)) == (1, 0)
+    assert norm.num_batches_tracked == 1
+    assert not torch.equal(model.policy.action_head.weight, before)
+
+
+def test_an_actor_gets_all_state_and_acts_as_the_learner_predicts():
+    job, model, trajectories = cartpole("network=toy_parts:Hoarder")
+    encoder = model.policy.encoder
+    assert (encoder.training, encoder.notes["calls"]) == (True, 0)
+    wave, exact = encoder.wave.clone(), encoder.exact.weight.clone()
+    update(model, job, trajectories)
+    assert not torch.equal(encoder.wave, wave)
+    assert not torch.equal(encoder.exact.weight, exact)
+
+    sent = Snapshot(model.state()["policy"], model.finite_check).to_bytes()
+    torch.manual_seed(99)  # as each actor has a seed of its own
+    policy = make_policy(job.spec, CPU)
+    assert not policy.encoder.frozen.training
+    PolicyRunner(policy, job.spec, 1).load(unpack_state(safetensors.torch.load(sent)))
+    assert torch.equal(flat_weights(policy), flat_weights(model.policy))
+    assert policy.encoder.notes["calls"] == 4
+    assert policy.encoder.notes[7][1:] == ("text", [None])
+    assert policy.encoder.bound == torch.inf
+    batch = as_batch(job.spec, play(job.spec, policy, 2).trajectories)
+    torch.testing.assert_close(review(model, batch).log_probs, batch.log_probs)
+
+
+@pytest.mark.parametrize(("name", "value"), [("bound", torch.nan), ("first.bias", torch.inf)])
+def test_state_that_diverges_is_still_refused(name, value):
+    _, model, _ = cartpole("network=toy_parts:Hoarder")
+    model.policy.encoder.state_dict()[name].fill_(value)
+    with pytest.raises(NonFiniteError, match=name):
+        Snapshot(model.state()["policy"], model.finite_check).to_bytes()
+
+
+def test_extra_state_that_cannot_be_saved_is_named():
+    with pytest.raises(ConfigError, match=r"'encoder\._extra_state' holds a set"):
+        pack_state({"encoder._extra_state": {"seen": set()}})

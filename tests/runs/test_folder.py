@@ -1,0 +1,104 @@
+"""A run folder after people and disks have been at it."""
+
+import json
+import resource
+import shutil
+import tracemalloc
+
+import pytest
+from support import ROOT
+
+from headrace.core.errors import ConfigError
+from headrace.core.files import append_line, write_whole
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather
+from headrace.launch.folders import claim_run_folder, record_settings
+from headrace.runs.checkpoints import read_checkpoint, restore_newest, write_checkpoint
+from headrace.runs.folder import set_aside_undone
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(ROOT / "tests/formats/run-1-ppo", tmp_path / "run")
+
+
+def row(steps, updates):
+    return json.dumps({"steps": steps, "updates": updates}).encode()
+
+
+def test_stray_lines_cost_no_whole_row(tmp_path):
+    kept = [b"\xef\xbb\xbf" + row(1, 1), row(2, 2) + b"\r", row(5, 3), row(5, 4)]
+    stray = [b"# mine", b"", b'{"st\xffeps": 1}', b"[1]", b'{"steps": null}', b"[" * 9999]
+    undone = [row(5, 5), row(6, 6)]
+    lines = [kept[0], *stray[:3], *kept[1:3], *stray[3:], *undone, kept[3]]
+    (tmp_path / "metrics.jsonl").write_bytes(b"\n".join(lines))
+    set_aside_undone(tmp_path, steps=5, updates=4)
+    assert (tmp_path / "metrics.jsonl").read_bytes() == b"\n".join([*kept, b""])
+    assert (tmp_path / "metrics-undone.jsonl").read_bytes() == b"\n".join([*stray, *undone, b""])
+
+
+def test_a_long_history_is_never_held_in_memory(tmp_path):
+    line = row(1, 1) + b" " * 10_000 + b"\n"
+    (tmp_path / "metrics.jsonl").write_bytes(line * 2000 + b"\0" * 20_000_000)
+    tracemalloc.start()
+    set_aside_undone(tmp_path, steps=1, updates=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8e6
+    assert (tmp_path / "metrics.jsonl").stat().st_size == len(line) * 2000
+
+
+def test_comments_in_the_config_outlast_a_change_of_settings(folder):
+    config = folder / "config.yaml"
+    config.write_text("# my baseline\n" + config.read_text().replace("seed: 1", "seed: 1 # lucky"))
+    experiment, spaces = resolve(gather(str(config), {"steps": 9000}, []), folder)
+    with claim_run_folder(folder, experiment, spaces, resume=True):
+        record_settings(folder, experiment)
+    assert config.read_text().startswith("# my baseline\n")
+    assert "# lucky" in config.read_text()
+    assert resolve(gather(str(config), {}, []))[0] == experiment
+
+
+def test_a_damaged_config_is_set_aside(folder):
+    experiment = resolve(gather(str(folder / "config.yaml"), {}, []))[0]
+    (folder / "config.yaml").write_text("{ # my notes")
+    record_settings(folder, experiment)
+    assert (folder / "config.yaml.damaged").read_text() == "{ # my notes"
+    assert (folder / "config.yaml").read_text() == experiment.to_yaml()
+
+
+def test_a_new_folder_is_removed_if_the_run_is_refused(tmp_path):
+    resolved = resolve(gather("cartpole", {}, []))
+    with pytest.raises(ConfigError), claim_run_folder(tmp_path / "new", *resolved, resume=False):
+        raise ConfigError
+    assert not list(tmp_path.iterdir())
+
+
+def test_stray_files_and_other_line_ends_spoil_no_checkpoint(folder):
+    (sums,) = folder.glob("checkpoints/*/SHA256SUMS")
+    sums.write_bytes(b"# checked\r\n" + sums.read_bytes().replace(b"\n", b"\r\n"))
+    (folder / "checkpoints/999999999999").touch()
+    assert restore_newest(folder).path == sums.parent
+
+
+@pytest.mark.parametrize("what", ["checkpoint", "file", "line"])
+def test_a_failed_write_names_its_path_and_leaves_no_part(folder, what):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+    (saved,) = folder.glob("checkpoints/*")
+    checkpoint, before = read_checkpoint(saved), contents()
+    path, write = {
+        "checkpoint": (saved, lambda _: write_checkpoint(checkpoint)),
+        "file": (folder / "summary.json", lambda path: write_whole(path, "x" * 5000)),
+        "line": (folder / "summary.json", lambda path: append_line(path, "x" * 5000)),
+    }[what]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large") as caught:
+            write(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert str(path) in str(caught.value)
+    assert contents() == before
