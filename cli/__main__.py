@@ -2,6 +2,7 @@
 
 import os
 
+from ..core.machine import importing
 from ..core.stopping import Stopped
 from ..launch.process import Process
 
@@ -9,7 +10,8 @@ from ..launch.process import Process
 def main() -> None:
     process = Process()
     try:
-        from .commands import app
+        with importing():
+            from .commands import app
 
         app(obj=process, prog_name="headrace")
         status = 0

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.machine import reuse_freed_memory
+from ..core.machine import importing, reuse_freed_memory
 from ..core.settings import Raw
 from ..core.stopping import Stopped
 from ..launch.process import Process
@@ -87,7 +87,8 @@ def actor(
 
     require_training()
     process.stop.enforce(_STOP_SECONDS)
-    from ..actor.main import run_actor
+    with importing():
+        from ..actor.main import run_actor
 
     run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals)
     _say_farewell(process, "Actor")
@@ -137,7 +138,8 @@ def learner(
             job = stack.enter_context(
                 claim_run_folder(out, experiment, spaces, resume, may_start_over)
             )
-        from ..learner.main import run_learner
+        with importing():
+            from ..learner.main import run_learner
 
         log = process.say if process.log.json_role else None
         display = Display(experiment.title, job.horizon, log)
@@ -171,7 +173,8 @@ def evaluate(process: Process, as_json: bool, **options: Any) -> None:
 
     require_training()
     process.stop.enforce(_STOP_SECONDS)
-    from ..evaluation import episodes
+    with importing():
+        from ..evaluation import episodes
 
     # What an environment prints, from native code or a subprocess too, must not join the result.
     with contextlib.suppress(Stopped), os.fdopen(os.dup(1), "w", encoding="utf-8") as output:
@@ -186,7 +189,8 @@ def record(process: Process, **options: Any) -> None:
 
     require_training()
     process.stop.enforce(_STOP_SECONDS)
-    from ..evaluation import recording
+    with importing():
+        from ..evaluation import recording
 
     with contextlib.suppress(Stopped):
         result = recording.record(recording.Recording(**options), process.stop)

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import platform
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -79,6 +81,17 @@ def reuse_freed_memory(keep_bytes: int) -> None:
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
         mallopt(_M_TRIM_THRESHOLD, keep_bytes)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Keeps the garbage collector away from modules, which are never garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class HeapTrimmer:

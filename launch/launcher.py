@@ -53,7 +53,9 @@ class Launcher:
         self._address = ""
         self._summary: Summary | None = None
         self._failure: HeadraceError | None = None
-        self._steps = self._deaths = 0
+        self._steps = 0
+        self._deaths = 0
+        self._has_begun = False
         self._shown_once: set[str] = set()
         # Our own flags must not leak into the children's. The token keeps other users out.
         self._variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
@@ -163,6 +165,7 @@ class Launcher:
             case "listening":
                 self._address = value
             case "progress":
+                self._has_begun = True
                 if value["steps"] != self._steps:
                     self._steps = value["steps"]
                     self._deaths = 0
@@ -205,7 +208,10 @@ class Launcher:
             others = [*self._ranks[1:], *self._actors]
             await self._wait_for(others, _ACTOR_SECONDS - (time.monotonic() - started))
             for child in self._servers:
-                child.terminate()
+                if self._has_begun:
+                    child.terminate()
+                else:  # it has nothing new, and its last snapshot would change the run folder
+                    child.kill()
             await self._wait_for(self._servers, _REPLAY_SECONDS)
             if self._snapshots and any(child.status is None for child in self._servers):
                 self._stop.lift_deadline()

@@ -14,9 +14,11 @@ import torch
 from ..core.machine import busy_seconds, core_capacity
 
 _WINDOW_SECONDS = 1.5
+_TRIAL_SECONDS = 0.25
 _STARVED = 0.8
 """Threads that get less than this much of a core each may be too many."""
-_CLEAR_GAIN = 1.15
+_CLEAR_GAIN = 1.5
+"""A short trial is noisy, and threads that spin lose far more than this."""
 _SUDDEN_SLOWDOWN = 2.5
 _PATIENCE_FOR_FEWER = 200
 _PATIENCE_FOR_MORE = 20
@@ -48,6 +50,10 @@ class ThreadChoice:
         self._usual_cost = 0.0
         self._fewer_from = 0.0
         self._more_from = 0.0
+
+    @property
+    def window_seconds(self) -> float:
+        return _TRIAL_SECONDS if self._before_trial else _WINDOW_SECONDS
 
     def note(self, window: Window, now: float) -> None:
         has_room = window.idle_cores >= self.threads / 2 and now >= self._more_from
@@ -106,7 +112,7 @@ class ThreadTuner:
         if not self._is_warm:  # the first pass builds kernels
             self._is_warm = True
             self._start_window()
-        elif self._seconds >= _WINDOW_SECONDS:
+        elif self._seconds >= self._choice.window_seconds:
             self._end_window()
 
     def _start_window(self) -> None:

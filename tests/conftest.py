@@ -5,12 +5,14 @@ import re
 
 import hypothesis
 import pytest
+import torch
 from support import HEADRACE, Program, Proxy
 
 from headrace.client import Client
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)  # a second thread only spins, on a core that another process needs
 
 
 @pytest.hookimpl(tryfirst=True)

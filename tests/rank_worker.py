@@ -29,13 +29,16 @@ SCENARIOS = {
     "nan-data": [],
     "value-alone": ["algorithm={type: 'toy_parts:Phasic', args: {zeroes: true}}"],
     "nan-gradient": ["algorithm={type: 'toy_parts:Poisoned', normalize_rewards: false}"],
-    # In these, the number of ranks matters: only the ranks of one run must agree.
+}
+# In these, the number of ranks matters: only the ranks of one run must agree.
+DEPEND_ON_RANKS = {
     "empty-minibatches": ["network.memory=gru", "algorithm.minibatch_steps=8"],
     "batch-norm": ["network=toy_parts:Normed"],
     "odd-state": ["network=toy_parts:Hoarder"],
     "sac": ["env.id=Pendulum-v1", "algorithm.type=sac", "network.hidden=8"],
     "sac-starved": ["env.id=Pendulum-v1", "algorithm.type=sac", "network.hidden=8"],
 }
+SCENARIOS |= DEPEND_ON_RANKS
 
 
 def own_trajectories(scenario, batch, update, ranks):
@@ -77,10 +80,17 @@ def train(scenario, ranks, device):
     }
 
 
+def scenarios_for(size):
+    """Four ranks take long, so they run only those in which their number matters most."""
+    return list(SCENARIOS) if size < 4 else ["ppo", "starved", "empty-minibatches", "sac-starved"]
+
+
 def run(place, wanted_device):
     device = choose_device(wanted_device, "device", place.local_rank)
     ranks = Ranks(place, device, Stop(), 60)
-    return {k: v for name in SCENARIOS for k, v in train(name, ranks, device).items()}
+    return {
+        k: v for name in scenarios_for(place.size) for k, v in train(name, ranks, device).items()
+    }
 
 
 if __name__ == "__main__":

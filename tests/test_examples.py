@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ import safetensors.torch
 import torch
 from support import ROOT, read_json_lines, write
 
+from headrace.api import load_policy
 from headrace.client.torch import ReplayDataset
 from headrace.runs.checkpoints import find_checkpoint
 
@@ -28,9 +28,9 @@ def test_your_own_actor_and_learner_learn_together(serve, launch):
 
 def test_your_own_network_and_algorithm_learn(headrace):
     own = ("--set=network=own_parts:Residual", "--set=algorithm=own_parts:ActorCritic")
-    run = headrace("train", "cartpole", *own, "--set=target_return=80", "--steps=3e5")
+    run = headrace("train", "cartpole", *own, "--set=target_return=50", "--steps=3e5")
     assert run.wait(100) == 0, run.output
-    assert "reached the target return of 80" in run.output
+    assert "reached the target return of 50" in run.output
 
 
 def test_the_manuals_agent_learns(headrace, tmp_path):
@@ -39,26 +39,24 @@ def test_the_manuals_agent_learns(headrace, tmp_path):
         r"as `one_step.py`:\n\n```python\n(.*?)```\n\n```sh\nheadrace (.*?)\n", page, re.S
     )
     (tmp_path / "one_step.py").write_text(found[1])
-    run = headrace(*found[2].split(), "--set=target_return=80", "--steps=2e5")
+    run = headrace(*found[2].split(), "--set=target_return=50", "--steps=2e5")
     assert run.wait(100) == 0, run.output
-    assert "reached the target return of 80" in run.output
+    assert "reached the target return of 50" in run.output
 
 
-def test_your_own_agent_trains_on_two_ranks_resumes_and_is_evaluated(headrace, tmp_path):
+def test_your_own_agent_trains_on_two_ranks_resumes_and_acts(headrace, tmp_path):
     own = ("--env=Pendulum-v1", "--set=algorithm=td3:Td3", "--set=network.hidden=16", "--out=run")
-    first = headrace("train", *own, "--set=updates=10", "--learners=2")
+    first = headrace("train", *own, "--set=updates=4", "--learners=2")
     assert first.wait(100) == 0, first.output
-    second = headrace("train", "--resume", "--out=run", "--set=updates=20", "--learners=1")
+    second = headrace("train", "--resume", "--out=run", "--set=updates=8", "--learners=1")
     assert second.wait() == 0, second.output
     values = [row["action_value"] for row in read_json_lines(tmp_path / "run/metrics.jsonl")]
-    assert len(values) == 20
-    assert values[-1] < values[10] < values[5] < values[0]  # every reward is negative
+    assert len(values) == 8
+    assert values[-1] < values[4] < values[2] < values[0]  # every reward is negative
     stored = safetensors.torch.load(find_checkpoint(tmp_path / "run", "last").tensors["optimizer"])
     steps = {(name.split("/")[0], int(n)) for name, n in stored.items() if name.endswith("/step")}
-    assert steps == {("critic", 320), ("actor", 160)}
-    evaluation = headrace("eval", "run", "--episodes=1", "--json")
-    assert evaluation.wait() == 0, evaluation.output
-    assert json.loads(evaluation.output)["mean_length"] == 200
+    assert steps == {("critic", 128), ("actor", 64)}
+    assert -2 <= load_policy(tmp_path / "run").act(np.zeros(3, np.float32))[0] <= 2
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")

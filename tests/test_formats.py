@@ -8,6 +8,8 @@ import pytest
 from support import ROOT, read_json_lines
 
 from headrace.api import load_policy
+from headrace.core.stopping import Stop
+from headrace.evaluation.episodes import Evaluation, evaluate
 from headrace.runs.checkpoints import find_checkpoint
 
 RUNS = ["run-1-ppo", "run-1-recurrent", "run-1-dqn", "run-2-sac"]
@@ -25,12 +27,24 @@ def test_a_stored_policy_takes_the_same_actions(folder):
     np.testing.assert_allclose(np.ravel(actions), expected["actions"], atol=1e-5)
 
 
+@pytest.mark.parametrize("folder", ["run-1-dqn"], indirect=True)
+def test_a_resume_that_the_learner_refuses_changes_nothing(folder, headrace):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+    before = contents()
+    flags = ("--resume", "--out=run", "--set=learner.device=cuda")
+    run = headrace("train", *flags, CUDA_VISIBLE_DEVICES="")
+    assert run.wait() == 2
+    assert "torch sees no GPU" in run.output
+    assert contents() == before
+
+
 def test_a_stored_run_evaluates_alike_and_resumes(folder, headrace):
     expected = json.loads((folder / "expected.json").read_text())
     before = find_checkpoint(folder, "last").state
-    evaluation = headrace("eval", "run", "--episodes=3", "--json")
-    assert evaluation.wait() == 0, evaluation.output
-    assert json.loads(evaluation.output)["returns"] == pytest.approx(expected["returns"], rel=0.02)
+    wanted = Evaluation(folder, "last", 3, 1000, True, False, seed=0, video=None, changes={})
+    assert evaluate(wanted, Stop())["returns"] == pytest.approx(expected["returns"], rel=0.02)
 
     updates = before.counters.updates + 1
     run = headrace("train", "--resume", "--out=run", "--steps=1e6", f"--set=updates={updates}")

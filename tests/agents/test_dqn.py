@@ -1,6 +1,5 @@
 """DQN: its formulas against literal transcriptions, its actors, and whole runs."""
 
-import json
 import math
 
 import numpy as np
@@ -154,9 +153,9 @@ def test_any_few_actors_cover_the_range_of_exploration_rates():
         assert 0 <= edges.diff().min() <= edges.diff().max() < 0.25
 
 
-def test_a_run_resumes_with_its_buffer_and_can_be_evaluated(headrace, tmp_path):
+def test_a_run_resumes_with_its_buffer(headrace, tmp_path):
     flags = ("--out=run", "--set=algorithm.batch_steps=256")
-    first = headrace("train", "cartpole-dqn", *flags, "--steps=6000", "--learners=2")
+    first = headrace("train", "cartpole-dqn", *flags, "--steps=4500", "--learners=2")
     assert first.wait(100) == 0, first.output
     rows = read_json_lines(tmp_path / "run/metrics.jsonl")
     samples_per_insert = 256 * len(rows) / (rows[-1]["steps"] - 2048)
@@ -172,9 +171,6 @@ def test_a_run_resumes_with_its_buffer_and_can_be_evaluated(headrace, tmp_path):
     assert last["steps"] - rows[-1]["steps"] < 2048
     assert last["foreign_trajectories"] == 0
     assert 5 < last["policy_lag"] <= updates
-    evaluation = headrace("eval", "run", "--episodes=2", "--json")
-    assert evaluation.wait() == 0, evaluation.output
-    assert json.loads(evaluation.output)["mean_return"] >= 8
 
 
 def test_images_are_learnt_from_with_frames_stored_once():

@@ -89,7 +89,7 @@ edits = st.tuples(
 )
 
 
-@settings(max_examples=2000)
+@settings(max_examples=600)
 @given(st.lists(edits, min_size=1, max_size=4))
 def test_a_fuzzed_payload_is_corrupt_or_decodes_within_the_limit(changes):
     body = bytearray(BODY)

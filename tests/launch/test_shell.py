@@ -43,21 +43,6 @@ def test_an_unruly_environment_with_unread_output_pauses_saves_and_ends(launch, 
     assert "none is running" not in (summary["diagnosis"] or "")
     assert (folder / summary["checkpoint"]).exists()
 
-    def contents():
-        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-    before = contents()
-    refused = (
-        "train",
-        "--resume",
-        f"--out={folder.name}",
-        "--set=learner={device: cuda, count: 1}",
-    )
-    again = in_shell(launch, refused, ">&-", CUDA_VISIBLE_DEVICES="")
-    assert again.wait() == 2
-    assert "torch sees no GPU" in again.output
-    assert contents() == before
-
 
 def test_ctrl_c_ends_a_slow_build_and_leaves_nothing(headrace, tmp_path):
     run = headrace("train", *UNRULY, "--set=env.args.habits=[slow]", "--out=run")

@@ -16,7 +16,7 @@ def share_of_best_speed(choice, machine, start, seconds):
     now, steps = start, 0
     while now < start + seconds:
         each, used, idle = machine[choice.threads]
-        chunks = max(1, round(1.5 / each))
+        chunks = max(1, round(choice.window_seconds / each))
         now += chunks * each
         steps += chunks
         choice.note(Window(256 * chunks, chunks * each, used, idle), now)
@@ -45,7 +45,7 @@ torch.set_num_threads(2)
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # the threads are made later
 tuner, values = ThreadTuner(is_adaptive=True, has_peers=True), torch.zeros(100_000)
 started, during = None, []
-while started is None or time.monotonic() < started + 2.5:  # until after its trial
+while started is None or time.monotonic() < started + 1:  # until after its trial
     with tuner.working(1):
         during.append(torch.get_num_threads())
         for _ in range(20):

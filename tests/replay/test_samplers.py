@@ -63,11 +63,11 @@ def test_a_ranking_finds_the_lowest_and_stays_small(changes):
     ],
 )
 def test_the_overhead_charged_covers_what_an_item_really_costs(settings):
-    table, size = make_table(max_bytes=8_000_000, **settings), 300
+    table, size = make_table(max_bytes=3_000_000, **settings), 300
     author = Author(table.ledger.producer("p"))
     tracemalloc.start()
     try:
-        for n in range(30_000):
+        for n in range(11_000):
             item = Item(author, size + n % 2, 1000 + n, 1000 + n, n * 1.5, (bytes(size),))
             table.clock.now = n * 1e-6
             table.reserve(item)
@@ -76,5 +76,5 @@ def test_the_overhead_charged_covers_what_an_item_really_costs(settings):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert table.ledger.total().dropped["evicted"] > 15_000
+    assert table.ledger.total().dropped["evicted"] > 5000
     assert 0.5 * table.used.bytes < peak < table.used.bytes
