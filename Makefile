@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test quick lint format stubs
+.PHONY: run test pytest quick lint format stubs
 
 run: $(VENV)/.run-ready
 	$(BIN)/headrace train cartpole
@@ -15,8 +15,12 @@ run: $(VENV)/.run-ready
 	@echo "  $(BIN)/pip install -e '.[procgen]'"
 	@echo "  $(BIN)/headrace train starpilot-mini"
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
+test: $(VENV)/.test-ready
+	$(MAKE) --jobs 2 --output-sync lint pytest
+
+# One more worker than cores, since many tests wait for a process.
+pytest: $(VENV)/.test-ready
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --durations 10
 
 quick: $(VENV)/.test-ready
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not processes"

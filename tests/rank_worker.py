@@ -35,7 +35,6 @@ DEPEND_ON_RANKS = {
     "empty-minibatches": ["network.memory=gru", "algorithm.minibatch_steps=8"],
     "batch-norm": ["network=toy_parts:Normed"],
     "odd-state": ["network=toy_parts:Hoarder"],
-    "sac": ["env.id=Pendulum-v1", "algorithm.type=sac", "network.hidden=8"],
     "sac-starved": ["env.id=Pendulum-v1", "algorithm.type=sac", "network.hidden=8"],
 }
 SCENARIOS |= DEPEND_ON_RANKS
@@ -57,7 +56,7 @@ def train(scenario, ranks, device):
     job = make_job(
         "CartPole-v1",
         *(f"actor={{envs: {BATCH}, unroll: 8}}", "network.normalize_observations=true"),
-        *("algorithm={batch_steps: 64, minibatch_steps: 16}", *SCENARIOS[scenario]),
+        *("algorithm={batch_steps: 64, minibatch_steps: 16, epochs: 1}", *SCENARIOS[scenario]),
     )
     spec, model, barrier = job.spec, make_model(job, device, ranks), StragglerBarrier(ranks, 1.0)
     played = play(spec, make_policy(spec, torch.device("cpu")), UPDATES).trajectories
@@ -82,7 +81,9 @@ def train(scenario, ranks, device):
 
 def scenarios_for(size):
     """Four ranks take long, so they run only those in which their number matters most."""
-    return list(SCENARIOS) if size < 4 else ["ppo", "starved", "empty-minibatches", "sac-starved"]
+    if size == 4:
+        return ["ppo", "starved", "empty-minibatches"]
+    return [name for name in SCENARIOS if size == 2 or name not in DEPEND_ON_RANKS]
 
 
 def run(place, wanted_device):

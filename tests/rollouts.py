@@ -99,9 +99,9 @@ def scramble(module, seed, deviation=0.3):
 
 
 def flat_weights(module):
-    return torch.cat(
-        [tensor.flatten().double().cpu() for tensor in pack_state(module.state_dict()).values()]
-    ).nan_to_num(0, 0, 0)
+    """Bytes are left out: those of extra state vary in number."""
+    tensors = [t for t in pack_state(module.state_dict()).values() if t.dtype != torch.uint8]
+    return torch.cat([tensor.flatten().double().cpu() for tensor in tensors]).nan_to_num(0, 0, 0)
 
 
 SMALL = ("actor.envs=2", "actor.unroll=8", "algorithm={batch_steps: 32, minibatch_steps: 32}")

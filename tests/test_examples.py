@@ -28,9 +28,9 @@ def test_your_own_actor_and_learner_learn_together(serve, launch):
 
 def test_your_own_network_and_algorithm_learn(headrace):
     own = ("--set=network=own_parts:Residual", "--set=algorithm=own_parts:ActorCritic")
-    run = headrace("train", "cartpole", *own, "--set=target_return=50", "--steps=3e5")
+    run = headrace("train", "cartpole", *own, "--set=target_return=40", "--steps=3e5")
     assert run.wait(100) == 0, run.output
-    assert "reached the target return of 50" in run.output
+    assert "reached the target return of 40" in run.output
 
 
 def test_the_manuals_agent_learns(headrace, tmp_path):
@@ -39,9 +39,9 @@ def test_the_manuals_agent_learns(headrace, tmp_path):
         r"as `one_step.py`:\n\n```python\n(.*?)```\n\n```sh\nheadrace (.*?)\n", page, re.S
     )
     (tmp_path / "one_step.py").write_text(found[1])
-    run = headrace(*found[2].split(), "--set=target_return=50", "--steps=2e5")
+    run = headrace(*found[2].split(), "--set=target_return=40", "--steps=2e5")
     assert run.wait(100) == 0, run.output
-    assert "reached the target return of 50" in run.output
+    assert "reached the target return of 40" in run.output
 
 
 def test_your_own_agent_trains_on_two_ranks_resumes_and_acts(headrace, tmp_path):

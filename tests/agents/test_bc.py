@@ -68,7 +68,7 @@ def test_an_epoch_trains_on_each_step_once_and_skips_a_damaged_episode(headrace,
     episodes = numbered_dataset(tmp_path / "data", 101)
     damaged, *whole = training_episodes(episodes)
     damage(tmp_path / "data", damaged)
-    run = headrace("train", *TALLY, "--actors=4", "--learners=2", "--set=replay.max_steps=1024")
+    run = headrace("train", *TALLY, "--actors=2", "--learners=2", "--set=replay.max_steps=1024")
     assert run.wait(100) == 0, run.output
     expected = Counter(step for number in whole for step in episodes[number])
     assert tally(tmp_path) == expected
@@ -84,13 +84,13 @@ def test_an_epoch_trains_on_each_step_once_and_skips_a_damaged_episode(headrace,
 
 
 def test_epochs_stay_exact_through_a_killed_feeder_and_a_resume(headrace, tmp_path):
-    episodes = numbered_dataset(tmp_path / "data", 100)
+    episodes = numbered_dataset(tmp_path / "data", 60)
     flags = ("--set=dataset.epochs=3", "--set=replay.max_steps=512")
-    first = headrace("train", *TALLY, *flags, "--set=updates=30", "--actors=2")
+    first = headrace("train", *TALLY, *flags, "--set=updates=16", "--actors=2")
     wait_until(lambda: read_json_lines(tmp_path / "run/metrics.jsonl") or first.process.poll(), 60)
     first.children()["feed"][0].kill()
     assert first.wait(60) == 0, first.output
-    assert "Run ended: reached the limit of 30 updates." in first.output
+    assert "Run ended: reached the limit of 16 updates." in first.output
     second = headrace("train", "--resume", "--out=run", "--set=updates=1e6")
     assert second.wait(60) == 0, second.output
     assert "Run ended: finished 3 epochs." in second.output
@@ -99,20 +99,20 @@ def test_epochs_stay_exact_through_a_killed_feeder_and_a_resume(headrace, tmp_pa
 
 def test_a_run_at_its_limit_ends_its_blocked_feeders_and_can_start_ppo(headrace, tmp_path):
     numbered_dataset(tmp_path / "data", 60, "CartPole-v1")
-    flags = ("--set=replay.max_steps=512", "--set=updates=40", "--set=network.hidden=24")
+    flags = ("--set=replay.max_steps=512", "--set=updates=10", "--set=network.hidden=24")
     run = headrace(
-        "train", "--out=run", "--set=dataset={path: data, epochs: 1000}", *flags, "--actors=3"
+        "train", "--out=run", "--set=dataset={path: data, epochs: 1000}", *flags, "--actors=2"
     )
     metrics = tmp_path / "run/metrics.jsonl"
     wait_until(lambda: read_json_lines(metrics) or run.process.poll(), 60)
     run.children()
     assert run.wait(60) == 0, run.output
     assert time.time() - metrics.stat().st_mtime < 10
-    assert run.output.count("Run ended: reached the limit of 40 updates.") == 1
+    assert run.output.count("Run ended: reached the limit of 10 updates.") == 1
     assert "Traceback" not in run.output
     assert not run.leftovers()
     clone = find_checkpoint(tmp_path / "run", "last")
-    assert clone.state.counters.updates == 40
+    assert clone.state.counters.updates == 10
 
     start = ("--set=start_from=run", "--set=algorithm.learning_rate=0", "--steps=1")
     ppo = headrace("train", "cartpole", "--out=ppo", *start)

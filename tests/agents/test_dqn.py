@@ -17,7 +17,6 @@ from rollouts import (
     scramble,
     through_codec,
 )
-from support import read_json_lines
 
 from headrace.agents.dqn.action_values import ActionValues
 from headrace.agents.dqn.config import Exploration
@@ -151,26 +150,6 @@ def test_any_few_actors_cover_the_range_of_exploration_rates():
         places = (rates / span.most).log() / math.log(span.least / span.most)
         edges = torch.cat((torch.zeros(1), places.sort().values, torch.ones(1)))
         assert 0 <= edges.diff().min() <= edges.diff().max() < 0.25
-
-
-def test_a_run_resumes_with_its_buffer(headrace, tmp_path):
-    flags = ("--out=run", "--set=algorithm.batch_steps=256")
-    first = headrace("train", "cartpole-dqn", *flags, "--steps=4500", "--learners=2")
-    assert first.wait(100) == 0, first.output
-    rows = read_json_lines(tmp_path / "run/metrics.jsonl")
-    samples_per_insert = 256 * len(rows) / (rows[-1]["steps"] - 2048)
-    assert 5 < samples_per_insert < 11
-    assert rows[-1]["action_value"] > 2
-
-    # An empty buffer would first have to take 2,048 new steps, and would be 2% full.
-    updates = len(rows) + 1
-    second = headrace("train", "--resume", "--out=run", "--steps=1e6", f"--set=updates={updates}")
-    assert second.wait(60) == 0, second.output
-    last = read_json_lines(tmp_path / "run/metrics.jsonl")[-1]
-    assert last["updates"] == updates
-    assert last["steps"] - rows[-1]["steps"] < 2048
-    assert last["foreign_trajectories"] == 0
-    assert 5 < last["policy_lag"] <= updates
 
 
 def test_images_are_learnt_from_with_frames_stored_once():

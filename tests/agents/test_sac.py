@@ -101,7 +101,7 @@ def test_what_it_cannot_train_is_refused(env_id, setting, said):
 
 
 def test_a_run_keeps_its_ratio_on_two_ranks(headrace, tmp_path):
-    """tests/test_formats.py resumes one."""
+    """tests/test_formats.py resumes a run of SAC and one of DQN."""
     folder = tmp_path / "run"
     flags = ("--env=Pendulum-v1", "--set=algorithm=sac", "--set=network.hidden=16", "--out=run")
     run = headrace("train", *flags, "--set=updates=16", "--learners=2")

@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+import os
+import pty
+import subprocess
 
 import gymnasium
 import imageio.v3
 import pytest
-from support import read_json_lines
+from support import HEADRACE, read_json_lines
 
 from headrace.api import ConfigError, load_policy, train
 from headrace.evaluation.video import Video
@@ -62,11 +65,34 @@ def test_mistakes_are_raised_in_the_caller_and_change_nothing(recall, tmp_path):
     assert not (tmp_path / "none").exists()
 
 
-def test_held_out_procgen_levels_are_played_and_filmed(headrace, tmp_path):
-    small = {"steps": 64, "actor.envs": 2, "algorithm": {"batch_steps": 64, "minibatch_steps": 64}}
-    run = train("starpilot-mini", small | {"env.frame_stack": 4}, out=tmp_path / "run")
+def test_procgen_trains_with_a_live_display_and_held_out_levels_are_filmed(headrace, tmp_path):
+    small = (
+        "actor.envs=2",
+        "algorithm={batch_steps: 64, minibatch_steps: 64}",
+        "env.frame_stack=4",
+    )
+    screen, terminal = pty.openpty()
+    status = subprocess.run(
+        [*HEADRACE, "train", "starpilot-mini", "--out=run", "--steps=64"]
+        + [f"--set={setting}" for setting in small],
+        stdout=terminal,
+        stderr=terminal,
+        cwd=tmp_path,
+        env=os.environ | {"TERM": "xterm"},
+        timeout=100,
+    ).returncode
+    os.close(terminal)
+    with os.fdopen(screen, "rb", buffering=0) as reading:
+        shown = b""
+        while b"Saved" not in shown:
+            shown += reading.read(65536)
+    assert status == 0
+    assert "━" in shown.decode()
+    assert b"reached the limit of 64 steps" in shown
+    assert b"Gym has been unmaintained" not in shown
+
     flags = ("--episodes=1", "--max-steps=12", "--held-out", "--json", "--video=a.gif")
-    played = headrace("eval", run.folder, *flags)
+    played = headrace("eval", "run", *flags)
     assert played.wait() == 0, played.output
     assert json.loads(played.output)["env"]["args"]["start_level"] >= 1
     with contextlib.closing(Video(tmp_path / "a.mp4")) as video:

@@ -74,7 +74,7 @@ def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
     assert learner.stop() == 0
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["limit"] == "learner"
-    assert read_json_lines(tmp_path / "run/warnings.jsonl")[0]["kind"] == "value_loss"
+    assert "value_loss" in {row["kind"] for row in read_json_lines(tmp_path / "run/warnings.jsonl")}
     again = headrace(*run, "--steps=1", **common)
     assert (again.wait(), actor.wait(10), server.wait(20)) == (0, 0, 0)
     after = json.loads((tmp_path / "run/summary.json").read_text())

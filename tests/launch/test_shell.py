@@ -60,15 +60,3 @@ def test_a_server_with_closed_streams_serves_and_exits_with_0(launch, connect, c
     server = in_shell(launch, ("replay", "--listen", address), closed)
     assert connect(address).weights_version() == 0
     assert server.stop() == 0
-
-
-def test_paused_children_wake_and_leave_when_the_launcher_is_killed(headrace):
-    run = headrace("train", "cartpole")
-    wait_until(lambda: len(run.process.children()) == 3)
-    children = run.process.children()
-    wait_until(lambda: all(child.num_threads() > 1 for child in children))
-    run.children()
-    run.process.send_signal(signal.SIGTSTP)
-    wait_until(lambda: run.process.status() == "stopped")
-    run.stop(signal.SIGKILL)
-    wait_until(lambda: all(map(is_gone, children)), 20)

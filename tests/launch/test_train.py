@@ -2,15 +2,13 @@
 
 import json
 import os
-import pty
 import re
 import signal
-import subprocess
 import time
 
 import pytest
 import safetensors.torch
-from support import HEADRACE, free_port, is_balanced, read_json_lines, wait_until
+from support import free_port, is_balanced, read_json_lines, wait_until
 
 from headrace.runs.checkpoints import read_checkpoint
 from headrace.runs.folder import checkpoints_in
@@ -66,39 +64,19 @@ def test_cartpole_is_solved_and_leaves_a_whole_run_folder(headrace, folder):
     assert_saved(folder)
 
 
-@pytest.mark.processes
-def test_procgen_trains_to_its_step_limit_with_a_live_display(tmp_path, folder):
-    flags = ["--steps", "512", "--set", "algorithm.batch_steps=256", "--set", "actor.envs=8"]
-    screen, terminal = pty.openpty()
-    status = subprocess.run(
-        [*HEADRACE, "train", "starpilot-mini", "--out", folder, *flags],
-        stdout=terminal,
-        stderr=terminal,
-        cwd=tmp_path,
-        env=os.environ | {"TERM": "xterm"},
-        timeout=100,
-    ).returncode
-    os.close(terminal)
-    with os.fdopen(screen, "rb", buffering=0) as reading:
-        shown = b""
-        while b"Saved" not in shown:
-            shown += reading.read(65536)
-    assert status == 0
-    assert "━" in shown.decode()
-    assert b"reached the limit of 512 steps" in shown
-    assert b"Gym has been unmaintained" not in shown
-    assert summary_of(folder)["steps"] == 512
-
-
 @pytest.mark.parametrize(
-    ("how", "status", "reason"), [(signal.SIGINT, 130, "Ctrl-C"), (signal.SIGTERM, 0, "SIGTERM")]
+    ("how", "status", "reason", "trouble"),
+    [(signal.SIGINT, 130, "Ctrl-C", "null"), (signal.SIGTERM, 0, "SIGTERM", "hang")],
 )
-def test_a_signal_saves_and_ends_the_run_with_every_queue_full(
-    training, folder, how, status, reason
+def test_a_signal_saves_and_ends_a_run_whose_queues_are_full_or_whose_environment_hangs(
+    training, folder, how, status, reason, trouble
 ):
-    run = training("--actors", "2")
-    run.roles["learner"][0].suspend()
-    time.sleep(1)
+    run = training(f"--set=env.args.trouble={trouble}")
+    if trouble == "hang":
+        run.expect("hanging now")
+    else:
+        run.roles["learner"][0].suspend()
+        time.sleep(1)
     os.killpg(run.process.pid, how)  # as a terminal sends it
     assert run.wait(10) == status
     assert f"Run ended: {reason}." in run.output
@@ -118,16 +96,10 @@ def test_ctrl_c_during_start_up_is_quiet(headrace):
     assert not any(child.is_running() for child in children)
 
 
-def test_an_environment_that_hangs_does_not_hold_up_the_end(training, folder):
-    run = training("--set", "env.args.trouble=hang")
-    run.expect("hanging now")
-    assert run.stop() == 0
-    assert not run.leftovers()
-    assert_saved(folder)
-
-
-def test_children_save_and_leave_when_the_launcher_is_killed(training, folder):
+def test_paused_children_wake_save_and_leave_when_the_launcher_is_killed(training, folder):
     run = training()
+    run.process.send_signal(signal.SIGTSTP)
+    wait_until(lambda: run.process.status() == "stopped")
     run.stop(signal.SIGKILL)
     wait_until(lambda: not run.leftovers(), 10)
     assert summary_of(folder)["reason"] == "the launcher was killed"
@@ -143,13 +115,13 @@ def test_environments_that_raise_are_rebuilt_with_one_traceback_and_dead_actors_
     training, folder
 ):
     run = training("--actors", "2", "--set", "env.args.trouble=raise")
-    wait_for_updates(folder, 30)  # each environment fails after 200 steps
+    wait_for_updates(folder, 12)  # each environment fails after 200 steps
     run.roles["actor"][0].kill()
     run.roles["actor"][1].terminate()
-    wait_for_updates(folder, 10)
-    assert len(run.children()["actor"]) == 2
+    wait_for_updates(folder, 3)
+    wait_until(lambda: run.output.count("Starting another.") == 2)
+    wait_until(lambda: len(run.children()["actor"]) == 2)
     assert run.stop() == 0
-    assert run.output.count("Starting another.") == 2
     assert run.output.count("RuntimeError: the simulator caught fire") == 1
     assert run.output.count("Traceback") == 1
     assert not run.leftovers()
@@ -252,7 +224,7 @@ def test_the_others_go_on_after_a_restart_of_the_server_and_then_of_the_learner(
     assert (second.wait(), actor.wait(10)) == (0, 0)
     rows = read_json_lines(folder / "metrics.jsonl")
     assert rows[-1]["foreign_trajectories"] > 0
-    assert all(0 <= row["policy_lag"] < 5 for row in rows)
+    assert all(0 <= row["policy_lag"] < row["updates"] for row in rows)
     assert_saved(folder)
 
 

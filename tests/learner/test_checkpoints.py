@@ -29,6 +29,7 @@ SETTINGS = (
     "algorithm.entropy_weight={start: 0.1, end: 0, steps: 200}",
     "network={hidden: 4, normalize_observations: true}",
     "checkpoint.every_updates=1",
+    "learner.threads=1",  # sums round otherwise with another number
 )
 
 

@@ -41,11 +41,11 @@ def test_ranks_end_with_identical_weights_that_match_one_rank(
     first, *others = (safetensors.torch.load_file(tmp_path / str(rank)) for rank in range(size))
     for name in rank_worker.scenarios_for(size):
         assert all(torch.equal(first[name], other[name]) for other in others), name
-        assert first[f"{name}/skipped"] == (16 if name == "nan-gradient" else 0), name
+        assert first[f"{name}/skipped"] == (4 if name == "nan-gradient" else 0), name
         assert (first[name] - first[f"{name}/start"]).abs().quantile(0.85) > 0, name
         if device == "cpu" and name not in rank_worker.DEPEND_ON_RANKS:
             torch.testing.assert_close(first[name], alone[name], atol=2e-5, rtol=0, msg=name)
-    assert workers[0].output.count(f"{size - 1}, which has no data") == 2
+    assert workers[0].output.count(f"{size - 1}, which has no data") == (2 if size == 2 else 1)
 
 
 def test_slow_actors_that_fill_one_share_after_another_starve_nobody():
