@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+TESTS ?= not slow
 BIN := $(VENV)/bin
 PARTS := actor agents api cli client core envs evaluation experiment launch learner nets offline replay runs
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest quick lint format stubs
+.PHONY: run test test-all pytest quick lint format stubs
 
 run: $(VENV)/.run-ready
 	$(BIN)/headrace train cartpole
@@ -16,14 +17,17 @@ run: $(VENV)/.run-ready
 	@echo "  $(BIN)/headrace train starpilot-mini"
 
 test: $(VENV)/.test-ready
-	$(MAKE) --jobs 2 --output-sync lint pytest
+	$(MAKE) --jobs 2 lint pytest
+
+test-all:
+	$(MAKE) test TESTS=
 
 # One more worker than cores, since many tests wait for a process.
 pytest: $(VENV)/.test-ready
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --durations 10
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --durations 10 -m "$(TESTS)"
 
 quick: $(VENV)/.test-ready
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not processes"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not processes and not slow"
 
 lint: $(VENV)/.test-ready
 	$(BIN)/ruff check

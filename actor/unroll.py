@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from ..agents.fields import extra_fields, final_name, trajectory_fields
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError
 from ..envs.vector import Array, Arrays, Step
+
+if TYPE_CHECKING:  # feeders import this module, and need no torch
+    from torch import Tensor
 
 _LARGEST_SCALE_DISCOUNT = 0.99
 """As in the published Procgen baseline. A longer sum would shrink rewards, and the value loss."""
@@ -88,7 +91,7 @@ class Recorder:
     def is_at_last_step(self) -> bool:
         return self._time == self._unroll.length - 1
 
-    def prepare(self, observations: Arrays, state: Tensor | None) -> None:
+    def prepare(self, observations: Arrays, state: "Tensor | None") -> None:
         """Call before each action. A trajectory starts with all that the policy then knows."""
         if self._time:
             return

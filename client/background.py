@@ -13,6 +13,9 @@ from ..core.errors import HeadraceError
 
 Result = TypeVar("Result")
 
+# gRPC reads this when it starts. Its fork handlers abort one child in four of a busy client.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _owner = 0

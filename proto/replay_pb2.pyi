@@ -55,7 +55,9 @@ class Field(google.protobuf.message.Message):
     SHAPE_FIELD_NUMBER: builtins.int
     name: builtins.str
     dtype: builtins.str
-    """bool, int8 to int64, uint8 to uint64, float16, float32 or float64. Little-endian."""
+    """bool, int8 to int64, uint8 to uint64, float16 to float64, complex64 or complex128; or NumPy's
+    datetime64[UNIT], timedelta64[UNIT], Sn (n bytes) or Un (n UTF-32 characters). Little-endian.
+    """
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The shape of one row: every axis but the first."""

@@ -26,6 +26,7 @@ def test_your_own_actor_and_learner_learn_together(serve, launch):
     assert returns[-1] >= 100
 
 
+@pytest.mark.slow
 def test_your_own_network_and_algorithm_learn(headrace):
     own = ("--set=network=own_parts:Residual", "--set=algorithm=own_parts:ActorCritic")
     run = headrace("train", "cartpole", *own, "--set=target_return=40", "--steps=3e5")
@@ -33,6 +34,7 @@ def test_your_own_network_and_algorithm_learn(headrace):
     assert "reached the target return of 40" in run.output
 
 
+@pytest.mark.slow
 def test_the_manuals_agent_learns(headrace, tmp_path):
     page = (ROOT / "docs/extending.md").read_text()
     found = re.search(

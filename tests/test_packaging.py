@@ -30,10 +30,9 @@ def test_the_wheel_holds_every_module_and_preset_and_nothing_else(tmp_path):
 
 
 @pytest.mark.processes
-def test_the_sdk_the_server_and_the_launcher_do_not_import_torch():
-    modules = (
-        "headrace.client, headrace.replay.server, headrace.cli.commands, headrace.launch.launcher"
-    )
+def test_the_sdk_the_server_the_launcher_and_a_feeder_do_not_import_torch():
+    parts = ("client", "replay.server", "cli.commands", "launch.launcher", "actor.feeder")
+    modules = ", ".join(f"headrace.{part}" for part in parts)
     check = f"import sys, {modules}; print({{'torch', 'gymnasium'}} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-P", "-c", check], timeout=60) == b"set()\n"
 

@@ -97,6 +97,7 @@ def test_epochs_stay_exact_through_a_killed_feeder_and_a_resume(headrace, tmp_pa
     assert tally(tmp_path) == {s: 3 for n in training_episodes(episodes) for s in episodes[n]}
 
 
+@pytest.mark.slow
 def test_a_run_at_its_limit_ends_its_blocked_feeders_and_can_start_ppo(headrace, tmp_path):
     numbered_dataset(tmp_path / "data", 60, "CartPole-v1")
     flags = ("--set=replay.max_steps=512", "--set=updates=10", "--set=network.hidden=24")

@@ -100,6 +100,7 @@ def test_what_it_cannot_train_is_refused(env_id, setting, said):
         make_job(env_id, "algorithm=sac", setting)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_ratio_on_two_ranks(headrace, tmp_path):
     """tests/test_formats.py resumes a run of SAC and one of DQN."""
     folder = tmp_path / "run"

@@ -130,13 +130,15 @@ def in_child(work, *arguments):
 in_child(put, 0, 1)
 in_child(lambda: asyncio.run(put_and_leave()))
 put(2, 3)
-if not (pid := os.fork()):
-    try:
-        writer.put({"id": [8]})
-    except HeadraceError as error:
-        print(error, flush=True)
-    os._exit(0)
-os.waitpid(pid, 0)
+for _ in range(20):
+    Client(sys.argv[1]).stats()
+    if not (pid := os.fork()):
+        try:
+            writer.put({"id": [8]})
+        except HeadraceError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.waitpid(pid, 0)
 writer.put({"id": [4]})
 """
 
@@ -145,7 +147,7 @@ def test_exit_flushes_or_logs_and_a_forked_writer_refuses(serve, connect, launch
     server = serve()
     program = launch(sys.executable, "-c", LEAVES_ALL_OPEN, server.address, GRPC_VERBOSITY="NONE")
     assert program.wait() == 0
-    assert "This process was forked" in program.output
+    assert program.output.count("This process was forked") == 20
     client = connect(server)
     found = ids(client.sample("default", client.stats()["default"].queued))
     assert [number for number in found if number != 9] == [0, 1, 2, 3, 4]

@@ -20,6 +20,7 @@ def first_frame(env):
     return env.reset()["observation"].copy()
 
 
+@pytest.mark.slow
 def test_every_game_runs_in_every_mode_that_is_let_through(make):
     played = []
     for game in PROCGEN_GAMES:

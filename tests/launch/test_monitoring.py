@@ -94,6 +94,7 @@ def test_a_budget_that_cannot_fit_the_container_is_refused(file, tmp_path, monke
         check_budget_fits(replay_config({"replay": {"tables": tables}}))
 
 
+@pytest.mark.slow
 def test_a_run_says_when_another_program_takes_its_core(launch, tmp_path):
     pinned = ("taskset", "--cpu-list", min(os.sched_getaffinity(0)))
     run = launch(*pinned, *HEADRACE, "train", "--env=CartPole-v1", "--out=run")

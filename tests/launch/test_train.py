@@ -134,6 +134,7 @@ def test_an_environment_that_always_fails_ends_the_run(headrace):
     assert run.output.count("Traceback") == 1
 
 
+@pytest.mark.slow
 def test_actors_that_keep_crashing_end_the_run(headrace):
     run = headrace("train", "cartpole", "--set", "network=toy_parts:FailsInActors")
     assert run.wait() == 1
@@ -141,6 +142,7 @@ def test_actors_that_keep_crashing_end_the_run(headrace):
     assert run.output.count("MemoryError: out of memory") == 1
 
 
+@pytest.mark.slow
 def test_a_run_that_finishes_waits_for_a_slow_disk(headrace, folder):
     run = headrace(
         "train", "cartpole", "--out=run", "--steps=1", "--set=algorithm=toy_parts:SlowToSave"
@@ -228,7 +230,7 @@ def test_the_others_go_on_after_a_restart_of_the_server_and_then_of_the_learner(
     assert_saved(folder)
 
 
-@pytest.mark.parametrize("policy", ["block", "drop-oldest"])
+@pytest.mark.parametrize("policy", [pytest.param("block", marks=pytest.mark.slow), "drop-oldest"])
 def test_with_the_learner_stopped_memory_levels_off_and_the_ledger_balances(
     headrace, serve, connect, folder, policy
 ):

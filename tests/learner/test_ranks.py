@@ -29,7 +29,9 @@ def alone():
     return rank_worker.run(Placement(), "cpu")
 
 
-@pytest.mark.parametrize(("size", "device"), [(2, "cpu"), (4, "cpu"), (2, "cuda")])
+@pytest.mark.parametrize(
+    ("size", "device"), [(2, "cpu"), pytest.param(4, "cpu", marks=pytest.mark.slow), (2, "cuda")]
+)
 def test_ranks_end_with_identical_weights_that_match_one_rank(
     alone, launch, tmp_path, size, device
 ):
@@ -79,7 +81,10 @@ def test_a_starved_rank_is_left_out_and_a_signal_to_it_ends_all(serve, headrace,
 
 @pytest.mark.parametrize(
     ("how", "said"),
-    [("kill", "Error: Rank 0 lost touch with another rank"), ("terminate", "Run ended: SIGTERM")],
+    [
+        ("kill", "Error: Rank 0 lost touch with another rank"),
+        pytest.param("terminate", "Run ended: SIGTERM", marks=pytest.mark.slow),
+    ],
 )
 def test_under_torchrun_a_node_that_dies_or_is_evicted_fails_the_other(
     serve, launch, tmp_path, how, said
