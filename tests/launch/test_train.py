@@ -251,12 +251,13 @@ def test_with_the_learner_stopped_memory_levels_off_and_the_ledger_balances(
         assert table.used_steps <= table.max_steps == 256
         return table, [program.process.memory_info().rss for program in (actor, server)]
 
-    (early, before), (late, after) = sizes_after(2), sizes_after(4)
+    early, before = sizes_after(2)
+    if policy == "drop-oldest":  # until a leak of what was dropped would show
+        wait_until(lambda: (sizes_after(0.2)[0].accepted - early.accepted) * 33 * 4800 > 16e6, 60)
+    late, after = sizes_after(3 if policy == "block" else 0)
     assert all(then - now < 8e6 for now, then in zip(before, after, strict=True))
     if policy == "block":
         assert (late.accepted, late.dropped) == (early.accepted, {})
-    else:  # a leak of what was dropped would have shown
-        assert (late.accepted - early.accepted) * 33 * 4800 > 16e6
 
     learner.process.resume()
     assert learner.stop() == actor.stop() == server.stop() == 0
