@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,14 +20,15 @@ from ..core.retry import retry
 from ..core.stopping import Stop, Stopped
 from ..core.vitals import Vitals
 from ..envs.registry import make_env
-from ..envs.vector import VectorEnv
-from ..nets.devices import choose_device
+from ..envs.vector import Step
+from ..nets.devices import choose_device, make_repeatable
 from ..nets.state import unpack_state
 from .imports import check_allowed
+from .lockstep import LockstepActor
 from .rollout import roll_out
 from .sender import Sender
 from .telemetry import ActorTelemetry
-from .unroll import Recorder
+from .unroll import Recorder, Unroll
 from .watcher import FINISHED, Publication, Watcher
 
 log = logging.getLogger(__name__)
@@ -72,31 +73,41 @@ class _Actor:
         """Acts until the weights are of another run or stage, or of a finished run."""
         spec = joined.spec
         ticket = retry(lambda seconds: self.client.draw_ticket(timeout=seconds), self.stop, 1.0)
+        if spec.lockstep:  # the actors of one run draw tickets that follow each other
+            ticket %= spec.actor.count
         # A restarted server repeats its tickets, but by then the version has moved on.
         updates = spec.first_update + joined.version - spec.first_version
         entropy = np.random.SeedSequence([spec.seed, ticket, updates])
         env_seed, torch_seed = (int(word >> 2) for word in entropy.generate_state(2))
         device = choose_device(spec.actor.device, "actor.device", ticket)
+        if spec.lockstep:
+            make_repeatable(device)
         policy = make_policy(spec, device).requires_grad_(False)
         torch.manual_seed(torch_seed)
         reported = policy.start_exploring(spec.actor.envs, ticket)
         runner = PolicyRunner(policy, spec, spec.actor.envs, torch_seed)
-        with (
-            contextlib.closing(make_env(spec.env, spec.actor.envs, env_seed)) as env,
-            contextlib.closing(Sender(self.client, spec, reported, self.stop)) as sender,
-        ):
+        with contextlib.closing(make_env(spec.env, spec.actor.envs, env_seed)) as env:
             if found := env.spaces.difference(spec.spaces, "here", "in the learner"):
                 raise ConfigError(f"{spec.env.id} has other spaces than the learner's: {found}.")
             torch.set_num_threads(actor_threads(spec, usable_cores()))  # it may have set its own
             log.debug("Acting in %d of %s, seed %d.", spec.actor.envs, spec.env.id, env_seed)
-            return self._loop(spec, env, runner, sender)
+            recorder = Recorder(spec, self.telemetry.name)
+            steps = roll_out(env, runner, recorder, self.telemetry.clock)
+            if spec.lockstep:
+                parts = (self.client, self.watcher, self.telemetry, self.stop)
+                return LockstepActor(*parts, runner, steps).run(joined, spec.lockstep, ticket)
+            with contextlib.closing(Sender(self.client, spec, reported, self.stop)) as sender:
+                return self._run_freely(spec, steps, runner, sender)
 
-    def _loop(
-        self, spec: RunSpec, env: VectorEnv, runner: PolicyRunner, sender: Sender
+    def _run_freely(
+        self,
+        spec: RunSpec,
+        steps: Iterator[tuple[Step, Unroll | None]],
+        runner: PolicyRunner,
+        sender: Sender,
     ) -> Publication:
         telemetry = self.telemetry
         clock = telemetry.clock
-        steps = roll_out(env, runner, Recorder(spec, telemetry.name), clock)
         unroll = None
         while True:
             self.stop.check()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..agents.spec import RunSpec, is_finished
 from ..client import Client, DeadlineError
 from ..core.retry import retry
-from ..core.stopping import Stop
+from ..core.stopping import POLL_SECONDS, Stop
 
 FINISHED = "the run has finished"
 _GONE_SECONDS = 5.0
@@ -37,6 +37,14 @@ class Watcher:
         if self._failure:
             raise self._failure
         return self._newest
+
+    def wait_for(self, version: int, stop: Stop) -> Publication:
+        """Waits for that version, or a later one."""
+        while not (newest := self.newest()) or newest.version < version:
+            stop.check()
+            self._arrived.wait(POLL_SECONDS)
+            self._arrived.clear()
+        return newest
 
     def wait_for_a_run(self, stop: Stop, may_be_finished: bool) -> Publication:
         """Waits for the weights of a run that has not finished."""

@@ -1,5 +1,6 @@
 """The actor-critic policy: inputs, an encoder, an optional recurrent core, and heads."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from ..core.imports import is_import_path
 from ..core.spaces import mask_name
 from ..nets.distributions import Bernoulli, Categorical, Distribution, Gaussian
-from ..nets.encoders import count_features, encode, make_encoder, orthogonal
+from ..nets.encoders import count_features, encode, make_encoder
+from ..nets.layers import OutputLayer, orthogonal
 from ..nets.modes import depends_on_mode
 from ..nets.recurrent import RecurrentCore
 from ..nets.tensors import Tensors
@@ -54,11 +56,11 @@ class ActorCritic(Policy):
             self.memory = RecurrentCore(config.memory, size, config.memory_size)
             size = config.memory_size
         self._head_sizes = [head.size for head in self.spaces.actions.values()]
-        self.action_head = orthogonal(nn.Linear(size, sum(self._head_sizes)), 0.01)
+        self.action_head = orthogonal(OutputLayer(size, sum(self._head_sizes)), 0.01)
         self.value_scale = value_scale
-        self.value_head = orthogonal(nn.Linear(size, 1), 1 / value_scale)
+        self.value_head = orthogonal(OutputLayer(size, 1), 1 / value_scale)
         self._deviations = {
-            name: nn.Parameter(torch.zeros(head.size))
+            name: nn.Parameter(torch.full((head.size,), math.log(config.initial_deviation or 1)))
             for name, head in self.spaces.actions.items()
             if head.kind == "continuous"
         }
@@ -98,7 +100,8 @@ class ActorCritic(Policy):
         heads: dict[str, Categorical | Bernoulli | Gaussian] = {}
         for name, output in self.head_outputs(features).items():
             if (kind := self.spaces.actions[name].kind) == "continuous":
-                heads[name] = Gaussian(output, self._deviations[name])
+                # A copy, so that a distribution that is kept does not follow the weights.
+                heads[name] = Gaussian(output, self._deviations[name].clone())
             else:
                 discrete = Categorical if kind == "choice" else Bernoulli
                 heads[name] = discrete(output, masks.get(mask_name(name)))

@@ -14,7 +14,9 @@ from ..nets.tensors import as_real
 
 
 class Adam:
-    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
+        """The decay is AdamW's (Loshchilov and Hutter, 2019). It spares biases and scales."""
+        self._weight_decay = weight_decay
         self.defaults: dict[str, Any] = {"fused": True}
         self.param_groups: list[dict[str, Any]] = [{"params": list(parameters), "lr": lr}]
         self.found_inf: Tensor | None = None
@@ -31,6 +33,8 @@ class Adam:
     @torch.no_grad()
     def step(self) -> None:
         weights = [weight for weight in self.state if weight.grad is not None]
+        lr = self.param_groups[0]["lr"]
+        decay([w for w in weights if w.ndim > 1], lr * self._weight_decay, self.found_inf)
         adam(
             params=[as_real(weight) for weight in weights],
             grads=[as_real(weight.grad) for weight in weights],
@@ -43,8 +47,15 @@ class Adam:
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
-            lr=self.param_groups[0]["lr"],
+            lr=lr,
             weight_decay=0,
             eps=1e-5,
             maximize=False,
         )
+
+
+def decay(weights: Iterable[Tensor], share: float, found_inf: Tensor | None) -> None:
+    if share:
+        factor = 1 - share * (1 if found_inf is None else 1 - found_inf)
+        for weight in weights:
+            weight.mul_(factor)

@@ -1,15 +1,15 @@
 """The interfaces: a policy acts, an agent learns, and the learner gives each update a context."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
 from ..nets.inputs import Inputs
 from ..nets.tensors import Tensors
-from .adam import Adam
 from .config import AgentConfig
+from .optimizers import make_optimizer
 from .schedule import Schedule
 from .spec import RunSpec
 from .trajectories import Steps, Trajectories
@@ -80,6 +80,9 @@ class UpdateContext(Protocol):
     def minibatches(self, whole_trajectories: bool = False) -> Iterator[Steps]:
         """This rank's part of each minibatch of each epoch."""
 
+    def epoch(self, batch: Trajectories) -> Iterator[Steps]:
+        """The minibatches of one pass over a batch, which may be an earlier update's."""
+
     def step(
         self,
         optimizer: str,
@@ -124,7 +127,11 @@ class Agent(nn.Module, abc.ABC, Generic[PolicyT, ConfigT]):
         `learning_rate` is the highest that the setting reaches. If that is a schedule, every
         optimiser's own rate follows it in proportion.
         """
-        return {"main": Adam((p for p in self.parameters() if p.requires_grad), learning_rate)}
+        return {"main": self.make_optimizer(self.parameters(), learning_rate)}
+
+    def make_optimizer(self, parameters: Iterable[Tensor], learning_rate: float) -> Optimizer:
+        """The kind that `algorithm.optimizer` names."""
+        return make_optimizer(self.config, self, parameters, learning_rate)
 
     @abc.abstractmethod
     def update(self, batch: Trajectories, context: UpdateContext) -> None:

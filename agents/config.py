@@ -1,6 +1,6 @@
 """What every agent's settings have. This module does not import torch."""
 
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -37,6 +37,11 @@ class AgentConfig(Settings):
     minibatch_steps: Count = 256
     epochs: Count = 1
     learning_rate: NumberOrSchedule = Schedule(start=1e-3)
+    optimizer: Literal["adam", "adamw", "muon"] = "adam"
+    muon_scale: Positive = 10.0
+    """Muon's rate, as a multiple of `learning_rate`, which is that of the Adam beside it."""
+    weight_decay: NotNegative | None = None
+    """Of matrices. Unset: 0.01 with `adamw`, and 0 with `muon`."""
     gamma: Fraction = 0.99
     max_gradient_norm: Positive = 0.5
     normalize_rewards: bool = False
@@ -49,6 +54,8 @@ class AgentConfig(Settings):
                 f"batch_steps ({self.batch_steps}) must be a multiple of "
                 f"minibatch_steps ({self.minibatch_steps})"
             )
+        if self.weight_decay and self.optimizer == "adam":
+            raise ValueError("adam has no weight_decay: set optimizer to adamw or muon")
         if self.normalize_rewards and not self.plan.is_on_policy:
             raise ValueError(f"normalize_rewards must be false for {self.type}")
         return self
@@ -60,7 +67,14 @@ class AgentConfig(Settings):
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
         """Settings of any group that suit these spaces. The user's own lie over them."""
-        return {"network": {"type": "nature"}} if spaces.images else {}
+        if spaces.has_planes:
+            return {"network": {"type": "nature" if spaces.has_pictures else "grid"}}
+        return {}
+
+    @classmethod
+    def first_defaults(cls, spaces: Spaces) -> Raw:
+        """Those for an experiment file of format 1."""
+        return cls.defaults(spaces)
 
     def check(self, spaces: Spaces, network: NetworkConfig) -> None:
         """Raises ConfigError for a task or a network that the agent cannot train."""
@@ -71,16 +85,24 @@ class AgentConfig(Settings):
 
 
 class ActorCriticConfig(AgentConfig):
-    """For the agents whose network is `ActorCritic`. Its declared defaults suit vectors."""
+    """For the agents whose network is `ActorCritic`.
+
+    Files of format 1 rely on `first_defaults` and on the default of each field, so neither may
+    change. An agent's `defaults` lays what has been tuned since over them.
+    """
 
     policy_kind: ClassVar[str | None] = "actor-critic"
 
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
-        defaults: Raw = {}
-        if any(head.kind == "continuous" for head in spaces.actions.values()):
+        return cls.first_defaults(spaces)
+
+    @classmethod
+    def first_defaults(cls, spaces: Spaces) -> Raw:
+        defaults = AgentConfig.defaults(spaces)
+        if spaces.has_continuous_actions:
             defaults = merge(defaults, _FOR_CONTINUOUS_ACTIONS)
-        if spaces.images:
+        if spaces.has_pictures:
             defaults = merge(defaults, _FOR_IMAGES)
         own = {k: v for k, v in defaults.get("algorithm", {}).items() if k in cls.model_fields}
         return defaults | {"algorithm": own}

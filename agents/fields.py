@@ -15,6 +15,7 @@ run, stage            1       the spec's tag and stage
 actor                 the actor's name in UTF-8
 final_mask...         in a buffer: one for each truncated step
 piece                 1       from a dataset: a `Piece`
+place                 1       in lockstep: the batches that its actor sent before, and its row
 ...                   T       the extras that the agent's config names
 """
 
@@ -68,6 +69,8 @@ def trajectory_fields(spec: RunSpec) -> dict[str, FieldSpec]:
         fields["value"] = fields["next_value"] = FieldSpec("float32", length)
     if spec.dataset:
         fields["piece"] = FieldSpec("int64", 1, (len(Piece._fields),))
+    if spec.lockstep:
+        fields["place"] = FieldSpec("int64", 1, (2,))
     fields |= {
         "log_prob": FieldSpec("float32", length),
         "policy_version": FieldSpec("int64", length),

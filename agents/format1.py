@@ -9,8 +9,11 @@ from typing import Any
 
 from pydantic import create_model
 
+from ..core.env_config import EnvConfig
+from ..core.imports import is_import_path
 from ..core.settings import Arguments, Raw, Settings
 from ..core.spaces import Spaces
+from ..nets.config import NetworkConfig
 from .bc.config import BcConfig
 from .config import AgentConfig
 from .dqn.config import DqnConfig
@@ -51,10 +54,21 @@ def algorithm_config(like: str) -> type[AgentConfig]:
 
         @classmethod
         def defaults(cls, spaces: Spaces) -> Raw:
-            return base.defaults(spaces)
+            return base.first_defaults(spaces)  # its author tuned it beside these
 
     inherited: dict[str, Any] = {n: (f.annotation, f) for n, f in base.model_fields.items()}
     return create_model("AlgorithmConfig", __base__=Like, **_FIELDS | inherited)
+
+
+def can_hold(env: EnvConfig, network: NetworkConfig, config: AgentConfig, spaces: Spaces) -> bool:
+    """Whether the first release could read a checkpoint of this run, if it knows the agent."""
+    is_known = network.type in ("mlp", "nature", "impala") or is_import_path(network.type)
+    has_text = spaces.observation_layout is not None and spaces.observation_layout.has_text
+    return (
+        is_known
+        and config.optimizer == "adam"
+        and not (env.observations or has_text or network.initial_deviation)
+    )
 
 
 def _fits(config: AgentConfig) -> bool:

@@ -21,3 +21,8 @@ class DataPlan:
 QUEUE = DataPlan("queue", is_on_policy=True)
 BUFFER = DataPlan("buffer", is_replayed=True)
 DATASET = DataPlan("dataset")
+
+
+def table_of_rank(rank: int) -> str:
+    """In lockstep each rank has a table, so that chance does not decide which trains on what."""
+    return f"rank-{rank}" if rank else TABLE

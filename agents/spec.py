@@ -26,6 +26,11 @@ class ActorConfig(Settings):
     device: Device = "cpu"
     threads: Few | None = None
 
+    @property
+    def steps_of_all(self) -> int:
+        """In one unroll from each actor."""
+        return self.count * self.envs * self.unroll
+
 
 class DatasetSpec(Settings):
     episodes: int
@@ -33,11 +38,20 @@ class DatasetSpec(Settings):
     held_out: int
 
 
+class Lockstep(Settings):
+    """How actors fill each batch under `learner.fixed_lag`."""
+
+    lag: int
+    unrolls: int
+    """From each actor."""
+    ranks: int
+
+
 class RunSpec(Extended):
-    later_fields = ("agent",)
+    later_fields = ("agent", "lockstep")
 
     format: Literal[1, 2] = 1
-    """2 where `agent` or `env.observations` is set."""
+    """2 for a run with anything that the first release cannot read."""
     first_version: int = 1
     """Of this learner's weights. It tells a run from the last, and from itself before a resume."""
     origin: int = 1
@@ -60,6 +74,7 @@ class RunSpec(Extended):
     """Where feeders take the actors' place."""
     agent: Raw | None = None
     """The settings of an agent that format 1 does not know."""
+    lockstep: Lockstep | None = None
 
     @property
     def _acting(self) -> Raw:

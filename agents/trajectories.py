@@ -48,6 +48,16 @@ class Transitions(NamedTuple):
     """After a termination these are of the next episode, and must not be bootstrapped from."""
 
 
+class BatchSlice(NamedTuple):
+    """Where a rank's batch lies in the batch of all ranks, in trajectories."""
+
+    offset: int
+    size: int
+    """0 for a rank that had no data, and went through the update with a placeholder."""
+    total: int
+    length: int
+
+
 class _Index(NamedTuple):
     """Where things are, worked out on the host so that an update never waits for the device."""
 
@@ -86,6 +96,7 @@ class Trajectories:
     """How often the rarest of these trajectories is drawn, where 1 is the table's mean."""
     parts: dict[str, Part]
     index: _Index
+    place: BatchSlice
     lag: float = 0.0
     """How many updates old the weights that acted are, on average."""
 
@@ -168,6 +179,7 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
         fields=fields,
         least_frequency=float(np.min(arrays.get("frequency", 1))),
         parts=spec.spaces.observations,
+        place=BatchSlice(0, len(starts), len(starts), spec.actor.unroll),
         index=_Index(
             stack_slots=upload(_stack_slots(starts, spec.env.frame_stack)),
             final_slots=upload((np.cumsum(truncated).reshape(truncated.shape) - 1) * truncated),

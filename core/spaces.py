@@ -10,13 +10,16 @@ from pydantic import Field
 
 from .settings import Extended, Settings
 
-Interpretation = Literal["image", "vector"]
+Interpretation = Literal["image", "grid", "vector"]
+SMALLEST_PICTURE = 36
+"""The shortest side that the Nature CNN takes."""
 
 
 class Part(Extended):
     """One array of an observation.
 
     image       uint8    (height, width, channels), or float32 if `is_float`
+    grid        uint8    (height, width, channels) of codes, counted from the start of `span`
     vector      float32  (size,)
     categories  int64    (count,), entry i being below sizes[i]
     mask        bool     (the head's size,), true where a choice is allowed or a bit may be 1
@@ -24,11 +27,11 @@ class Part(Extended):
 
     later_fields = ("span", "is_float")
 
-    kind: Literal["image", "vector", "categories", "mask"]
+    kind: Literal["image", "grid", "vector", "categories", "mask"]
     shape: tuple[int, ...]
     sizes: tuple[int, ...] = ()
     span: tuple[float, float] | None = None
-    """The values of an image that stand for 0 and 1. Unset: 0 and 255."""
+    """A grid's first and last code, or what stands for 0 and 1 in an image. Unset: 0 and 255."""
     is_float: bool = False
 
     def __str__(self) -> str:
@@ -39,9 +42,8 @@ class Part(Extended):
     def dtype(self) -> str:
         if self.is_float:
             return "float32"
-        return {"image": "uint8", "vector": "float32", "categories": "int64", "mask": "bool"}[
-            self.kind
-        ]
+        usual = {"vector": "float32", "categories": "int64", "mask": "bool"}
+        return usual.get(self.kind, "uint8")
 
     def stacked(self, frames: int) -> Self:
         """Frames are joined along the last axis, oldest first. A mask is about the present."""
@@ -74,7 +76,7 @@ class Head(Settings):
 class Layout(Settings):
     """A Gymnasium space, as far as converting to and from its values needs it."""
 
-    type: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple"]
+    type: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Dict", "Tuple"]
     key: str | int = ""
     """Its place in the Dict or Tuple that holds it."""
     children: tuple["Layout", ...] = ()
@@ -87,6 +89,10 @@ class Layout(Settings):
     """The bounds are kept for actions only."""
     span: tuple[float, float] | None = Field(default=None, exclude=True)
     """The lowest and highest bound of an observation. It is neither stored nor compared."""
+
+    @property
+    def has_text(self) -> bool:
+        return self.type == "Text" or any(child.has_text for child in self.children)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.model_dump() == other.model_dump()
@@ -109,6 +115,20 @@ class Spaces(Settings):
     @property
     def images(self) -> dict[str, Part]:
         return {name: part for name, part in self.observations.items() if part.kind == "image"}
+
+    @property
+    def has_continuous_actions(self) -> bool:
+        return any(head.kind == "continuous" for head in self.actions.values())
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether any image is large enough to be a screen or a camera's."""
+        return any(min(part.shape[:2]) >= SMALLEST_PICTURE for part in self.images.values())
+
+    @property
+    def has_planes(self) -> bool:
+        """Whether there is anything for a CNN."""
+        return any(part.kind in ("image", "grid") for part in self.observations.values())
 
     def difference(self, other: "Spaces", here: str, there: str) -> str:
         """The first part that differs, in words, or empty. `here` and `there` name the sides."""

@@ -74,6 +74,9 @@ class _PartReader:
         self._part = part
         self._starts = np.array(leaf.layout.starts)
         self._sizes = np.array(leaf.layout.sizes)
+        if part.kind == "grid" and part.span:
+            self._starts = np.full(part.shape[-1], part.span[0], np.int64)
+            self._sizes = int(part.span[1]) + 1 - self._starts
 
     def find(self, raw: Any) -> Any:
         try:
@@ -95,15 +98,16 @@ class _PartReader:
         if batch.dtype.kind not in ("biu" if self._part.dtype == "uint8" else "biuf"):
             raise self._mismatch(f"holds {batch.dtype.name} values, which its space does not")
         if (
-            self._part.dtype == "uint8"
+            kind == "image"
+            and self._part.dtype == "uint8"
             and batch.dtype != np.uint8
             and (batch != batch.astype(np.uint8)).any()
         ):
             raise self._mismatch("holds values outside 0 to 255, which its space does not")
-        if kind == "image" and is_channels_first(self._shape):
+        if kind in ("image", "grid") and is_channels_first(self._shape, kind):
             batch = batch.transpose(0, 2, 3, 1)
         batch = batch.reshape(len(batch), *self._part.shape)
-        if kind == "categories":
+        if kind in ("categories", "grid"):
             batch = self._from_zero(batch)
         return batch.astype(self._part.dtype, copy=False)
 
@@ -111,11 +115,11 @@ class _PartReader:
         shifted: Array = batch - self._starts
         valid = (shifted >= 0) & (shifted < self._sizes) & (shifted % 1 == 0)
         if not valid.all():
-            row, entry = np.argwhere(~valid)[0]
-            first = self._starts[entry]
-            size = self._sizes[entry]
+            place = tuple(np.argwhere(~valid)[0])
+            first = self._starts[place[-1]]
+            size = self._sizes[place[-1]]
             raise self._mismatch(
-                f"holds {batch[row, entry]}, but its space has {first} to {first + size - 1}"
+                f"holds {batch[place]}, but its space has {first} to {first + size - 1}"
             )
         return shifted
 
@@ -145,6 +149,6 @@ def _action_writer(layout: Layout, name: str) -> Callable[[Arrays], Any]:
             return lambda arrays: shaped(np.stack([arrays[h] for h in heads], axis=1) + starts)
         case "MultiBinary":
             return lambda arrays: shaped(arrays[name])
-        case "Box":
+        case _:
             middle, reach = (high + low) / 2, (high - low) / 2
             return lambda arrays: shaped(np.clip(middle + reach * arrays[name], low, high))

@@ -5,7 +5,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from ..core.errors import ConfigError
 from ..core.signature import MAX_FIELDS, MAX_NAME_LENGTH
@@ -41,6 +41,8 @@ def describe(
     observation_layout = _layout(observation_space, "observation")
 
     parts = [(name, part_of(leaf)) for name, _, leaf in leaves(observation_layout, "observation")]
+    if not parts:
+        raise ConfigError(f"The environment's observation is all text. {_ADVICE}")
     if source:
         parts += [(mask_name(n), Part(kind="mask", shape=(h.size,))) for n, h in maskable.items()]
     heads = _by_name(heads_of(action_layout))
@@ -75,6 +77,10 @@ def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
             refuse("a Dict with keys other than strings and integers")
         children = tuple(_layout(inner, f"{name}.{at}", at) for at, inner in items)
         return Layout(type=kind, key=key, children=children)
+
+    is_text = isinstance(space, Text) or (space.dtype is not None and space.dtype.kind == "U")
+    if is_text and name.startswith("observation.") and isinstance(key, str):
+        return Layout(type="Text", key=key)
 
     details: dict[str, Any]
     match space:

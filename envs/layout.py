@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..core.spaces import Head, Interpretation, Layout, Part
 
 MOST_CHANNELS = 16
+MOST_CODES = 256
 SMALLEST_IMAGE = 32  # a smaller table of bytes is more likely a board
 
 
@@ -17,24 +18,42 @@ class Leaf(NamedTuple):
 
 
 def leaves(layout: Layout, name: str, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:
-    if not layout.children:
+    """Text is left out."""
+    if not layout.children and layout.type != "Text":
         yield Leaf(name, path, layout)
     for child in layout.children:
         yield from leaves(child, f"{name}.{child.key}", (*path, child.key))
 
 
-def is_channels_first(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and shape[0] < shape[2]
+def texts(layout: Layout, name: str) -> Iterator[str]:
+    if layout.type == "Text":
+        yield name
+    for child in layout.children:
+        yield from texts(child, f"{name}.{child.key}")
 
 
-def picture_shape(leaf: Layout) -> tuple[int, ...] | None:
+def is_channels_first(shape: tuple[int, ...], kind: str = "image") -> bool:
+    """A square board may have more planes than rows."""
+    is_board = kind == "grid" and shape[0] == shape[1]
+    return len(shape) == 3 and shape[0] < shape[2] and not is_board
+
+
+def count_codes(leaf: Layout) -> int | None:
+    """How many values it can take, if they are whole numbers that fit a byte."""
+    if not leaf.span or leaf.dtype.startswith("float"):
+        return None
+    count = int(leaf.span[1] - leaf.span[0]) + 1
+    return count if count <= MOST_CODES else None
+
+
+def picture_shape(leaf: Layout, kind: str = "image") -> tuple[int, ...] | None:
     """(height, width, channels), if the leaf has the axes of an image."""
     shape = leaf.shape
     if leaf.type not in ("Box", "MultiBinary") or len(shape) not in (2, 3):
         return None
     if len(shape) == 2:
         return (*shape, 1)
-    return (*shape[1:], shape[0]) if is_channels_first(shape) else shape
+    return (*shape[1:], shape[0]) if is_channels_first(shape, kind) else shape
 
 
 def part_of(leaf: Layout, meaning: Interpretation | None = None) -> Part:
@@ -42,6 +61,8 @@ def part_of(leaf: Layout, meaning: Interpretation | None = None) -> Part:
     if leaf.sizes:
         return Part(kind="categories", shape=(len(leaf.sizes),), sizes=leaf.sizes)
     shape = picture_shape(leaf)
+    if shape and meaning == "grid":
+        return Part(kind="grid", shape=picture_shape(leaf, "grid") or shape, span=leaf.span)
     if shape and meaning == "image":
         span = leaf.span if leaf.span and leaf.span[0] < leaf.span[1] else (0, 1)
         is_bytes = leaf.dtype in ("uint8", "bool") or leaf.type == "MultiBinary"

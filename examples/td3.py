@@ -83,8 +83,8 @@ class Td3(Agent):
 
     def optimizers(self, learning_rate):
         return {
-            "critic": torch.optim.Adam(self.critics.parameters(), learning_rate, fused=True),
-            "actor": torch.optim.Adam(self.policy.parameters(), learning_rate, fused=True),
+            "critic": self.make_optimizer(self.critics.parameters(), learning_rate),
+            "actor": self.make_optimizer(self.policy.parameters(), learning_rate),
         }
 
     def update(self, batch, context):

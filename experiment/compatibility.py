@@ -30,6 +30,8 @@ def check_resumable(job: Job) -> None:
             **_of_the_policy(old, new),
             "algorithm.type": (state.algorithm["type"], job.algorithm.type),
         }
+        if "muon" in (kinds := (state.algorithm.get("optimizer", "adam"), job.algorithm.optimizer)):
+            fixed["algorithm.optimizer"] = kinds  # its state is not Adam's
         if not old.agent:  # an Algorithm's network follows it
             fixed["algorithm.like"] = (state.algorithm.get("like"), job.algorithm.like)
         if not old.plan.is_on_policy:  # what was trained on, or is in the buffer, has this length
@@ -67,7 +69,7 @@ def check_startable(folder: Path, new: RunSpec) -> None:
 
 
 def _of_the_policy(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:
-    network = new.network.model_dump(mode="json", exclude={"precision"})
+    network = new.network.shaping()
     fixed = {f"network.{key}": (getattr(old.network, key), now) for key, now in network.items()}
     return {"env.frame_stack": (old.env.frame_stack, new.env.frame_stack), **fixed}
 

@@ -9,11 +9,11 @@ from pydantic import create_model, model_validator
 from ruamel.yaml import YAML
 
 from ..agents.config import AgentConfig
-from ..agents.format1 import spec_fields
+from ..agents.format1 import can_hold, spec_fields
 from ..agents.plans import DATASET
 from ..agents.registry import nearest_built_in
 from ..agents.schedule import Schedule
-from ..agents.spec import ActorConfig, DatasetSpec, RunSpec
+from ..agents.spec import ActorConfig, DatasetSpec, Lockstep, RunSpec
 from ..core.env_config import EnvConfig
 from ..core.settings import Count, Raw, Settings, Whole, group_of, merge
 from ..core.spaces import Spaces
@@ -24,14 +24,15 @@ from ..offline.dataset import Dataset
 from ..replay.config import ReplayConfig
 from .curriculum import Curriculum, Stage
 from .job import CheckpointConfig, Job, LearnerConfig
-from .tables import check_table, table_defaults, with_side_tables
+from .tables import check_lossless, check_table, table_defaults, with_rank_tables, with_side_tables
 
 NO_ENV = "none"
 """The `env.id` of a run that knows only its dataset."""
 
 
 class Experiment(Settings):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """With 1, what is left out takes the defaults of the first release."""
     env: EnvConfig
     curriculum: tuple[Stage, ...] = ()
     dataset: DatasetConfig | None = None
@@ -55,6 +56,7 @@ class Experiment(Settings):
         self._check_batch()
         self._check_dataset()
         self._check_schedules()
+        self._check_fixed_lag()
         steps = self.algorithm.batch_steps
         check_table(
             self.replay, self.algorithm.plan, steps, steps // self.actor.unroll, self.learner.count
@@ -69,6 +71,22 @@ class Experiment(Settings):
             raise ValueError("only behaviour cloning trains on a dataset: set algorithm.type to bc")
         elif self.curriculum or self.target_return is not None:
             raise ValueError("a dataset gives no returns: remove curriculum and target_return")
+
+    def _check_fixed_lag(self) -> None:
+        if self.learner.fixed_lag is None:
+            return
+        if not self.algorithm.plan.is_on_policy:
+            raise ValueError(
+                f"{self.algorithm.type} draws from a {self.algorithm.plan.name} as timing has it: "
+                "remove learner.fixed_lag"
+            )
+        if self.algorithm.batch_steps % self.actor.steps_of_all:
+            raise ValueError(
+                f"with learner.fixed_lag, algorithm.batch_steps ({self.algorithm.batch_steps}) "
+                "must be a multiple of actor.count x actor.envs x actor.unroll "
+                f"({self.actor.steps_of_all})"
+            )
+        check_lossless(self.replay, "with learner.fixed_lag")
 
     def _check_schedules(self) -> None:
         if self.steps or self.dataset or (self.updates and not self.algorithm.plan.is_replayed):
@@ -97,10 +115,16 @@ class Experiment(Settings):
     def title(self) -> str:
         return self.dataset.path if self.dataset else self.env.id
 
+    def as_stored(self) -> Raw:
+        """Every setting that has a default, so that none takes another when it is read again."""
+        settings = self.model_dump(mode="json")
+        if self.format > 1:
+            settings["network"]["initial_deviation"] = self.network.initial_deviation
+        return settings
+
     def to_yaml(self) -> str:
         text = io.StringIO()
-        yaml = YAML()
-        yaml.dump(self.model_dump(mode="json"), text)
+        YAML().dump(self.as_stored(), text)
         return text.getvalue()
 
     def stage_envs(self) -> list[EnvConfig]:
@@ -114,7 +138,10 @@ class Experiment(Settings):
             held_out = self.dataset.held_out_of(data.episodes)
             size = DatasetSpec(episodes=data.episodes, steps=data.steps, held_out=held_out)
         fields = spec_fields(self.algorithm)
-        if self.env.observations:
+        if (lag := self.learner.fixed_lag) is not None:
+            unrolls = self.algorithm.batch_steps // self.actor.steps_of_all
+            fields["lockstep"] = Lockstep(lag=lag, unrolls=unrolls, ranks=self.learner.count)
+        if "lockstep" in fields or not can_hold(self.env, self.network, self.algorithm, spaces):
             fields["format"] = 2
         return RunSpec(
             env=self.env,
@@ -164,5 +191,7 @@ def read_loosely(raw: Raw) -> Experiment:
 def replay_config(raw: Raw) -> ReplayConfig:
     """The server reads the same file as the learner, and works out the same tables."""
     agent = nearest_built_in(group_of(raw, "algorithm"), "dataset" in raw)
-    config = read_loosely(merge(table_defaults(agent.table, raw), raw)).replay
-    return with_side_tables(config, agent.plan)
+    experiment = read_loosely(merge(table_defaults(agent.table, raw), raw))
+    if experiment.learner.fixed_lag is not None:
+        return with_rank_tables(experiment.replay, experiment.learner.count)
+    return with_side_tables(experiment.replay, agent.plan)

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ..agents.config import AgentConfig
 from ..agents.spec import RunSpec
-from ..core.settings import Count, Few, Positive, Settings
+from ..core.settings import Count, Few, Positive, Settings, Whole
 from ..nets.config import Device
 from ..offline.config import DatasetConfig
 from ..runs.progress import Counters
@@ -27,6 +27,8 @@ class LearnerConfig(Settings):
 
     Unset: 1, but 0 for on-policy data on a CPU, where lag costs more than the wait.
     """
+    fixed_lag: Annotated[Whole, Field(le=1)] | None = None
+    """Every batch is played by weights exactly this many updates old, so a run can be repeated."""
     straggler_seconds: Positive = 30.0
     """How long ranks that have data wait for one that has none."""
     timeout_seconds: Positive = 300.0

@@ -1,5 +1,6 @@
 """From what the user wrote to a whole experiment, with the defaults that suit its problem."""
 
+import contextlib
 import logging
 from pathlib import Path
 
@@ -15,12 +16,15 @@ from ..core.validation import validate
 from ..envs.interpretation import grids_of, guess, interpret
 from ..envs.names import user_modules
 from ..envs.probe import find_spaces_apart
+from ..nets.config import CNNS
 from ..offline.config import DatasetConfig
 from ..offline.dataset import Dataset
 from ..runs.checkpoints import readable_states
+from ..runs.folder import CONFIG
 from .config import NO_ENV, Experiment, experiment_class, read_loosely
+from .defaults import with_defaults
 from .sizes import check_sizes
-from .tables import table_defaults
+from .sources import read_source
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,9 @@ def resolve(
         read_loosely(raw)  # a misspelt `env` is the likelier mistake
         raise ConfigError("Say what to train: a preset such as cartpole, a YAML file, or --env ID.")
     require_training()
+    if resumed:  # settings that are named anew must take the defaults that the run began with
+        with contextlib.suppress(ConfigError, KeyError):
+            raw = {"format": read_source(str(resumed / CONFIG))["format"]} | raw
     earlier = _newest_spec(raw.get("start_from"))
     raw = merge(_inherited(earlier), raw) if earlier else raw
     env, spaces = _with_dataset(raw, stop) if "dataset" in raw else _named_env(raw["env"], stop)
@@ -94,22 +101,19 @@ def _newest_spec(folder: object) -> RunSpec | None:
 
 def _inherited(spec: RunSpec) -> Raw:
     """The settings that a run takes from the one it starts from."""
-    network = spec.network.model_dump(mode="json", exclude={"precision"})
-    return {"network": network, "env": {"frame_stack": spec.env.frame_stack}}
+    return {"network": spec.network.shaping(), "env": {"frame_stack": spec.env.frame_stack}}
 
 
 def _with_defaults(raw: Raw, spaces: Spaces) -> Experiment:
     if not isinstance(written := raw.get("algorithm", {}), dict):
         validate(Experiment, raw)  # it has the words for that
     agent, algorithm = choose_config(written, "dataset" in raw)
-    defaults = merge(table_defaults(agent.table, raw), agent.defaults(spaces))
-    if "vector" in raw["env"].observations.values():  # a grid of codes may run up to 255
-        defaults = merge(defaults, {"network": {"normalize_observations": True}})
-    return validate(experiment_class(agent), merge(defaults, raw | {"algorithm": algorithm}))
+    settings = with_defaults(raw | {"algorithm": algorithm}, agent, spaces)
+    return validate(experiment_class(agent), settings)
 
 
 def _check_suits(experiment: Experiment, spaces: Spaces) -> None:
-    if experiment.network.type in ("nature", "impala") and not spaces.images:
+    if experiment.network.type in CNNS and not spaces.has_planes:
         raise ConfigError(
             f"{experiment.title} has no images for a CNN. Set network.type to mlp, or name one in "
             "env.observations."

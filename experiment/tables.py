@@ -1,6 +1,8 @@
 """The tables that each kind of data needs. The server works them out with no environment."""
 
-from ..agents.plans import BUFFER, DATASET, ORDERS, REPORTS, TABLE, DataPlan
+from pydantic import ByteSize
+
+from ..agents.plans import BUFFER, DATASET, ORDERS, REPORTS, TABLE, DataPlan, table_of_rank
 from ..core.settings import Raw, group_of
 from ..core.validation import validate
 from ..replay.config import ReplayConfig, TableConfig
@@ -25,6 +27,15 @@ def with_side_tables(config: ReplayConfig, plan: DataPlan) -> ReplayConfig:
     return config.model_copy(update={"tables": config.all_tables | side | config.tables})
 
 
+def with_rank_tables(config: ReplayConfig, ranks: int) -> ReplayConfig:
+    """The ranks' tables share the main one's bytes."""
+    if ranks == 1 or not (table := config.all_tables.get(TABLE)):
+        return config
+    share = table.model_copy(update={"max_bytes": ByteSize(table.max_bytes // ranks)})
+    tables = config.tables | {table_of_rank(rank): share for rank in range(ranks)}
+    return config.model_copy(update={"tables": tables})
+
+
 def check_table(config: ReplayConfig, plan: DataPlan, steps: int, items: int, ranks: int) -> None:
     """For batches of so many steps and items. Raises ValueError, as a validator does."""
     if (table := config.all_tables.get(TABLE)) is None:
@@ -37,7 +48,7 @@ def check_table(config: ReplayConfig, plan: DataPlan, steps: int, items: int, ra
     elif table.sample_limit != 1:
         raise ValueError("each trajectory is used once: set replay.max_times_sampled to 1")
     elif plan == DATASET:
-        _check_lossless(table)
+        check_lossless(config, "with a dataset")
     elif table.min_size > items // ranks:
         raise ValueError(
             f"replay.min_size must be at most a rank's share of a batch, {items // ranks}"
@@ -55,9 +66,11 @@ def _check_buffer(table: TableConfig, unroll: int, share: int) -> None:
         )
 
 
-def _check_lossless(table: TableConfig) -> None:
+def check_lossless(config: ReplayConfig, when: str) -> None:
+    if (table := config.all_tables.get(TABLE)) is None:
+        return
     if table.full_policy != "block":
-        raise ValueError("a dataset's table must lose nothing: set replay.on_full to block")
+        raise ValueError(f"{when}, the table must lose nothing: set replay.on_full to block")
     for key in ("max_policy_lag", "max_age_seconds", "samples_per_insert", "min_size"):
         if getattr(table, key) != TableConfig.model_fields[key].default:
-            raise ValueError(f"replay.{key} does not apply to a dataset")
+            raise ValueError(f"replay.{key} does not apply {when}")

@@ -106,7 +106,7 @@ def record_settings(folder: Path, experiment: Experiment) -> None:
         except ConfigError:
             path.rename(path.with_name(f"{CONFIG}.damaged"))
         else:
-            text = update_yaml(path.read_bytes(), experiment.model_dump(mode="json"))
+            text = update_yaml(path.read_bytes(), experiment.as_stored())
     write_whole(path, text)
 
 

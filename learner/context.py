@@ -20,7 +20,6 @@ from ..nets.tensors import Tensors
 from ..runs.progress import Counters
 from . import minibatches
 from .distributed.ranks import Ranks
-from .minibatches import BatchSlice
 from .optimization import Optimization
 from .thread_tuner import ThreadTuner
 
@@ -43,7 +42,6 @@ class RankContext:
         self,
         parts: RankParts,
         batch: Trajectories,
-        place: BatchSlice,
         counters: Counters,
         seed: int,
     ) -> None:
@@ -54,7 +52,7 @@ class RankContext:
         self._ranks = parts.ranks
         self._steps_trained = counters.steps
         self._real = batch.real
-        self._place = place
+        self._batch = batch
         self._generator = torch.Generator(batch.rewards.device).manual_seed(seed)
         self._results: defaultdict[tuple[str, tuple[str, ...]], list[Tensor]] = defaultdict(list)
         """Each step's outcome and means, by its optimiser and the names of its terms."""
@@ -66,12 +64,15 @@ class RankContext:
         return schedule.at(self._steps_trained, self._parts.job.horizon or 1)
 
     def minibatches(self, whole_trajectories: bool = False) -> Iterator[Steps]:
+        for _ in range(self._parts.job.algorithm.epochs):
+            yield from self.epoch(self._batch, whole_trajectories)
+
+    def epoch(self, batch: Trajectories, whole_trajectories: bool = False) -> Iterator[Steps]:
         job = self._parts.job
         in_order = whole_trajectories or job.algorithm.whole_trajectories
         in_order = in_order or job.spec.network.state_size > 0
         cut = minibatches.of_trajectories if in_order else minibatches.of_steps
-        for _ in range(job.algorithm.epochs):
-            yield from cut(self._place, job.algorithm.minibatches, self._generator)
+        return iter(cut(batch.place, job.algorithm.minibatches, self._generator))
 
     def standardize(self, values: Tensor) -> Tensor:
         exact = values.detach().double()

@@ -10,7 +10,7 @@ from ..core.spaces import Spaces
 from ..core.units import format_bytes
 from .contention import most_contended
 
-KINDS = ("entropy", "value_loss", "lag", "silent_actors", "memory", "cores")
+KINDS = ("collapse", "no_step", "entropy", "value_loss", "lag", "silent_actors", "memory", "cores")
 _COLLAPSED, _LEAST_PEAK = 0.1, 0.3
 """A head whose entropy was never higher is mostly decided by its mask."""
 _SPIKE = 10

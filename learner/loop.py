@@ -16,7 +16,7 @@ def run_loop(
 ) -> str:
     """Returns why the run is over, unless it is stopped first."""
     clock = state.ranks.clock
-    barrier = StragglerBarrier(state.ranks, state.job.learner.straggler_seconds)
+    barrier = StragglerBarrier(state.ranks, source.patience_seconds)
     while not (reason := source.why_over()):
         clock.begin("waiting")
         batch, sizes = barrier.wait(prefetcher.take, source.is_dry)

@@ -1,7 +1,6 @@
 """The life of a rank: it joins the others, restores, trains, and on rank 0 always sums up."""
 
 import contextlib
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,12 +13,13 @@ from ..core.errors import ConfigError, DeadlineError, HeadraceError
 from ..core.machine import usable_cores
 from ..core.stopping import Stop, Stopped
 from ..core.vitals import Vitals
-from ..envs.interpretation import describe_choices
 from ..experiment.job import Job
-from ..nets.devices import choose_device, uses_bf16
+from ..nets.devices import choose_device, make_repeatable, uses_bf16
 from ..runs.progress import Pace, Progress, Summary
+from .announcing import announce
 from .data.buffer import BufferSource
 from .data.dataset import DatasetSource
+from .data.lockstep import LockstepSource
 from .data.prefetcher import Prefetcher
 from .data.queue import QueueSource
 from .data.source import Source
@@ -42,8 +42,6 @@ from .loop import run_loop
 from .model import Model
 from .restore import restore
 from .state import RankState
-
-log = logging.getLogger(__name__)
 
 _QUICK_SECONDS = 0.5
 _SOURCES: dict[DataPlan, Callable[[RankState], Source]] = {
@@ -68,6 +66,8 @@ def run_learner(
     """
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
+    if job.spec.lockstep:
+        make_repeatable(device)
     torch.set_num_threads(most_threads(job, device, place.local_size))
     hooks: list[Hook] = []
     summary = None
@@ -118,7 +118,7 @@ def _add_hooks(
         telemetry = RankTelemetry(state, None)
         hooks += [TrimHeap(), telemetry, GradientGuard(state), Stages(state)]
     else:
-        _announce(state)
+        announce(state)
         metrics = MetricsLog(state.job.folder, state.counters)
         warnings = Warnings(state)
         monitor = Monitor(state, warnings, report, stop)
@@ -137,7 +137,7 @@ def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
     job = state.job
     state.first_version = state.version = choose_first_version(state, stop)
     state.counters.origin = state.counters.origin or state.version
-    source = _SOURCES[job.algorithm.plan](state)
+    source = LockstepSource(state) if job.spec.lockstep else _SOURCES[job.algorithm.plan](state)
     if (depth := job.learner.prefetch) is None:
         depth = 0 if job.algorithm.plan.is_on_policy and state.model.device.type == "cpu" else 1
     with contextlib.closing(Prefetcher(source, state.spec, depth, state.model.device)) as batches:
@@ -154,6 +154,10 @@ def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
             f"{place.size} ranks cannot share a batch of {job.trajectories} trajectories equally. "
             f"Make algorithm.batch_steps a multiple of {place.size * job.spec.actor.unroll}."
         )
+    if job.spec.lockstep and job.spec.lockstep.ranks != place.size:
+        raise ConfigError(
+            f"With learner.fixed_lag, set learner.count to {place.size}, for the server too."
+        )
     if device.type == "cuda" and place.local_size > (gpus := torch.cuda.device_count()):
         raise ConfigError(
             f"{place.local_size} ranks need a GPU each, and this machine has {gpus}. "
@@ -168,20 +172,7 @@ def _check_same_job(job: Job, ranks: Ranks) -> None:
     first, *others = ranks.all_gather(mine)
     for rank, theirs in enumerate(others, start=1):
         if theirs != first:
-            raise ConfigError(f"Ranks 0 and {rank} have different settings. Give all the same.")
-
-
-def _announce(state: RankState) -> None:
-    job = state.job
-    device = state.model.device
-    log.info(
-        "Training %s with %s: the %s network (%s parameters) on %s, in %s.",
-        f"on {job.dataset.path}" if job.dataset else job.spec.env.id,
-        job.algorithm.type,
-        job.spec.network.type,
-        f"{sum(weight.numel() for weight in state.model.policy.parameters()):,}",
-        device.type + (f" with {state.ranks.size} ranks" if state.ranks.size > 1 else ""),
-        "bf16" if uses_bf16(job.spec.network, device) else "fp32",
-    )
-    for line in describe_choices(job.spec.spaces):
-        log.info("%s", line)
+            raise ConfigError(
+                f"Ranks 0 and {rank} have different settings. Give all the same, and on a resume, "
+                "the `format` of the run's config.yaml too."
+            )

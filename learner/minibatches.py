@@ -4,20 +4,9 @@ All ranks draw for the whole batch. So where the minibatches divide a trajectory
 rank's batch (`of_trajectories`) evenly, they are the same with any number of ranks.
 """
 
-from typing import NamedTuple
-
 import torch
 
-from ..agents.trajectories import Steps, whole
-
-
-class BatchSlice(NamedTuple):
-    """Where a rank's batch lies in the batch of all ranks, in trajectories."""
-
-    offset: int
-    size: int
-    total: int
-    length: int
+from ..agents.trajectories import BatchSlice, Steps, whole
 
 
 def of_trajectories(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..agents.adam import Adam
 from ..agents.agent import Agent
 from ..agents.factory import make_agent
+from ..agents.muon import Muon
 from ..agents.schedule import Schedule
-from ..agents.trajectories import Trajectories
+from ..agents.trajectories import BatchSlice, Trajectories
 from ..core.errors import ConfigError
 from ..core.seeding import seed_everything
 from ..core.stopping import Stop
@@ -20,14 +22,13 @@ from ..nets.tensors import Tensors
 from ..runs.progress import Counters
 from .context import RankContext, RankParts
 from .distributed.ranks import Ranks
-from .minibatches import BatchSlice
 from .optimization import Optimization
 from .snapshot import FiniteCheck
 from .thread_tuner import ThreadTuner
 
 # On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
-_CPU_CHUNKS = {"mlp": 8192, "nature": 256, "impala": 128}
-_OWN_CPU_CHUNK = 256
+_CPU_CHUNKS = {"mlp": 8192, "impala": 128, "impoola": 128}
+_CPU_CHUNK = 256
 _CUDA_CHUNK = 4096
 
 
@@ -45,9 +46,9 @@ class Model:
                 if name.rpartition(".")[2] == "encoder":
                     module.compile()
         self.optimizations = _optimizations(self.agent, job, ranks)
-        chunk = _CPU_CHUNKS.get(job.spec.network.type, _OWN_CPU_CHUNK)
+        chunk = _CPU_CHUNKS.get(job.spec.network.type, _CPU_CHUNK)
         chunk = _CUDA_CHUNK if device.type == "cuda" else chunk
-        is_adaptive = device.type == "cpu" and not job.learner.threads
+        is_adaptive = device.type == "cpu" and not (job.learner.threads or job.spec.lockstep)
         self.tuner = ThreadTuner(is_adaptive, has_peers=ranks.size > 1)
         self._parts = RankParts(job, self.agent, self.optimizations, ranks, stop, chunk, self.tuner)
         trained = {self.agent.checkpoint_name(k) for k, _ in self.agent.named_parameters()}
@@ -104,9 +105,9 @@ class Model:
         entropy = np.random.SeedSequence([self._job.spec.seed, counters.updates])
         shared_seed, *own_seeds = entropy.generate_state(1 + ranks.size).tolist()
         seed_everything(own_seeds[ranks.rank])
-        offset = 0 if ranks.is_idle else sum(sizes[: ranks.rank])
-        place = BatchSlice(offset, len(batch), sum(sizes), self._job.spec.actor.unroll)
-        context = RankContext(self._parts, batch, place, counters, shared_seed)
+        offset = sum(sizes[: ranks.rank])
+        batch.place = BatchSlice(offset, sizes[ranks.rank], sum(sizes), batch.place.length)
+        context = RankContext(self._parts, batch, counters, shared_seed)
         schedules = {k: context.value_of(v) for k, v in config if isinstance(v, Schedule)}
         if peak := config.learning_rate.peak:
             for optimization in self.optimizations.values():
@@ -118,8 +119,7 @@ class Model:
 
     def context_for(self, batch: Trajectories, counters: Counters) -> RankContext:
         """A context for looking at a batch outside an update."""
-        place = BatchSlice(0, len(batch), len(batch), batch.rewards.shape[1])
-        return RankContext(self._parts, batch, place, counters, seed=0)
+        return RankContext(self._parts, batch, counters, seed=0)
 
     def _own_buffers(self) -> list[Tensor]:
         """The buffers that each rank moves by its own data, such as batch norm's."""
@@ -146,9 +146,17 @@ class Model:
 def _optimizations(agent: Agent[Any, Any], job: Job, ranks: Ranks) -> dict[str, Optimization]:
     config = job.algorithm
     names: dict[Tensor, str] = {p: agent.checkpoint_name(n) for n, p in agent.named_parameters()}
+    optimizers = agent.optimizers(config.learning_rate.peak)
+    if config.optimizer != "adam" and not any(
+        isinstance(optimizer, Adam | Muon) for optimizer in optimizers.values()
+    ):
+        raise ConfigError(
+            f"{config.type} builds its own optimisers. Set algorithm.optimizer to adam, or have "
+            "the agent call self.make_optimizer."
+        )
     found = {
         name: Optimization(optimizer, names, config.max_gradient_norm, ranks)
-        for name, optimizer in agent.optimizers(config.learning_rate.peak).items()
+        for name, optimizer in optimizers.items()
     }
     held = {weight for optimization in found.values() for weight in optimization.weights}
     for name, weight in agent.named_parameters():

@@ -5,17 +5,20 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from ..core.imports import built_in_or_import_path, is_import_path
-from ..core.settings import Arguments, Count, Settings
+from ..core.settings import Arguments, Count, Extended, Positive, Raw
 
 Device = Literal["auto", "cpu", "cuda"]
+CNNS = ("nature", "impala", "impoola", "grid")
 
 
-class NetworkConfig(Settings):
-    type: Annotated[str, built_in_or_import_path("mlp", "nature", "impala")] = "mlp"
+class NetworkConfig(Extended):
+    later_fields = ("initial_deviation",)
+
+    type: Annotated[str, built_in_or_import_path("mlp", *CNNS)] = "mlp"
     args: Arguments = {}
     """Keyword arguments of the user's own network."""
     hidden: Count | None = None
-    """Units in a dense layer. Unset: 64 for `mlp`, 512 for `nature` and 256 for `impala`."""
+    """Units in a dense layer. Unset: each type has its own number."""
     width: Count = 1
     """Multiplies a CNN's channels."""
     pooled: bool = False
@@ -24,6 +27,8 @@ class NetworkConfig(Settings):
     memory_size: Count = 128
     normalize_observations: bool = False
     """Standardise vectors by their running moments."""
+    initial_deviation: Positive | None = None
+    """Of the actor-critic's continuous actions, whose bounds are -1 and 1. Unset: 1."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 where the hardware has it, except for `mlp`."""
 
@@ -33,10 +38,14 @@ class NetworkConfig(Settings):
         if self.args and not own:
             raise ValueError("args are for your own network: set type to its import path")
         if (own or self.type == "mlp") and (self.width != 1 or self.pooled):
-            raise ValueError("width and pooled apply only to nature and impala")
+            raise ValueError("width and pooled apply only to a CNN")
         if own and self.hidden:
             raise ValueError("hidden does not apply to your own network: put it in args")
         return self
+
+    def shaping(self) -> Raw:
+        """The settings that trained weights depend on."""
+        return self.model_dump(mode="json", exclude={"precision", "initial_deviation"})
 
     @property
     def state_size(self) -> int:

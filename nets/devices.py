@@ -1,6 +1,7 @@
 """Which device a process computes on, and where bf16 is used."""
 
 import functools
+import os
 
 import torch
 
@@ -19,6 +20,14 @@ def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would keep only 10 bits
     return device
+
+
+def make_repeatable(device: torch.device) -> None:
+    """Gives up the GPU kernels whose sums run in no fixed order. A CPU needs nothing."""
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 @functools.cache

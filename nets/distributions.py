@@ -4,6 +4,7 @@ Every tensor may have any leading axes, and results have just those axes.
 """
 
 import math
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from .tensors import Tensors
 _FORBIDDEN = -1e9
 """Finite, so that 0 x log 0 is 0."""
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+Index = tuple[Tensor, ...]
 
 
 class Categorical:
@@ -35,6 +38,13 @@ class Categorical:
     def entropy(self) -> Tensor:
         return -(self._log_probs.exp() * self._log_probs).sum(-1)
 
+    def kl(self, other: Self) -> Tensor:
+        log_ratios = self._log_probs - other.logits.log_softmax(-1)
+        return (self._log_probs.exp() * log_ratios).sum(-1)
+
+    def __getitem__(self, index: Index) -> "Categorical":
+        return Categorical(self.logits[index], None)
+
 
 class Bernoulli:
     def __init__(self, logits: Tensor, mask: Tensor | None) -> None:
@@ -52,6 +62,14 @@ class Bernoulli:
     def entropy(self) -> Tensor:
         on, off = logsigmoid(self.logits), logsigmoid(-self.logits)
         return -(on.exp() * on + off.exp() * off).sum(-1)
+
+    def kl(self, other: Self) -> Tensor:
+        ours = logsigmoid(torch.stack((self.logits, -self.logits)))
+        theirs = logsigmoid(torch.stack((other.logits, -other.logits)))
+        return (ours.exp() * (ours - theirs)).sum((0, -1))
+
+    def __getitem__(self, index: Index) -> "Bernoulli":
+        return Bernoulli(self.logits[index], None)
 
 
 class Gaussian:
@@ -72,6 +90,14 @@ class Gaussian:
     def entropy(self) -> Tensor:
         return (self.log_deviation + 0.5 + _HALF_LOG_TAU).sum().expand(self.mean.shape[:-1])
 
+    def kl(self, other: Self) -> Tensor:
+        log_ratios = self.log_deviation - other.log_deviation
+        distances = (self.mean - other.mean) / other.log_deviation.exp()
+        return (0.5 * ((2 * log_ratios).expm1() + distances.square()) - log_ratios).sum(-1)
+
+    def __getitem__(self, index: Index) -> "Gaussian":
+        return Gaussian(self.mean[index], self.log_deviation)
+
 
 class Distribution:
     """Independent heads, by name."""
@@ -88,6 +114,15 @@ class Distribution:
     def log_prob(self, actions: Tensors) -> Tensor:
         first, *others = (head.log_prob(actions[name]) for name, head in self.heads.items())
         return sum(others, first)
+
+    def kl(self, other: Self) -> Tensor:
+        """KL(self, other)."""
+        first, *others = (h.kl(other.heads[k]) for k, h in self.heads.items())  # type: ignore[arg-type]
+        return sum(others, first)
+
+    def __getitem__(self, index: Index) -> "Distribution":
+        """A part of it, along the leading axes."""
+        return Distribution({name: head[index] for name, head in self.heads.items()})
 
     def entropies(self) -> Tensors:
         """`entropy`, and where there are several heads, `entropy/HEAD` for each."""

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from .encoders import count_features, encode, make_encoder
 from .inputs import Inputs
+from .layers import OutputLayer
 from .tensors import Tensors
 
 _HIDDEN = 256
@@ -29,7 +30,7 @@ class FeedForward(nn.Module):
             if layer_norm:
                 self.layers.append(nn.LayerNorm(hidden))
             self.layers.append(nn.ReLU(inplace=True))
-        self.layers.append(nn.Linear(hidden, outputs))
+        self.layers.append(OutputLayer(hidden, outputs))
 
     def forward(self, inputs: Tensors, actions: Tensor | None = None) -> Tensor:
         """What `Inputs` gave, and (N, action_size), to (N, outputs)."""

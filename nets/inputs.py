@@ -1,19 +1,23 @@
 """Turns observations, as they are stored, into what an encoder takes."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from ..core.spaces import Spaces
 from .config import NetworkConfig
+from .convolutions import visible_pixels
 from .devices import uses_bf16
-from .encoders import visible_pixels
 from .normalization import RunningMeanVariance
 from .tensors import Tensors
 
+_BASE = 16
+
 
 class Inputs(nn.Module):
-    """Images become (N, channels, height, width) in [0, 1], and all else (N, size) floats."""
+    """Images and grids become (N, channels, height, width) in [0, 1], and all else (N, size)."""
 
     def __init__(self, spaces: Spaces, frames: int, config: NetworkConfig) -> None:
         super().__init__()
@@ -44,6 +48,8 @@ class Inputs(nn.Module):
             values = observations[name]
             if part.kind == "image":
                 values = self._pixels(values, part.span)
+            elif part.kind == "grid" and part.span:
+                values = _planes(values, int(part.span[1] - part.span[0]) + 1)
             elif part.kind == "categories":
                 columns = zip(values.unbind(1), part.sizes, strict=True)
                 values = torch.cat([one_hot(column, size) for column, size in columns], 1).float()
@@ -60,3 +66,18 @@ class Inputs(nn.Module):
         if span:
             return ((images.float() - span[0]) / (span[1] - span[0])).to(dtype)
         return images.to(dtype).mul_(1 / 255)
+
+
+def _planes(grid: Tensor, codes: int) -> Tensor:
+    """One-hot planes, and each code as an amount too.
+
+    Many codes are written as two digits, so that a byte takes 32 planes and not 256.
+    """
+    cells = grid[..., None]
+    planes = [cells / max(1, codes - 1)]
+    digits = torch.arange(min(codes, _BASE), dtype=grid.dtype, device=grid.device)
+    if codes > 2:
+        planes.append((cells % _BASE == digits).float())
+    if codes > _BASE:
+        planes.append((cells // _BASE == digits[: math.ceil(codes / _BASE)]).float())
+    return torch.cat(planes, -1).flatten(3).permute(0, 3, 1, 2)

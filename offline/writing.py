@@ -19,7 +19,7 @@ from ..core.errors import ConfigError
 from ..core.files import flush_to_disk, put_in_place
 from ..core.spaces import Layout, Spaces, mask_name
 from ..envs.conversion import Conversion
-from ..envs.layout import is_channels_first, maskable_heads
+from ..envs.layout import is_channels_first, leaves, maskable_heads
 from ..envs.masks import MASK_KEY
 from ..envs.vector import Array, Arrays
 from .dataset import ENV_KEY, MASK_SOURCE_KEY, require_minari
@@ -41,12 +41,12 @@ class DatasetWriter:
         assert spaces.observation_layout
         assert spaces.action_layout
         self._folder = folder
-        self._layout = spaces.observation_layout
+        self._layout = _as_recorded(spaces.observation_layout, "observation", spaces)
         self._conversion = Conversion(spaces)
         heads = maskable_heads(spaces.action_layout)
         self._masks = [mask_name(head) for head in heads]
         self._observation_space, self._action_space = map(
-            _space, (spaces.observation_layout, spaces.action_layout)
+            _space, (self._layout, spaces.action_layout)
         )
         if spaces.mask_source == "observation":
             self._observation_space[MASK_KEY] = MultiBinary(sum(h.size for h in heads.values()))
@@ -142,10 +142,22 @@ def _space(layout: Layout) -> Any:
             return Box(low, high, layout.shape, dtype)
 
 
+def _as_recorded(layout: Layout, name: str, spaces: Spaces) -> Layout:
+    """Without the text that a run leaves out, and with the span of each grid's codes."""
+    if not layout.children:
+        part = spaces.observations[name]
+        return layout.model_copy(update={"span": part.span if part.kind == "grid" else None})
+    kept = [child for child in layout.children if any(leaves(child, name))]
+    children = tuple(_as_recorded(child, f"{name}.{child.key}", spaces) for child in kept)
+    return layout.model_copy(update={"children": children})
+
+
 def _bounds(box: Layout) -> tuple[Any, Any]:
-    """A run keeps no bounds of its observations, so they get the widest."""
+    """A run keeps the bounds only of actions and grids, so others get the widest."""
     if box.low:
         return np.reshape(box.low, box.shape), np.reshape(box.high, box.shape)
+    if box.span:
+        return box.span
     match np.dtype(box.dtype).kind:
         case "f":
             return -np.inf, np.inf
@@ -160,8 +172,10 @@ def _own_values(arrays: Arrays, layout: Layout, name: str) -> Any:
     if layout.children:
         return {c.key: _own_values(arrays, c, f"{name}.{c.key}") for c in layout.children}
     values = arrays[name]
-    if values.ndim == 4 and is_channels_first(layout.shape):
-        values = values.transpose(0, 3, 1, 2)  # it is an image
+    if values.ndim == 4 and is_channels_first(layout.shape, "grid" if layout.span else "image"):
+        values = values.transpose(0, 3, 1, 2)
+    if layout.span:
+        values = values.astype(np.int64) + int(layout.span[0])
     if layout.starts:
         values = values + np.array(layout.starts)
     return values.astype(layout.dtype, copy=False).reshape(len(values), *layout.shape)

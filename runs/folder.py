@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pydantic import TypeAdapter
+from pydantic_core import from_json
 
 from ..core.files import append_line, naming, replacing, write_whole
 from .progress import Summary
@@ -20,6 +21,9 @@ WARNINGS = "warnings.jsonl"
 SNAPSHOTS = "snapshots"
 
 _LONGEST_LINE = 1 << 20
+_LARGEST = 1e100  # leaves out NaN and infinity, and lets no sum overflow
+
+Row = dict[str, float]
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -56,6 +60,23 @@ def _is_kept(line: bytes, steps: int, updates: int) -> bool:
         return bool(row["steps"] <= steps and row.get("updates", 0) <= updates)
     except (ValueError, TypeError, KeyError, RecursionError):
         return False
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    return parse_rows(_lines(path))
+
+
+def parse_rows(lines: Iterable[bytes]) -> Iterator[Row]:
+    """Skips what is not a row, such as a line that is still being written."""
+    for line in lines:
+        with contextlib.suppress(ValueError, AttributeError):
+            row = {
+                name: value
+                for name, value in from_json(line).items()
+                if type(value) in (float, int) and abs(value) < _LARGEST
+            }
+            if "steps" in row:
+                yield row
 
 
 def append_warning(folder: Path, steps: int, seconds: float, kind: str, message: str) -> None:

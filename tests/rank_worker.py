@@ -25,6 +25,7 @@ SCENARIOS = {
     "kl-limit": ["algorithm={epochs: 8, max_kl: 0.002}"],
     "impala": ["algorithm=impala", TWO_MINIBATCHES],
     "lstm": ["network={memory: lstm, memory_size: 8}", TWO_MINIBATCHES],
+    "muon": ["algorithm.optimizer=muon"],
     "starved": [],
     "nan-data": [],
     "value-alone": ["algorithm={type: 'toy_parts:Phasic', args: {zeroes: true}}"],
@@ -33,6 +34,7 @@ SCENARIOS = {
 # In these, the number of ranks matters: only the ranks of one run must agree.
 DEPEND_ON_RANKS = {
     "empty-minibatches": ["network.memory=gru", "algorithm.minibatch_steps=8"],
+    "ppg-starved": ["algorithm={type: ppg, phase_updates: 2, auxiliary_epochs: 1}"],
     "batch-norm": ["network=toy_parts:Normed"],
     "odd-state": ["network=toy_parts:Hoarder"],
     "sac-starved": ["env.id=Pendulum-v1", "algorithm.type=sac", "network.hidden=8"],

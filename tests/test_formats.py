@@ -10,6 +10,8 @@ from support import ROOT, read_json_lines
 from headrace.api import load_policy
 from headrace.core.stopping import Stop
 from headrace.evaluation.episodes import Evaluation, evaluate
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather
 from headrace.runs.checkpoints import find_checkpoint
 
 RUNS = ["run-1-ppo", "run-1-recurrent", "run-1-dqn", "run-2-sac"]
@@ -50,9 +52,20 @@ def test_a_stored_run_evaluates_alike_and_resumes(folder, headrace):
     run = headrace("train", "--resume", "--out=run", "--steps=1e6", f"--set=updates={updates}")
     assert run.wait() == 0, run.output
     after = find_checkpoint(folder, "last").state
-    assert (after.format, after.algorithm) == (before.format, before.algorithm)
+    assert after.format == before.format
+    assert (
+        after.algorithm
+        == {"optimizer": "adam", "muon_scale": 10, "weight_decay": None} | before.algorithm
+    )
     assert (after.spec.network, after.counters.updates) == (before.spec.network, updates)
     *_, earlier, last = read_json_lines(folder / "metrics.jsonl")
     assert (earlier["updates"], last["updates"]) == (updates - 1, updates)
     if before.spec.plan.is_replayed:  # only the stored buffer has trajectories that old
         assert 3 < last["policy_lag"] <= updates + 1
+
+
+def test_a_stored_run_that_is_resumed_with_settings_named_anew_keeps_its_defaults(folder):
+    """As a deployment does, whose file never said `format`."""
+    stored = resolve(gather(str(folder / "config.yaml"), {}, []))[0]
+    named = {"env": stored.env.model_dump(), "algorithm": {"type": stored.algorithm.type}}
+    assert resolve(named, folder)[0] == resolve(named | {"format": 1})[0]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
 
 
 class Counting(gymnasium.Env):
@@ -98,6 +99,34 @@ class Grid(gymnasium.Env):
 
     def step(self, action):
         return self.observation_space.sample(), 0.0, False, False, {}
+
+
+class Dawdling(gymnasium.Wrapper):
+    """CartPole. It is slow in the one actor that first steps it and so makes the file $DAWDLER."""
+
+    is_slow = None
+
+    def __init__(self, **args):
+        super().__init__(CartPoleEnv(**args))
+
+    def step(self, action):
+        if Dawdling.is_slow is None:
+            try:
+                Path(os.environ["DAWDLER"]).touch(exist_ok=False)
+                Dawdling.is_slow = True
+            except (KeyError, FileExistsError):
+                Dawdling.is_slow = False
+        time.sleep(0.01 * Dawdling.is_slow)
+        return super().step(action)
+
+
+class Told(Grid):
+    """Has a mission beside its grid, as MiniGrid does."""
+
+    def __init__(self, **args):
+        super().__init__(**args)
+        spaces = {"image": self.observation_space, "mission": gymnasium.spaces.Text(9)}
+        self.observation_space = gymnasium.spaces.Dict(spaces)
 
 
 class Scripted(gymnasium.Env):
@@ -196,3 +225,5 @@ gymnasium.register("CountingBox-v0", CountingBox)
 gymnasium.register("Camera-v0", Camera)
 gymnasium.register("Grid-v0", Grid, max_episode_steps=3)
 gymnasium.register("Noise-v0", Noise)
+gymnasium.register("Told-v0", Told, max_episode_steps=3)
+gymnasium.register("Dawdling-v0", lambda **args: Dawdling(**args))

@@ -2,6 +2,7 @@
 
 import os
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -116,6 +117,11 @@ class Vandal(Ppo):
         self.updates += 1
         if self.updates == 3:
             self.policy.value_head.bias.data.fill_(torch.inf)
+
+
+class OwnOptimizer(Ppo):
+    def optimizers(self, learning_rate):
+        return {"main": SimpleNamespace()}
 
 
 class FailsInActors(PassThrough):

@@ -21,10 +21,10 @@ class BcConfig(ActorCriticConfig):
         return self
 
     @classmethod
-    def defaults(cls, spaces: Spaces) -> Raw:
+    def first_defaults(cls, spaces: Spaces) -> Raw:
         own = {
             "steps": None,
             "actor": {"unroll": 8},
             "algorithm": {"batch_steps": 256, "epochs": 1},
         }
-        return merge(super().defaults(spaces), own)
+        return merge(super().first_defaults(spaces), own)

@@ -26,6 +26,24 @@ class Exploration(Settings):
         return self
 
 
+# At a constant rate the greedy policy swings from one update to the next, so both let it fall.
+_FOR_GRIDS: Raw = {
+    "algorithm": {"learning_rate": Schedule(start=5e-4, end=0), "target_updates": 8},
+}
+_FOR_VECTORS: Raw = {
+    "network": {"hidden": 128, "normalize_observations": True},
+    "algorithm": {
+        "optimizer": "muon",
+        "muon_scale": 5,
+        "learning_rate": Schedule(start=2e-3, end=0),
+        "gamma": 0.985,
+        "target_updates": 2,
+        "importance_exponent": 1,
+        "exploration": Exploration(most=0.4),
+    },
+}
+
+
 class DqnConfig(ActorCriticConfig):
     plan = BUFFER
     table = {
@@ -45,9 +63,14 @@ class DqnConfig(ActorCriticConfig):
     exploration: Exploration = Exploration()
 
     @classmethod
-    def defaults(cls, spaces: Spaces) -> Raw:
+    def first_defaults(cls, spaces: Spaces) -> Raw:
         own = {"batch_steps": 1024, "epochs": 1, "max_gradient_norm": 10}
-        return merge(super().defaults(spaces), {"actor": {"unroll": 8}, "algorithm": own})
+        return merge(super().first_defaults(spaces), {"actor": {"unroll": 8}, "algorithm": own})
+
+    @classmethod
+    def defaults(cls, spaces: Spaces) -> Raw:
+        tuned = _FOR_GRIDS if spaces.has_planes else _FOR_VECTORS
+        return merge(cls.first_defaults(spaces), {} if spaces.has_pictures else tuned)
 
     def check(self, spaces: Spaces, network: NetworkConfig) -> None:
         for name, head in spaces.actions.items():

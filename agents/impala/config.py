@@ -9,5 +9,7 @@ class ImpalaConfig(PolicyGradientConfig):
     whole_trajectories = True
 
     @classmethod
-    def defaults(cls, spaces: Spaces) -> Raw:
-        return merge(super().defaults(spaces), {"algorithm": {"batch_steps": 512, "epochs": 1}})
+    def first_defaults(cls, spaces: Spaces) -> Raw:
+        return merge(
+            super().first_defaults(spaces), {"algorithm": {"batch_steps": 512, "epochs": 1}}
+        )

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from ...nets.feed_forward import FeedForward
 from ...nets.targets import make_target, soft_update
 from ...nets.tensors import Tensors
-from ..adam import Adam
-from ..agent import Agent, UpdateContext
+from ..agent import Agent, Optimizer, UpdateContext
 from ..losses import value_loss
 from ..trajectories import Steps, Trajectories, flatten_steps
 from .config import SacConfig
@@ -40,11 +39,12 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
         self._target_entropy = -size if config.target_entropy is None else config.target_entropy
 
-    def optimizers(self, learning_rate: float) -> dict[str, Adam]:
+    def optimizers(self, learning_rate: float) -> dict[str, Optimizer]:
         """The temperature goes with the actor, since both losses need the same sampled actions."""
+        acting = [*self.policy.parameters(), self.log_temperature]
         return {
-            "critic": Adam(self.critics.parameters(), learning_rate),
-            "actor": Adam([*self.policy.parameters(), self.log_temperature], learning_rate),
+            "critic": self.make_optimizer(self.critics.parameters(), learning_rate),
+            "actor": self.make_optimizer(acting, learning_rate),
         }
 
     def update(self, batch: Trajectories, context: UpdateContext) -> None:

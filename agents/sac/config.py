@@ -39,6 +39,8 @@ class SacConfig(AgentConfig):
                 raise ConfigError(
                     f"SAC needs Box actions, and {name!r} is not one. Set algorithm.type to ppo."
                 )
+        if network.initial_deviation:
+            raise ConfigError("SAC works out its own deviations: remove network.initial_deviation.")
         if network.state_size:
             raise ConfigError(
                 "SAC learns from single steps, and cannot train a memory. Set network.memory to "

@@ -1,4 +1,5 @@
 # CartPole with DQN. The greedy policy swings between updates until the learning rate has run down.
+format: 1
 env:
   id: CartPole-v1
 steps: 150_000

@@ -1,4 +1,5 @@
 # CartPole, until it is solved.
+format: 1
 env:
   id: CartPole-v1
 steps: 1_000_000

@@ -1,4 +1,5 @@
 # Continuous control, until the pendulum is swung up and held. Random play scores about -1,200.
+format: 1
 env:
   id: Pendulum-v1
 steps: 500_000

@@ -1,4 +1,5 @@
 # One level of StarPilot, which a laptop learns in minutes. Random play scores about 0.4.
+format: 1
 env:
   id: procgen:starpilot
   args: {distribution_mode: easy, num_levels: 1}

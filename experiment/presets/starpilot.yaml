@@ -1,4 +1,5 @@
 # The Procgen benchmark: easy mode, all levels, with the PPO settings of Cobbe et al. (2020).
+format: 1
 env:
   id: procgen:starpilot
   args: {distribution_mode: easy, num_levels: 0}

@@ -15,7 +15,7 @@ from ..state import RankState
 from .batch import RankBatch
 from .orders import Dispatcher, are_all_filled, tables_of
 from .source import REPORT_AFTER_SECONDS, Source
-from .validator import HostBatch
+from .validator import HostBatch, join
 
 _FULL_ENOUGH_TO_SHUFFLE = 0.5
 _LOOK_AGAIN_SECONDS = 0.02
@@ -64,7 +64,7 @@ class DatasetSource(Source):
         try:
             while not fetched or len(fetched) < self._size:
                 if kept := self._validate(self._read(1 if is_short else self._size, seconds)):
-                    self._gathered = fetched = fetched + kept if fetched else kept
+                    self._gathered = fetched = join([fetched, kept]) if fetched else kept
                     self._is_dry = False
                 if not is_short and (not fetched or len(fetched) < self._size):
                     raise DeadlineError.after(seconds, "pieces of this run")

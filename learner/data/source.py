@@ -1,12 +1,12 @@
 """What all kinds of table have in common, as a rank draws from them."""
 
 from ...agents.plans import TABLE
-from ...client import Batch
+from ...client import Batch, Batches
 from ...core.retry import retry
 from ...core.stopping import Stop
 from ..state import RankState
 from .batch import RankBatch
-from .validator import HostBatch, Validator
+from .validator import HostBatch, Validator, join
 
 REPORT_AFTER_SECONDS = 60.0
 
@@ -28,19 +28,24 @@ class Source:
         self._counters = state.counters
         self._size = self._job.trajectories // self._ranks.size
         self.validator = Validator(self._spec, self._job.learner.max_bad_updates * self._size)
-        self._batches = self._client.batches(TABLE, self._size, prefetch=0, max_steps=max_steps)
+        self.patience_seconds = self._job.learner.straggler_seconds
+        """How long ranks that have data wait for one that has none."""
+        self._batches = self._open(max_steps)
+
+    def _open(self, max_steps: int | None) -> Batches:
+        return self._client.batches(TABLE, self._size, prefetch=0, max_steps=max_steps)
 
     def fetch(self, closed: Stop) -> HostBatch:
         """Reads until more than half a batch is valid.
 
         A whole update on the few trajectories that were not dropped would overfit them.
         """
-        fetched = None
-        while fetched is None or 2 * len(fetched) <= self._size:
+        parts: list[HostBatch] = []
+        while 2 * sum(map(len, parts)) <= self._size:
             batch = retry(self._next, closed, report_after=REPORT_AFTER_SECONDS)
             if kept := self._validate(batch):
-                fetched = fetched + kept if fetched else kept
-        return fetched
+                parts.append(kept)
+        return join(parts)
 
     def _next(self, seconds: float) -> Batch:
         return self._batches.next(timeout=seconds)

@@ -1,8 +1,8 @@
 """Checks a batch from replay, on the host, and keeps the trajectories that can be trained on."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 
@@ -34,12 +34,16 @@ class HostBatch:
     def __len__(self) -> int:
         return len(self.fixed["reward"])
 
-    def __add__(self, other: Self) -> "HostBatch":
-        fixed, varying = (
-            {name: np.concatenate((ours[name], theirs[name])) for name in ours}
-            for ours, theirs in ((self.fixed, other.fixed), (self.varying, other.varying))
-        )
-        return HostBatch(fixed, varying, self.returns + other.returns, self.steps + other.steps)
+
+def join(batches: Sequence[HostBatch]) -> HostBatch:
+    if len(batches) == 1:
+        return batches[0]
+    return HostBatch(
+        fixed={k: np.concatenate([b.fixed[k] for b in batches]) for k in batches[0].fixed},
+        varying={k: np.concatenate([b.varying[k] for b in batches]) for k in batches[0].varying},
+        returns=[episode for batch in batches for episode in batch.returns],
+        steps=sum(batch.steps for batch in batches),
+    )
 
 
 def placeholder(spec: RunSpec) -> HostBatch:

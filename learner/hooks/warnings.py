@@ -3,7 +3,9 @@
 import logging
 import threading
 
-from ...runs.folder import append_warning
+from ...runs.folder import METRICS, append_warning, read_rows
+from ...runs.progress import RECENT_EPISODES
+from ..collapse import ReturnWatch, StepWatch
 from ..health import Findings, LearningHealth
 from ..state import RankState
 from .hook import Hook, Metrics
@@ -18,9 +20,23 @@ class Warnings(Hook):
         self._state = state
         self._health = LearningHealth(state.job.spec.spaces, state.job.algorithm.plan.is_on_policy)
         self._lock = threading.Lock()
+        self._steps = StepWatch()
+        self._stage = state.counters.stage
+        self._returns = ReturnWatch()
+        for row in read_rows(state.job.folder / METRICS):  # a resumed run has a best already
+            has_enough = row.get("episodes", 0) >= RECENT_EPISODES
+            if has_enough and "mean_return" in row and row.get("stage") == self._stage:
+                self._returns.note(row["mean_return"], int(row["steps"]))
 
     def after_update(self, metrics: Metrics) -> None:
-        self.note(self._health.examine(metrics))
+        counters = self._state.counters
+        if counters.stage != self._stage:
+            self._stage = counters.stage
+            self._returns = ReturnWatch()
+        self.note(self._health.examine(metrics) | {"no_step": self._steps.examine(metrics)})
+        kl = metrics.get("kl", 0)
+        fall = self._returns.examine(counters.recent_returns, counters.steps, kl, self.current)
+        self.note({"collapse": fall})
 
     def note(self, findings: Findings) -> None:
         """Logs the warnings that are new. Any thread may call it."""

@@ -1,6 +1,5 @@
 """Thins metrics.jsonl, however long, to a few hundred points for each figure."""
 
-import contextlib
 import itertools
 import math
 from collections import defaultdict
@@ -10,14 +9,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from pydantic_core import from_json
+from ..folder import Row, parse_rows
 
 RATE = "steps_per_second"
 """From the row before. It replaces the logged figure, which is a mean over the whole run."""
 _MOST_POINTS = 240
-_LARGEST = 1e100  # leaves out NaN and infinity, and lets no sum overflow
-
-Row = dict[str, float]
 
 
 class Point(NamedTuple):
@@ -46,25 +42,14 @@ def read_history(path: Path) -> History:
     with path.open("rb") as file:
         count = sum(1 for _ in file)
         file.seek(0)
-        rows = _follow(_parse(itertools.islice(file, count)), history)  # the file may be growing
+        rows = _follow(
+            parse_rows(itertools.islice(file, count)), history
+        )  # the file may be growing
         for first in rows:
             rest = itertools.islice(rows, (count - 1) // _MOST_POINTS)
             for name, point in _condense(itertools.chain([first], rest)).items():
                 history.figures.setdefault(name, []).append(point)
     return history
-
-
-def _parse(lines: Iterable[bytes]) -> Iterator[Row]:
-    """Skips what is not a row, such as a line that is still being written."""
-    for line in lines:
-        with contextlib.suppress(ValueError, AttributeError):
-            row = {
-                name: value
-                for name, value in from_json(line).items()
-                if type(value) in (float, int) and abs(value) < _LARGEST
-            }
-            if "steps" in row:
-                yield row
 
 
 def _follow(rows: Iterable[Row], history: History) -> Iterator[Row]:

@@ -139,7 +139,7 @@ def test_a_run_at_its_limit_ends_its_blocked_feeders_and_can_start_ppo(headrace,
         ("env=Acrobot-v1", "does not fit this run: 'observation'"),
         ("algorithm=ppo", "set algorithm.type to bc"),
         ("replay.on_full=drop-oldest", "must lose nothing"),
-        ("replay.max_age_seconds=5", "does not apply to a dataset"),
+        ("replay.max_age_seconds=5", "does not apply with a dataset"),
         ("target_return=5", "gives no returns"),
         ("dataset.held_out=3", "leaves none to train on"),
         ("dataset.epoch=3", "Did you mean 'epochs'"),
@@ -175,7 +175,7 @@ def test_coverage_admits_each_piece_once_however_often_it_comes(sizes, random):
 
 
 def test_the_loss_is_the_negative_log_likelihood_of_the_steps_that_are_not_padding():
-    job = make_job("CartPole-v1", "actor={envs: 4, unroll: 8}")
+    job = make_job("CartPole-v1", "actor={envs: 4, unroll: 8}", "format=1")
     sizes = {"batch_steps": 32, "minibatch_steps": 32, "max_gradient_norm": 1e9}
     model = make_model(dataclasses.replace(job, algorithm=BcConfig(type="bc", **sizes)))
     scramble(model.policy, 1)

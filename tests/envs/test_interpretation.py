@@ -5,13 +5,15 @@ import re
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Text
 from rollouts import CPU, make_job
 
 from headrace.agents.factory import make_policy
 from headrace.core.errors import ConfigError
 from headrace.core.stopping import Stop
+from headrace.envs.conversion import Conversion
 from headrace.envs.describe import describe
+from headrace.envs.failures import MismatchError
 from headrace.envs.interpretation import describe_choices
 from headrace.envs.registry import find_spaces
 from headrace.envs.seeds import derive_seed
@@ -26,6 +28,7 @@ from headrace.runs.progress import Counters
 
 GRID = "toy_envs:Grid-v0"
 MINIGRID = "env.args={shape: [7, 7, 3], dtype: uint8}"
+BOARD = "env.args={shape: [3, 3], dtype: int8, low: -1, high: 1}"
 DEPTH = "env.args={shape: [1, 40, 40], dtype: float32, low: -1, high: 9}"
 
 
@@ -45,7 +48,16 @@ def save(folder, spec):
         ([DEPTH], "nature", "of 1 channels, with values from -1 to 9"),
         ([DEPTH, "network=mlp"], "mlp", "a flat vector"),
         (["env.args={shape: [40, 40], dtype: float32, high: .inf}"], "mlp", "a flat vector"),
-        ([MINIGRID], "mlp", "uint8 of (7, 7, 3), is taken as a flat vector"),
+        ([MINIGRID], "grid", "uint8 of (7, 7, 3), is taken as a grid of 3 planes"),
+        (["env.args={shape: [10, 10, 4], dtype: bool, high: 1}"], "grid", "codes from 0 to 1"),
+        (["env.args={shape: [8, 8, 111], dtype: bool, high: 1}"], "grid", "grid of 111 planes"),
+        (["env.args={shape: [2, 6, 7], dtype: int8, high: 1}"], "grid", "grid of 2 planes"),
+        ([BOARD], "grid", "codes from -1 to 1"),
+        (["env.args={shape: [64, 64], dtype: int64, high: 5}"], "grid", "codes from 0 to 5"),
+        (["env.args={shape: [5, 4], dtype: int64, high: 100}"], "mlp", "a flat vector"),
+        (["env.args={shape: [5, 5], dtype: float32, high: 1}"], "mlp", "a flat vector"),
+        (["env.args={shape: [9, 9, 2], dtype: float32, high: 1}"], "grid", "an image of 2"),
+        (["env.args={shape: [32, 32, 3], dtype: uint8}"], "grid", "an image of 3"),
         ([MINIGRID, "network=impala"], "impala", "an image of 3 channels"),
         (
             [
@@ -85,15 +97,49 @@ def test_a_run_that_was_stored_with_the_old_guess_keeps_it(tmp_path):
     assert spaces.observations["observation"].span is None
 
 
-@pytest.mark.parametrize("args", [MINIGRID, DEPTH])
-def test_a_clone_sees_what_the_recorded_policy_saw(make, args, tmp_path):
-    save(tmp_path, spec := make_job(GRID, args).spec)
+@pytest.mark.parametrize(
+    ("env_id", "args"),
+    [
+        ("toy_envs:Told-v0", MINIGRID),
+        (GRID, DEPTH),
+        (GRID, BOARD),
+        (GRID, "env.args={shape: [2, 4, 5], dtype: int64, low: 7, high: 9}"),
+        (GRID, "env.args={shape: [3, 3, 5], dtype: bool, high: 1}"),
+    ],
+)
+def test_a_clone_sees_what_the_recorded_policy_saw(make, env_id, args, tmp_path):
+    save(tmp_path, spec := make_job(env_id, args).spec)
     record(Recording(tmp_path, tmp_path / "data", "last", 2, 10, greedy=True, seed=0), Stop())
-    clone = make_job(GRID, args, f"dataset={tmp_path / 'data'}").spec
+    clone = make_job(env_id, args, f"dataset={tmp_path / 'data'}").spec
     assert clone.spaces == spec.spaces
     episode = Dataset(str(tmp_path / "data")).read(0, clone.spaces)
-    first = make(spec.env, 2, seed=derive_seed(0, 0)).reset()["observation"][0]
-    assert np.array_equal(episode.observations["observation"][0], first)
+    first = make(spec.env, 2, seed=derive_seed(0, 0)).reset()
+    assert all(np.array_equal(episode.observations[name][0], first[name][0]) for name in first)
+
+
+def test_text_in_a_dict_is_left_out_with_a_notice():
+    spaces = make_job("toy_envs:Told-v0", MINIGRID).spec.spaces
+    assert list(spaces.observations) == ["observation.image"]
+    assert "'observation.mission' is text, and is left out." in describe_choices(spaces)[-1]
+    with pytest.raises(ConfigError, match="is all text"):
+        describe(Dict(mission=Text(5)), Box(-1, 1), True)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-1, 1), (0, 16), (0, 255), (-128, 127)])
+def test_every_code_of_a_grid_has_planes_of_its_own_and_others_are_refused(low, high):
+    args = f"env.args={{shape: [3, 3, 1], dtype: int64, low: {low}, high: {high}}}"
+    spec = make_job(GRID, args).spec
+    conversion, inputs = Conversion(spec.spaces), make_policy(spec, CPU).inputs
+    grids = np.arange(low, high + 1)[:, None, None, None] + np.zeros((3, 3, 1), int)
+    seen = conversion.batched_observations(grids)["observation"]
+    planes = inputs({"observation": torch.from_numpy(seen)})["observation"][:, :, 0, 0]
+    assert planes[:, 0].tolist() == pytest.approx(np.linspace(0, 1, len(grids)).tolist())
+    assert torch.pdist(planes).min() >= 1
+    for wrong in (low - 1, high + 1):
+        with pytest.raises(
+            MismatchError, match=f"holds {wrong}, but its space has {low} to {high}"
+        ):
+            conversion.observation(np.full((3, 3, 1), wrong))
 
 
 def test_spaces_that_differ_are_told_apart_by_part():

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import re
 
 import pytest
@@ -109,13 +110,13 @@ def test_an_environment_alone_picks_the_network_from_its_spaces():
         ("gamma=0.9", "Unknown setting 'gamma'. Did you mean 'algorithm.gamma'?"),
         ("replay.tables.default.max_byte=1", "Did you mean 'max_bytes'?"),
         ("replay.on_full=drop_oldest", "for 'replay.on_full'. Did you mean 'drop-oldest'?"),
-        ("network.type=resnet", "should be mlp, nature, impala or an import path"),
+        ("network.type=resnet", "should be mlp, nature, impala, impoola, grid or an import path"),
         ("actor=4", "a group of settings, such as actor.count"),
-        ("network.pooled=true", "width and pooled apply only to nature and impala"),
+        ("network.pooled=true", "width and pooled apply only to a CNN"),
         ("algorithm={type: impala, clip: 0.1}", "does not apply to impala"),
         ("algorithm.n_step=5", "n_step does not apply to ppo"),
         ("algorithm=bc", "behaviour cloning needs dataset.path"),
-        ("algorithm=dqm", "should be bc, dqn, impala, ppo, sac or an import path"),
+        ("algorithm=dqm", "should be bc, dqn, impala, ppg, ppo, sac or an import path"),
         ("env.args.table={1: 2}", "for 'env.args.table': should hold only numbers, text"),
         ("algorithm={type: impala, minibatch_steps: 16}", "minibatches are whole trajectories"),
         ("algorithm.learning_rate=fast", "'algorithm.learning_rate"),
@@ -258,3 +259,59 @@ def test_names_may_be_in_capitals_and_null_takes_a_setting_back():
     assert (settings.algorithm.type, settings.network.type) == ("ppo", "mlp")
     settings = load("cartpole", "updates=3", "updates=null", "steps=null")
     assert (settings.steps, settings.updates) == (None, None)
+
+
+RELEASED = json.loads((ROOT / "tests/formats/presets-1.json").read_text())
+
+
+@pytest.mark.parametrize("preset", RELEASED)
+def test_a_released_preset_keeps_its_meaning(preset, tmp_path):
+    """The file holds each as the first release resolved it."""
+    (tmp_path / "config.yaml").write_text(json.dumps(RELEASED[preset]))
+    now = load(preset)
+    assert now == load(str(tmp_path / "config.yaml"))
+    assert (now.algorithm.optimizer, now.network.initial_deviation) == ("adam", None)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "procgen:maze"])
+@pytest.mark.parametrize("agent", ["ppo", "ppg", "impala"])
+def test_a_stored_config_takes_nothing_from_later_defaults(env, agent, tmp_path):
+    stored = load(None, f"env={env}", f"algorithm={agent}", "format=1")
+    assert (stored.algorithm.optimizer, stored.algorithm.learning_rate.end) == ("adam", None)
+    tuned = load(None, f"env={env}", f"algorithm={agent}", "network.initial_deviation=null")
+    (tmp_path / "config.yaml").write_text(tuned.to_yaml())
+    assert load(str(tmp_path / "config.yaml")) == tuned
+
+
+@pytest.mark.parametrize(
+    ("settings", "batch"),
+    [
+        (["learner.count=3"], 1536),
+        (["algorithm.minibatch_steps=2048"], 2048),
+        (["actor.unroll=100"], 6400),
+        (["learner.fixed_lag=1", "actor.count=3"], 1536),
+    ],
+)
+def test_the_default_batch_grows_to_fit_what_was_set(settings, batch):
+    assert load(None, "env=CartPole-v1", *settings).algorithm.batch_steps == batch
+
+
+@pytest.mark.parametrize("agent", ["ppo", "dqn"])
+def test_the_default_rate_falls_unless_the_run_has_no_end_or_a_rate_is_given(agent):
+    def rate(*settings):
+        return load(
+            None, "env=CartPole-v1", f"algorithm={agent}", *settings
+        ).algorithm.learning_rate
+
+    assert rate().end == 0
+    assert (rate("steps=null").start, rate("steps=null").end) == (rate().start, None)
+    assert rate("algorithm.learning_rate={start: 0.5}").end is None
+
+
+def test_a_rate_that_is_given_is_adams_unless_the_optimiser_is_given_too():
+    def optimizer(*settings):
+        return load(None, "env=CartPole-v1", *settings).algorithm.optimizer
+
+    assert optimizer() == "muon"
+    assert optimizer("algorithm.learning_rate=0.01") == "adam"
+    assert optimizer("algorithm={learning_rate: 0.01, optimizer: muon}") == "muon"

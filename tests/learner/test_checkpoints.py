@@ -92,7 +92,7 @@ def steps_saved(folder):
     "settings",
     [
         ["curriculum=[{args: {sutton_barto_reward: true}, at_steps: 64}]"],
-        ["algorithm=impala", "network={memory: lstm, memory_size: 4}"],
+        ["algorithm={type: impala, optimizer: muon}", "network={memory: lstm, memory_size: 4}"],
         ["network={type: 'toy_parts:Normed', hidden: null}"],
         ["network={type: 'toy_parts:Hoarder', hidden: null}"],
     ],

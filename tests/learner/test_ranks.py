@@ -47,7 +47,7 @@ def test_ranks_end_with_identical_weights_that_match_one_rank(
         assert (first[name] - first[f"{name}/start"]).abs().quantile(0.85) > 0, name
         if device == "cpu" and name not in rank_worker.DEPEND_ON_RANKS:
             torch.testing.assert_close(first[name], alone[name], atol=2e-5, rtol=0, msg=name)
-    assert workers[0].output.count(f"{size - 1}, which has no data") == (2 if size == 2 else 1)
+    assert workers[0].output.count(f"{size - 1}, which has no data") == (3 if size == 2 else 1)
 
 
 def test_slow_actors_that_fill_one_share_after_another_starve_nobody():

@@ -45,3 +45,20 @@ def test_a_nan_observation_still_gives_an_action_that_an_environment_can_take():
     assert set(Categorical(broken, None).sample().tolist()) <= {0, 1, 2, 3}
     assert Categorical(broken, torch.arange(4) == 2).sample().tolist() == [2, 2, 2]
     assert Gaussian(broken, LOG_DEVIATIONS).sample().isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda x: Categorical(x, MASK), lambda x: distributions.Categorical(logits=x[:, MASK])),
+        (
+            lambda x: Bernoulli(x, MASK),
+            lambda x: independent(distributions.Bernoulli(logits=x[:, MASK])),
+        ),
+        (lambda x: Gaussian(x, x[0]), lambda x: independent(distributions.Normal(x, x[0].exp()))),
+    ],
+)
+def test_divergences_agree(ours, theirs):
+    one, other = torch.randn(2, 5, 4, generator=torch.Generator().manual_seed(0))
+    expected = distributions.kl_divergence(theirs(one), theirs(other))
+    torch.testing.assert_close(ours(one).kl(ours(other)), expected)

@@ -11,6 +11,8 @@ from rollouts import (
 
 from headrace.agents.factory import make_policy
 from headrace.envs.describe import describe
+from headrace.nets.config import NetworkConfig
+from headrace.nets.encoders import make_encoder
 from headrace.nets.pooling import Pool
 
 
@@ -40,3 +42,21 @@ def test_the_impala_cnn_has_the_published_size():
     convolutions = sum((9 * i + 1) * o + 4 * (9 * o + 1) * o for i, o in stages)
     dense = (8 * 8 * 32 + 1) * 256 + (256 + 1) * (15 + 1)
     assert sum(p.numel() for p in network.parameters()) == convolutions + dense
+
+
+def test_impoola_is_the_impala_trunk_averaged_and_normalised():
+    policy = make_policy(make_job("procgen:starpilot", "network=impoola").spec, CPU)
+    (encoder,), pixels = policy.encoder, torch.rand(2, 3, 64, 64)
+    maps = encoder.convolutions(pixels)
+    assert maps.shape == (2, 32, 8, 8)
+    expected = encoder.dense(torch.nn.functional.layer_norm(maps.mean((2, 3)), (32,))).relu()
+    assert expected.shape == (2, 256)
+    torch.testing.assert_close(encoder({"observation": pixels}), expected)
+
+
+def test_a_board_beside_a_picture_keeps_its_cells_and_a_large_grid_is_shrunk():
+    example = {"picture": torch.zeros(2, 3, 64, 64), "board": torch.zeros(2, 4, 6, 7)}
+    _, board = make_encoder(NetworkConfig(type="nature"), example)
+    assert board.dense.in_features == 16 * 6 * 7
+    large, _ = make_encoder(NetworkConfig(type="grid"), example)
+    assert large.dense.in_features == 16 * 16 * 16

@@ -1,0 +1,1 @@
+"""Phasic policy gradient."""

@@ -1,0 +1,54 @@
+"""The agent's defaults for a task, made to agree with what the user did set."""
+
+import math
+
+from ..agents.config import AgentConfig
+from ..agents.schedule import Schedule
+from ..agents.spec import ActorConfig
+from ..core.imports import is_import_path
+from ..core.settings import Raw, group_of, merge
+from ..core.spaces import Spaces
+from ..core.validation import validate
+from .job import LearnerConfig
+from .tables import table_defaults
+
+
+def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
+    is_first = raw.get("format") == 1
+    # The later defaults take large steps, and were tuned only for runs that start from nothing.
+    is_gentle = is_first or "start_from" in raw
+    defaults = agent.first_defaults(spaces) if is_gentle else agent.defaults(spaces)
+    defaults = merge(table_defaults(agent.table, raw), defaults)
+    if "vector" in raw["env"].observations.values():  # a table of bytes may run up to 255
+        defaults = merge(defaults, {"network": {"normalize_observations": True}})
+    if is_import_path(str(group_of(raw, "network").get("type"))):  # it has its own sizes
+        defaults = merge(defaults, {"network": {"hidden": None}})
+    if "learning_rate" in raw["algorithm"]:  # a rate that suits Adam may wreck Muon
+        defaults = merge(defaults, {"algorithm": {"optimizer": "adam"}})
+    if raw.get("steps", 1) is None:  # there is no end for a schedule to reach
+        constants = {
+            key: value.start
+            for key, value in group_of(defaults, "algorithm").items()
+            if isinstance(value, Schedule) and not value.steps
+        }
+        defaults = merge(defaults, {"algorithm": constants})
+    merged = merge(defaults, raw)
+    is_fixed = is_first and "fixed_lag" not in group_of(raw, "learner")
+    if is_fixed or "batch_steps" in raw["algorithm"]:
+        return merged
+    return merge(merged, {"algorithm": {"batch_steps": _whole_batch(merged, agent)}})
+
+
+def _whole_batch(settings: Raw, agent: type[AgentConfig]) -> int:
+    """The default batch, rounded up so that minibatches, ranks and actors divide it."""
+    actor = validate(ActorConfig, settings.get("actor", {}), "actor")
+    learner = validate(LearnerConfig, settings.get("learner", {}), "learner")
+    batch, minibatch = (
+        settings["algorithm"].get(key, agent.model_fields[key].default)
+        for key in ("batch_steps", "minibatch_steps")
+    )
+    if not isinstance(minibatch, int) or minibatch < 1:  # validation has the words for that
+        return int(batch)
+    from_actors = 1 if learner.fixed_lag is None else actor.steps_of_all
+    unit = math.lcm(minibatch, actor.unroll * learner.count, from_actors)
+    return int(-(-batch // unit) * unit)

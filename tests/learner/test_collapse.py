@@ -1,0 +1,86 @@
+"""The warnings of a return that falls, and of updates that take no step."""
+
+import json
+import logging
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from rollouts import cartpole, make_job, update
+from support import read_json_lines
+
+from headrace.learner.collapse import ReturnWatch, StepWatch
+from headrace.learner.hooks.warnings import Warnings
+from headrace.runs.progress import Counters, Pace
+
+HEALTHY = {"optimizer_steps": 1, "skipped_steps": 0, "learning_rate": 1e-3, "policy_lag": 1}
+
+
+def findings(means, deviation, seed=0, kl_at=None):
+    """Each of `means` brings five episodes."""
+    random, watch, returns, found = np.random.default_rng(seed), ReturnWatch(), [], []
+    for step, mean in enumerate(means):
+        returns = (returns + random.normal(mean, deviation, 5).tolist())[-100:]
+        found.append(watch.examine(returns, step, float(step == kl_at), ()))
+    return found
+
+
+def ramps(*corners):
+    return np.interp(np.arange(0, len(corners) - 1, 0.005), range(len(corners)), corners)
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (-5000, 1), (0, 1e-3)])
+def test_a_fall_is_told_once_whatever_the_scale_and_ends_with_a_recovery(offset, scale):
+    found = findings(offset + scale * ramps(-200, 158, -82, 200), 60 * scale)
+    is_told = np.array([bool(text) for text in found])
+    began, ended = np.flatnonzero(np.diff(is_told))
+    assert 280 < began < 380 < 450 < ended
+    assert "Let algorithm.learning_rate fall" in found[400]
+
+
+def test_the_cause_is_what_went_wrong_since_the_best():
+    means = ramps(0, 500, 20)
+    assert "an update moved the policy far" in findings(means, 10, kl_at=250)[-1]
+    assert "an update moved the policy far" not in findings(means, 10, kl_at=50)[-1]
+
+
+@pytest.mark.parametrize("means", [np.zeros(5000), ramps(0, 500, 430, 500)])
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_and_dips_are_no_collapse(means, seed):
+    assert not any(findings(means, 50, seed))
+
+
+def test_a_resumed_run_remembers_its_best_and_a_new_stage_forgets_it(tmp_path, caplog):
+    rows = [{"steps": n, "episodes": 100, "stage": 0, "mean_return": 50 * n} for n in range(11)]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    counters = Counters(steps=11, recent_returns=[90, 110] * 50)
+    job = make_job("CartPole-v1", folder=tmp_path)
+    hook = Warnings(SimpleNamespace(job=job, counters=counters, pace=Pace(0, 0)))
+    with caplog.at_level(logging.WARNING):
+        hook.after_update(HEALTHY)
+    assert "The mean return fell from 500 at step 10 to 100." in caplog.text
+    assert [row["kind"] for row in read_json_lines(tmp_path / "warnings.jsonl")] == ["collapse"]
+    counters.stage = 1
+    hook.after_update(HEALTHY)
+    assert not hook.current
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("algorithm={correction: adaptive, max_kl: 0.01}", "already past algorithm.max_kl"),
+        ("algorithm.learning_rate=0", "algorithm.learning_rate is 0"),
+        ("algorithm={type: 'toy_parts:Poisoned', normalize_rewards: false}", "were not finite"),
+    ],
+)
+def test_updates_that_take_no_step_say_why(setting, cause):
+    job, model, trajectories = cartpole(setting)
+    for trajectory in trajectories:
+        trajectory["log_prob"] -= 1
+        trajectory["reward"][:] = 13
+    watch = StepWatch()
+    found = [watch.examine(update(model, job, trajectories)) for _ in range(5)]
+    assert not any(found[:4])
+    assert found[4].startswith("5 of the last 5 updates took no step")
+    assert cause in found[4]
+    assert not [watch.examine(HEALTHY) for _ in range(6)][-1]
