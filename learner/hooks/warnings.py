@@ -23,8 +23,11 @@ class Warnings(Hook):
         self._steps = StepWatch()
         self._stage = state.counters.stage
         self._returns = ReturnWatch()
+        actor = state.job.spec.actor
+        self._first_episodes = 2 * actor.count * actor.envs
+        """The shortest episodes end first, so the mean of these says little."""
         for row in read_rows(state.job.folder / METRICS):  # a resumed run has a best already
-            has_enough = row.get("episodes", 0) >= RECENT_EPISODES
+            has_enough = row.get("episodes", 0) >= max(RECENT_EPISODES, self._first_episodes)
             if has_enough and "mean_return" in row and row.get("stage") == self._stage:
                 self._returns.note(row["mean_return"], int(row["steps"]))
 
@@ -35,7 +38,8 @@ class Warnings(Hook):
             self._returns = ReturnWatch()
         self.note(self._health.examine(metrics) | {"no_step": self._steps.examine(metrics)})
         kl = metrics.get("kl", 0)
-        fall = self._returns.examine(counters.recent_returns, counters.steps, kl, self.current)
+        returns = counters.recent_returns if counters.episodes >= self._first_episodes else []
+        fall = self._returns.examine(returns, counters.steps, kl, self.current)
         self.note({"collapse": fall})
 
     def note(self, findings: Findings) -> None:

@@ -53,7 +53,7 @@ def test_noise_and_dips_are_no_collapse(means, seed):
 def test_a_resumed_run_remembers_its_best_and_a_new_stage_forgets_it(tmp_path, caplog):
     rows = [{"steps": n, "episodes": 100, "stage": 0, "mean_return": 50 * n} for n in range(11)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    counters = Counters(steps=11, recent_returns=[90, 110] * 50)
+    counters = Counters(steps=11, episodes=200, recent_returns=[90, 110] * 50)
     job = make_job("CartPole-v1", folder=tmp_path)
     hook = Warnings(SimpleNamespace(job=job, counters=counters, pace=Pace(0, 0)))
     with caplog.at_level(logging.WARNING):
@@ -84,3 +84,13 @@ def test_updates_that_take_no_step_say_why(setting, cause):
     assert found[4].startswith("5 of the last 5 updates took no step")
     assert cause in found[4]
     assert not [watch.examine(HEALTHY) for _ in range(6)][-1]
+
+
+def test_quick_wins_that_end_before_the_first_timeouts_are_no_best(tmp_path):
+    counters = Counters(episodes=30, recent_returns=[0.9] * 30)
+    job = make_job("CartPole-v1", "actor.envs=256", folder=tmp_path)
+    hook = Warnings(SimpleNamespace(job=job, counters=counters, pace=Pace(0, 0)))
+    hook.after_update(HEALTHY)
+    counters.note_batch(0, [(0, 0.9)] * 5 + [(0, 0.0)] * 500 + [(0, 0.9)] * 5, 0, 0)
+    hook.after_update(HEALTHY)
+    assert not hook.current
