@@ -83,6 +83,7 @@ def test_an_epoch_trains_on_each_step_once_and_skips_a_damaged_episode(headrace,
     assert summary["held_out_loss"] < 0.65  # chance is 0.69
 
 
+@pytest.mark.slow
 def test_epochs_stay_exact_through_a_killed_feeder_and_a_resume(headrace, tmp_path):
     episodes = numbered_dataset(tmp_path / "data", 60)
     flags = ("--set=dataset.epochs=3", "--set=replay.max_steps=512")

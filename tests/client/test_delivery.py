@@ -57,6 +57,7 @@ def test_a_reader_whose_acknowledgement_is_lost_keeps_its_batches(serve, connect
     assert direct.stats()["default"].delivered == 4
 
 
+@pytest.mark.slow
 def test_cut_connections_alone_never_lose_repeat_or_reorder(serve, connect, proxy):
     line, done, rng = proxy(serve(max_items=32)), threading.Event(), random.Random(0)
     client, count, cuts = connect(line), 6000, []

@@ -127,6 +127,7 @@ def test_environments_that_raise_are_rebuilt_with_one_traceback_and_dead_actors_
     assert not run.leftovers()
 
 
+@pytest.mark.slow
 def test_an_environment_that_always_fails_ends_the_run(headrace):
     run = headrace("train", "--env", "toy_envs:Broken-v0")
     assert run.wait() == 1

@@ -63,6 +63,7 @@ def test_slow_actors_that_fill_one_share_after_another_starve_nobody():
     assert barrier.wait(lambda _: time.sleep(0.3) or share) == (share, [4, 4])
 
 
+@pytest.mark.slow
 def test_a_starved_rank_is_left_out_and_a_signal_to_it_ends_all(serve, headrace, tmp_path):
     fed, empty = serve(), serve()
     headrace("actor", "--replay", fed.address)
@@ -83,9 +84,10 @@ def test_a_starved_rank_is_left_out_and_a_signal_to_it_ends_all(serve, headrace,
     ("how", "said"),
     [
         ("kill", "Error: Rank 0 lost touch with another rank"),
-        pytest.param("terminate", "Run ended: SIGTERM", marks=pytest.mark.slow),
+        ("terminate", "Run ended: SIGTERM"),
     ],
 )
+@pytest.mark.slow
 def test_under_torchrun_a_node_that_dies_or_is_evicted_fails_the_other(
     serve, launch, tmp_path, how, said
 ):
