@@ -6,6 +6,7 @@ from ...nets.tensors import Tensors
 from ..agent import Agent, UpdateContext
 from ..fitting import fit
 from ..frozen import Frozen
+from ..losses import value_loss
 from ..prediction import Predictor
 from ..trajectories import Steps, Trajectories
 from .config import DqnConfig
@@ -42,7 +43,10 @@ class Dqn(Agent[EpsilonGreedy, DqnConfig]):
             )
             values = now.of({name: taken[steps] for name, taken in batch.actions.items()})
             batch.priorities[steps.rows[:, 0]] = priorities_of(targets - values)
-            losses = huber_loss(values, targets, reduction="none")
+            if config.td_loss == "huber":
+                losses = huber_loss(values, targets, reduction="none")
+            else:
+                losses = value_loss(values, targets)
             return {"loss": weights[steps] * losses, "value_loss": losses, "action_value": values}
 
         fit(context, config, loss)

@@ -1,6 +1,6 @@
 """DQN's settings."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -37,6 +37,7 @@ _FOR_VECTORS: Raw = {
         "muon_scale": 5,
         "learning_rate": Schedule(start=2e-3, end=0),
         "gamma": 0.985,
+        "td_loss": "squared",  # Huber's all but ignores rare, large errors, as at an episode's end
         "target_updates": 2,
         "importance_exponent": 1,
         "exploration": Exploration(most=0.4),
@@ -57,6 +58,7 @@ class DqnConfig(ActorCriticConfig):
     policy_kind = "action-value"
 
     n_step: Count = 3
+    td_loss: Literal["huber", "squared"] = "huber"
     target_updates: Count = 32
     """The target network is refreshed after this many."""
     importance_exponent: NumberOrSchedule = Schedule(start=0.4)

@@ -91,13 +91,13 @@ def literal_priority(errors):
     return 0.9 * np.abs(errors).max() + 0.1 * np.abs(errors).mean()
 
 
-@pytest.mark.parametrize("frames", [1, 3])
-def test_priorities_weights_and_loss_match_the_formulas(frames):
+@pytest.mark.parametrize(("frames", "loss"), [(1, "huber"), (3, "huber"), (1, "squared")])
+def test_priorities_weights_and_loss_match_the_formulas(frames, loss):
     """Episodes terminate after 3 steps, or are truncated after 5."""
     job = make_job(
         "toy_envs:Counting-v0",
         "algorithm={type: dqn, batch_steps: 24, minibatch_steps: 24, gamma: 0.9}",
-        "format=1",
+        *("format=1", f"algorithm.td_loss={loss}"),
         *("actor={envs: 1, unroll: 6}", f"env.frame_stack={frames}"),
         "network={hidden: 8, normalize_observations: false}",
     )
@@ -118,8 +118,10 @@ def test_priorities_weights_and_loss_match_the_formulas(frames):
     assert first_priorities == pytest.approx(list(map(literal_priority, errors(online))), 1e-4)
     expected, table_size, chances = errors(target), 50, [0.01, 0.2, 0.04, 0.005]
     weights = [(1 / (table_size * chance)) ** 0.4 for chance in chances]
+    bend = 1 if loss == "huber" else math.inf
+    assert np.abs(expected).max() > 1
     losses = [
-        weight / max(weights) * (0.5 * error**2 if abs(error) < 1 else abs(error) - 0.5)
+        weight / max(weights) * (0.5 * error**2 if abs(error) < bend else abs(error) - 0.5)
         for weight, row in zip(weights, expected, strict=True)
         for error in row
     ]
