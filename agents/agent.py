@@ -96,8 +96,8 @@ class UpdateContext(Protocol):
         gradient is not finite, or if `veto` gives true for the means of the loss's terms.
         """
 
-    def standardize(self, values: Tensor) -> Tensor:
-        """To a mean of 0 and a deviation of 1 over all ranks."""
+    def standardize(self, values: Tensor, floor: float = 0.0) -> Tensor:
+        """Less their mean over all ranks, and divided by their deviation or a larger `floor`."""
 
     def importance_weights(self, batch: Trajectories, exponent: float) -> Tensor:
         """(B, T). They undo prioritized sampling, and the largest over all ranks is 1."""

@@ -1,4 +1,5 @@
 # The first row of the comparison with other systems. It measures speed, not learning.
+format: 1
 env:
   id: procgen:starpilot
   args: {distribution_mode: easy, num_levels: 0}

@@ -74,12 +74,12 @@ class RankContext:
         cut = minibatches.of_trajectories if in_order else minibatches.of_steps
         return iter(cut(batch.place, job.algorithm.minibatches, self._generator))
 
-    def standardize(self, values: Tensor) -> Tensor:
+    def standardize(self, values: Tensor, floor: float = 0.0) -> Tensor:
         exact = values.detach().double()
         sums = torch.stack((exact.new_full((), exact.numel()), exact.sum(), exact.square().sum()))
         self._ranks.all_reduce(sums)
         mean = sums[1] / sums[0]
-        deviation = (sums[2] / sums[0] - mean.square()).clamp(min=0).sqrt()
+        deviation = (sums[2] / sums[0] - mean.square()).clamp(min=floor**2).sqrt()
         return (values - mean.float()) / (deviation.float() + 1e-8)
 
     def importance_weights(self, batch: Trajectories, exponent: float) -> Tensor:

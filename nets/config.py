@@ -8,7 +8,7 @@ from ..core.imports import built_in_or_import_path, is_import_path
 from ..core.settings import Arguments, Count, Extended, Positive, Raw
 
 Device = Literal["auto", "cpu", "cuda"]
-CNNS = ("nature", "impala", "impoola", "grid")
+CNNS = ("nature", "impala", "impoola", "patches", "grid")
 
 
 class NetworkConfig(Extended):

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from ..core.errors import ConfigError
 from ..core.spaces import SMALLEST_PICTURE
 from .config import NetworkConfig
-from .layers import glorot, orthogonal, unit_orthogonal
+from .layers import ContrastConv, glorot, orthogonal, unit_orthogonal
 from .pooling import Pool
 from .tensors import Tensors
 
 _GRID_CHANNELS = 16
 _MOST_GRID_CELLS = 256
+_PATCH = 4
+_MOST_PATCH_CELLS = 36
 
 Shape = tuple[int, ...]
 Initializer = Callable[[Any], nn.Module]
@@ -96,6 +98,20 @@ def _impala(shape: Shape, width: int, initialize: Initializer) -> list[nn.Module
     return [*layers, nn.ReLU(inplace=True)]
 
 
+def _patches(shape: Shape, width: int, initialize: Initializer) -> list[nn.Module]:
+    """Patches that do not overlap, and strided convolutions until few cells are left."""
+    channels, *sides = shape
+    padding = (-sides[0] % _PATCH, -sides[1] % _PATCH)  # so that no edge goes unseen
+    first = ContrastConv(channels, 16 * width, _PATCH, _PATCH, padding)
+    layers = [initialize(first), nn.ReLU(inplace=True)]
+    channels = first.out_channels
+    sides = [(side + 2 * more) // _PATCH for side, more in zip(sides, padding, strict=True)]
+    while math.prod(sides) > _MOST_PATCH_CELLS:
+        layers += [initialize(nn.Conv2d(channels, 32 * width, 3, 2, 1)), nn.ReLU(inplace=True)]
+        channels, sides = 32 * width, [math.ceil(side / 2) for side in sides]
+    return layers
+
+
 def _grid(shape: Shape, width: int, initialize: Initializer) -> list[nn.Module]:
     """One convolution, as in MinAtar (Young and Tian, 2019), and more to shrink a large grid."""
     channels, *sides = shape
@@ -115,5 +131,6 @@ _DESIGNS = {
     "nature": Design(_nature, orthogonal, 512),
     "impala": Design(_impala, glorot, 256),
     "impoola": Design(_impala, unit_orthogonal, 256, is_pooled=True, has_layer_norm=True),
+    "patches": Design(_patches, unit_orthogonal, 128, has_layer_norm=True),
     "grid": Design(_grid, unit_orthogonal, 128, has_layer_norm=True),
 }

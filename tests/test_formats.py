@@ -53,10 +53,9 @@ def test_a_stored_run_evaluates_alike_and_resumes(folder, headrace):
     assert run.wait() == 0, run.output
     after = find_checkpoint(folder, "last").state
     assert after.format == before.format
-    assert (
-        after.algorithm
-        == {"optimizer": "adam", "muon_scale": 10, "weight_decay": None} | before.algorithm
-    )
+    later = {"optimizer": "adam", "muon_scale": 10, "weight_decay": None}
+    later |= {"td_loss": "huber", "advantage_floor": 0}
+    assert before.algorithm.items() <= after.algorithm.items() <= (later | before.algorithm).items()
     assert (after.spec.network, after.counters.updates) == (before.spec.network, updates)
     *_, earlier, last = read_json_lines(folder / "metrics.jsonl")
     assert (earlier["updates"], last["updates"]) == (updates - 1, updates)

@@ -55,7 +55,7 @@ def improve(
         lam=config.gae_lambda,
     )
     explained = 1 - advantages.square() / (targets.var(correction=0) + 1e-8)
-    advantages = context.standardize(advantages)
+    advantages = context.standardize(advantages, config.advantage_floor)
     entropy_weight = context.value_of(config.entropy_weight)
 
     def loss(steps: Steps) -> Tensors:

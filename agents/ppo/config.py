@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ...core.settings import Positive, Raw, merge
+from ...core.settings import NotNegative, Positive, Raw, merge
 from ...core.spaces import Spaces
 from ..config import PolicyGradientConfig
 from ..schedule import Schedule
@@ -19,17 +19,30 @@ _FOR_CONTINUOUS_ACTIONS: Raw = {
 }
 # Grids tend to have sparse rewards, and until the first, Muon takes full steps on noise.
 _FOR_GRIDS: Raw = {"algorithm": {"learning_rate": _FALLING}}
+_FOR_PICTURES: Raw = {
+    "network": {"type": "patches"},
+    "actor": {"envs": 64},
+    "algorithm": {
+        "optimizer": "muon",
+        "learning_rate": _FALLING,
+        "correction": "decoupled",
+        "advantage_floor": 0.3,  # or else, until rewards come, Muon loses its entropy to noise
+    },
+}
 
 
 class PpoConfig(PolicyGradientConfig):
     clip: Positive = 0.2
     correction: Literal["decoupled", "vtrace", "adaptive"] = "decoupled"
     """How it allows for data from older weights."""
+    advantage_floor: NotNegative = 0.0
+    """Advantages are divided by their deviation, or by this if it is larger."""
 
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
         defaults = cls.first_defaults(spaces)
         if spaces.has_pictures:
-            return defaults
+            # With continuous actions, these learnt more slowly than the first defaults.
+            return merge(defaults, {} if spaces.has_continuous_actions else _FOR_PICTURES)
         defaults = merge(defaults, _FOR_GRIDS if spaces.has_planes else _FOR_VECTORS)
         return merge(defaults, _FOR_CONTINUOUS_ACTIONS if spaces.has_continuous_actions else {})

@@ -16,4 +16,5 @@ algorithm:
   learning_rate: 5e-4
   gamma: 0.99
   gae_lambda: 0.9
+  advantage_floor: 0
   correction: decoupled  # Muon moves far in an update, and the others clip around older weights

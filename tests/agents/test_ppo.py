@@ -54,11 +54,15 @@ def test_the_policy_loss_is_the_decoupled_objective(now, anchor, acted, advantag
     assert clipped_policy_loss(*inputs, clip=0.2).item() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("correction", ["decoupled", "vtrace"])
-def test_the_loss_and_its_gradient_are_the_papers(correction):
+@pytest.mark.parametrize(
+    ("correction", "floor"), [("decoupled", 0), ("vtrace", 0), ("decoupled", 0.01), ("vtrace", 99)]
+)
+def test_the_loss_and_its_gradient_are_the_papers(correction, floor):
     """Schulman et al. (2017), equations 7, 9, 11 and 12. Hilton et al. (2022) add the anchor."""
     own = f"algorithm={{correction: {correction}, value_weight: 0.7, entropy_weight: 0.3}}"
-    model, steps, update = one_update("toy_envs:Counting-v0", own)
+    model, steps, update = one_update(
+        "toy_envs:Counting-v0", own, f"algorithm.advantage_floor={floor}"
+    )
     pi, value = actor_critic(model.policy)
     gamma, lam = 0.9, 0.95
 
@@ -79,7 +83,8 @@ def test_the_loss_and_its_gradient_are_the_papers(correction):
         )
 
     raw = torch.stack([advantage(rest_of_episode(steps, t)) for t in range(len(steps))])
-    standardized = (raw - raw.mean()) / raw.std(correction=0)
+    assert 0.01 < raw.std() < 99
+    standardized = (raw - raw.mean()) / max(raw.std(correction=0), floor)
     losses = []
     for step, excess, a in zip(steps, raw, standardized, strict=True):
         r, weight = ratio(step), 1

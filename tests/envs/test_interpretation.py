@@ -42,10 +42,10 @@ def save(folder, spec):
 @pytest.mark.parametrize(
     ("settings", "network", "said"),
     [
-        (["env.args={shape: [40, 40, 3], dtype: uint8}"], "nature", "from 0 to 255"),
-        (["env.args={shape: [40, 40, 3], dtype: uint8, high: 1}"], "nature", "from 0 to 1 "),
-        (["env.args={shape: [40, 40], dtype: int64}"], "nature", "from 0 to 255"),
-        ([DEPTH], "nature", "of 1 channels, with values from -1 to 9"),
+        (["env.args={shape: [40, 40, 3], dtype: uint8}"], "patches", "from 0 to 255"),
+        (["env.args={shape: [40, 40, 3], dtype: uint8, high: 1}"], "patches", "from 0 to 1 "),
+        (["env.args={shape: [40, 40], dtype: int64}"], "patches", "from 0 to 255"),
+        ([DEPTH], "patches", "of 1 channels, with values from -1 to 9"),
         ([DEPTH, "network=mlp"], "mlp", "a flat vector"),
         (["env.args={shape: [40, 40], dtype: float32, high: .inf}"], "mlp", "a flat vector"),
         ([MINIGRID], "grid", "uint8 of (7, 7, 3), is taken as a grid of 3 planes"),
@@ -89,7 +89,8 @@ def test_a_run_that_was_stored_with_the_old_guess_keeps_it(tmp_path):
     assert (spec.format, list(spec.spaces.images)) == (1, ["observation"])
     assert "span" not in spec.model_dump_json()
     dim = "env.args={shape: [40, 40, 3], dtype: uint8, high: 1}"
-    spec = make_job(GRID, dim).spec
+    spec = make_job(GRID, dim, "format=1").spec
+    (tmp_path / "config.yaml").write_text("format: 1")
     env = spec.env.model_copy(update={"observations": {}})
     save(tmp_path, spec.model_copy(update={"env": env, "spaces": find_spaces(env), "format": 1}))
     experiment, spaces = resolve(gather(None, {"env.id": GRID}, [dim]), tmp_path)

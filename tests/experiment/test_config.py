@@ -96,7 +96,8 @@ def test_set_wins_over_flags_and_flags_over_the_file():
 
 def test_an_environment_alone_picks_the_network_from_its_spaces():
     assert load(None, "env=Acrobot-v1").network.type == "mlp"
-    assert load(None, "env=procgen:bigfish").network.type == "nature"
+    assert load(None, "env=procgen:bigfish").network.type == "patches"
+    assert load(None, "env=procgen:bigfish", "format=1").network.type == "nature"
     assert load("starpilot-mini").algorithm.correction == "adaptive"
 
 
@@ -110,7 +111,10 @@ def test_an_environment_alone_picks_the_network_from_its_spaces():
         ("gamma=0.9", "Unknown setting 'gamma'. Did you mean 'algorithm.gamma'?"),
         ("replay.tables.default.max_byte=1", "Did you mean 'max_bytes'?"),
         ("replay.on_full=drop_oldest", "for 'replay.on_full'. Did you mean 'drop-oldest'?"),
-        ("network.type=resnet", "should be mlp, nature, impala, impoola, grid or an import path"),
+        (
+            "network.type=resnet",
+            "should be mlp, nature, impala, impoola, patches, grid or an import",
+        ),
         ("actor=4", "a group of settings, such as actor.count"),
         ("network.pooled=true", "width and pooled apply only to a CNN"),
         ("algorithm={type: impala, clip: 0.1}", "does not apply to impala"),

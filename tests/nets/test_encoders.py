@@ -13,6 +13,7 @@ from headrace.agents.factory import make_policy
 from headrace.envs.describe import describe
 from headrace.nets.config import NetworkConfig
 from headrace.nets.encoders import make_encoder
+from headrace.nets.layers import ContrastConv
 from headrace.nets.pooling import Pool
 
 
@@ -26,7 +27,7 @@ def test_pooling_is_the_same_with_and_without_gradients(size):
 
 @pytest.mark.parametrize(("size", "read"), [((64, 64), (60, 60)), ((84, 43), (84, 36))])
 def test_the_pixels_that_are_cut_off_for_the_nature_cnn_would_not_have_counted(size, read):
-    spec = make_job("procgen:maze", "network.precision=fp32").spec
+    spec = make_job("procgen:maze", "network={type: nature, precision: fp32}").spec
     images = gymnasium.spaces.Box(0, 255, (*size, 3), np.uint8)
     spaces = describe(images, gymnasium.spaces.Discrete(2), action_masks=False)
     network = make_policy(spec.model_copy(update={"spaces": spaces}), CPU)
@@ -52,6 +53,27 @@ def test_impoola_is_the_impala_trunk_averaged_and_normalised():
     expected = encoder.dense(torch.nn.functional.layer_norm(maps.mean((2, 3)), (32,))).relu()
     assert expected.shape == (2, 256)
     torch.testing.assert_close(encoder({"observation": pixels}), expected)
+
+
+@pytest.mark.parametrize("size", [(64, 64), (37, 39), (210, 160)])
+def test_patches_see_every_pixel_and_end_with_few_cells(size):
+    torch.manual_seed(0)
+    pixels = torch.rand(8, 3, *size, requires_grad=True)
+    (encoder,) = make_encoder(NetworkConfig(type="patches"), {"picture": pixels.detach()})
+    encoder({"picture": pixels}).sum().backward()
+    assert pixels.grad.abs().sum((0, 1)).min() > 0
+    assert 9 <= encoder.dense.in_features / 32 <= 36
+
+
+def test_the_contrast_convolution_is_a_plain_one_of_patches_with_more_contrast():
+    torch.manual_seed(0)
+    layer, patch = ContrastConv(3, 5, 4, 4), torch.rand(2, 3, 4, 4)
+    grey = patch.mean(1, keepdim=True)
+    coloured = grey + 3 * (patch - grey)
+    even = coloured.mean((2, 3), keepdim=True)
+    stretched = 2 * even + 4 * (coloured - even)
+    expected = torch.nn.functional.conv2d(stretched, layer.weight, layer.bias)
+    torch.testing.assert_close(layer(patch), expected)
 
 
 def test_a_board_beside_a_picture_keeps_its_cells_and_a_large_grid_is_shrunk():
