@@ -13,7 +13,8 @@ from .contention import most_contended
 KINDS = ("collapse", "no_step", "entropy", "value_loss", "lag", "silent_actors", "memory", "cores")
 _COLLAPSED, _LEAST_PEAK = 0.1, 0.3
 """A head whose entropy was never higher is mostly decided by its mask."""
-_SPIKE = 10
+_SPIKE, _REPLAYED_SPIKE = 10, 100
+"""A healthy DQN's loss can leap twentyfold."""
 _SMALLEST_SPIKE = 1.0
 _ENOUGH_UPDATES = 10
 _MEMORY_PERIOD_SECONDS = 30.0
@@ -65,7 +66,8 @@ class LearningHealth:
         self._value_losses.append(loss)
         if len(earlier) < _ENOUGH_UPDATES:
             return None
-        if loss <= max(_SMALLEST_SPIKE, _SPIKE * (usual := statistics.median(earlier))):
+        spike = _SPIKE if self._is_on_policy else _REPLAYED_SPIKE
+        if loss <= max(_SMALLEST_SPIKE, spike * (usual := statistics.median(earlier))):
             return None
         remedy = "set algorithm.normalize_rewards" if self._is_on_policy else "clip rewards"
         return (

@@ -72,8 +72,9 @@ def test_time_shares_span_whole_updates_and_leave_start_up_out(monkeypatch):
     assert all(0.1 < share < 0.45 for share in seen[-80:])
 
 
-def findings(kind, values, head="choice", key=None):
-    learning = LearningHealth(Spaces(observations={}, actions={"action": Head(kind=head, size=3)}))
+def findings(kind, values, head="choice", key=None, is_on_policy=True):
+    spaces = Spaces(observations={}, actions={"action": Head(kind=head, size=3)})
+    learning = LearningHealth(spaces, is_on_policy)
     return [learning.examine({"policy_lag": 2, key or kind: value})[kind] for value in values]
 
 
@@ -89,6 +90,13 @@ def test_a_spike_of_the_value_loss_is_noticed_but_not_a_ripple_near_zero():
     *healthy, spike, after = findings("value_loss", [50, *[1e-4, 0.1, 1e-4] * 5, 1400, 0.1])
     assert not any([*healthy, after])
     assert "spiked to 1,400" in spike
+
+
+@pytest.mark.parametrize(("is_on_policy", "warned"), [(True, [6, 60]), (False, [60])])
+def test_the_value_loss_of_replayed_data_may_leap_further(is_on_policy, warned):
+    losses = [*[0.3] * 10, 6, 60]
+    found = findings("value_loss", losses, is_on_policy=is_on_policy)
+    assert [loss for loss, warning in zip(losses, found, strict=True) if warning] == warned
 
 
 def test_growing_lag_is_noticed_but_not_a_queue_that_fills_at_the_start():
