@@ -28,7 +28,8 @@ class System:
         output = folder / "output.txt"
         settings = [part for text in work.assignments for part in ("--set", text)]
         if self.program == "headrace":
-            train = [sys.executable, "-P", "-m", "headrace.cli", "train", work.source, *settings]
+            source = work.own_source or work.source
+            train = [sys.executable, "-P", "-m", "headrace.cli", "train", source, *settings]
             command = [*train, *self.flags, "--seed", seed, "--out", folder / "run"]
             return command, output, folder / "run/metrics.jsonl"
         reports = folder / "reports.jsonl"

@@ -51,4 +51,5 @@ TARGETS = (
     Target("Nature CNN, peak PSS", "nature", "peak_pss_mib", ("sample-factory",), 0.5),
     Target("Nature CNN, first update", "nature", _FIRST_UPDATE, ("sample-factory", "rllib"), 0.5),
     Target("One level, time to the goal", "level", "seconds", _PEERS, 1),
+    Target("One level, untuned, time to the goal", "untuned", "seconds", ("sb3",), 0.5),
 )

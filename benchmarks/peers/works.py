@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-_STARPILOT = str(Path(__file__).resolve().parents[1] / "starpilot_nature.yaml")
+_BENCHMARKS = Path(__file__).resolve().parents[1]
+_STARPILOT = str(_BENCHMARKS / "starpilot_nature.yaml")
 _OURS = ("headrace", "headrace-fp32", "bare", "bare-fp32")
 _OTHER_MODES = ("sample-factory", "sample-factory-serial", "rllib", "rllib-threaded", "rllib-ppo")
 
@@ -23,6 +24,8 @@ class Work:
     """The mean return that ends a work that measures learning."""
     seeds: int | None = None
     cuts_off_peers: bool = False
+    own_source: str | None = None
+    """What Headrace itself trains, if not `source`."""
 
 
 # Where the update outweighs acting, a peer runs in the mode that gives its learner every core.
@@ -47,5 +50,14 @@ WORKS = {
         goal=8,
         seeds=3,
         cuts_off_peers=True,
+    ),
+    "untuned": Work(
+        "One StarPilot level, Headrace untuned",
+        "starpilot-mini",
+        ("headrace", "sb3"),
+        on_request=("headrace-fp32",),
+        goal=8,
+        seeds=3,
+        own_source=str(_BENCHMARKS / "starpilot_level.yaml"),
     ),
 }
