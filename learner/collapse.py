@@ -18,7 +18,7 @@ _CAUSES = {
     "lag": "policy lag grew. Run fewer actors, or set replay.max_policy_lag",
     "entropy": "the policy stopped exploring. Raise algorithm.entropy_weight",
 }
-_USUAL_CAUSE = "a learning rate too high for a good policy. Let algorithm.learning_rate fall to 0"
+_USUAL_CAUSE = "too high a learning rate. Lower algorithm.learning_rate, and let it fall to 0"
 
 
 class ReturnWatch:

@@ -15,7 +15,8 @@ _COLLAPSED, _LEAST_PEAK = 0.1, 0.3
 """A head whose entropy was never higher is mostly decided by its mask."""
 _SPIKE, _REPLAYED_SPIKE = 10, 100
 """A healthy DQN's loss can leap twentyfold."""
-_SMALLEST_SPIKE = 1.0
+_SMALLEST_SPIKE, _SMALLEST_SCALED_SPIKE = 1.0, 5.0
+"""The first of a task's rare rewards, once normalised, lifts the loss to about 1.5."""
 _ENOUGH_UPDATES = 10
 _MEMORY_PERIOD_SECONDS = 30.0
 _MEMORY_SAMPLES = 4
@@ -29,9 +30,12 @@ Findings = dict[str, str | None]
 
 
 class LearningHealth:
-    def __init__(self, spaces: Spaces, is_on_policy: bool = True) -> None:
+    def __init__(
+        self, spaces: Spaces, is_on_policy: bool = True, normalizes_rewards: bool = False
+    ) -> None:
         """Old data and a confident policy are faults only in on-policy training."""
         self._is_on_policy = is_on_policy
+        self._normalizes_rewards = normalizes_rewards
         # A Gaussian's entropy falls below zero in a healthy run.
         heads = [name for name, head in spaces.actions.items() if head.kind != "continuous"]
         several = len(spaces.actions) > 1
@@ -67,9 +71,11 @@ class LearningHealth:
         if len(earlier) < _ENOUGH_UPDATES:
             return None
         spike = _SPIKE if self._is_on_policy else _REPLAYED_SPIKE
-        if loss <= max(_SMALLEST_SPIKE, spike * (usual := statistics.median(earlier))):
+        smallest = _SMALLEST_SCALED_SPIKE if self._normalizes_rewards else _SMALLEST_SPIKE
+        if loss <= max(smallest, spike * (usual := statistics.median(earlier))):
             return None
-        remedy = "set algorithm.normalize_rewards" if self._is_on_policy else "clip rewards"
+        could_normalize = self._is_on_policy and not self._normalizes_rewards
+        remedy = "set algorithm.normalize_rewards" if could_normalize else "clip rewards"
         return (
             f"The value loss spiked to {loss:,.4g}, from a usual {usual:,.2g}. Look for a huge "
             f"reward, {remedy}, or lower algorithm.learning_rate."

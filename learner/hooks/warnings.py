@@ -18,7 +18,10 @@ class Warnings(Hook):
         self.current: dict[str, str] = {}
         """The warnings that hold now, by kind."""
         self._state = state
-        self._health = LearningHealth(state.job.spec.spaces, state.job.algorithm.plan.is_on_policy)
+        algorithm = state.job.algorithm
+        self._health = LearningHealth(
+            state.job.spec.spaces, algorithm.plan.is_on_policy, algorithm.normalize_rewards
+        )
         self._lock = threading.Lock()
         self._steps = StepWatch()
         self._stage = state.counters.stage

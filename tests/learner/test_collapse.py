@@ -35,7 +35,7 @@ def test_a_fall_is_told_once_whatever_the_scale_and_ends_with_a_recovery(offset,
     is_told = np.array([bool(text) for text in found])
     began, ended = np.flatnonzero(np.diff(is_told))
     assert 280 < began < 380 < 450 < ended
-    assert "Let algorithm.learning_rate fall" in found[400]
+    assert "too high a learning rate" in found[400]
 
 
 def test_the_cause_is_what_went_wrong_since_the_best():
@@ -84,6 +84,21 @@ def test_updates_that_take_no_step_say_why(setting, cause):
     assert found[4].startswith("5 of the last 5 updates took no step")
     assert cause in found[4]
     assert not [watch.examine(HEALTHY) for _ in range(6)][-1]
+
+
+@pytest.mark.parametrize(
+    ("normalize", "warned", "remedy"),
+    [(True, [60], "clip rewards"), (False, [1.5, 60], "set algorithm.normalize_rewards")],
+)
+def test_a_first_rare_reward_is_no_spike_once_normalised(tmp_path, normalize, warned, remedy):
+    job = make_job("CartPole-v1", f"algorithm.normalize_rewards={normalize}", folder=tmp_path)
+    hook = Warnings(SimpleNamespace(job=job, counters=Counters(), pace=Pace(0, 0)))
+    found = {}
+    for loss in [*[0.006] * 10, 1.5, 60]:
+        hook.after_update(HEALTHY | {"value_loss": loss})
+        found[loss] = hook.current.get("value_loss")
+    assert [loss for loss, warning in found.items() if warning] == warned
+    assert remedy in found[60]
 
 
 def test_quick_wins_that_end_before_the_first_timeouts_are_no_best(tmp_path):
