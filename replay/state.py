@@ -38,7 +38,10 @@ class State:
     def exchange(self, table: str) -> Exchange:
         if table not in self.exchanges:
             name = table[:128]
-            raise RefusedError(f"The server has no table {name!r}. {suggest(name, self.exchanges)}")
+            raise RefusedError(
+                f"The server has no table {name!r}. {suggest(name, self.exchanges)} "
+                "To train, start it with the run's own settings."
+            )
         return self.exchanges[table]
 
     def note_new_weights(self) -> None:

@@ -25,6 +25,8 @@ class BufferSource(Source):
         super().__init__(state)
         self._reports = self._client.batches(REPORTS, 1, prefetch=_REPORTS_AHEAD)
         self._unsent: deque[tuple[Array, Array]] = deque()
+        self._steps = 0
+        self._returns: list[tuple[int, float]] = []
 
     def fetch(self, closed: Stop) -> HostBatch:
         """Draws a batch, and takes in the actors' reports.
@@ -32,26 +34,31 @@ class BufferSource(Source):
         Steps and episodes are counted from the actors' reports, so each counts once.
         """
         fetched = super().fetch(closed)
-        fetched.steps = 0
-        fetched.returns = []
+        self._read_reports()
+        fetched.steps, fetched.returns = self._steps, self._returns
+        self._steps, self._returns = 0, []
+        return fetched
+
+    def _read_reports(self) -> None:
         with contextlib.suppress(DeadlineError):
             for _ in range(_REPORTS_AHEAD):
                 report = {
                     name: column[0] for name, column in self._reports.next(timeout=0).data.items()
                 }
                 if report["run"][0] == self._spec.first_version:
-                    fetched.steps += int(report["steps"][0])
+                    self._steps += int(report["steps"][0])
                     stage = int(report["stage"][0])
-                    fetched.returns += [
-                        (stage, value) for value in report["episode_return"].tolist()
-                    ]
-        return fetched
+                    self._returns += [(stage, value) for value in report["episode_return"].tolist()]
 
     def _next(self, seconds: float) -> Batch:
         while self._unsent:
             with contextlib.suppress(DeadlineError):  # the next draw of each will make up for it
                 self._client.update_priorities(TABLE, *self._unsent.popleft(), timeout=POLL_SECONDS)
-        return super()._next(seconds)
+        try:
+            return super()._next(seconds)
+        except DeadlineError:
+            self._read_reports()  # raises if their table is missing, which starves this one too
+            raise
 
     def _validate(self, batch: Batch) -> HostBatch | None:
         fetched = self.validator.validate(batch)

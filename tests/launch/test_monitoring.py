@@ -104,3 +104,15 @@ def test_a_run_says_when_another_program_takes_its_core(launch, tmp_path):
     run.expect("Warning: The run's cores are taken: other programs use")
     assert run.stop() == 0
     assert "cores" in {row["kind"] for row in read_json_lines(tmp_path / "run/warnings.jsonl")}
+
+
+def test_a_learner_says_that_its_server_lacks_a_table_rather_than_wait(headrace):
+    address = f"127.0.0.1:{free_port()}"
+    headrace("replay", "--listen", address)
+    learner = headrace(
+        "learner", "--env=CartPole-v1", "--set=algorithm=dqn", "--replay", address, "--out=run"
+    )
+    assert learner.wait()
+    assert "no table 'reports'" in learner.output
+    assert "start it with the run's own settings" in learner.output
+    assert "Traceback" not in learner.output
