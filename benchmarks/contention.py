@@ -37,13 +37,19 @@ def measure(checkout, is_contended, seconds, flags):
         run.terminate()
         run.wait(30)
         time.sleep(1)
-        steps, elapsed = (rows[-1][key] - rows[0][key] for key in ("steps", "seconds"))
         return {
-            "steps_per_second": round(steps / elapsed),
-            "threads": rows[-1].get("threads"),
+            "steps_per_second": speed_of(rows),
+            "threads": rows[-1].get("threads") if rows else None,
             "warnings": sorted({row["kind"] for row in read_lines(folder / "warnings.jsonl")}),
             "diagnosis": json.loads((folder / "summary.json").read_text())["diagnosis"],
         }
+
+
+def speed_of(rows):
+    if len(rows) < 2:  # a starved learner may never end its second update
+        return 0
+    steps, elapsed = (rows[-1][key] - rows[0][key] for key in ("steps", "seconds"))
+    return round(steps / elapsed)
 
 
 def read_lines(path):
