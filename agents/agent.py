@@ -131,7 +131,9 @@ class Agent(nn.Module, abc.ABC, Generic[PolicyT, ConfigT]):
 
     def make_optimizer(self, parameters: Iterable[Tensor], learning_rate: float) -> Optimizer:
         """The kind that `algorithm.optimizer` names."""
-        return make_optimizer(self.config, self, parameters, learning_rate)
+        return make_optimizer(
+            self.config, self.policy.inputs.config, self, parameters, learning_rate
+        )
 
     @abc.abstractmethod
     def update(self, batch: Trajectories, context: UpdateContext) -> None:

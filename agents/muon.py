@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nets.devices import has_native_bf16
 from .adam import Adam, decay
 
 _MOMENTUM = 0.9
@@ -20,11 +19,17 @@ _QUINTIC = (3.4445, -4.775, 2.0315)
 
 class Muon:
     def __init__(
-        self, matrices: Iterable[Tensor], lr: float, rest: Adam, weight_decay: float = 0.0
+        self,
+        matrices: Iterable[Tensor],
+        lr: float,
+        rest: Adam,
+        weight_decay: float = 0.0,
+        bf16: bool = False,
     ) -> None:
         self._matrices = list(matrices)
         self._rest = rest
         self._weight_decay = weight_decay
+        self._dtype = torch.bfloat16 if bf16 else torch.float32
         self.defaults: dict[str, Any] = {"fused": True}
         self.param_groups: list[dict[str, Any]] = [{"params": self._matrices, "lr": lr}]
         self.param_groups += rest.param_groups
@@ -47,16 +52,16 @@ class Muon:
             momentum.lerp_(gradient, taken * (1 - _MOMENTUM))
             nesterov = gradient.lerp_(momentum, _MOMENTUM)
             decay([weight], lr * self._weight_decay, self.found_inf)
-            weight.addcmul_(orthogonalize(nesterov.flatten(1)).view_as(weight), taken, value=-lr)
+            direction = orthogonalize(nesterov.flatten(1), self._dtype)
+            weight.addcmul_(direction.view_as(weight), taken, value=-lr)
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
+def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """About U V^T of the matrix's singular value decomposition, by Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:  # the Gram matrix should be the smaller one
-        return orthogonalize(matrix.T).T
+        return orthogonalize(matrix.T, dtype).T
     linear, cubic, quintic = _QUINTIC
-    result: Tensor = matrix / (matrix.norm() + 1e-12)
-    result = result.bfloat16() if has_native_bf16(matrix.device) else result
+    result: Tensor = (matrix / (matrix.norm() + 1e-12)).to(dtype)
     for _ in range(_ITERATIONS):
         gram = result @ result.T
         polynomial = gram.addmm(gram, gram, beta=cubic, alpha=quintic)

@@ -7,6 +7,7 @@ from rollouts import CPU, SMALL, flat_weights, make_job, make_model, play, updat
 from headrace.agents.adam import Adam
 from headrace.agents.muon import Muon, orthogonalize
 from headrace.core.errors import ConfigError
+from headrace.nets import devices
 
 NOISE = ("toy_envs:Noise-v0", *SMALL, "network={type: nature, hidden: 8}")
 
@@ -46,14 +47,31 @@ def test_muon_steps_a_convolution_as_torchs_steps_its_matrix():
 
 @pytest.mark.parametrize("shape", [(8, 30), (30, 8)])
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
-def test_orthogonalizing_keeps_the_directions_and_evens_their_sizes(shape, scale):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_orthogonalizing_keeps_the_directions_and_evens_their_sizes(shape, scale, dtype):
     torch.manual_seed(0)
     matrix = scale * torch.randn(shape)
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    sizes = left.T @ orthogonalize(matrix) @ right.T
+    sizes = left.T @ orthogonalize(matrix, dtype) @ right.T
     assert 0.6 < sizes.diag().min() < sizes.diag().max() < 1.25
     assert (sizes - sizes.diag().diag()).abs().max() < 0.05
-    assert not orthogonalize(0 * matrix).any()
+    assert not orthogonalize(0 * matrix, dtype).any()
+
+
+@pytest.mark.parametrize(
+    ("precision", "is_rounded"), [("auto", False), ("fp32", False), ("bf16", True)]
+)
+def test_muon_computes_in_the_networks_precision_whatever_the_processor_has(
+    monkeypatch, precision, is_rounded
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    monkeypatch.setattr(devices, "has_native_bf16", devices.has_native_bf16.__wrapped__)
+    job = make_job("CartPole-v1", "algorithm.optimizer=muon", f"network.precision={precision}")
+    weight = torch.nn.Parameter(torch.zeros(8, 8))
+    optimizer = make_model(job).agent.make_optimizer([weight], 1 / job.algorithm.muon_scale)
+    step = follow([weight], optimizer, steps=1)
+    assert step.all()
+    assert torch.equal(step, step.bfloat16().float()) == is_rounded
 
 
 @pytest.mark.parametrize(
