@@ -100,8 +100,11 @@ class Predictor:
         states = None
         if core:
             first = batch.fields["memory"][steps.rows[:, 0], 0]
-            states = core.unroll(features.policy, first, batch.starts[seen])
-            features = Features.shared(core.output(states))
+            given = (features.policy, first, batch.starts[seen])
+            features = Features.shared(core.unroll(*given, batch.index.most_starts))
+            if bootstrap and len(batch.index.truncations.rows):
+                with torch.no_grad():
+                    states = core.states(*given, features.policy)
         masks = {k: v[:, :length] for k, v in observations.items() if batch.parts[k].kind == "mask"}
         return Unrolled(features, masks, self._finals(batch, steps, states) if bootstrap else None)
 

@@ -1,8 +1,8 @@
 """Advantages and value targets, as pure functions of tensors."""
 
-import torch
 from torch import Tensor
 
+from ..nets.scan import linear_scan
 from ..nets.tensors import check_same_shape
 
 
@@ -36,9 +36,6 @@ def advantages_and_targets(
     )
     deltas = rewards + gamma * following - values
     carried = gamma * lam * (~ended).to(deltas.dtype)
-    advantages = torch.empty_like(deltas)
-    excess = torch.zeros_like(deltas[:, 0])
-    for time in reversed(range(deltas.shape[1])):
-        advantages[:, time] = deltas[:, time] + carried[:, time] * excess
-        excess = weights[:, time] * advantages[:, time]
+    carried = carried * weights.roll(-1, 1)  # what wraps around is multiplied by nothing
+    advantages = linear_scan(carried.flip(1), deltas.flip(1)).flip(1)
     return advantages, values + weights * advantages

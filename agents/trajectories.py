@@ -67,6 +67,8 @@ class _Index(NamedTuple):
     """(B, T): a truncated step's row among the final observations, and otherwise 0."""
     truncations: Steps
     """The truncated steps, in that order."""
+    most_starts: int
+    """Of episodes, in any one trajectory."""
 
 
 @dataclass(eq=False)
@@ -184,6 +186,7 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
             stack_slots=upload(_stack_slots(starts, spec.env.frame_stack)),
             final_slots=upload((np.cumsum(truncated).reshape(truncated.shape) - 1) * truncated),
             truncations=Steps(*(upload(axis[:, None]) for axis in np.nonzero(truncated))),
+            most_starts=int(starts.sum(1).max()),
         ),
     )
 
