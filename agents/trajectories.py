@@ -155,7 +155,7 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
     def upload(array: Array) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         if device.type != "cuda":
-            return tensor
+            return tensor.to(device)
         tensor = tensor.pin_memory().to(device, non_blocking=True)
         tensor.record_stream(torch.cuda.default_stream(device))  # it may be copied on another
         return tensor

@@ -1,6 +1,8 @@
 """Turns a trajectory into a payload, and payloads into a batch. docs/protocol.md has the layout."""
 
+import concurrent.futures
 import contextlib
+import functools
 import math
 import numbers
 import struct
@@ -14,6 +16,7 @@ import zstandard
 from numpy.typing import ArrayLike, NDArray
 
 from .errors import CorruptError, HeadraceError, RefusedError
+from .machine import usable_cores
 from .signature import Field, Signature, check_match, make_signature
 from .units import format_bytes
 
@@ -21,6 +24,8 @@ Array = NDArray[Any]
 
 BYTES_WORTH_A_THREAD = 256 * 1024
 """Less is quicker to encode or decode on the event loop."""
+_BYTES_FOR_A_DECODER = 8_000_000
+_MOST_DECODERS = 8
 _VERSION = 1
 _RAW = 0
 _ZSTD = 1
@@ -184,18 +189,31 @@ class Codec:
                 flat = allocate(len(members) * longest * row_bytes, np.uint8)
             except MemoryError:
                 raise _too_long(name, [member[index] for member in members], row_bytes) from None
-            view = flat.data
-            for position, member in enumerate(members):
-                column = member[index]
-                start = position * longest * row_bytes
-                target = view[start : start + column.rows * row_bytes]
-                if column.encoding == _RAW:
-                    target[:] = column.data
-                elif not _decompress(column.data, target):
-                    raise CorruptMember(position)
+            _fill(flat.data, [member[index] for member in members], row_bytes)
             data[name] = flat.view(dtype).reshape(len(members), longest, *shape)
             lengths[name] = np.array(rows, np.int64)
         return data, lengths
+
+
+def _fill(view: memoryview, columns: Sequence[Column], row_bytes: int) -> None:
+    """Decodes each column into its own equal part. zstd lets other threads run."""
+    stride = len(view) // len(columns)
+
+    def fill_every(step: int, first: int) -> None:
+        for position in range(first, len(columns), step):
+            rows, encoding, data = columns[position]
+            target = view[position * stride : position * stride + rows * row_bytes]
+            if encoding == _RAW:
+                target[:] = data
+            elif not _decompress(data, target):
+                raise CorruptMember(position)
+
+    threads = min(len(view) // _BYTES_FOR_A_DECODER, _MOST_DECODERS)
+    if threads < 2 or (threads := min(threads, usable_cores())) < 2:
+        fill_every(1, 0)
+        return
+    with concurrent.futures.ThreadPoolExecutor(threads, "decoder") as pool:
+        list(pool.map(functools.partial(fill_every, threads), range(threads)))
 
 
 def _too_long(name: str, columns: Sequence[Column], row_bytes: int) -> HeadraceError:

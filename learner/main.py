@@ -138,9 +138,7 @@ def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
     state.first_version = state.version = choose_first_version(state, stop)
     state.counters.origin = state.counters.origin or state.version
     source = LockstepSource(state) if job.spec.lockstep else _SOURCES[job.algorithm.plan](state)
-    if (depth := job.learner.prefetch) is None:
-        depth = 0 if job.algorithm.plan.is_on_policy and state.model.device.type == "cpu" else 1
-    with contextlib.closing(Prefetcher(source, state.spec, depth, state.model.device)) as batches:
+    with contextlib.closing(Prefetcher(source, state.spec, state.model.device)) as batches:
         if job.dataset:
             hooks.insert(0, HeldOutLoss(state, job.dataset, source))
         if state.ranks.rank == 0:

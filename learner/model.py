@@ -29,7 +29,7 @@ from .thread_tuner import ThreadTuner
 # On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
 _CPU_CHUNKS = {"mlp": 8192, "impala": 128, "impoola": 128}
 _CPU_CHUNK = 256
-_CUDA_CHUNK = 4096
+_GPU_CHUNK = 4096
 
 
 class Model:
@@ -47,7 +47,7 @@ class Model:
                     module.compile()
         self.optimizations = _optimizations(self.agent, job, ranks)
         chunk = _CPU_CHUNKS.get(job.spec.network.type, _CPU_CHUNK)
-        chunk = _CUDA_CHUNK if device.type == "cuda" else chunk
+        chunk = chunk if device.type == "cpu" else _GPU_CHUNK
         is_adaptive = device.type == "cpu" and not (job.learner.threads or job.spec.lockstep)
         self.tuner = ThreadTuner(is_adaptive, has_peers=ranks.size > 1)
         self._parts = RankParts(job, self.agent, self.optimizations, ranks, stop, chunk, self.tuner)

@@ -30,6 +30,13 @@ class RankState:
     version: int = 0
 
     @property
+    def prefetch(self) -> int:
+        """How many batches are made ready during an update."""
+        if (depth := self.job.learner.prefetch) is not None:
+            return depth
+        return 0 if self.job.algorithm.plan.is_on_policy and self.model.device.type == "cpu" else 1
+
+    @property
     def spec(self) -> RunSpec:
         """The run spec as actors should have it now."""
         life = {

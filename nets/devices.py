@@ -1,25 +1,50 @@
 """Which device a process computes on, and where bf16 is used."""
 
 import functools
+import logging
 import os
+from pathlib import Path
 
 import torch
 
 from ..core.errors import ConfigError
 from .config import Device, NetworkConfig
 
+log = logging.getLogger(__name__)
+
+_DEVICE_FILES = Path("/dev")
+
 
 def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
     """The device for a setting. Processes with successive turns get different GPUs."""
     if wanted == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"{setting} is cuda, but torch sees no GPU. Set it to auto or cpu.")
-    if wanted == "cpu" or not torch.cuda.is_available():
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if _has_unused_gpu():
+            log.warning("Using the CPU, though this machine has a GPU. %s", _remedy(setting))
         return torch.device("cpu")
     device = torch.device("cuda", turn % torch.cuda.device_count())
     torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would keep only 10 bits
     return device
+
+
+def _has_unused_gpu() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _remedy(setting: str) -> str:
+    cause = "This torch was built without CUDA: install one with it"
+    if torch.version.cuda:
+        cause = (
+            f"This torch needs a driver for CUDA {torch.version.cuda}: update the driver, or "
+            "install a torch for an older CUDA"
+        )
+    return f"{cause}. To keep the CPU, set {setting} to cpu."
 
 
 def make_repeatable(device: torch.device) -> None:

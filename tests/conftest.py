@@ -24,6 +24,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.processes)
 
 
+@pytest.fixture(autouse=True)
+def _hide_the_gpu(request, monkeypatch):
+    """From all but the tests for it, so that the rest do the same on every machine."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture
 def cleanup():
     with contextlib.ExitStack() as stack:

@@ -36,7 +36,7 @@ def test_a_resume_that_the_learner_refuses_changes_nothing(folder, headrace):
 
     before = contents()
     flags = ("--resume", "--out=run", "--set=learner.device=cuda")
-    run = headrace("train", *flags, CUDA_VISIBLE_DEVICES="")
+    run = headrace("train", *flags)
     assert run.wait() == 2
     assert "torch sees no GPU" in run.output
     assert contents() == before

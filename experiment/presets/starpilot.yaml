@@ -22,5 +22,3 @@ algorithm:
   value_weight: 0.5
   max_gradient_norm: 0.5
   normalize_rewards: true
-learner:
-  prefetch: 0  # a policy lag of 1. With a fast GPU, 1 hides the copy and makes the lag 2.

@@ -14,13 +14,13 @@ from .validator import HostBatch
 
 
 class Prefetcher:
-    """Holds at most `prefetch` batches besides the one that was last taken."""
+    """Holds at most `source.on_device` batches besides the one that was last taken."""
 
-    def __init__(self, source: Source, spec: RunSpec, prefetch: int, device: torch.device) -> None:
+    def __init__(self, source: Source, spec: RunSpec, device: torch.device) -> None:
         self._source = source
         self._spec = spec
         self._device = device
-        self._room = threading.Semaphore(prefetch + 1)
+        self._room = threading.Semaphore(source.on_device + 1)
         self._ready: queue.SimpleQueue[RankBatch | Exception] = queue.SimpleQueue()
         self._closed = Stop()
         self._thread = threading.Thread(target=self._run, name="prefetcher", daemon=True)

@@ -6,5 +6,6 @@ from .source import Source
 
 class QueueSource(Source):
     def __init__(self, state: RankState) -> None:
-        # Queue depth is policy lag, so the table holds just the batch that is being made ready.
-        super().__init__(state, max_steps=state.job.algorithm.batch_steps)
+        # Queue depth is policy lag, so the table holds just the batches that are being made ready.
+        batches = max(1, state.prefetch)
+        super().__init__(state, batches * state.job.algorithm.batch_steps, on_host=batches - 1)

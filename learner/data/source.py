@@ -20,7 +20,10 @@ class Source:
     publish_every: int | None = 1
     """Updates between weights for the actors. None where they need no weights."""
 
-    def __init__(self, state: RankState, max_steps: int | None = None) -> None:
+    def __init__(self, state: RankState, max_steps: int | None = None, on_host: int = 0) -> None:
+        """`on_host` of the prefetched batches are received and decoded while another is copied."""
+        self.on_device = state.prefetch - on_host
+        self._on_host = on_host
         self._client = state.client
         self._job = state.job
         self._spec = state.spec
@@ -33,7 +36,7 @@ class Source:
         self._batches = self._open(max_steps)
 
     def _open(self, max_steps: int | None) -> Batches:
-        return self._client.batches(TABLE, self._size, prefetch=0, max_steps=max_steps)
+        return self._client.batches(TABLE, self._size, prefetch=self._on_host, max_steps=max_steps)
 
     def fetch(self, closed: Stop) -> HostBatch:
         """Reads until more than half a batch is valid.

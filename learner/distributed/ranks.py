@@ -35,6 +35,9 @@ class Ranks:
         self.size = place.size
         self.is_idle = False
         """This rank has only a placeholder for data, and adds nothing to any sum."""
+        self.queues_collectives = self.size > 1 and device.type == "cuda"
+        self.has_lost_peer = False
+        """A collective that was queued on the GPU may then never end."""
         self.clock = TimeSplit(RANK_ACTIVITIES)
         self._device = device
         self._stop = stop
@@ -198,12 +201,12 @@ class Ranks:
                 work.wait(timedelta(seconds=POLL_SECONDS))
             stopped_for += POLL_SECONDS * bool(self._stop)
             if stopped_for > _FAREWELL_SECONDS:
-                self._has_left = True
+                self._has_left = self.has_lost_peer = True
                 raise Stopped
         try:
             work.wait()
         except RuntimeError as error:
-            self._has_left = True
+            self._has_left = self.has_lost_peer = True
             self._stop.check()
             raise HeadraceError(
                 f"Rank {self.rank} lost touch with another rank, which died or was silent for "

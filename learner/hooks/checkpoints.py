@@ -3,7 +3,9 @@
 import concurrent.futures
 import contextlib
 import copy
+import functools
 import logging
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from ...runs.checkpoints import Checkpoint, CheckpointState, path_for, prune, wr
 from ..snapshot import Snapshot
 from ..state import RankState
 from .hook import Hook, Metrics
+from .standby import Standby, Write
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +30,13 @@ class Checkpoints(Hook):
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
         self._writing: concurrent.futures.Future[None] | None = None
         self._last_time = time.monotonic()
+        self._folder_lock = threading.Lock()
+        ranks = state.ranks
+        self._standby = Standby(self._capture, ranks.clock) if ranks.queues_collectives else None
 
     def after_update(self, metrics: Metrics) -> None:
+        if self._standby:
+            self._standby.note_update()
         if self._writing and self._writing.done():
             self._wait()  # which raises if it failed
         config = self._job.checkpoint
@@ -41,6 +49,11 @@ class Checkpoints(Hook):
         """Saves the last checkpoint, even if the one before could not be written."""
         with contextlib.suppress(OSError):  # it was logged when it failed
             self._wait()
+        if self._standby:
+            self._standby.close()
+            if self._state.ranks.has_lost_peer:
+                self._standby.write()
+                return
         self._save()
         self._wait()
 
@@ -49,8 +62,11 @@ class Checkpoints(Hook):
         self._wait()
         self._last_time = time.monotonic()
         counters = self._state.counters
-        if not counters.updates or counters == self._saved:
-            return
+        if counters.updates and counters != self._saved:
+            self._writing = self._thread.submit(self._capture())
+
+    def _capture(self) -> Write:
+        counters = self._state.counters
         state = CheckpointState(
             format=self._job.spec.format,
             spec=self._job.spec_at(counters.stage),
@@ -62,19 +78,22 @@ class Checkpoints(Hook):
         snapshots = {
             name: Snapshot(part, model.finite_check) for name, part in model.state().items()
         }
-        path = path_for(self._job.folder, counters.steps)
-        self._writing = self._thread.submit(self._write, path, state, snapshots)
+        return functools.partial(self._write, state, snapshots)
 
-    def _write(self, path: Path, state: CheckpointState, snapshots: dict[str, Snapshot]) -> None:
+    def _write(self, state: CheckpointState, snapshots: dict[str, Snapshot]) -> None:
         tensors = {name: snapshots.pop(name).to_bytes() for name in list(snapshots)}
-        try:
-            write_checkpoint(Checkpoint(path, state, tensors))
-        except OSError as error:
-            log.warning("Cannot write the checkpoint %s: %s.", path, error.strerror or error)
-            raise
-        self.newest = path
-        self._saved = state.counters
-        prune(self._job.folder, self._job.checkpoint.keep)
+        path = path_for(self._job.folder, state.counters.steps)
+        with self._folder_lock:
+            if state.counters.updates < self._saved.updates:  # a standby that was overtaken
+                return
+            try:
+                write_checkpoint(Checkpoint(path, state, tensors))
+            except OSError as error:
+                log.warning("Cannot write the checkpoint %s: %s.", path, error.strerror or error)
+                raise
+            self.newest = path
+            self._saved = state.counters
+            prune(self._job.folder, self._job.checkpoint.keep)
 
     def _wait(self) -> None:
         writing = self._writing

@@ -142,3 +142,20 @@ def test_every_array_that_has_a_meaning_as_bytes_is_carried(values):
 def test_weights_that_have_no_meaning_as_bytes_are_refused(value):
     with pytest.raises(RefusedError, match="must be bytes"):
         as_bytes("The weights", value)
+
+
+def test_a_large_batch_decodes_alike_on_several_threads_and_names_its_corrupt_member(monkeypatch):
+    monkeypatch.setattr("headrace.core.codec._BYTES_FOR_A_DECODER", 1)
+    monkeypatch.setattr("headrace.core.codec.usable_cores", lambda: 3)
+    trajectories = [{"x": np.full((600 + n, 4), n + 1, np.uint8)} for n in range(7)]
+    codec = Codec(signature_of(trajectories[0]))
+    members = [codec.parse(codec.encode(codec.arrays(t)), 10**9) for t in trajectories]
+    decoded = codec.decode(members)[0]["x"]
+    for row, trajectory in zip(decoded, trajectories, strict=True):
+        np.testing.assert_array_equal(
+            row, np.pad(trajectory["x"], ((0, 606 - len(trajectory["x"])), (0, 0)))
+        )
+    members[5] = [members[5][0]._replace(rows=3)]
+    with pytest.raises(CorruptMember) as caught:
+        codec.decode(members)
+    assert caught.value.position == 5

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from rollouts import CPU, make_job, play
-from support import ROOT, read_json_lines
+from support import ROOT, read_json_lines, wait_until
 
 from headrace.agents.factory import make_policy
 from headrace.agents.spec import RunSpec, is_finished
@@ -18,8 +18,11 @@ from headrace.core.errors import ConfigError, HeadraceError
 from headrace.core.stopping import Stop
 from headrace.core.vitals import Vitals
 from headrace.learner.distributed.placement import Placement
+from headrace.learner.distributed.ranks import Ranks
 from headrace.learner.hooks import checkpoints as saver
+from headrace.learner.hooks import standby
 from headrace.learner.main import run_learner
+from headrace.learner.model import Model
 from headrace.runs.checkpoints import read_checkpoint, restore_newest
 from headrace.runs.folder import append_warning, checkpoints_in
 
@@ -217,3 +220,32 @@ def test_a_run_folder_of_format_1_can_be_used_and_resumed(learn, tmp_path):
     shutil.copytree(ROOT / "tests/formats/run-1", tmp_path / "run")
     assert load_policy(tmp_path / "run").act(np.zeros(4, np.float32)) in (0, 1)
     assert steps_saved(learn("run", 3, done=2)) == [64, 96]
+
+
+@pytest.mark.parametrize("ending", ["blocks", "raises"])
+def test_rank_0_saves_without_its_gpu_when_a_peer_has_died(learn, monkeypatch, tmp_path, ending):
+    """NCCL is played by an update that spoils the weights, and then blocks or loses its peer."""
+    whole = learn("whole", 2, "updates=2")
+    join, update = Ranks.__init__, Model.update
+    saved_while_blocked = []
+
+    def join_over_nccl(ranks, *arguments):
+        join(ranks, *arguments)
+        ranks.queues_collectives = True
+
+    def update_until_death(model, batch, sizes, counters):
+        if counters.updates < 2:
+            return update(model, batch, sizes, counters)
+        model.policy.action_head.bias.data += 1
+        if ending == "blocks":
+            saved_while_blocked.extend(wait_until(lambda: checkpoints_in(tmp_path / "cut")))
+        model._ranks.has_lost_peer = True
+        raise HeadraceError("lost touch")
+
+    monkeypatch.setattr(Ranks, "__init__", join_over_nccl)
+    monkeypatch.setattr(Model, "update", update_until_death)
+    monkeypatch.setattr(standby, "_REFRESH_SECONDS", 0)
+    with pytest.raises(HeadraceError, match="lost touch"):
+        learn("cut", 3, "checkpoint.every_updates=null")
+    assert bool(saved_while_blocked) == (ending == "blocks")
+    assert restore_newest(tmp_path / "cut").tensors == restore_newest(whole).tensors

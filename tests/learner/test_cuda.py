@@ -11,7 +11,7 @@ from headrace.learner.snapshot import Snapshot
 from headrace.nets.devices import choose_device
 from headrace.runs.progress import Counters
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 CUDA = torch.device("cuda", 0)
 SMALL = ("actor={envs: 2, unroll: 8}", "algorithm={batch_steps: 32, minibatch_steps: 32}")
@@ -31,6 +31,7 @@ def noise(*settings):
         ["network=mlp"],
         ["network=impala", "env.frame_stack=2"],
         ["network.memory=lstm", "algorithm=impala"],
+        ["network.memory=gru"],
         ["network=impala", "learner.compile=true"],
     ],
 )

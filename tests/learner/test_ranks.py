@@ -30,7 +30,12 @@ def alone():
 
 
 @pytest.mark.parametrize(
-    ("size", "device"), [(2, "cpu"), pytest.param(4, "cpu", marks=pytest.mark.slow), (2, "cuda")]
+    ("size", "device"),
+    [
+        (2, "cpu"),
+        pytest.param(4, "cpu", marks=pytest.mark.slow),
+        pytest.param(2, "cuda", marks=pytest.mark.gpu),
+    ],
 )
 def test_ranks_end_with_identical_weights_that_match_one_rank(
     alone, launch, tmp_path, size, device
