@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TESTS ?= not slow
 BIN := $(VENV)/bin
-PARTS := actor agents api cli client core envs evaluation experiment launch learner nets offline replay runs
+PARTS := actor agents api cli client core envs evaluation experiment inference launch learner nets offline replay runs
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -16,28 +16,24 @@ from ..offline.dataset import Dataset
 from ..offline.pieces import cut, mark_of_damage
 from .sender import REPORT_AFTER_SECONDS, abandon
 from .telemetry import ActorTelemetry
-from .watcher import FINISHED, Publication, Watcher
+from .watcher import FINISHED, Publication, Superseded, Watcher
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 
-class _Superseded(Exception):
-    """The run has finished, or another has begun."""
-
-
 def run_feeder(
     client: Client, dataset: Dataset, exit_when_finished: bool, stop: Stop, vitals: Vitals
 ) -> None:
-    watcher = Watcher(client, lambda _: {})
+    watcher = Watcher(client, decode=None)
     telemetry = ActorTelemetry(client)
     vitals.read = telemetry.readings
     vitals.is_ready = True
     try:
         joined = watcher.wait_for_a_run(stop, exit_when_finished)
         while not joined.finished:
-            with contextlib.suppress(_Superseded):
+            with contextlib.suppress(Superseded):
                 _Feeder(dataset, joined, watcher, telemetry, stop).run(client)
             joined = watcher.newest() or joined
         stop.request(FINISHED)
@@ -121,7 +117,7 @@ class _Feeder:
     def _retry(self, call: Callable[..., Result]) -> Result:
         def attempt(seconds: float) -> Result:
             if self._watcher.newest() is not self._run:
-                raise _Superseded
+                raise Superseded
             return call(timeout=seconds)
 
         return retry(attempt, self._stop, POLL_SECONDS, REPORT_AFTER_SECONDS)

@@ -1,4 +1,4 @@
-"""Checks which modules a run may make an actor import.
+"""Checks which modules a run may make an actor, or the inference role, import.
 
 Whoever can publish weights must not thereby be able to run code on every actor.
 """
@@ -11,14 +11,18 @@ from ..core.imports import module_of
 from ..envs.names import user_modules
 
 
-def needed_modules(spec: RunSpec) -> list[str]:
-    own = {module_of(spec.network.type), module_of(spec.agent_type)}
-    return sorted((user_modules(spec.env) | own) - {""})
+def policy_modules(spec: RunSpec) -> set[str]:
+    return {module_of(spec.network.type), module_of(spec.agent_type)} - {""}
 
 
-def check_allowed(spec: RunSpec, allowed: Collection[str]) -> None:
-    if missing := [module for module in needed_modules(spec) if module not in allowed]:
+def actor_modules(spec: RunSpec) -> set[str]:
+    is_local = spec.actor.inference == "local"
+    return user_modules(spec.env) | (policy_modules(spec) if is_local else set())
+
+
+def check_allowed(needed: set[str], allowed: Collection[str]) -> None:
+    if missing := sorted(needed.difference(allowed)):
         raise ConfigError(
-            f"The run needs this actor to import {', '.join(map(repr, missing))}. If you trust "
-            "that code, start the actor with --allow-import for each module."
+            f"The run needs this process to import {', '.join(map(repr, missing))}. If you trust "
+            "that code, start it with --allow-import for each module."
         )

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ..agents.plans import table_of_rank
-from ..agents.runner import PolicyRunner
 from ..agents.spec import Lockstep
 from ..client import Client, Writer
 from ..core.retry import retry
 from ..core.stopping import Stop
-from ..envs.vector import Arrays, Step
+from ..envs.vector import Arrays
+from .rollout import Rollout
 from .sender import REPORT_AFTER_SECONDS, abandon
 from .telemetry import ActorTelemetry
 from .unroll import Unroll
@@ -30,16 +30,15 @@ class LockstepActor:
     watcher: Watcher
     telemetry: ActorTelemetry
     stop: Stop
-    runner: PolicyRunner
-    steps: Iterator[tuple[Step, Unroll | None]]
+    load: Callable[[Publication], None]
+    steps: Rollout
 
-    def run(self, joined: Publication, lockstep: Lockstep, slot: int) -> Publication:
-        """Returns the first weights of another run or stage, or of a finished run."""
+    def run(self, joined: Publication, lockstep: Lockstep, slot: int) -> None:
+        """Acts until the weights are of another run or stage, or of a finished run."""
         actor = joined.spec.actor
         own_rows = lockstep.unrolls * actor.envs
         rank_rows = own_rows * actor.count // lockstep.ranks
         rows = range(slot * own_rows, (slot + 1) * own_rows)
-        self._load(joined)
         with contextlib.ExitStack() as stack:
             writers = {}
             for rank in {row // rank_rows for row in rows}:
@@ -51,8 +50,8 @@ class LockstepActor:
                 self.telemetry.clock.begin("table_full")
                 newest = self.watcher.wait_for(joined.version + number, self.stop)
                 if newest.finished or newest.spec != joined.spec:
-                    return newest
-                self._load(newest)
+                    return
+                self.load(newest)
                 played = played or self._play(lockstep.unrolls)
                 self.telemetry.clock.begin("sending")
                 for row, trajectory in zip(rows, played, strict=True):
@@ -61,12 +60,6 @@ class LockstepActor:
                 for writer in writers.values():
                     self._retry(writer.flush)
                 number += 1
-
-    def _load(self, weights: Publication) -> None:
-        self.telemetry.clock.begin("other")
-        self.runner.load(weights.tensors)
-        self.telemetry.clock.updates += bool(self.runner.version)
-        self.runner.version = self.telemetry.version = weights.version
 
     def _play(self, count: int) -> list[Arrays]:
         played: list[Arrays] = []
@@ -77,7 +70,7 @@ class LockstepActor:
     def _unrolls(self) -> Iterator[Unroll]:
         for step, unroll in self.steps:
             self.stop.check()
-            self.telemetry.env_failures += len(step.failed)
+            self.telemetry.count(step)
             if unroll:
                 yield unroll
 

@@ -1,9 +1,10 @@
 """Steps environments with any policy, and records what happens as unrolls."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import torch
 
 from ..agents.runner import PolicyRunner
 from ..core.limits import MAX_PRIORITY
@@ -11,11 +12,11 @@ from ..core.time_split import TimeSplit
 from ..envs.vector import Array, Arrays, Step, VectorEnv
 from .unroll import Recorder, Unroll
 
+Rollout = Generator[tuple[Step, Unroll | None]]
+"""Each step, and the unroll that it completes. Weights may change between two."""
 
-def roll_out(
-    env: VectorEnv, runner: PolicyRunner, recorder: Recorder, clock: TimeSplit
-) -> Iterator[tuple[Step, Unroll | None]]:
-    """Yields each step, and the unroll that it completes. Weights may change between two."""
+
+def roll_out(env: VectorEnv, runner: PolicyRunner, recorder: Recorder, clock: TimeSplit) -> Rollout:
     first = env.reset()
     runner.observe(first, np.ones(len(next(iter(first.values()))), np.bool_))
     while True:
@@ -32,8 +33,21 @@ def roll_out(
         if unroll:
             _prioritize(unroll, runner)
         runner.observe(step.observations, step.terminated | step.truncated)
-        clock.steps += len(step.rewards)
         yield step, unroll
+
+
+def overlapped(rollouts: Sequence[Rollout]) -> Rollout:
+    """Gives each a thread, so that one group's environments step while another's policy runs.
+
+    A group stands still from when its step is yielded until the next is asked for, so its arrays
+    are valid for as long as a single rollout's.
+    """
+    with ThreadPoolExecutor(len(rollouts), "rollout") as threads:
+        stepping = deque((rollout, threads.submit(rollout.__next__)) for rollout in rollouts)
+        while True:
+            rollout, step = stepping.popleft()
+            yield step.result()
+            stepping.append((rollout, threads.submit(rollout.__next__)))
 
 
 def _bootstrap(runner: PolicyRunner, step: Step, is_last: bool) -> Array:
@@ -48,7 +62,8 @@ def _bootstrap(runner: PolicyRunner, step: Step, is_last: bool) -> Array:
 
 
 def _prioritize(unroll: Unroll, runner: PolicyRunner) -> None:
-    columns = {k: torch.from_numpy(v) for k, v in (unroll.fields | unroll.unsent).items()}
-    if (priorities := runner.policy.priorities(columns)) is not None:
+    columns = unroll.fields | unroll.unsent
+    records = {name: values for name, values in columns.items() if name not in runner.observations}
+    if (priorities := runner.inference.priorities(records)) is not None:
         # The learner is the one to name non-finite data, so it must get to draw it.
-        unroll.priorities = priorities.nan_to_num(1, 1).double().clamp(max=MAX_PRIORITY).numpy()
+        unroll.priorities = np.nan_to_num(priorities, nan=1, posinf=1).clip(max=MAX_PRIORITY)

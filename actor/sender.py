@@ -45,7 +45,7 @@ class Sender:
         self._sending = self._thread.submit(self._send, unroll)
 
     def _send(self, unroll: Unroll) -> None:
-        version = int(unroll.fields["policy_version"][0, 0])
+        version = int(unroll.fields["policy_version"].min())
         put = functools.partial(self._writer.put, policy_version=version, steps=unroll.length)
         for trajectory, priority in zip(unroll.trajectories(), unroll.priorities, strict=True):
             self._retry(functools.partial(put, trajectory, priority=float(priority)))
@@ -58,7 +58,7 @@ class Sender:
         return {
             "run": np.array([spec.first_version]),
             "stage": np.array([spec.stage]),
-            "steps": np.array([spec.actor.envs * unroll.length]),
+            "steps": np.array([unroll.count * unroll.length]),
             "episode_return": unroll.returns(self._reported),
         }
 

@@ -7,10 +7,12 @@ from ..client.heartbeat import HeartbeatSender
 from ..core.machine import process_name
 from ..core.time_split import ACTOR_ACTIVITIES, TimeSplit
 from ..core.vitals import Reading
+from ..envs.vector import Step
 
 
 class ActorTelemetry:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, is_central: bool = False) -> None:
+        self._is_central = is_central
         self.name = process_name()
         self.clock = TimeSplit(ACTOR_ACTIVITIES)
         self.env_failures = 0
@@ -21,9 +23,14 @@ class ActorTelemetry:
     def is_heard(self) -> bool:
         return self._heartbeat.is_heard
 
+    def count(self, step: Step) -> None:
+        self.clock.steps += len(step.rewards)
+        self.env_failures += len(step.failed)
+
     def _values(self) -> dict[str, float]:
         counts = {"steps": self.clock.steps, "env_failures": self.env_failures}
-        return self.clock.lately() | counts | {"version": self.version}
+        central = {"central_inference": 1} if self._is_central else {}
+        return self.clock.lately() | counts | central | {"version": self.version}
 
     def readings(self) -> Iterator[Reading]:
         yield from self.clock.readings("actor")

@@ -2,17 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..agents.fields import extra_fields, final_name, trajectory_fields
+from ..agents.config import Extra
+from ..agents.fields import final_name, trajectory_fields
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError
 from ..envs.vector import Array, Arrays, Step
-
-if TYPE_CHECKING:  # feeders import this module, and need no torch
-    from torch import Tensor
 
 _LARGEST_SCALE_DISCOUNT = 0.99
 """As in the published Procgen baseline. A longer sum would shrink rewards, and the value loss."""
@@ -24,30 +21,30 @@ class Unroll:
     Environment first and time second, so each trajectory is contiguous and compresses well.
     """
 
-    def __init__(self, spec: RunSpec, actor: str) -> None:
+    def __init__(self, spec: RunSpec, actor: str, count: int, extras: dict[str, Extra]) -> None:
         self.length = spec.actor.unroll
-        self._count = spec.actor.envs
-        layout = trajectory_fields(spec)
+        self.count = count
+        layout = trajectory_fields(spec, extras)
         self.fields = {
-            name: np.empty((self._count, field.rows, *field.shape), field.dtype)
+            name: np.empty((self.count, field.rows, *field.shape), field.dtype)
             for name, field in layout.items()
             if field.rows
         }
         self.fields["run"][:] = spec.tag
         self.fields["stage"][:] = spec.stage
-        self.fields["actor"] = np.tile(np.frombuffer(actor.encode(), np.uint8), (self._count, 1))
+        self.fields["actor"] = np.tile(np.frombuffer(actor.encode(), np.uint8), (self.count, 1))
         self.ragged: defaultdict[tuple[int, str], list[Array]] = defaultdict(list)
         """The rows of the fields whose length varies, by environment and field."""
         self.unsent: Arrays = {}
         """The policy's extras that only serve to give priorities."""
-        self.priorities = np.ones(self._count)
+        self.priorities = np.ones(self.count)
         self._varying = {name: field for name, field in layout.items() if name not in self.fields}
 
     def column(self, name: str, like: Array) -> Array:
         if name in self.fields:
             return self.fields[name]
         if name not in self.unsent:
-            self.unsent[name] = np.empty((self._count, self.length, *like.shape[1:]), like.dtype)
+            self.unsent[name] = np.empty((self.count, self.length, *like.shape[1:]), like.dtype)
         return self.unsent[name]
 
     def link_values(self) -> None:
@@ -62,7 +59,7 @@ class Unroll:
         following[columns["terminated"]] = 0
 
     def trajectories(self) -> Iterator[Arrays]:
-        for env in range(self._count):
+        for env in range(self.count):
             trajectory = {name: values[env] for name, values in self.fields.items()}
             for name, field in self._varying.items():
                 rows = np.array(self.ragged.get((env, name), ()), field.dtype)
@@ -77,21 +74,21 @@ class Unroll:
 class Recorder:
     """Fills two unrolls in turn: a finished one is valid until the next is finished."""
 
-    def __init__(self, spec: RunSpec, actor: str) -> None:
-        self._unroll = Unroll(spec, actor)
-        self._spare = Unroll(spec, actor)
+    def __init__(self, spec: RunSpec, actor: str, count: int, extras: dict[str, Extra]) -> None:
+        self._unroll = Unroll(spec, actor, count, extras)
+        self._spare = Unroll(spec, actor, count, extras)
         self._parts = spec.spaces.observations
-        self._decided = {"log_prob", *spec.spaces.actions, *extra_fields(spec)}
+        self._decided = {"log_prob", *spec.spaces.actions, *extras}
         self._decided |= {"value"} if spec.sends_values else set()
         self._time = 0
         self._gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
-        self._returns, self._discounted = np.zeros((2, spec.actor.envs))
+        self._returns, self._discounted = np.zeros((2, count))
 
     @property
     def is_at_last_step(self) -> bool:
         return self._time == self._unroll.length - 1
 
-    def prepare(self, observations: Arrays, state: "Tensor | None") -> None:
+    def prepare(self, observations: Arrays, state: Array | None) -> None:
         """Call before each action. A trajectory starts with all that the policy then knows."""
         if self._time:
             return
@@ -102,7 +99,7 @@ class Recorder:
             for row, frame in enumerate(frames):
                 fields[name][:, row] = frame
         if state is not None:
-            fields["memory"][:, 0] = state.cpu().numpy()
+            fields["memory"][:, 0] = state
 
     def record(self, decided: Arrays, version: int, step: Step) -> Unroll | None:
         """`decided` is all that the policy gave. Returns the unroll that this step completes."""

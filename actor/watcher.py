@@ -5,8 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..agents.spec import RunSpec, is_finished
 from ..client import Client, DeadlineError
+from ..client.background import run
+from ..client.deadline import Deadline
+from ..client.weights import Fetcher
 from ..core.retry import retry
 from ..core.stopping import POLL_SECONDS, Stop
 
@@ -16,16 +21,29 @@ _FETCH_SECONDS = 300.0
 """Long enough for large weights on a slow link. Closing the client ends the wait."""
 
 
+class Superseded(Exception):
+    """The run has finished, or another has begun."""
+
+
 class Publication(NamedTuple):
     version: int
     spec: RunSpec
     tensors: dict[str, Any]
     finished: bool
 
+    def seeds(self, ticket: int) -> tuple[int, int]:
+        """For the environments and for the policy of a process that joins with these weights."""
+        # A restarted server repeats its tickets, but by then the version has moved on.
+        updates = self.spec.first_update + self.version - self.spec.first_version
+        words = np.random.SeedSequence([self.spec.seed, ticket, updates]).generate_state(2)
+        return int(words[0] >> 2), int(words[1] >> 2)
+
 
 class Watcher:
-    def __init__(self, client: Client, decode: Callable[[bytes], dict[str, Any]]) -> None:
+    def __init__(self, client: Client, decode: Callable[[bytes], dict[str, Any]] | None) -> None:
+        """With no `decode`, it fetches only the version and the run spec."""
         self._client = client
+        self._fetcher = Fetcher(client.connection.shards, header_only=decode is None)
         self._decode = decode
         self._newest: Publication | None = None
         self._failure: Exception | None = None
@@ -72,10 +90,10 @@ class Watcher:
         version = 0
         while not self._failure:
             try:
-                weights = self._client.weights(newer_than=version, timeout=_FETCH_SECONDS)
+                weights = run(self._fetcher.fetch(version, Deadline(_FETCH_SECONDS, 0)))
                 version = weights.version
                 spec = RunSpec.from_metadata(weights.metadata)
-                tensors = self._decode(weights.data)
+                tensors = self._decode(weights.data) if self._decode else {}
                 self._newest = Publication(version, spec, tensors, is_finished(weights.metadata))
             except DeadlineError:
                 continue

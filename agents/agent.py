@@ -45,9 +45,12 @@ class Policy(nn.Module, abc.ABC):
     def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
         """`observations` are (N, ...), with frames stacked and masks among them."""
 
-    def start_exploring(self, envs: int, ticket: int) -> range:
-        """Is called once in each actor. Returns the environments whose returns are reported."""
-        return range(envs)
+    def exploration(self, envs: int, ticket: int) -> tuple[Tensors, range]:
+        """For one actor: how its environments differ, and those whose returns are reported.
+
+        The tensors are (envs, ...). In training, `act` finds them among its observations.
+        """
+        return {}, range(envs)
 
     def priorities(self, unroll: Tensors) -> Tensor | None:
         """(B,): what trajectories enter a buffer with, from their (B, T) extras and rewards."""

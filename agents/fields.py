@@ -52,7 +52,10 @@ def final_name(part: str) -> str:
     return f"final_{part}"
 
 
-def trajectory_fields(spec: RunSpec) -> dict[str, FieldSpec]:
+def trajectory_fields(
+    spec: RunSpec, extras: dict[str, Extra] | None = None
+) -> dict[str, FieldSpec]:
+    """Without `extras` it asks the agent for them, which imports the user's own."""
     length = spec.actor.unroll
     fields = {}
     for name, part in spec.spaces.observations.items():
@@ -82,7 +85,7 @@ def trajectory_fields(spec: RunSpec) -> dict[str, FieldSpec]:
         "stage": FieldSpec("int64", 1),
         "actor": FieldSpec("uint8", None),
     }
-    for name, extra in extra_fields(spec).items():
+    for name, extra in (extra_fields(spec) if extras is None else extras).items():
         if name in fields or name in _RESERVED:
             raise ConfigError(f"Trajectories already have a field {name!r}. Rename that extra.")
         fields[name] = FieldSpec(extra.dtype, length, extra.shape)

@@ -16,15 +16,22 @@ from .plans import DataPlan
 from .registry import config_class, nearest_built_in
 
 
-class ActorConfig(Settings):
+class ActorConfig(Extended):
+    later_fields = ("inference", "overlap")
+
     count: Few = 1
     """How many actors `headrace train` starts."""
     envs: Count = 16
     """Environments in each actor."""
     unroll: Count = 32
     """Steps in a trajectory."""
+    inference: Literal["local", "central"] = "local"
+    """Whether the policy runs in each actor, or in `headrace inference` for all of them."""
     device: Device = "cpu"
     threads: Few | None = None
+    """These two are the policy's, wherever it runs."""
+    overlap: bool = False
+    """Step one half of the environments while the policy runs for the other."""
 
     @property
     def steps_of_all(self) -> int:

@@ -4,10 +4,10 @@ from .spec import RunSpec
 
 
 def actor_threads(spec: RunSpec, cores: int) -> int:
-    """Threads for each actor. Acting is about a quarter of a run's work."""
+    """Threads for each process that runs the policy. Acting is about a quarter of a run's work."""
     if spec.actor.threads or spec.network.type == "mlp":
         return spec.actor.threads or 1
-    return max(1, cores // (4 * spec.actor.count))
+    return max(1, cores // (4 * (spec.actor.count if spec.actor.inference == "local" else 1)))
 
 
 def learner_threads(

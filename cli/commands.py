@@ -47,6 +47,16 @@ UseTls = Annotated[bool, _option("tls", None, "Use TLS. Implied by the other --t
 TlsCa = Annotated[Path | None, _option("tls-ca", "FILE", "Trust this authority for the server.")]
 TlsCert = Annotated[Path | None, _option("tls-cert", "FILE", "This process's certificate.")]
 TlsKey = Annotated[Path | None, _option("tls-key", "FILE", "The certificate's private key.")]
+TlsClientCa = Annotated[
+    Path | None, _option("tls-client-ca", "FILE", "Require client certificates from this.")
+]
+Listen = Annotated[str, _option("listen", "HOST:PORT", "Port 0 picks one.")]
+AllowUnauthenticated = Annotated[
+    bool, _option("allow-unauthenticated", None, "Listen beyond loopback with no token.")
+]
+AllowImport = Annotated[
+    list[str] | None, _option("allow-import", "MODULE", "A module that the run may import.")
+]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
 Episodes = Annotated[int, _option("episodes", "N", "How many to play.", min=1)]
 Which = Annotated[str, _option("checkpoint", "WHICH", "last, best or STEPS.")]
@@ -108,7 +118,7 @@ def train(
 def replay(
     context: typer.Context,
     source: Annotated[str | None, typer.Argument(metavar="[FILE.yaml]")] = None,
-    listen: Annotated[str, _option("listen", "HOST:PORT", "Port 0 picks one.")] = "127.0.0.1:50051",
+    listen: Listen = "127.0.0.1:50051",
     max_bytes: Annotated[str | None, _option("max-bytes", "SIZE", "As in 64MB or 1GiB.")] = None,
     on_full: Annotated[
         str | None,
@@ -128,12 +138,8 @@ def replay(
     ] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
-    tls_client_ca: Annotated[
-        Path | None, _option("tls-client-ca", "FILE", "Require client certificates from this.")
-    ] = None,
-    allow_unauthenticated: Annotated[
-        bool, _option("allow-unauthenticated", None, "Listen beyond loopback with no token.")
-    ] = False,
+    tls_client_ca: TlsClientCa = None,
+    allow_unauthenticated: AllowUnauthenticated = False,
     exit_when_finished: ExitWhenFinished = False,
     metrics: Metrics = None,
     log_format: LogFormat = "text",
@@ -157,9 +163,10 @@ def replay(
 def actor(
     context: typer.Context,
     replay: Replay,
-    allow_import: Annotated[
-        list[str] | None, _option("allow-import", "MODULE", "A module that the run may import.")
+    inference: Annotated[
+        str | None, _option("inference", "HOST:PORT", "For a run with actor.inference=central.")
     ] = None,
+    allow_import: AllowImport = None,
     token: Token = None,
     tls: UseTls = False,
     tls_ca: TlsCa = None,
@@ -172,7 +179,46 @@ def actor(
     """Step environments for whatever run the replay server has."""
     context.obj.show_as("actor", log_format, metrics)
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
-    roles.actor(context.obj, client, allow_import or [], exit_when_finished)
+    roles.actor(context.obj, client, allow_import or [], exit_when_finished, inference)
+
+
+@app.command()
+def inference(
+    context: typer.Context,
+    replay: Replay,
+    listen: Listen = "127.0.0.1:50052",
+    batch_size: Annotated[
+        str | None, _option("batch-size", "N", "The most observations at once. Default: 1024.")
+    ] = None,
+    deadline_seconds: Annotated[
+        str | None,
+        _option("deadline-seconds", "S", "How long a request waits for others. Default: 0.002."),
+    ] = None,
+    max_bytes: Annotated[
+        str | None, _option("max-bytes", "SIZE", "For the queue of requests. Default: 256MB.")
+    ] = None,
+    allow_import: AllowImport = None,
+    token: Annotated[str | None, _option("token", "TOKEN", "The one that actors have.")] = None,
+    tls: UseTls = False,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_client_ca: TlsClientCa = None,
+    allow_unauthenticated: AllowUnauthenticated = False,
+    exit_when_finished: ExitWhenFinished = False,
+    metrics: Metrics = None,
+    log_format: LogFormat = "text",
+) -> None:
+    """Choose actions for the actors of a run with actor.inference=central."""
+    context.obj.show_as("inference", log_format, metrics)
+    client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
+    from ..replay.access import Access
+
+    flags = {"batch_size": batch_size, "deadline_seconds": deadline_seconds, "max_bytes": max_bytes}
+    settings = {key: value for key, value in flags.items() if value is not None}
+    access = Access(token, None, tls_cert, tls_key, tls_client_ca, allow_unauthenticated)
+    allowed = allow_import or []
+    roles.inference(context.obj, client, settings, listen, access, allowed, exit_when_finished)
 
 
 @app.command()

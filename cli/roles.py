@@ -50,18 +50,20 @@ def replay(
     from ..experiment.config import replay_config
     from ..replay.server import serve
 
-    def ready(address: str) -> None:
-        if process.parent:
-            process.parent.send("listening", address)
-        else:
-            process.say(f"Listening on {address}")
-
     config = replay_config(raw)
+    ready = functools.partial(_say_listening, process)
     if config.snapshot_dir is None:  # the last snapshot takes as long as the disk needs
         process.stop.enforce(_STOP_SECONDS)
     uvloop.run(
         serve(config, listen, access, process.stop, ready, process.vitals, exit_when_finished)
     )
+
+
+def _say_listening(process: Process, address: str) -> None:
+    if process.parent:
+        process.parent.send("listening", address)
+    else:
+        process.say(f"Listening on {address}")
 
 
 def connect(
@@ -81,17 +83,56 @@ def connect(
 
 
 def actor(
-    process: Process, client: "Client", allowed_modules: Collection[str], exit_when_finished: bool
+    process: Process,
+    client: "Client",
+    allowed_modules: Collection[str],
+    exit_when_finished: bool,
+    inference: str | None,
 ) -> None:
-    from ..core.extras import require_training
+    from ..core.extras import require_environments, require_training
+    from ..core.transport import split_address
 
-    require_training()
+    if inference:
+        split_address(inference)
+        require_environments()
+    else:
+        require_training()
     process.stop.enforce(_STOP_SECONDS)
     with importing():
         from ..actor.main import run_actor
 
-    run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals)
+        if not inference:
+            from ..agents import local_inference  # noqa: F401
+
+    run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals, inference)
     _say_farewell(process, "Actor")
+
+
+def inference(
+    process: Process,
+    client: "Client",
+    settings: Raw,
+    listen: str,
+    access: "Access",
+    allowed_modules: Collection[str],
+    exit_when_finished: bool,
+) -> None:
+    import uvloop
+
+    from ..core.extras import require_training
+    from ..core.validation import validate
+    from ..inference.config import InferenceConfig
+
+    config = validate(InferenceConfig, settings)
+    require_training()
+    process.stop.enforce(_STOP_SECONDS)
+    with importing():
+        from ..inference.main import InferenceRole
+
+    role = InferenceRole(client, config, allowed_modules, process.stop, process.vitals)
+    ready = functools.partial(_say_listening, process)
+    uvloop.run(role.serve(listen, access, ready, exit_when_finished))
+    _say_farewell(process, "Inference")
 
 
 def feed(process: Process, client: "Client", source: str, exit_when_finished: bool) -> None:

@@ -19,7 +19,7 @@ from ..proto.replay_pb2_grpc import ReplayStub
 from .background import ForkedError
 
 _RESOLVE_SECONDS = 5.0
-_PASSING = {
+PASSING = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.ABORTED,
     grpc.StatusCode.CANCELLED,
@@ -51,6 +51,10 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(ca, key, cert)
 
 
+def bearer(token: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {token}"),) if token else ()
+
+
 async def _look_up(host: str, port: int) -> Sequence[tuple[Any, ...]]:
     return await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
 
@@ -60,7 +64,7 @@ class Shard:
         self, address: str, name: str, token: str | None, tls: grpc.ChannelCredentials | None
     ) -> None:
         self.address = address
-        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self.metadata = bearer(token)
         # The certificate must match the name that the user gave, not the address behind it.
         options = [*CHANNEL_OPTIONS, ("grpc.default_authority", name)]
         if tls:
@@ -83,7 +87,7 @@ class Shard:
             if not self._is_closed:
                 raise error
             return f"the connection to {self.address} is closed"
-        if error.code() not in _PASSING:
+        if error.code() not in PASSING:
             raise RefusedError(f"{error.details()} (from {self.address})") from None
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             return self.silent
@@ -105,8 +109,8 @@ class Shards:
             raise ConfigError("A client needs at least one address.")
         check_token(token)
         self._names = {join_address(*split_address(name)): list[str]() for name in names}
-        self._token = token
-        self._tls = _credentials(tls) if tls else None
+        self.token = token
+        self.credentials = _credentials(tls) if tls else None
         self._resolver: asyncio.Task[None] | None = None
         self._listeners: list[Callable[[], None]] = []
         self._owner = 0
@@ -160,7 +164,7 @@ class Shards:
             if wanted.keys() != before.keys():
                 await self._replace(
                     [
-                        before.get(address) or Shard(address, name, self._token, self._tls)
+                        before.get(address) or Shard(address, name, self.token, self.credentials)
                         for address, name in sorted(wanted.items())
                     ]
                 )

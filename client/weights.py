@@ -136,8 +136,9 @@ def _chunks(header: pb.WeightsHeader, data: bytes) -> Iterator[pb.WeightsChunk]:
 class Fetcher:
     """Stays with one shard for as long as it delivers, so that watchers spread over the shards."""
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: Shards, header_only: bool = False) -> None:
         self._shards = shards
+        self._header_only = header_only
         self._turn = random.getrandbits(16)
 
     async def fetch(self, newer_than: int, deadline: Deadline) -> Weights:
@@ -152,7 +153,7 @@ class Fetcher:
             if len(known) > 1:
                 wait = min(wait, _TURN_SECONDS, deadline.seconds / (len(known) + 1))
             try:
-                if weights := await _download(shard, newer_than, wait, deadline):
+                if weights := await _download(shard, newer_than, wait, deadline, self._header_only):
                     return weights
                 reasons[shard] = "none were published"
             except CALL_ERRORS as error:
@@ -185,9 +186,13 @@ class Fetcher:
             self._turn = self._shards.known.index(newest)
 
 
-async def _download(shard: Shard, newer_than: int, wait: float, limit: Deadline) -> Weights | None:
+async def _download(
+    shard: Shard, newer_than: int, wait: float, limit: Deadline, header_only: bool
+) -> Weights | None:
     wait = min(wait, 60)
-    request = pb.GetWeightsRequest(newer_than=max(newer_than, 0), wait_seconds=wait)
+    request = pb.GetWeightsRequest(
+        newer_than=max(newer_than, 0), wait_seconds=wait, header_only=header_only
+    )
     call = shard.stub.GetWeights(request, metadata=shard.metadata, timeout=limit.for_rpc())
     header = None
     buffer = io.BytesIO()
@@ -199,6 +204,10 @@ async def _download(shard: Shard, newer_than: int, wait: float, limit: Deadline)
                 first_answer.reschedule(None)
                 if chunk.HasField("header"):
                     header = chunk.header
+                    if header_only:
+                        return Weights(
+                            version=header.version, data=b"", metadata=dict(header.metadata)
+                        )
                     buffer = io.BytesIO()
                     checksum = 0
                 data = chunk.data

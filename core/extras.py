@@ -32,6 +32,11 @@ def require(module: str, purpose: str, command: str) -> None:
         raise ConfigError(f"{purpose} is not installed. Install it with: {command}")
 
 
+def require_environments() -> None:
+    if not importlib.util.find_spec("gymnasium"):
+        require("gymnasium", "The 'actor' extra (gymnasium)", install_command("actor"))
+
+
 def require_training() -> None:
     for module in ("torch", "gymnasium", "safetensors", "tensorboardX"):
         if not importlib.util.find_spec(module):

@@ -23,13 +23,15 @@ class Settings(BaseModel):
 
 
 class Extended(Settings):
-    """Settings that leave out their later fields where those are empty, as format 1 has them."""
+    """Settings that leave out their later fields at their defaults, as format 1 has them."""
 
     later_fields: ClassVar[tuple[str, ...]] = ()
 
     @model_serializer(mode="wrap")
     def _in_its_format(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {k: v for k, v in dump(self).items() if v or k not in self.later_fields}
+        fields = type(self).model_fields
+        unused = [name for name in self.later_fields if getattr(self, name) == fields[name].default]
+        return {name: value for name, value in dump(self).items() if name not in unused}
 
 
 def _not_boolean(value: Any) -> Any:

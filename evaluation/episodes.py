@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..agents.agent import Policy
+from ..agents.local_inference import LocalInference
 from ..agents.runner import PolicyRunner
 from ..agents.spec import RunSpec
 from ..agents.threads import learner_threads
@@ -77,7 +78,7 @@ def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
                 open_env(config, spec, count, wanted.seed, len(episodes), bool(path))
             )
             video = stack.enter_context(contextlib.closing(Video(path))) if path else None
-            runner = PolicyRunner(policy, spec, count, wanted.seed + len(episodes))
+            runner = PolicyRunner(LocalInference(policy, wanted.seed + len(episodes)), spec, count)
             episodes += _score(env, runner, count, wanted, video, stop)
     returns, lengths, cut_short = zip(*episodes, strict=True)
     return {

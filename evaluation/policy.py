@@ -3,15 +3,14 @@
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from ..agents.agent import Policy
 from ..agents.factory import make_policy
+from ..agents.local_inference import LocalInference, decode_weights
 from ..agents.runner import PolicyRunner
 from ..agents.spec import RunSpec
 from ..envs.conversion import Conversion
-from ..nets.state import unpack_state
 from ..runs.checkpoints import Checkpoint
 
 
@@ -22,7 +21,7 @@ def restore_policy(checkpoint: Checkpoint, device: str) -> Policy:
         network = spec.network.model_copy(update={"precision": "auto"})
         spec = spec.model_copy(update={"network": network})
     loaded = make_policy(spec, torch.device(device)).requires_grad_(False)
-    loaded.load_state_dict(unpack_state(safetensors.torch.load(checkpoint.tensors["policy"])))
+    loaded.load_state_dict(decode_weights(checkpoint.tensors["policy"]))
     return loaded
 
 
@@ -30,7 +29,7 @@ class TrainedPolicy:
     """Acts in one environment, on its own observations. Made by `load_policy`."""
 
     def __init__(self, policy: Policy, spec: RunSpec) -> None:
-        self._runner = PolicyRunner(policy, spec, 1)
+        self._runner = PolicyRunner(LocalInference(policy), spec, 1)
         self._conversion = Conversion(spec.spaces)
         self.reset()
 

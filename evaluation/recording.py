@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..agents.local_inference import LocalInference
 from ..agents.runner import PolicyRunner
 from ..core.stopping import Stop, Stopped
 from ..envs.vector import Arrays, Step, row_of
@@ -72,7 +73,7 @@ def _episodes(
         count = min(most, wanted.episodes - done)
         env = stack.enter_context(open_env(spec.env, spec, count, wanted.seed, done))
         first = env.reset()
-        runner = PolicyRunner(policy, spec, count, wanted.seed + done)
+        runner = PolicyRunner(LocalInference(policy, wanted.seed + done), spec, count)
         drafts = {index: _Draft(row_of(first, index)) for index in range(count)}
         for move in play(env, first, runner, wanted.greedy, wanted.max_steps, stop):
             for index in list(drafts):

@@ -18,6 +18,7 @@ from ..core.env_config import EnvConfig
 from ..core.settings import Count, Raw, Settings, Whole, group_of, merge
 from ..core.spaces import Spaces
 from ..core.validation import validate
+from ..envs.names import FAMILIES, split_id
 from ..nets.config import NetworkConfig
 from ..offline.config import DatasetConfig
 from ..offline.dataset import Dataset
@@ -57,6 +58,7 @@ class Experiment(Settings):
         self._check_dataset()
         self._check_schedules()
         self._check_fixed_lag()
+        self._check_acting()
         steps = self.algorithm.batch_steps
         check_table(
             self.replay, self.algorithm.plan, steps, steps // self.actor.unroll, self.learner.count
@@ -87,6 +89,26 @@ class Experiment(Settings):
                 f"({self.actor.steps_of_all})"
             )
         check_lossless(self.replay, "with learner.fixed_lag")
+
+    def _check_acting(self) -> None:
+        actor = self.actor
+        if actor.inference == "local" and not actor.overlap:
+            return
+        setting = "actor.overlap" if actor.overlap else "actor.inference"
+        if self.dataset:
+            raise ValueError(f"no policy acts in a run on a dataset: remove {setting}")
+        if self.learner.fixed_lag is not None:
+            raise ValueError(
+                f"with {setting}, timing decides which random numbers an environment gets: "
+                "remove it, or learner.fixed_lag"
+            )
+        if actor.overlap and actor.envs % 2:
+            raise ValueError("actor.overlap needs two halves: make actor.envs even")
+        if actor.overlap and not (self.env.processes or split_id(self.env.id)[0] in FAMILIES):
+            raise ValueError(
+                "an environment in Python cannot step while the policy runs in the same process: "
+                "set env.processes, or remove actor.overlap"
+            )
 
     def _check_schedules(self) -> None:
         if self.steps or self.dataset or (self.updates and not self.algorithm.plan.is_replayed):
@@ -141,7 +163,8 @@ class Experiment(Settings):
         if (lag := self.learner.fixed_lag) is not None:
             unrolls = self.algorithm.batch_steps // self.actor.steps_of_all
             fields["lockstep"] = Lockstep(lag=lag, unrolls=unrolls, ranks=self.learner.count)
-        if "lockstep" in fields or not can_hold(self.env, self.network, self.algorithm, spaces):
+        acts_anew = "lockstep" in fields or self.actor.inference == "central" or self.actor.overlap
+        if acts_anew or not can_hold(self.env, self.network, self.algorithm, spaces):
             fields["format"] = 2
         return RunSpec(
             env=self.env,

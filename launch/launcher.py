@@ -8,11 +8,12 @@ import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..actor.imports import needed_modules
+from ..actor.imports import actor_modules, policy_modules
 from ..core.errors import ConfigError, HeadraceError
 from ..core.files import write_whole
 from ..core.stopping import Stop
@@ -30,7 +31,8 @@ _REPLAY_SECONDS = 1.5
 _ACTOR_SECONDS = 3.0
 _SNAPSHOT_SECONDS = 600.0
 _POLL_SECONDS = 0.05
-_DEATHS_FOR_EACH_ACTOR = 3
+_INFERENCE = "inference server"
+_DEATHS_FOR_EACH = 3
 """This many with no update between them end the run."""
 
 
@@ -49,12 +51,14 @@ class Launcher:
         self._servers: list[Child] = []
         self._ranks: list[Child] = []
         self._actors: list[Child] = []
+        self._inference: list[Child] = []
         self._finished: set[Child] = set()
         self._address = ""
+        self._inference_address = ""
         self._summary: Summary | None = None
         self._failure: HeadraceError | None = None
         self._steps = 0
-        self._deaths = 0
+        self._deaths: Counter[str] = Counter()
         self._has_begun = False
         self._shown_once: set[str] = set()
         # Our own flags must not leak into the children's. The token keeps other users out.
@@ -84,7 +88,7 @@ class Launcher:
 
     def _pause(self) -> None:
         """Passes Ctrl-Z on to the children, which are in sessions of their own."""
-        children = (*self._actors, *self._ranks, *self._servers)
+        children = (*self._actors, *self._inference, *self._ranks, *self._servers)
         for child in children:
             child.signal_group(signal.SIGSTOP)
         with self._display.paused():
@@ -98,9 +102,15 @@ class Launcher:
     def _start_actor(self) -> Child:
         if dataset := self._experiment.dataset:
             return self._start("feeder", "feed", f"--replay={self._address}", "--", dataset.path)
-        modules = needed_modules(self._spec)
-        allowed = (f"--allow-import={module}" for module in modules)
-        return self._start("actor", "actor", f"--replay={self._address}", *allowed)
+        flags = [f"--allow-import={module}" for module in sorted(actor_modules(self._spec))]
+        flags += [f"--inference={self._inference_address}"] * bool(self._inference)
+        return self._start("actor", "actor", f"--replay={self._address}", *flags)
+
+    def _start_inference(self) -> Child:
+        """A later one listens where the first did, so that actors find it."""
+        flags = [f"--allow-import={module}" for module in sorted(policy_modules(self._spec))]
+        flags += [f"--listen={self._inference_address or '127.0.0.1:0'}"]
+        return self._start(_INFERENCE, "inference", f"--replay={self._address}", *flags)
 
     async def _supervise(self, scratch: Path) -> None:
         # The run's own is written by rank 0, once nothing can refuse the settings any more.
@@ -124,7 +134,10 @@ class Launcher:
             place = Placement(rank, count, rank, count, f"file://{rendezvous}").to_variables()
             name = f"learner (rank {rank})" if count > 1 else "learner"
             self._ranks.append(self._start(name, "learner", config, *flags, **place, **interfaces))
-        for _ in range(self._experiment.actor.count):
+        if self._spec.actor.inference == "central":
+            self._inference.append(self._start_inference())
+            await self._watch(until=lambda: bool(self._inference_address))
+        for _ in range(0 if self._stop else self._experiment.actor.count):
             self._actors.append(self._start_actor())
         await self._watch(until=lambda: False)
 
@@ -137,45 +150,49 @@ class Launcher:
                     await child.drain()
                     if not self._stop:
                         self._fail(f"{child.name} {child.describe_exit()}")
-            for place, actor in enumerate(self._actors):
-                if actor.status is not None and actor not in self._finished:
-                    await self._replace(place)
+            for group, start in (
+                (self._actors, self._start_actor),
+                (self._inference, self._start_inference),
+            ):
+                for place, child in enumerate(group):
+                    if child.status is not None and child not in self._finished:
+                        await self._replace(group, place, start)
 
-    async def _replace(self, place: int) -> None:
-        """Starts another actor in the place of a dead one.
+    async def _replace(self, group: list[Child], place: int, start: Callable[[], Child]) -> None:
+        """Starts another in the place of a dead child that holds no state.
 
-        An actor whose error explains itself has ended the run: another would do the same.
+        One whose error explains itself has ended the run: another would do the same.
         """
-        dead = self._actors[place]
+        dead = group[place]
         dead.kill()
         await dead.drain()
         if dead in self._finished:
             return
-        self._deaths += 1
-        if self._deaths >= _DEATHS_FOR_EACH_ACTOR * len(self._actors):
-            self._fail(
-                f"{self._role}s keep dying: the last of {self._deaths} {dead.describe_exit()}"
-            )
+        self._deaths[dead.name] += 1
+        if (deaths := self._deaths[dead.name]) >= _DEATHS_FOR_EACH * len(group):
+            self._fail(f"{dead.name}s keep dying: the last of {deaths} {dead.describe_exit()}")
         if not self._stop:
-            say(f"One {self._role} {dead.describe_exit()}. Starting another.", error=True)
-            self._actors[place] = self._start_actor()
+            say(f"One {dead.name} {dead.describe_exit()}. Starting another.", error=True)
+            group[place] = start()
 
     def _hear(self, child: Child, kind: str, value: Any) -> None:
         match kind:
+            case "listening" if child.name == _INFERENCE:
+                self._inference_address = value
             case "listening":
                 self._address = value
             case "progress":
                 self._has_begun = True
                 if value["steps"] != self._steps:
                     self._steps = value["steps"]
-                    self._deaths = 0
+                    self._deaths.clear()
                 self._display.show(Progress(**value))
             case "ended":
                 self._summary = Summary(**value)
                 self._stop.request(self._summary.reason)
             case "finished":
                 self._finished.add(child)
-            case "failed" if value["is_crash"] and child.name == self._role:
+            case "failed" if value["is_crash"] and child.name in (self._role, _INFERENCE):
                 place = value["message"].rpartition("  File ")[2].partition("\n")[0]
                 self._say_once(place, value["message"].strip())
             case "failed":
@@ -197,15 +214,16 @@ class Launcher:
         self._stop.request("a failure")
 
     async def _wind_down(self) -> None:
-        children = [*self._ranks, *self._actors, *self._servers]
+        stateless = [*self._actors, *self._inference]
+        children = [*self._ranks, *stateless, *self._servers]
         try:
-            for child in (*self._ranks, *self._actors):  # ranks first, or they would miss actors
+            for child in (*self._ranks, *stateless):  # ranks first, or they would miss actors
                 child.terminate()
             started = time.monotonic()
             await self._wait_for(self._ranks[:1], _LEARNER_SECONDS)  # the one that saves
             if self._ranks and self._ranks[0].status is None:
                 self._fail(f"learner did not stop within {_LEARNER_SECONDS:g} s, and was killed")
-            others = [*self._ranks[1:], *self._actors]
+            others = [*self._ranks[1:], *stateless]
             await self._wait_for(others, _ACTOR_SECONDS - (time.monotonic() - started))
             for child in self._servers:
                 if self._has_begun:

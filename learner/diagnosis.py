@@ -107,6 +107,11 @@ def _for_actors(fleet: Fleet, wanted: int) -> str:
     stepping, thinking = (mean_share(fleet.actors, a) or 0 for a in ("environment", "inference"))
     if mean_share(fleet.actors, "inference") == 0:  # only feeders run no network
         return f"Reading the dataset takes {stepping:.0%} of their time: run {wanted} feeders."
+    if stepping < thinking and any("central_inference" in a.values for a in fleet.actors):
+        return (
+            f"They wait {thinking:.0%} of their time for central inference, so more of them may "
+            "not help: give it a GPU or a second replica, or raise actor.envs."
+        )
     if stepping >= thinking:
         remedy = f"Environments take {stepping:.0%} of their time: speed them up"
     else:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Writes the Python stubs of replay.proto. With --check, fails if the committed ones differ.
+# Writes the Python stubs of the .proto files. With --check, fails if the committed ones differ.
 #
 # Stubs refuse a runtime older than their generator, so the generator is old on purpose, has an
 # environment of its own, and sets the floors of grpcio and protobuf in pyproject.toml.
@@ -15,7 +15,7 @@ out=$(mktemp -d)
 trap 'rm -r "$out"' EXIT
 PYTHONWARNINGS=ignore PATH="$PWD/$tools/bin:$PATH" python -m grpc_tools.protoc -Iheadrace/proto=proto \
   --python_out="$out" --grpc_python_out="$out" --mypy_out=quiet:"$out" \
-  --mypy_grpc_out=quiet:"$out" headrace/proto/replay.proto
+  --mypy_grpc_out=quiet:"$out" headrace/proto/{inference,replay}.proto
 for fresh in "$out"/headrace/proto/*; do
   committed=proto/$(basename "$fresh")
   if [ "${1:-}" != --check ]; then

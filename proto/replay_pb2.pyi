@@ -539,16 +539,20 @@ class GetWeightsRequest(google.protobuf.message.Message):
 
     NEWER_THAN_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    HEADER_ONLY_FIELD_NUMBER: builtins.int
     newer_than: builtins.int
     wait_seconds: builtins.float
     """How long to wait for such a version. The server waits 60 s at most."""
+    header_only: builtins.bool
+    """Send the header, and none of the data."""
     def __init__(
         self,
         *,
         newer_than: builtins.int = ...,
         wait_seconds: builtins.float = ...,
+        header_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["newer_than", b"newer_than", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["header_only", b"header_only", "newer_than", b"newer_than", "wait_seconds", b"wait_seconds"]) -> None: ...
 
 Global___GetWeightsRequest: typing_extensions.TypeAlias = GetWeightsRequest
 

@@ -12,6 +12,7 @@ import grpc
 
 from ..core.errors import ConfigError
 from ..core.tokens import check_token
+from ..core.transport import join_address, split_address
 
 
 class Role(enum.IntEnum):
@@ -40,6 +41,23 @@ class Access:
             self.tls_cert and self.tls_key
         ):
             raise ConfigError("TLS needs both --tls-cert and --tls-key.")
+
+    def bind(self, server: grpc.aio.Server, listen: str) -> str:
+        """Returns the address, with the port that was chosen."""
+        host, port = split_address(listen)
+        self.check_host(host)
+        credentials = self.credentials()
+        try:
+            if credentials:
+                port = server.add_secure_port(join_address(host, port), credentials)
+            else:
+                port = server.add_insecure_port(join_address(host, port))
+        except RuntimeError:
+            raise ConfigError(
+                f"Cannot listen on {listen}: the port is taken, or the address is not this "
+                "machine's. Change --listen."
+            ) from None
+        return join_address(host, port)
 
     def check_host(self, host: str) -> None:
         try:

@@ -10,9 +10,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ..core.errors import ConfigError
 from ..core.stopping import Stop
-from ..core.transport import SERVER_OPTIONS, join_address, split_address
+from ..core.transport import SERVER_OPTIONS
 from ..core.vitals import Vitals
 from .access import Access
 from .config import ReplayConfig
@@ -51,7 +50,7 @@ async def serve(
     reflection.enable_server_reflection(
         [_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
-    address = _bind(server, listen, access)
+    address = access.bind(server, listen)
     snapshots = Snapshots(config.snapshot_dir, state) if config.snapshot_dir else None
     if snapshots:
         snapshots.restore()
@@ -92,20 +91,3 @@ async def _keep_time(state: State, stop: Stop, vitals: Vitals, exit_when_finishe
         state.busy.note_tick(_TICK_SECONDS)
         for exchange in state.exchanges.values():
             exchange.tick()
-
-
-def _bind(server: grpc.aio.Server, listen: str, access: Access) -> str:
-    host, port = split_address(listen)
-    access.check_host(host)
-    credentials = access.credentials()
-    try:
-        if credentials:
-            port = server.add_secure_port(join_address(host, port), credentials)
-        else:
-            port = server.add_insecure_port(join_address(host, port))
-    except RuntimeError:
-        raise ConfigError(
-            f"Cannot listen on {listen}: the port is taken, or the address is not this "
-            "machine's. Change --listen."
-        ) from None
-    return join_address(host, port)

@@ -195,7 +195,11 @@ class Service:
         async with self._call(context, Role.ACTOR):
             store = self._state.weights
             seconds = min(_LONGEST_WAIT_SECONDS, request.wait_seconds)
-            if await store.wait_for_newer(request.newer_than, seconds):
+            if not (newest := await store.wait_for_newer(request.newer_than, seconds)):
+                return
+            if request.header_only:
+                await context.write(pb.WeightsChunk(header=newest))
+            else:
                 with contextlib.closing(store.download()) as chunks:
                     for chunk in chunks:
                         await context.write(chunk)

@@ -96,12 +96,12 @@ class WeightStore:
         self._published.set()
         self._published = asyncio.Event()
 
-    async def wait_for_newer(self, version: int, seconds: float) -> bool:
+    async def wait_for_newer(self, version: int, seconds: float) -> pb.WeightsHeader | None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.version <= version:
                     await self._published.wait()
-        return self.version > version
+        return self.newest.header if self.newest and self.version > version else None
 
     def download(self) -> Generator[pb.WeightsChunk]:
         while version := self.newest:

@@ -10,6 +10,8 @@ import torch
 
 from headrace.actor.rollout import roll_out
 from headrace.actor.unroll import Recorder
+from headrace.agents.fields import extra_fields
+from headrace.agents.local_inference import LocalInference
 from headrace.agents.prediction import Predictor
 from headrace.agents.runner import PolicyRunner
 from headrace.core.codec import Codec, signature_of
@@ -45,9 +47,10 @@ def play(spec, policy, unrolls, seed=0):
     `finals` has, for each step, the last observations of the episodes that it truncated.
     """
     played = SimpleNamespace(trajectories=[], priorities=[], seen=[], finals=[])
-    policy.start_exploring(spec.actor.envs, ticket=0)
-    runner = PolicyRunner(policy, spec, spec.actor.envs)
-    runner.version = 1
+    inference = LocalInference(policy)
+    inference.version = 1
+    briefing = inference.brief(spec.actor.envs, ticket=0)
+    runner = PolicyRunner(inference, spec, spec.actor.envs, briefing.exploration)
     torch.manual_seed(seed)
     with contextlib.closing(make_env(spec.env, spec.actor.envs, seed)) as env:
         recorder = Watching(spec, played.seen)
@@ -63,7 +66,7 @@ def play(spec, policy, unrolls, seed=0):
 
 class Watching(Recorder):
     def __init__(self, spec, seen):
-        super().__init__(spec, "an-actor")
+        super().__init__(spec, "an-actor", spec.actor.envs, extra_fields(spec))
         self.seen = seen
 
     def prepare(self, observations, state):

@@ -28,18 +28,19 @@ class EpsilonGreedy(ActorCritic):
     def __init__(self, spec: RunSpec) -> None:
         scale = _TANH_VALUE_SCALE if spec.network.type == "mlp" else 1.0
         super().__init__(spec, may_split=False, value_scale=scale)
-        self._epsilons = torch.tensor(self.config.exploration.least)
 
-    def start_exploring(self, envs: int, ticket: int) -> range:
+    def exploration(self, envs: int, ticket: int) -> tuple[Tensors, range]:
         """Only the calmer half of the environments tell how good the policy is."""
-        self._epsilons = spread_epsilons(self.config.exploration, envs, ticket)
-        return range(envs // 2, envs)
+        epsilons = spread_epsilons(self.config.exploration, envs, ticket)
+        return {"epsilon": epsilons}, range(envs // 2, envs)
 
     def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
         features, state = self(observations, state)
         values = _dueling(self, features, observations)
-        self._epsilons = self._epsilons.to(features.value.device)
-        distribution = values.exploring(self._epsilons.expand(len(features.value)))
+        if (epsilons := observations.get("epsilon")) is None:
+            least = self.config.exploration.least
+            epsilons = torch.full((len(features.value),), least, device=features.value.device)
+        distribution = values.exploring(epsilons)
         best = values.best()
         actions = best if greedy else distribution.sample()
         extras = {"value": values.of(best), "taken_value": values.of(actions)}

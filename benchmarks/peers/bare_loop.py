@@ -14,6 +14,7 @@ import torch
 from headrace.actor.rollout import roll_out
 from headrace.actor.unroll import Recorder
 from headrace.agents.factory import make_policy
+from headrace.agents.local_inference import LocalInference
 from headrace.agents.runner import PolicyRunner
 from headrace.agents.trajectories import to_device
 from headrace.core.machine import reuse_freed_memory, usable_cores
@@ -39,11 +40,13 @@ def main(source, assignments):
     if count != job.trajectories or not spec.env.id.startswith("procgen:"):
         raise SystemExit("The loop takes Procgen, which never truncates, and one unroll a batch.")
     model = Model(job, Ranks(Placement(), CPU, Stop(), 60), CPU, Stop())
-    runner = PolicyRunner(make_policy(spec, CPU).requires_grad_(False), spec, count)
+    inference = LocalInference(make_policy(spec, CPU).requires_grad_(False))
     env, clock = make_env(spec.env, count, 0), TimeSplit(ACTOR_ACTIVITIES)
-    steps = roll_out(env, runner, Recorder(spec, "bare"), clock)
+    steps = roll_out(
+        env, PolicyRunner(inference, spec, count), Recorder(spec, "bare", count, {}), clock
+    )
     while True:
-        runner.policy.load_state_dict(model.policy.state_dict())
+        inference.load(model.policy.state_dict(), counters.updates)
         unroll = next(unroll for _, unroll in steps if unroll)
         batch = to_device(unroll.fields, spec, CPU)
         model.update(batch, [count], counters)

@@ -8,6 +8,7 @@ from rollouts import CPU, make_job
 from support import act
 
 from headrace.agents.factory import make_policy
+from headrace.agents.local_inference import LocalInference
 from headrace.agents.runner import PolicyRunner
 from headrace.core.env_config import EnvConfig
 from headrace.core.errors import ConfigError
@@ -27,7 +28,7 @@ def test_copies_differ_though_their_module_seeds_the_process(make, processes):
 def test_an_environment_that_seeds_torch_does_not_freeze_the_policys_draws(make):
     spec = make_job("unruly:Unruly-v0").spec
     env = make("unruly:Unruly-v0", args={"habits": ["seeds torch"]})
-    runner, taken = PolicyRunner(make_policy(spec, CPU), spec, 1, seed=3), set()
+    runner, taken = PolicyRunner(LocalInference(make_policy(spec, CPU), 3), spec, 1), set()
     runner.observe(env.reset(), np.ones(1, bool))
     for _ in range(40):
         env.step(actions := runner.act()[0])

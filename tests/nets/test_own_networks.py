@@ -1,15 +1,14 @@
 """A user's network as an ordinary module: its modes, and state of any kind."""
 
 import pytest
-import safetensors.torch
 import torch
 from rollouts import CPU, as_batch, cartpole, flat_weights, play, review, scramble, update
 
 from headrace.agents.factory import make_policy
-from headrace.agents.runner import PolicyRunner
+from headrace.agents.local_inference import LocalInference, decode_weights
 from headrace.core.errors import ConfigError
 from headrace.learner.snapshot import NonFiniteError, Snapshot
-from headrace.nets.state import pack_state, unpack_state
+from headrace.nets.state import pack_state
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala"])
@@ -39,7 +38,7 @@ def test_an_actor_gets_all_state_and_acts_as_the_learner_predicts():
     torch.manual_seed(99)  # as each actor has a seed of its own
     policy = make_policy(job.spec, CPU)
     assert not policy.encoder.frozen.training
-    PolicyRunner(policy, job.spec, 1).load(unpack_state(safetensors.torch.load(sent)))
+    LocalInference(policy).load(decode_weights(sent), 1)
     assert torch.equal(flat_weights(policy), flat_weights(model.policy))
     assert policy.encoder.notes["calls"] == 4
     assert policy.encoder.notes[7][1:] == ("text", [None])

@@ -1,0 +1,85 @@
+"""Internal: an actor's calls to the inference role."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import grpc
+
+from ..core.codec import Array
+from ..core.errors import DeadlineError, RefusedError
+from ..core.tensor_messages import to_array, to_arrays, to_message, to_messages
+from ..core.transport import CHANNEL_OPTIONS, join_address, split_address
+from ..proto import inference_pb2 as pb
+from ..proto.inference_pb2_grpc import InferenceStub
+from .blocking import Client
+from .shards import PASSING, bearer
+
+
+class Reply(NamedTuple):
+    outputs: dict[str, Array]
+    records: dict[str, Array]
+    state: Array | None
+    version: int
+    reported: list[int]
+
+
+class InferenceClient:
+    """A name that resolves to several addresses stands for replicas, which are called in turn."""
+
+    def __init__(self, address: str, like: Client) -> None:
+        """It has the token and the certificates of `like`."""
+        shards = like.connection.shards
+        self._address = join_address(*split_address(address))
+        self._metadata = bearer(shards.token)
+        options = [
+            *CHANNEL_OPTIONS,
+            ("grpc.lb_policy_name", "round_robin"),
+            ("grpc.dns_min_time_between_resolutions_ms", 1000),
+            ("grpc.max_receive_message_length", -1),
+        ]
+        target = f"dns:///{self._address}"
+        if shards.credentials:
+            self._channel = grpc.secure_channel(target, shards.credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(target, options)
+        self._stub = InferenceStub(self._channel)
+
+    def brief(self, run: int, envs: int, ticket: int) -> Reply:
+        return self._call(self._stub.Brief, pb.InferenceRequest(run=run, envs=envs, ticket=ticket))
+
+    def act(
+        self, run: int, inputs: Mapping[str, Array], state: Array | None, greedy: bool
+    ) -> Reply:
+        before = None if state is None else to_message(state)
+        request = pb.InferenceRequest(
+            run=run, inputs=to_messages(inputs), state=before, greedy=greedy
+        )
+        return self._call(self._stub.Act, request)
+
+    def prioritize(self, run: int, inputs: Mapping[str, Array]) -> Reply:
+        request = pb.InferenceRequest(run=run, inputs=to_messages(inputs))
+        return self._call(self._stub.Prioritize, request)
+
+    def _call(
+        self, method: Callable[..., pb.InferenceResponse], request: pb.InferenceRequest
+    ) -> Reply:
+        """Raises DeadlineError if trying again may help.
+
+        It has no timeout, since a full queue makes it wait. Keepalive ends it if the role is lost.
+        """
+        try:
+            got = method(request, metadata=self._metadata)
+        except ValueError:
+            raise DeadlineError.after(0, "inference, on a closed connection") from None
+        except grpc.RpcError as error:
+            details = (error.details() or "").rpartition("error: ")[2]
+            if error.code() not in PASSING:
+                raise RefusedError(f"{details} (from {self._address})") from None
+            raise DeadlineError.after(0, f"inference at {self._address} ({details})") from None
+        after = to_array(got.state) if got.HasField("state") else None
+        outputs, records = to_arrays(got.outputs), to_arrays(got.records)
+        return Reply(outputs, records, after, got.version, list(got.reported))
+
+    def close(self) -> None:
+        """Also ends the calls that wait."""
+        self._channel.close()

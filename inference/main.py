@@ -1,0 +1,130 @@
+"""The life of the inference role: it serves whatever run replay has, until that has finished."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import grpc
+
+from ..actor.imports import check_allowed, policy_modules
+from ..actor.watcher import FINISHED, Publication, Watcher
+from ..agents.local_inference import LocalInference, decode_weights
+from ..client import Client
+from ..core.errors import ConfigError
+from ..core.retry import retry
+from ..core.stopping import Stop, Stopped
+from ..core.transport import SERVER_OPTIONS
+from ..core.units import format_bytes
+from ..core.vitals import Reading, Vitals
+from ..replay.access import Access
+from ..replay.load import allow_many_connections
+from .batcher import Batcher
+from .checks import RequestLayout
+from .config import InferenceConfig
+from .service import Run, Service
+
+_COPIES = 3
+"""Of a request while it is served: the message, its arrays, and its rows of the batch."""
+
+
+@dataclass
+class InferenceRole:
+    client: Client
+    config: InferenceConfig
+    allowed_modules: Collection[str]
+    stop: Stop
+    vitals: Vitals
+
+    def __post_init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "policy")
+        self._batcher = Batcher(self._thread, self.config.batch_size, self.config.deadline_seconds)
+        self._version = 0
+
+    async def serve(
+        self, listen: str, access: Access, ready: Callable[[str], None], exit_when_finished: bool
+    ) -> None:
+        """Calls `ready` with the address once actors can connect."""
+        allow_many_connections()
+        largest = {"grpc.max_receive_message_length": min(self.config.max_bytes, 2**31 - 1)}
+        server = grpc.aio.server(options=list((dict(SERVER_OPTIONS) | largest).items()))
+        service = Service(access, self._thread)
+        server.add_generic_rpc_handlers([service.handler()])
+        address = access.bind(server, listen)
+        await server.start()
+        ready(address)
+        self.vitals.read = self._readings
+        self.vitals.is_ready = True
+        watcher = Watcher(self.client, decode_weights)
+        try:
+            with contextlib.suppress(Stopped):
+                wait = functools.partial(watcher.wait_for_a_run, self.stop, exit_when_finished)
+                joined = await asyncio.to_thread(wait)
+                while not joined.finished:
+                    joined = await self._serve_run(joined, watcher, service)
+                self.stop.request(FINISHED)
+        except Exception:
+            self.stop.request("a failure", 1)  # which ends the thread that waits for weights
+            raise
+        finally:
+            await server.stop(grace=None)
+            self.client.close()
+            watcher.thread.join(timeout=2)
+
+    async def _serve_run(
+        self, joined: Publication, watcher: Watcher, service: Service
+    ) -> Publication:
+        """Returns the first weights of another run, or of a finished one."""
+        spec = joined.spec
+        inference = await asyncio.wrap_future(self._thread.submit(self._start_policy, joined))
+        layout = RequestLayout(spec, inference.brief(1, 0).exploration)
+        if not (places := self.config.max_bytes // (_COPIES * layout.most_bytes)):
+            raise ConfigError(
+                f"One actor's request needs {format_bytes(_COPIES * layout.most_bytes)}. "
+                "Raise --max-bytes, or lower actor.envs."
+            )
+        batching = asyncio.create_task(self._batcher.run(inference))
+        following = asyncio.create_task(asyncio.to_thread(self._follow, joined, watcher, inference))
+        service.run = Run(
+            spec.first_version, inference, layout, self._batcher, asyncio.Semaphore(places)
+        )
+        try:
+            await asyncio.wait((batching, following), return_when=asyncio.FIRST_COMPLETED)
+            if batching.done():
+                batching.result()
+            return following.result()
+        finally:
+            service.leave_run()
+            batching.cancel()
+            following.cancel()
+
+    def _start_policy(self, joined: Publication) -> LocalInference:
+        if joined.spec.actor.inference != "central":
+            raise ConfigError(
+                "This run's actors choose their own actions. Give the learner "
+                "actor.inference=central, or do without this role."
+            )
+        check_allowed(policy_modules(joined.spec), self.allowed_modules)
+        ticket = retry(lambda seconds: self.client.draw_ticket(timeout=seconds), self.stop, 1.0)
+        inference = LocalInference.for_run(joined.spec, ticket, joined.seeds(ticket)[1])
+        inference.load(joined.tensors, joined.version)
+        return inference
+
+    def _follow(
+        self, joined: Publication, watcher: Watcher, inference: LocalInference
+    ) -> Publication:
+        while True:
+            self._version = inference.version
+            newest = watcher.wait_for(inference.version + 1, self.stop)
+            if newest.finished or newest.spec.first_version != joined.spec.first_version:
+                return newest
+            inference.load(newest.tensors, newest.version)
+
+    def _readings(self) -> Iterator[Reading]:
+        batcher = self._batcher
+        yield Reading("headrace_inference_batches_total", "Runs of the policy.", batcher.batches)
+        yield Reading("headrace_inference_rows_total", "Observations answered.", batcher.rows)
+        yield Reading("headrace_inference_queued", "Requests that wait for a batch.", len(batcher))
+        yield Reading("headrace_inference_weights_version", "Of the policy.", self._version)
