@@ -9,7 +9,7 @@ import numpy as np
 
 from ..agents.plans import REPORTS, TABLE
 from ..agents.spec import RunSpec
-from ..client import Client, Writer
+from ..client import Client, DeadlineError, Writer
 from ..core.retry import retry
 from ..core.stopping import POLL_SECONDS, Stop
 from ..envs.vector import Arrays
@@ -49,9 +49,17 @@ class Sender:
         put = functools.partial(self._writer.put, policy_version=version, steps=unroll.length)
         for trajectory, priority in zip(unroll.trajectories(), unroll.priorities, strict=True):
             self._retry(functools.partial(put, trajectory, priority=float(priority)))
-        self._retry(self._writer.flush)
+        self._retry(self._flush)
         if self._reports:
             self._retry(functools.partial(self._reports.put, self._report(unroll), steps=1))
+
+    def _flush(self, timeout: float) -> None:
+        """What a broken shard may have accepted is not waited for: the learner needs more."""
+        try:
+            self._writer.flush(timeout=timeout)
+        except DeadlineError:
+            if (stats := self._writer.stats()).pending > stats.in_doubt:
+                raise
 
     def _report(self, unroll: Unroll) -> Arrays:
         spec = self._spec

@@ -24,7 +24,6 @@ from .weights import Fetcher, Publisher
 from .writer import AsyncWriter
 
 DEFAULT_TIMEOUT = 60.0
-DEFAULT_BUFFER_BYTES = 4_000_000
 _KEYS_PER_REQUEST = 10_000
 
 
@@ -52,11 +51,12 @@ class AsyncClient:
         self._fetcher = Fetcher(self._shards)
 
     def writer(
-        self, table: str, *, producer: str | None = None, buffer_bytes: int = DEFAULT_BUFFER_BYTES
+        self, table: str, *, producer: str | None = None, buffer_bytes: int | None = None
     ) -> AsyncWriter:
         """`producer` is its name in the ledger, by default this host and process.
 
         The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
+        Unset, that is 4 MB, and up to 32 MB on a link whose round trip is long.
         """
         return AsyncWriter(Packer(self.connection, table, producer, buffer_bytes))
 
@@ -67,15 +67,19 @@ class AsyncClient:
         *,
         prefetch: int = 2,
         max_steps: int | None = None,
+        over_all_shards: bool = False,
         timeout: float | None = None,
     ) -> AsyncBatches:
         """Iterates over batches, `prefetch` ahead. `timeout` applies to each batch.
 
         `max_steps` bounds a table that was configured without a bound in steps, on each shard.
         An on-policy learner sets it to keep the data fresh. It lasts until the server restarts.
+        With `over_all_shards`, a shard takes more than its share only for a reader that waits.
         """
         seconds = Deadline(timeout, self._timeout).seconds
-        return AsyncBatches(self.connection, table, batch_size, prefetch, max_steps, seconds)
+        return AsyncBatches(
+            self.connection, table, batch_size, prefetch, max_steps, over_all_shards, seconds
+        )
 
     async def sample(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
         """Takes one batch and acknowledges it. For a loop, `batches` is faster."""
@@ -116,7 +120,11 @@ class AsyncClient:
                 updated += response.updated
             return updated
 
-        return sum(await ask_all(self._shards, update, deadline, "priorities to be updated"))
+        def has_all(counts: list[int]) -> bool:
+            return sum(counts) >= len(values)
+
+        awaited = "priorities to be updated"
+        return sum(await ask_all(self._shards, update, deadline, awaited, has_all))
 
     async def publish_weights(
         self,

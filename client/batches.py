@@ -35,6 +35,7 @@ class AsyncBatches:
         batch_size: int,
         prefetch: int,
         max_steps: int | None,
+        over_all_shards: bool,
         timeout: float,
     ) -> None:
         check_integer("batch_size", batch_size, lowest=1, bits=32)
@@ -42,7 +43,7 @@ class AsyncBatches:
         check_integer("max_steps", max_steps or 0, lowest=0)
         opening = pb.ReadOpen(table=table, batch_size=batch_size, max_steps=max_steps or 0)
         self._connection = connection  # which it keeps open
-        self._inbox = Inbox(connection.shards, opening)
+        self._inbox = Inbox(connection.shards, opening, over_all_shards)
         connection.inboxes.add(self._inbox)
         self._prefetch = prefetch
         self._timeout = timeout

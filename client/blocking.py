@@ -6,7 +6,7 @@ from typing import Self
 
 from numpy.typing import ArrayLike
 
-from .async_client import DEFAULT_BUFFER_BYTES, DEFAULT_TIMEOUT, AsyncClient
+from .async_client import DEFAULT_TIMEOUT, AsyncClient
 from .background import run
 from .batches import AsyncBatches
 from .cutter import Cut, Cutter
@@ -134,7 +134,7 @@ class Client:
         """Internal."""
 
     def writer(
-        self, table: str, *, producer: str | None = None, buffer_bytes: int = DEFAULT_BUFFER_BYTES
+        self, table: str, *, producer: str | None = None, buffer_bytes: int | None = None
     ) -> Writer:
         return Writer(Packer(self.connection, table, producer, buffer_bytes))
 
@@ -145,11 +145,17 @@ class Client:
         *,
         prefetch: int = 2,
         max_steps: int | None = None,
+        over_all_shards: bool = False,
         timeout: float | None = None,
     ) -> Batches:
         return Batches(
             self._inner.batches(
-                table, batch_size, prefetch=prefetch, max_steps=max_steps, timeout=timeout
+                table,
+                batch_size,
+                prefetch=prefetch,
+                max_steps=max_steps,
+                over_all_shards=over_all_shards,
+                timeout=timeout,
             )
         )
 

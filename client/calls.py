@@ -33,7 +33,11 @@ async def known_shards(shards: Shards, deadline: Deadline, awaited: str) -> list
 
 
 async def ask_all(
-    shards: Shards, ask: Callable[[Shard], Awaitable[Answer]], deadline: Deadline, awaited: str
+    shards: Shards,
+    ask: Callable[[Shard], Awaitable[Answer]],
+    deadline: Deadline,
+    awaited: str,
+    is_enough: Callable[[list[Answer]], bool] = lambda _: False,
 ) -> list[Answer]:
     """The answers of the shards that can be reached, which is at least one."""
     answers: list[Answer] = []
@@ -51,8 +55,11 @@ async def ask_all(
         try:
             while pending and not answers:
                 _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            if pending:
-                await asyncio.wait(pending, timeout=STRAGGLER_SECONDS)
+            stragglers = Deadline(STRAGGLER_SECONDS, 0)
+            while pending and not is_enough(answers) and (left := stragglers.left()):
+                _, pending = await asyncio.wait(
+                    pending, timeout=left, return_when=asyncio.FIRST_COMPLETED
+                )
         finally:
             errors = [t.exception() for t in tasks if not t.cancel() and not t.cancelled()]
         for error in filter(None, errors):

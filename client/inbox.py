@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 from collections import deque
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class Ready(NamedTuple):
 
 
 class Inbox:
-    def __init__(self, shards: Shards, opening: pb.ReadOpen) -> None:
+    def __init__(self, shards: Shards, opening: pb.ReadOpen, over_all_shards: bool) -> None:
         self.changed = Signal()
         self.ready: deque[Ready] = deque()
         self.failure: BaseException | None = None
@@ -38,21 +39,38 @@ class Inbox:
         self._decoder: asyncio.Task[None] | None = None
         self._gathered: list[Arrival] = []
         self._batches_ahead = 0
-        self._in_shares = True
-        self._turn = self._first_place = random.getrandbits(16)
+        self._over_all_shards = over_all_shards
+        self._asks_all = False
+        self._turn = self._next_share = random.getrandbits(16)
         self._warned = False
 
     def want(self, batches_ahead: int, from_any_shard: bool = False) -> None:
-        """Asks each shard for its share, or for all of it once shares have proved too slow."""
+        """Asks each shard for its share, or for all that is missing if shares prove too slow.
+
+        What arrives beyond the need would only grow stale here.
+        """
         if self._decoder is None:
             self._decoder = asyncio.create_task(self._keep_decoding())
             self._shards.listen(self._follow_shards)
         self._batches_ahead = batches_ahead
-        self._in_shares &= not from_any_shard
-        count = batches_ahead * self._size
-        shards = len(self._links)
-        for place, link in enumerate(self._links.values(), start=self._first_place):
-            link.want((count + place % shards) // shards if self._in_shares else count)
+        links = list(self._links.values())
+        missing = batches_ahead * self._size - sum(link.held for link in links)
+        if from_any_shard and len(links) > 1:
+            for link in links:
+                link.is_behind |= not self._asks_all and link.awaited > 0
+                link.await_next(max(link.awaited, missing))
+            self._asks_all = True
+        elif links and missing > 0:
+            self._ask_in_shares(links, missing)
+
+    def _ask_in_shares(self, links: list[ReadLink], missing: int) -> None:
+        supplying = [link for link in links if not link.is_behind] or links
+        more = max(0, missing - sum(link.awaited for link in supplying))
+        self._next_share += 1
+        for place, link in enumerate(supplying, start=self._next_share):
+            link.await_next(link.awaited + (more + place % len(supplying)) // len(supplying))
+        for link in set(links).difference(supplying):
+            link.await_next(1)  # which is how it shows that it is back
 
     def reasons(self) -> list[str]:
         return [link.waiting_for for link in self._links.values()] or self._shards.unresolved
@@ -64,8 +82,11 @@ class Inbox:
             self.changed.notify()
         for shard in self._links.keys() - set(known):
             self._links.pop(shard).task.cancel()
-        if len(known) > 1 and not self._opening.partial:
-            self._opening.partial = True
+        before = (self._opening.partial, self._opening.idle_steps)
+        self._opening.partial |= len(known) > 1
+        if self._over_all_shards and len(known) > 1:
+            self._opening.idle_steps = math.ceil(self._opening.max_steps / len(known))
+        if before != (self._opening.partial, self._opening.idle_steps):
             for link in self._links.values():
                 link.restart()
         for shard in known:
@@ -84,6 +105,11 @@ class Inbox:
         gathered = self._gathered
         if len(gathered) + sum(len(link.arrivals) for link in links) < self._size:
             return False
+        if self._asks_all:
+            self._asks_all = False
+            for link in links:
+                link.await_next(0)
+            self.want(self._batches_ahead)
         while len(gathered) < self._size:
             self._turn += 1
             if arrivals := links[self._turn % len(links)].arrivals:

@@ -22,6 +22,10 @@ from .write_link import Parcel
 log = logging.getLogger(__name__)
 
 _MOST_PARCELS = 1024
+_USUAL_BUFFER_BYTES, _LARGEST_BUFFER_BYTES = 4_000_000, 32_000_000
+_BUFFER_BYTES_PER_SECOND = 800e6
+"""Of round trip. From its offer to its acknowledgement, a trajectory takes about four."""
+_WATCH_SECONDS = 0.25
 _LINGER_SECONDS = 0.05
 """How long offers wait to be batched into one message, which saves CPU on both sides."""
 _LINGER_PARCELS = 128
@@ -33,21 +37,22 @@ class Outbox:
     `try_add` and `stats` may be called from any thread, the rest only on the event loop.
     """
 
-    def __init__(self, shards: Shards, table: str, buffer_bytes: int) -> None:
+    def __init__(self, shards: Shards, table: str, buffer_bytes: int | None) -> None:
         self.changed = Signal()
         self.refused: Counter[str] = Counter()
         self.pending = 0
         self.is_closed = False
         self._shards = shards
         self._table = table
-        self._buffer_bytes = buffer_bytes
+        self._is_sized_by_link = buffer_bytes is None
+        self._buffer_bytes = _USUAL_BUFFER_BYTES if buffer_bytes is None else buffer_bytes
         self._opening: pb.WriteOpen | None = None
         self._router = Router(self._review, self._settle, self._resend)
         self._waiting: deque[Parcel] = deque()
         self._limits: list[pb.WriteLimits] = []
         self._accepted = self._pending_bytes = self._new_bytes = 0
         self._lock = threading.Lock()
-        self._lingering = self._hurrying = False
+        self._lingering = self._hurrying = self._watching = False
         self._failure: HeadraceError | None = None
         self._late_refusal: RefusedError | None = None
         self._has_reported = False
@@ -150,6 +155,7 @@ class Outbox:
         return WriterStats(
             accepted=accepted,
             pending=pending,
+            in_doubt=self._router.in_doubt,
             dropped=self._router.dropped,
             refused=dict(self.refused),
             waiting_for="; ".join(reasons) if pending and all(reasons) else "",
@@ -184,6 +190,10 @@ class Outbox:
         limits = [link.limits for link in links if link.limits]
         for link in links:
             self._failure = self._failure or link.refusal
+        if self._is_sized_by_link:
+            seconds = max((link.round_trip_seconds for link in links), default=0)
+            needed = int(seconds * _BUFFER_BYTES_PER_SECOND)
+            self._buffer_bytes = min(max(needed, _USUAL_BUFFER_BYTES), _LARGEST_BUFFER_BYTES)
         self._router.fail_over()
         if limits and limits != self._limits:
             self._limits = limits
@@ -207,7 +217,16 @@ class Outbox:
                     self._settle([parcel], accepted=False)
                     self._late_refusal = refusal
 
+    def _watch(self) -> None:
+        """Silence is no event, so it takes a timer to notice."""
+        self._watching = False
+        if not self._failure:
+            self._review()
+
     def _dispatch(self) -> None:
+        if self.pending and not self._watching and len(self._shards.known) > 1:
+            self._watching = True
+            self._loop.call_later(_WATCH_SECONDS, self._watch)
         if not self._hurrying:
             return
         self._router.spread(self._waiting, self.pending)

@@ -24,7 +24,7 @@ class Packer:
     """Only its writer holds it. If that is let go unclosed, what it took is still sent."""
 
     def __init__(
-        self, connection: Connection, table: str, producer: str | None, buffer_bytes: int
+        self, connection: Connection, table: str, producer: str | None, buffer_bytes: int | None
     ) -> None:
         self._producer = producer or process_name()
         check_name("A producer's name", self._producer)

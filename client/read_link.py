@@ -29,6 +29,8 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         self.jam = pb.JAM_NONE
         self.taken = 0
         """Deliveries that were handed to the user or found corrupt."""
+        self.is_behind = False
+        """It was asked in vain, and has sent nothing since."""
         self._template = opening
         self._received = self._demand = self._acknowledged = 0
         self._told = (0, 0)
@@ -38,9 +40,19 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         self._pieces: list[memoryview] = []
         self._pieces_size = 0
 
-    def want(self, ahead: int) -> None:
-        if self.taken + ahead > self._demand:
-            self._demand = self.taken + ahead
+    @property
+    def held(self) -> int:
+        """Deliveries that have arrived, and are not yet taken."""
+        return self._received - self.taken
+
+    @property
+    def awaited(self) -> int:
+        return max(0, self._demand - self._received)
+
+    def await_next(self, count: int) -> None:
+        """Asks for this many beyond those that have arrived, which may be fewer than before."""
+        if count != self.awaited:
+            self._demand = self._received + count
             self._has_news.set()
 
     def acknowledge(self, below: int) -> None:
@@ -51,7 +63,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
     def reject(self, number: int) -> None:
         self._corrupt.append(number)
         self.taken += 1
-        self._demand += 1
+        self._demand = max(self._demand, self._received) + 1
         self._has_news.set()
 
     def _call(self) -> Any:
@@ -76,7 +88,12 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         del self._corrupt[:-_CORRUPT_PER_REQUEST]
         self._told = (self._demand, self._acknowledged)
         self._corrupt_told = len(self._corrupt)
-        return pb.ReadRequest(demand=self._demand, acknowledged=self._acknowledged, corrupt=corrupt)
+        return pb.ReadRequest(
+            demand=self._demand,
+            acknowledged=self._acknowledged,
+            corrupt=corrupt,
+            may_lower_demand=True,
+        )
 
     def _next_request(self) -> pb.ReadRequest | None:
         return None if self._told == (self._demand, self._acknowledged) else self._news()
@@ -94,6 +111,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         self.waiting_for = response.waiting_for
         self.jam = response.jam
         self._announced.extend(response.deliveries)
+        self.is_behind &= not data
         while data:
             missing = self._announced[0].size - self._pieces_size
             piece = data[:missing]

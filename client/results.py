@@ -48,6 +48,8 @@ class WriterStats:
     """Acknowledged by a server. Includes those that it dropped afterwards."""
     pending: int
     """Put, and not yet acknowledged."""
+    in_doubt: int = 0
+    """Of those, how many a broken shard may have accepted. They will soon go to another."""
     dropped: dict[str, int]
     """By reason, as of the server's last answer."""
     refused: dict[str, int]

@@ -17,7 +17,7 @@ _FAILOVER_SECONDS = 5.0
 class Router:
     """Spreads a writer's trajectories over the shards.
 
-    `links` and `dropped` may be read from any thread, the rest only on the event loop.
+    `links`, `dropped` and `in_doubt` may be read from any thread, the rest only on the event loop.
     """
 
     def __init__(
@@ -41,6 +41,13 @@ class Router:
     def dropped(self) -> dict[str, int]:
         return sum_counts([self._former_drops, *(link.dropped for link in self.links)])
 
+    @property
+    def in_doubt(self) -> int:
+        """Parcels that wait to hear from a broken shard, while another works."""
+        links = self.links
+        is_any_open = any(link.is_open for link in links)
+        return is_any_open * sum(len(link.parcels) for link in links if link.has_failed)
+
     def follow(self, known: list[Shard], opening: pb.WriteOpen) -> None:
         for shard in self._links.keys() - set(known):
             link = self._links.pop(shard)
@@ -60,6 +67,8 @@ class Router:
         """Returns the parcels that wait on a full or broken shard, where another may do better."""
         links = self._links.values()
         for link in links:
+            if link.is_silent() and any(other.is_open for other in links if other is not link):
+                link.give_up_stream()  # keepalive would take up to 20 s to find out
             if link.is_stuck() and any(other.is_spare() for other in links):
                 link.restart()  # which withdraws its offers
                 self._on_returned(link.take_back(in_doubt_too=False))

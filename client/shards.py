@@ -73,10 +73,11 @@ class Shard:
             self.channel = grpc.aio.insecure_channel(address, options)
         self._is_closed = False
         self.stub = ReplayStub(self.channel)
-        # These two leave the messages that carry payloads to core.framing.
+        # These leave the messages that carry payloads to core.framing.
         self.write: Any = self.channel.stream_stream(
             "/headrace.v1.Replay/Write", None, pb.WriteResponse.FromString
         )
+        self.write_piece: Any = self.channel.unary_unary("/headrace.v1.Replay/WritePiece")
         self.read: Any = self.channel.stream_stream(
             "/headrace.v1.Replay/Read", pb.ReadRequest.SerializeToString, None
         )

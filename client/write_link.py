@@ -14,10 +14,15 @@ from ..core.signature import Signature
 from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from .link import Link
+from .pieces import Pieces
 from .shards import Shard
 
 _STUCK_MEMORY_SECONDS = 1.0
 """Keeps parcels from being passed back and forth between shards that are all full."""
+_SILENT_SECONDS = 1.0
+"""A shard answers an offer within a tenth of this, with credit or with why there is none."""
+_WITHOUT_PIECES_SECONDS = 5.0
+"""After one has failed, since a proxy may send them to another server than their stream."""
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +56,15 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         """How many of `parcels` had credit, so that the server may have accepted them."""
         self._offered = self._credit = self._credit_used = 0
         self._unsent: deque[bytes | memoryview] = deque()
+        self._stream = self._window_end = self._sent = 0
+        self._pieces = Pieces(shard, self._hear_of_piece)
+        self._next_pieces = self._last_moved = -math.inf
+
+    @property
+    def round_trip_seconds(self) -> float:
+        """At most this, or 0 if it is not known."""
+        quickest = self._pieces.quickest_seconds
+        return quickest if math.isfinite(quickest) else 0
 
     @property
     def dropped(self) -> Counter[str]:
@@ -68,7 +82,21 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         recently_stuck = time.monotonic() - self._last_stuck < _STUCK_MEMORY_SECONDS
         return self.is_open and not self.parcels and not recently_stuck
 
+    def is_silent(self) -> bool:
+        """It owes an answer, and nothing has moved for long: it may be frozen or cut off."""
+        is_owed = self.is_open and bool(self.parcels) and not self.waiting_for
+        return is_owed and time.monotonic() - self._last_moved > _SILENT_SECONDS
+
+    def give_up_stream(self) -> None:
+        self.restart()
+        self.has_failed = True
+        self.waiting_for = self.shard.silent
+        # From now, as it may be this process that stood still.
+        self.last_heard = time.monotonic() - _SILENT_SECONDS
+
     def add(self, parcel: Parcel) -> None:
+        if not self.parcels:
+            self._last_moved = time.monotonic()
         self.parcels.append(parcel)
         self._has_news.set()
 
@@ -84,11 +112,31 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
             self.restart()
         return [self.parcels.pop() for _ in range(len(self.parcels) - self._in_doubt)][::-1]
 
+    async def _converse(self) -> None:
+        self._pieces = pieces = Pieces(self.shard, self._hear_of_piece)
+        try:
+            await super()._converse()
+        finally:
+            pieces.cancel()
+
+    def restart(self) -> None:
+        self._pieces.cancel()
+        super().restart()
+
+    def _hear_of_piece(self, has_arrived: bool) -> None:
+        if has_arrived:
+            self._last_moved = time.monotonic()
+            if self._unsent:
+                self._has_news.set()
+        elif self.is_open and not self._closing:
+            self._next_pieces = time.monotonic() + _WITHOUT_PIECES_SECONDS
+            self.restart()
+
     def _call(self) -> Any:
         return self.shard.write(metadata=self.shard.metadata)
 
     def _opening(self) -> bytes:
-        self._offered = self._credit = self._credit_used = 0
+        self._offered = self._credit = self._credit_used = self._sent = 0
         self._unsent.clear()
         request = pb.WriteRequest(open=self._template)
         request.open.writer_id = self.id
@@ -105,8 +153,20 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
             self._unsent.append(payload)
             self._credit_used += len(payload)
             self._in_doubt += 1
-        data = take_bytes(self._unsent, CHUNK_BYTES)
+        data = self._send_data() if self._unsent else []
         return pack(pb.WriteRequest(offers=offers), data) if offers or data else None
+
+    def _send_data(self) -> list[bytes | memoryview]:
+        """Sends pieces if one message cannot hold it all. Returns what is for the stream itself."""
+        now = time.monotonic()
+        is_long = self._window_end - self._sent > CHUNK_BYTES and now >= self._next_pieces
+        if self._pieces or is_long:
+            self._sent = self._pieces.send(self._unsent, self._stream, self._sent, self._window_end)
+            return []
+        data = take_bytes(self._unsent, CHUNK_BYTES)
+        self._sent += sum(map(len, data))
+        self._last_moved = now
+        return data
 
     def _farewell(self) -> bytes:
         return pb.WriteRequest(close=True).SerializeToString()
@@ -117,15 +177,17 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         self._on_accepted([self.parcels.popleft() for _ in range(count)])
         if response.HasField("limits"):
             self.limits = response.limits
+            self._stream = response.stream
             self._in_doubt = 0
         else:
             self._offered -= count
             self._in_doubt -= count
         self._credit = response.credit
+        self._window_end = response.window_end
         self.waiting_for = response.waiting_for
         if response.dropped:
             self._dropped |= Counter(dict(response.dropped))  # a restarted server counts from 0
-        self.last_heard = time.monotonic()
+        self.last_heard = self._last_moved = time.monotonic()
         if response.waiting_for:
             self._last_stuck = self.last_heard
         self._has_news.set()

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ..proto import replay_pb2 as pb
 
-Message = TypeVar("Message", pb.WriteRequest, pb.ReadResponse)
+Message = TypeVar("Message", pb.WriteRequest, pb.Piece, pb.ReadResponse)
 Bytes = bytes | memoryview
 
 _DATA_TAG = b"\x0a"

@@ -232,6 +232,8 @@ class WriteResponse(google.protobuf.message.Message):
     ACKNOWLEDGED_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
+    WINDOW_END_FIELD_NUMBER: builtins.int
     credit: builtins.int
     """How many bytes of `data` may be sent on this stream, counted from its start. It always
     ends on a payload's last byte.
@@ -242,6 +244,12 @@ class WriteResponse(google.protobuf.message.Message):
     """
     waiting_for: builtins.str
     """Why the next offer has no credit yet, in words. Sent only when the wait lasts."""
+    stream: builtins.int
+    """In the first message: what names this stream in a Piece."""
+    window_end: builtins.int
+    """Pieces may cover the stream's data up to here. It is `credit`, or less where some of that is
+    for trajectories that the table has no room for, and will drop.
+    """
     @property
     def limits(self) -> Global___WriteLimits:
         """In the first message, which answers `open`."""
@@ -258,11 +266,49 @@ class WriteResponse(google.protobuf.message.Message):
         acknowledged: builtins.int = ...,
         dropped: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         waiting_for: builtins.str = ...,
+        stream: builtins.int = ...,
+        window_end: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "credit", b"credit", "dropped", b"dropped", "limits", b"limits", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "credit", b"credit", "dropped", b"dropped", "limits", b"limits", "stream", b"stream", "waiting_for", b"waiting_for", "window_end", b"window_end"]) -> None: ...
 
 Global___WriteResponse: typing_extensions.TypeAlias = WriteResponse
+
+@typing.final
+class Piece(google.protobuf.message.Message):
+    """Pieces may come in any order. While one is unanswered, the stream itself must carry no `data`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    stream: builtins.int
+    offset: builtins.int
+    """Of its first byte, counted as credit is."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes | None = ...,
+        stream: builtins.int = ...,
+        offset: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_data", b"_data", "data", b"data"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_data", b"_data", "data", b"data", "offset", b"offset", "stream", b"stream"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_data", b"_data"]) -> typing.Literal["data"] | None: ...
+
+Global___Piece: typing_extensions.TypeAlias = Piece
+
+@typing.final
+class WritePieceResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___WritePieceResponse: typing_extensions.TypeAlias = WritePieceResponse
 
 @typing.final
 class ReadOpen(google.protobuf.message.Message):
@@ -274,6 +320,7 @@ class ReadOpen(google.protobuf.message.Message):
     PARTIAL_FIELD_NUMBER: builtins.int
     RECEIVED_FIELD_NUMBER: builtins.int
     MAX_STEPS_FIELD_NUMBER: builtins.int
+    IDLE_STEPS_FIELD_NUMBER: builtins.int
     table: builtins.str
     reader_id: builtins.str
     """Unique to this reader, and the same when it reconnects, so that it keeps what it holds."""
@@ -284,6 +331,8 @@ class ReadOpen(google.protobuf.message.Message):
     """How many deliveries this reader received whole on earlier streams. Numbering goes on from here."""
     max_steps: builtins.int
     """A bound in steps for a table that was configured without one. It outlasts the reader."""
+    idle_steps: builtins.int
+    """With `max_steps`: the table takes more steps than this only for a reader that waits."""
     def __init__(
         self,
         *,
@@ -293,8 +342,9 @@ class ReadOpen(google.protobuf.message.Message):
         partial: builtins.bool = ...,
         received: builtins.int = ...,
         max_steps: builtins.int = ...,
+        idle_steps: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_size", b"batch_size", "max_steps", b"max_steps", "partial", b"partial", "reader_id", b"reader_id", "received", b"received", "table", b"table"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_size", b"batch_size", "idle_steps", b"idle_steps", "max_steps", b"max_steps", "partial", b"partial", "reader_id", b"reader_id", "received", b"received", "table", b"table"]) -> None: ...
 
 Global___ReadOpen: typing_extensions.TypeAlias = ReadOpen
 
@@ -309,12 +359,15 @@ class ReadRequest(google.protobuf.message.Message):
     ACKNOWLEDGED_FIELD_NUMBER: builtins.int
     CORRUPT_FIELD_NUMBER: builtins.int
     CLOSE_FIELD_NUMBER: builtins.int
+    MAY_LOWER_DEMAND_FIELD_NUMBER: builtins.int
     demand: builtins.int
     """Deliveries numbered below this may be sent."""
     acknowledged: builtins.int
     """Deliveries numbered below this are consumed."""
     close: builtins.bool
     """This reader is done. What it has not acknowledged goes back to the table at once."""
+    may_lower_demand: builtins.bool
+    """`demand` holds even if an earlier one was higher."""
     @property
     def open(self) -> Global___ReadOpen:
         """In the first message, and only there."""
@@ -331,9 +384,10 @@ class ReadRequest(google.protobuf.message.Message):
         acknowledged: builtins.int = ...,
         corrupt: collections.abc.Iterable[builtins.int] | None = ...,
         close: builtins.bool = ...,
+        may_lower_demand: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["open", b"open"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "close", b"close", "corrupt", b"corrupt", "demand", b"demand", "open", b"open"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "close", b"close", "corrupt", b"corrupt", "demand", b"demand", "may_lower_demand", b"may_lower_demand", "open", b"open"]) -> None: ...
 
 Global___ReadRequest: typing_extensions.TypeAlias = ReadRequest
 

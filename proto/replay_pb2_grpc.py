@@ -39,6 +39,11 @@ class ReplayStub(object):
                 request_serializer=headrace_dot_proto_dot_replay__pb2.WriteRequest.SerializeToString,
                 response_deserializer=headrace_dot_proto_dot_replay__pb2.WriteResponse.FromString,
                 _registered_method=True)
+        self.WritePiece = channel.unary_unary(
+                '/headrace.v1.Replay/WritePiece',
+                request_serializer=headrace_dot_proto_dot_replay__pb2.Piece.SerializeToString,
+                response_deserializer=headrace_dot_proto_dot_replay__pb2.WritePieceResponse.FromString,
+                _registered_method=True)
         self.Read = channel.stream_stream(
                 '/headrace.v1.Replay/Read',
                 request_serializer=headrace_dot_proto_dot_replay__pb2.ReadRequest.SerializeToString,
@@ -81,6 +86,13 @@ class ReplayServicer(object):
 
     def Write(self, request_iterator, context):
         """Adds trajectories to one table: offer them, wait for credit, send their bytes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WritePiece(self, request, context):
+        """Carries data of a Write stream. Many at once fill a link whose round trip is long.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -140,6 +152,11 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.Write,
                     request_deserializer=headrace_dot_proto_dot_replay__pb2.WriteRequest.FromString,
                     response_serializer=headrace_dot_proto_dot_replay__pb2.WriteResponse.SerializeToString,
+            ),
+            'WritePiece': grpc.unary_unary_rpc_method_handler(
+                    servicer.WritePiece,
+                    request_deserializer=headrace_dot_proto_dot_replay__pb2.Piece.FromString,
+                    response_serializer=headrace_dot_proto_dot_replay__pb2.WritePieceResponse.SerializeToString,
             ),
             'Read': grpc.stream_stream_rpc_method_handler(
                     servicer.Read,
@@ -204,6 +221,33 @@ class Replay(object):
             '/headrace.v1.Replay/Write',
             headrace_dot_proto_dot_replay__pb2.WriteRequest.SerializeToString,
             headrace_dot_proto_dot_replay__pb2.WriteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WritePiece(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/headrace.v1.Replay/WritePiece',
+            headrace_dot_proto_dot_replay__pb2.Piece.SerializeToString,
+            headrace_dot_proto_dot_replay__pb2.WritePieceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,22 @@ _ReplayWriteType = typing_extensions.TypeVar(
     ],
 )
 
+_ReplayWritePieceType = typing_extensions.TypeVar(
+    '_ReplayWritePieceType',
+    grpc.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.Piece,
+        headrace.proto.replay_pb2.WritePieceResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.Piece,
+        headrace.proto.replay_pb2.WritePieceResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.Piece,
+        headrace.proto.replay_pb2.WritePieceResponse,
+    ],
+)
+
 _ReplayReadType = typing_extensions.TypeVar(
     '_ReplayReadType',
     grpc.StreamStreamMultiCallable[
@@ -160,12 +176,16 @@ _ReplaySendHeartbeatType = typing_extensions.TypeVar(
     ],
 )
 
-class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayReadType, _ReplayUpdatePrioritiesType, _ReplayPublishWeightsType, _ReplayGetWeightsType, _ReplayDrawTicketType, _ReplayGetStatsType, _ReplaySendHeartbeatType]):
+class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _ReplayReadType, _ReplayUpdatePrioritiesType, _ReplayPublishWeightsType, _ReplayGetWeightsType, _ReplayDrawTicketType, _ReplayGetStatsType, _ReplaySendHeartbeatType]):
     @typing.overload
     def __init__(self: ReplayStub[
         grpc.StreamStreamMultiCallable[
             headrace.proto.replay_pb2.WriteRequest,
             headrace.proto.replay_pb2.WriteResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            headrace.proto.replay_pb2.Piece,
+            headrace.proto.replay_pb2.WritePieceResponse,
         ],
         grpc.StreamStreamMultiCallable[
             headrace.proto.replay_pb2.ReadRequest,
@@ -203,6 +223,10 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayReadType, _ReplayUpdate
             headrace.proto.replay_pb2.WriteRequest,
             headrace.proto.replay_pb2.WriteResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            headrace.proto.replay_pb2.Piece,
+            headrace.proto.replay_pb2.WritePieceResponse,
+        ],
         grpc.aio.StreamStreamMultiCallable[
             headrace.proto.replay_pb2.ReadRequest,
             headrace.proto.replay_pb2.ReadResponse,
@@ -236,6 +260,9 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayReadType, _ReplayUpdate
     Write: _ReplayWriteType
     """Adds trajectories to one table: offer them, wait for credit, send their bytes."""
 
+    WritePiece: _ReplayWritePieceType
+    """Carries data of a Write stream. Many at once fill a link whose round trip is long."""
+
     Read: _ReplayReadType
     """Takes trajectories from one table: state a demand, receive them, acknowledge them."""
 
@@ -259,6 +286,10 @@ ReplayAsyncStub: typing_extensions.TypeAlias = ReplayStub[
     grpc.aio.StreamStreamMultiCallable[
         headrace.proto.replay_pb2.WriteRequest,
         headrace.proto.replay_pb2.WriteResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.Piece,
+        headrace.proto.replay_pb2.WritePieceResponse,
     ],
     grpc.aio.StreamStreamMultiCallable[
         headrace.proto.replay_pb2.ReadRequest,
@@ -298,6 +329,14 @@ class ReplayServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[headrace.proto.replay_pb2.WriteResponse], collections.abc.AsyncIterator[headrace.proto.replay_pb2.WriteResponse]]:
         """Adds trajectories to one table: offer them, wait for credit, send their bytes."""
+
+    @abc.abstractmethod
+    def WritePiece(
+        self,
+        request: headrace.proto.replay_pb2.Piece,
+        context: _ServicerContext,
+    ) -> typing.Union[headrace.proto.replay_pb2.WritePieceResponse, collections.abc.Awaitable[headrace.proto.replay_pb2.WritePieceResponse]]:
+        """Carries data of a Write stream. Many at once fill a link whose round trip is long."""
 
     @abc.abstractmethod
     def Read(

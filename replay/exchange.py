@@ -78,6 +78,15 @@ class Exchange:
                 self._credit_line.append(intake)
         self.pump()
 
+    def hear_piece(self, intake: Intake, offset: int, data: memoryview) -> None:
+        try:
+            intake.receive(data, offset)
+        except RefusedError as error:
+            self._end_writer(intake, RefusedError(str(error)))
+            raise
+        finally:
+            self.pump()
+
     def close_writer(self, intake: Intake, for_good: bool) -> None:
         if self._intakes.get(intake.writer_id) is intake:
             self._end_writer(intake, Interrupted("The stream is closed."))
@@ -107,6 +116,7 @@ class Exchange:
             check_batch_fits(table, size)
         if opening.max_steps and table.config.max_steps is None:
             table.max_steps = opening.max_steps
+            table.idle_steps = opening.idle_steps or None
         outlet = Outlet(table, opening, wake)
         if earlier := self._outlets.get(opening.reader_id):
             outlet.take_over(earlier)
@@ -204,6 +214,8 @@ class Exchange:
     def _grant_one(self, intake: Intake, wanted_batch: int) -> bool:
         table = self.table
         item = intake.offered[0]
+        if table.has_enough and table.reserved.items >= sum(o.unmet for o in self._deal_line):
+            return False
         overflows = bool(wanted_batch and table.exceeded(table.used, item))
         verdict = table.reserve(item, wanted_batch)
         if verdict is Verdict.WAIT:

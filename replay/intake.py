@@ -1,5 +1,6 @@
 """One writer's stream: its offers, the credit it has, and the payload that is arriving."""
 
+import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,6 +15,9 @@ from .table import Table
 MAX_OFFERS = 256
 # Payloads sent in crumbs are joined, since each piece costs memory that no budget counts.
 _SMALLEST_CHUNK = 32 * 1024
+_MOST_EARLY_PIECES = 1024
+_BYTES_WORTH_ACKNOWLEDGING = 2_000_000
+"""A writer on a long link must be able to go on before all that has credit has arrived."""
 
 
 def write_limits(table: Table) -> pb.WriteLimits:
@@ -46,6 +50,7 @@ class Intake:
         wake: Callable[[], None],
     ) -> None:
         self.writer_id = writer_id
+        self.stream = 1 + secrets.randbits(63)
         self.author = author
         self.wake = wake
         self.offered: deque[Item] = deque()
@@ -61,6 +66,16 @@ class Intake:
         self._received = 0
         self._arrived = 0
         self._chunks: list[bytes] = []
+        self._early: dict[int, memoryview] = {}
+        """Pieces that wait for the data before them, by offset. Their room is reserved."""
+        self._early_bytes = 0
+        self._unreserved: deque[int] = deque()
+        """Where each granted item starts that is only being counted."""
+        self._acknowledged_at = 0
+
+    @property
+    def window_end(self) -> int:
+        return self._unreserved[0] if self._unreserved else self.credit
 
     def offer(self, offers: Sequence[pb.Offer]) -> None:
         if len(self.offered) + len(self.granted) + len(offers) > MAX_OFFERS:
@@ -88,11 +103,29 @@ class Intake:
             self.last_progress = self._table.clock()
         item = self.offered.popleft()
         self.granted.append((item, keep))
+        if not keep:
+            self._unreserved.append(self.credit)
         self.credit += item.size
         self.waiting_for = ""
         self.wake()
 
-    def receive(self, data: memoryview) -> None:
+    def receive(self, data: memoryview, offset: int | None = None) -> None:
+        """Takes the stream's next bytes, or a piece."""
+        if offset is None or offset == self._received:
+            self._take(data)
+            while early := self._early.pop(self._received, None):
+                self._early_bytes -= len(early)
+                self._take(early)
+            return
+        self._early_bytes += len(data)
+        room = self.window_end - self._received
+        fits = 0 < offset - self._received <= room - len(data) and self._early_bytes <= room
+        if not fits or not data or offset in self._early or len(self._early) >= _MOST_EARLY_PIECES:
+            raise self._refuse("protocol", "A piece is outside the window, or was sent twice.")
+        self._early[offset] = data
+        self.last_progress = self._table.clock()
+
+    def _take(self, data: memoryview) -> None:
         self._received += len(data)
         if self._received > self.credit:
             raise self._refuse("protocol", "The writer sent more bytes than it had credit for.")
@@ -121,9 +154,11 @@ class Intake:
             self._chunks.clear()
             self._table.commit(item)
         else:
+            self._unreserved.popleft()
             self._table.discard(item)
         self._arrived = 0
-        if not self.granted:  # one acknowledgement for all that had credit
+        if not self.granted or self._received - self._acknowledged_at >= _BYTES_WORTH_ACKNOWLEDGING:
+            self._acknowledged_at = self._received
             self.wake()
 
     def release(self) -> None:
@@ -133,6 +168,7 @@ class Intake:
                 self._table.cancel(item)
         self.granted.clear()
         self.offered.clear()
+        self._early.clear()
         self._chunks.clear()
 
     def _refuse(self, reason: str, message: str) -> RefusedError:

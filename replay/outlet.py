@@ -56,7 +56,11 @@ class Outlet:
             if item := self._leases.pop(number, None):
                 self._table.acknowledge(item)
         self._acknowledged = max(self._acknowledged, request.acknowledged)
-        self.demand = max(self.demand, request.demand)
+        self.demand = max(0 if request.may_lower_demand else self.demand, request.demand)
+
+    @property
+    def unmet(self) -> int:
+        return self.demand - self._dealt if self.needs() else 0
 
     def needs(self) -> int:
         """How many draws it takes at once, which is none when its demand is met."""

@@ -11,13 +11,15 @@ import grpc
 from ..core.errors import RefusedError
 from ..core.framing import unpack
 from ..core.limits import check_priority
+from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from .access import Access, Role
 from .config import ReplayConfig
-from .exchange import Interrupted
+from .exchange import Exchange, Interrupted
 from .intake import Intake, write_limits
 from .outlet import Outlet
 from .state import State
+from .turns import Turns
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -32,6 +34,10 @@ class _Written:
         self.close = request.close
 
 
+def _parse_piece(raw: bytes) -> tuple[pb.Piece, memoryview]:
+    return unpack(pb.Piece, raw)
+
+
 Request = TypeVar("Request", _Written, pb.ReadRequest)
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Replay"]
@@ -44,6 +50,8 @@ class Service:
         self._config = config
         self._access = access
         self._open_calls = 0
+        self._writers: dict[int, tuple[Exchange, Intake]] = {}
+        self._download_turns = Turns()
 
     def handler(self) -> grpc.GenericRpcHandler:
         """The gRPC handler of all methods.
@@ -56,12 +64,11 @@ class Service:
             (True, False): grpc.stream_unary_rpc_method_handler,
             (True, True): grpc.stream_stream_rpc_method_handler,
         }
+        uncopied: dict[str, Any] = {"Write": _Written, "WritePiece": _parse_piece}
         handlers = {
             method.name: shapes[method.client_streaming, method.server_streaming](
                 getattr(self, method.name),
-                _Written
-                if method.name == "Write"
-                else getattr(pb, method.input_type.name).FromString,
+                uncopied.get(method.name) or getattr(pb, method.input_type.name).FromString,
                 None
                 if method.name == "Read"
                 else getattr(pb, method.output_type.name).SerializeToString,
@@ -130,6 +137,7 @@ class Service:
                     acknowledged=intake.author.accepted,
                     dropped=intake.author.dropped,
                     waiting_for=intake.waiting_for,
+                    window_end=intake.window_end,
                 )
 
             async def speak() -> None:
@@ -140,14 +148,28 @@ class Service:
 
             done = False
             try:
+                self._writers[intake.stream] = (exchange, intake)
                 greeting = status()
+                greeting.stream = intake.stream
                 greeting.limits.CopyFrom(write_limits(exchange.table))
                 await context.write(greeting)
                 done = await _converse(context, intake, first, woken, hear, speak)
             finally:
+                del self._writers[intake.stream]
                 exchange.close_writer(intake, for_good=done)
             if done:
                 await speak()
+
+    async def WritePiece(
+        self, request: tuple[pb.Piece, memoryview], context: Context
+    ) -> pb.WritePieceResponse:
+        async with self._call(context, Role.ACTOR):
+            piece, data = request
+            exchange, intake = self._writers.get(piece.stream, (None, None))
+            if not exchange or not intake or intake.ended:
+                raise Interrupted("The piece's stream has ended.")
+            exchange.hear_piece(intake, piece.offset, data)
+            return pb.WritePieceResponse()
 
     async def Read(self, _: object, context: Context) -> None:
         async with self._call(context, Role.LEARNER):
@@ -197,11 +219,14 @@ class Service:
             seconds = min(_LONGEST_WAIT_SECONDS, request.wait_seconds)
             if not (newest := await store.wait_for_newer(request.newer_than, seconds)):
                 return
-            if request.header_only:
+            if request.header_only or self._download_turns.are_taken:  # or we would seem frozen
                 await context.write(pb.WeightsChunk(header=newest))
-            else:
+            if request.header_only:
+                return
+            async with self._download_turns.take() as note_chunk:
                 with contextlib.closing(store.download()) as chunks:
                     for chunk in chunks:
+                        note_chunk(min(newest.size, CHUNK_BYTES))
                         await context.write(chunk)
 
     async def DrawTicket(self, _: pb.DrawTicketRequest, context: Context) -> pb.DrawTicketResponse:

@@ -54,6 +54,8 @@ class Table:
         self.ledger = ledger
         self.clock = clock
         self.max_steps = config.max_steps
+        self.idle_steps: int | None = None
+        """Its share of a bound on all shards. It takes more only for a reader that waits."""
         self.signature: Signature | None = None
         self.weights_version = 0
         self.limiter = RatioLimiter(config)
@@ -105,6 +107,12 @@ class Table:
         self.used.add(item)
         self.reserved.add(item)
         return Verdict.GRANT
+
+    @property
+    def has_enough(self) -> bool:
+        if not self.idle_steps or self._policy != "block":
+            return False
+        return self.used.steps >= self.idle_steps and self.queued.items >= self.config.min_size - 1
 
     def exceeded(self, load: Load, item: Item, share: float = 1) -> str:
         """The bound that `item` would break on top of `load`, if any."""

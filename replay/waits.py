@@ -17,6 +17,8 @@ def _bound(table: Table, name: str) -> str:
 def why_writer_waits(table: Table, item: Item) -> str:
     if bound := table.exceeded(table.used, item):
         return f"table {table.name!r} is full ({_bound(table, bound)}) until a reader takes more"
+    if table.has_enough:
+        return f"table {table.name!r} has its share of steps until a reader takes more"
     if not table.limiter.may_insert(table.reserved.items + 1):
         return f"readers of table {table.name!r} are behind its samples_per_insert"
     return f"other writers of table {table.name!r} were waiting first"

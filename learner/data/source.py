@@ -36,7 +36,9 @@ class Source:
         self._batches = self._open(max_steps)
 
     def _open(self, max_steps: int | None) -> Batches:
-        return self._client.batches(TABLE, self._size, prefetch=self._on_host, max_steps=max_steps)
+        return self._client.batches(
+            TABLE, self._size, prefetch=self._on_host, max_steps=max_steps, over_all_shards=True
+        )
 
     def fetch(self, closed: Stop) -> HostBatch:
         """Reads until more than half a batch is valid.
