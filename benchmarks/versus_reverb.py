@@ -2,12 +2,16 @@
 
     python benchmarks/versus_reverb.py
 
+`steps` is another job: a learner draws batches of 256 single steps from a prioritized table of
+50,000, and sets their priorities.
+
 It installs Reverb in an environment of its own, which takes Python 3.11. Reverb listens on every
 interface, so the measuring is done in a new network namespace. Each line printed is JSON.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import statistics
@@ -25,13 +29,17 @@ from headrace.envs.registry import make_env
 
 HERE = Path(__file__).parent
 STEPS, CAPACITY, FILL = 64, 256, 2048
+SINGLE_STEPS = 50_000
 REVERB_ADDRESS = "127.0.0.1:42117"
+PRIORITIZED = ["--set=replay.sampler=prioritized", "--set=replay.priority_exponent=0.6"]
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
 
 def record(name):
     """128 trajectories: random play in 16 games, or four floats a step."""
     rng = np.random.default_rng(0)
+    if name == "steps":
+        return rng.normal(size=(SINGLE_STEPS, 41)).astype(np.float32)
     if name == "vectors":
         return rng.normal(size=(128, STEPS, 4)).astype(np.float32)
     env = make_env(EnvConfig(id=f"procgen:{name}"), count=16, seed=0)
@@ -40,6 +48,15 @@ def record(name):
     frames = np.stack([step.observations["observation"].copy() for step in steps], 1)
     env.close()
     return frames.reshape(128, STEPS, 64, 64, 3)
+
+
+def progress(server, *roles):
+    """Each role's count, the server's CPU time, and the time."""
+    counts = []
+    for process in roles:
+        print(file=process.stdin, flush=True)
+        counts.append(int(process.stdout.readline()))
+    return np.array([*counts, sum(server.cpu_times()[:2]), time.monotonic()])
 
 
 class System:
@@ -52,12 +69,14 @@ class System:
         return started(*command, writers, amount, stderr=quiet, **PIPES)
 
     @contextlib.contextmanager
-    def server(self, capacity):
+    def server(self, capacity, is_prioritized=False):
         if self.name == "headrace":
-            with replay_server("--max-bytes=8GB", f"--set=replay.max_items={capacity}") as server:
+            flags = ["--max-bytes=8GB", f"--set=replay.max_items={capacity}"]
+            with replay_server(*flags, *is_prioritized * PRIORITIZED) as server:
                 yield server
         else:
-            with self.role("serve", REVERB_ADDRESS, "", amount=capacity) as server:
+            role = "serve-prioritized" if is_prioritized else "serve"
+            with self.role(role, REVERB_ADDRESS, "", amount=capacity) as server:
                 assert server.stdout.readline() == "ready\n"
                 server.address = REVERB_ADDRESS
                 yield server
@@ -68,14 +87,7 @@ class System:
             self.role("write", server.address, data, writers, in_flight) as writer,
             self.role("read", server.address, data) as reader,
         ):
-
-            def mark():
-                counts = []
-                for process in (writer, reader):
-                    print(file=process.stdin, flush=True)
-                    counts.append(int(process.stdout.readline()))
-                return np.array([*counts, sum(server.cpu_times()[:2]), time.monotonic()])
-
+            mark = functools.partial(progress, server, writer, reader)
             give_up = time.monotonic() + 120
             while mark()[1] < CAPACITY and time.monotonic() < give_up:
                 time.sleep(0.2)
@@ -91,6 +103,19 @@ class System:
         moved = min(written, read)  # so that emptying a buffer earns nothing
         return moved * STEPS / elapsed, cpu / moved * 1e6
 
+    def sampling(self, data, seconds):
+        with (
+            self.server(SINGLE_STEPS, is_prioritized=True) as server,
+            self.role("learn", server.address, data) as learner,
+        ):
+            give_up = time.monotonic() + 120
+            while progress(server, learner)[0] < 10_000 and time.monotonic() < give_up:
+                time.sleep(0.2)
+            before = progress(server, learner)
+            time.sleep(seconds)
+            drawn, cpu, elapsed = progress(server, learner) - before
+        return drawn / elapsed, cpu / drawn * 1e6
+
     def steps_per_gb(self, data):
         with self.server(FILL) as server:
             idle = rss_mb(server)
@@ -102,6 +127,10 @@ class System:
 def compare(ours, reverb, data, writers, arguments):
     rounds = []
     for _ in range(arguments.rounds):
+        if not writers:
+            seconds = arguments.seconds
+            rounds.append((*ours.sampling(data, seconds), *reverb.sampling(data, seconds)))
+            continue
         # Reverb is given the better of these limits on its writers' items in flight.
         theirs = [
             reverb.throughput(data, writers, arguments.seconds, n) for n in arguments.in_flight
@@ -120,7 +149,7 @@ def compare(ours, reverb, data, writers, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", nargs="+", default=["starpilot", "coinrun", "vectors"])
+    parser.add_argument("--data", nargs="+", default=["starpilot", "coinrun", "vectors", "steps"])
     parser.add_argument("--writers", nargs="+", type=int, default=[1, 16, 256])
     parser.add_argument("--in-flight", nargs="+", type=int, default=[8])
     parser.add_argument("--rounds", type=int, default=3)
@@ -141,7 +170,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.data:
             np.save(data := Path(folder, "data.npy"), record(name))
-            for writers in arguments.writers:
+            for writers in [0] if name == "steps" else arguments.writers:
                 result = compare(ours, reverb, data, writers, arguments)
                 print(json.dumps({"data": name, "writers": writers, **result}), flush=True)
             if name == "starpilot":

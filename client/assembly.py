@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..core.codec import Codec, CorruptMember
+from ..core.codec import Codec, CorruptMember, Decoded
 from ..core.errors import CorruptError
 from .read_link import Arrival
 from .results import Batch
@@ -10,19 +10,12 @@ from .results import Batch
 
 def assemble(codec: Codec, arrivals: list[Arrival]) -> Batch | list[int]:
     """The batch, or the positions of arrivals that are corrupt."""
-    members = []
-    corrupt = []
-    for position, arrival in enumerate(arrivals):
-        try:
-            members.append(codec.parse(arrival.payload, arrival.link.max_decoded_bytes))
-        except CorruptError:
-            corrupt.append(position)
-    if corrupt:
-        return corrupt
-    try:
-        data, lengths = codec.decode(members)
-    except CorruptMember as error:
-        return [error.position]
+    limit = min(link.max_decoded_bytes for link in {arrival.link for arrival in arrivals})
+    decoded = codec.decode_alike([arrival.payload for arrival in arrivals], limit)
+    result = decoded or _decode_each(codec, arrivals)
+    if isinstance(result, list):
+        return result
+    data, lengths = result
     deliveries = [arrival.delivery for arrival in arrivals]
     return Batch(
         data=data,
@@ -35,3 +28,19 @@ def assemble(codec: Codec, arrivals: list[Arrival]) -> Batch | list[int]:
         table_sizes=np.array([d.table_size for d in deliveries], np.int64),
         redelivered=np.array([d.redelivered for d in deliveries], np.bool_),
     )
+
+
+def _decode_each(codec: Codec, arrivals: list[Arrival]) -> Decoded | list[int]:
+    members = []
+    corrupt = []
+    for position, arrival in enumerate(arrivals):
+        try:
+            members.append(codec.parse(arrival.payload, arrival.link.max_decoded_bytes))
+        except CorruptError:
+            corrupt.append(position)
+    if corrupt:
+        return corrupt
+    try:
+        return codec.decode(members)
+    except CorruptMember as error:
+        return [error.position]

@@ -21,16 +21,22 @@ from .signature import Field, Signature, check_match, make_signature
 from .units import format_bytes
 
 Array = NDArray[Any]
+Decoded = tuple[dict[str, Array], dict[str, NDArray[np.int64]]]
 
 BYTES_WORTH_A_THREAD = 256 * 1024
 """Less is quicker to encode or decode on the event loop."""
 _BYTES_FOR_A_DECODER = 8_000_000
 _MOST_DECODERS = 8
+_LARGEST_ALIKE_BYTES = 16_384
+"""Above this, the copy that joins payloads costs more than it saves."""
 _VERSION = 1
 _RAW = 0
 _ZSTD = 1
 _CHECKSUM = struct.Struct("<I")
 _WORTH_COMPRESSING = 2048
+_WORTHWHILE_SHARE = 7 / 8
+"""Of its size, to which a field must shrink to be worth decompressing."""
+_UNTRIED_AFTER_FAILURE = 15
 _MAX_ZSTD_WINDOW = 1 << 23
 
 
@@ -109,6 +115,8 @@ class Codec:
         self._row_bytes = [dtype.itemsize * math.prod(shape) for _, dtype, shape in self._layout]
         self.step_bytes = sum(self._row_bytes)
         self._header = struct.Struct("<B" + "IBQ" * len(signature))
+        self._untried = [0] * len(signature)
+        """How many more arrays of each field go raw, since zstd gained too little on the last."""
 
     def arrays(self, trajectory: Mapping[str, ArrayLike]) -> list[Array]:
         """The trajectory's arrays in the signature's order. Refuses any that do not match it."""
@@ -133,13 +141,9 @@ class Codec:
     def encode(self, arrays: Sequence[Array]) -> bytes:
         header = [_VERSION]
         parts = []
-        for array in arrays:
-            encoding = _RAW
-            if array.nbytes < _WORTH_COMPRESSING:
-                data = array.tobytes()
-            else:
-                data = _zstd.compressor.compress(np.ascontiguousarray(array).view(np.uint8).data)
-                encoding = _ZSTD
+        for index, array in enumerate(arrays):
+            is_small = array.nbytes < _WORTH_COMPRESSING
+            encoding, data = (_RAW, array.tobytes()) if is_small else self._shrink(index, array)
             header += (len(array), encoding, len(data))
             parts.append(data)
         parts.insert(0, self._header.pack(*header))
@@ -147,6 +151,16 @@ class Codec:
         for part in parts:
             checksum = zlib.crc32(part, checksum)
         return b"".join((_CHECKSUM.pack(checksum), *parts))
+
+    def _shrink(self, index: int, array: Array) -> tuple[int, bytes | memoryview]:
+        raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        if self._untried[index] > 0:
+            self._untried[index] -= 1
+        elif len(data := _zstd.compressor.compress(raw)) <= _WORTHWHILE_SHARE * len(raw):
+            return _ZSTD, data
+        else:
+            self._untried[index] = _UNTRIED_AFTER_FAILURE
+        return _RAW, raw
 
     def parse(self, payload: bytes | memoryview, max_decoded_bytes: int) -> list[Column]:
         """Checks a payload and finds its fields, allocating nothing that the payload asks for."""
@@ -174,9 +188,36 @@ class Codec:
             raise CorruptError("the payload would decode to more than max_decoded_bytes")
         return columns
 
-    def decode(
-        self, members: Sequence[Sequence[Column]]
-    ) -> tuple[dict[str, Array], dict[str, NDArray[np.int64]]]:
+    def decode_alike(
+        self, payloads: Sequence[bytes | memoryview], max_decoded_bytes: int
+    ) -> Decoded | None:
+        """Stacks small, raw, intact payloads with one header at once. Any others give None."""
+        size = len(payloads[0])
+        if size > _LARGEST_ALIKE_BYTES or set(map(len, payloads)) != {size}:
+            return None
+        try:
+            columns = self.parse(payloads[0], max_decoded_bytes)
+        except CorruptError:
+            return None
+        if any(column.encoding != _RAW for column in columns):
+            return None
+        table = np.frombuffer(b"".join(payloads), np.uint8).reshape(len(payloads), size)
+        offset = _CHECKSUM.size + self._header.size
+        headers = table[:, _CHECKSUM.size : offset]
+        checksums = [zlib.crc32(payload[_CHECKSUM.size :]) for payload in payloads]
+        stated = table[:, : _CHECKSUM.size].tobytes()
+        if (headers != headers[0]).any() or stated != np.array(checksums, "<u4").tobytes():
+            return None
+        data = {}
+        lengths = {}
+        for (name, dtype, shape), (rows, _, first) in zip(self._layout, columns, strict=True):
+            flat = table[:, offset : offset + len(first)].flatten()
+            data[name] = flat.view(dtype).reshape(len(payloads), rows, *shape)
+            lengths[name] = np.full(len(payloads), rows, np.int64)
+            offset += len(first)
+        return data, lengths
+
+    def decode(self, members: Sequence[Sequence[Column]]) -> Decoded:
         """Stacks parsed payloads, padding time with zeros. Returns the arrays and true lengths."""
         data = {}
         lengths = {}

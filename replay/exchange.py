@@ -1,6 +1,7 @@
 """Matches one table's writers and readers: grants credit and deals batches, each in turn."""
 
 import logging
+import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _LAG_WARNING_SECONDS = 60
 _ITEMS_PER_TURN = 64
+_CROWD = 32
+_CROWD_MEMORY_SECONDS = 1.0
 
 
 class Interrupted(HeadraceError):
@@ -41,6 +44,13 @@ class Exchange:
         """The items and bytes in use when an offer last had to wait under `block`."""
         self._lag_drops = 0
         self._next_lag_warning = 0.0
+        self._crowded_until = -math.inf
+        self.bytes_received = 0
+
+    @property
+    def is_crowded(self) -> bool:
+        """Many writers are sending at once, and what they send is fresh enough to be used."""
+        return self.table.clock() < self._crowded_until and not self._lag_drops
 
     # Writers
 
@@ -70,6 +80,7 @@ class Exchange:
 
     def hear_writer(self, intake: Intake, offers: Sequence[pb.Offer], data: memoryview) -> None:
         if data:
+            self.bytes_received += len(data)
             intake.receive(data)
         if offers:
             in_line = bool(intake.offered)
@@ -79,6 +90,7 @@ class Exchange:
         self.pump()
 
     def hear_piece(self, intake: Intake, offset: int, data: memoryview) -> None:
+        self.bytes_received += len(data)
         try:
             intake.receive(data, offset)
         except RefusedError as error:
@@ -236,6 +248,8 @@ class Exchange:
         for intake in list(self._intakes.values()):
             if intake.granted and now - intake.last_progress > config.credit_seconds:
                 self._end_writer(intake, Interrupted("The writer left its credit unused."))
+        if sum(bool(intake.granted) for intake in self._intakes.values()) >= _CROWD:
+            self._crowded_until = now + _CROWD_MEMORY_SECONDS
         self._end_oversized_offers()
         self._full_at = None
         self.pump()

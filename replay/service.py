@@ -11,7 +11,6 @@ import grpc
 from ..core.errors import RefusedError
 from ..core.framing import unpack
 from ..core.limits import check_priority
-from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from .access import Access, Role
 from .config import ReplayConfig
@@ -19,7 +18,6 @@ from .exchange import Exchange, Interrupted
 from .intake import Intake, write_limits
 from .outlet import Outlet
 from .state import State
-from .turns import Turns
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -51,7 +49,6 @@ class Service:
         self._access = access
         self._open_calls = 0
         self._writers: dict[int, tuple[Exchange, Intake]] = {}
-        self._download_turns = Turns()
 
     def handler(self) -> grpc.GenericRpcHandler:
         """The gRPC handler of all methods.
@@ -216,17 +213,18 @@ class Service:
     async def GetWeights(self, request: pb.GetWeightsRequest, context: Context) -> None:
         async with self._call(context, Role.ACTOR):
             store = self._state.weights
+            turns = self._state.download_turns
             seconds = min(_LONGEST_WAIT_SECONDS, request.wait_seconds)
             if not (newest := await store.wait_for_newer(request.newer_than, seconds)):
                 return
-            if request.header_only or self._download_turns.are_taken:  # or we would seem frozen
+            if request.header_only or turns.has_a_wait:  # or we would seem frozen
                 await context.write(pb.WeightsChunk(header=newest))
             if request.header_only:
                 return
-            async with self._download_turns.take() as note_chunk:
+            async with turns.take(newest.size) as note_chunk:
                 with contextlib.closing(store.download()) as chunks:
                     for chunk in chunks:
-                        note_chunk(min(newest.size, CHUNK_BYTES))
+                        note_chunk()
                         await context.write(chunk)
 
     async def DrawTicket(self, _: pb.DrawTicketRequest, context: Context) -> pb.DrawTicketResponse:

@@ -14,6 +14,7 @@ from .exchange import Exchange
 from .heartbeats import Heartbeats
 from .ledger import Ledger
 from .table import Table
+from .turns import Turns
 from .weights import WeightStore
 
 
@@ -27,6 +28,10 @@ class State:
             for name, table in config.all_tables.items()
         }
         self.weights = WeightStore(config.max_weights_bytes)
+        self.download_turns = Turns(
+            lambda: any(exchange.is_crowded for exchange in self.exchanges.values()),
+            lambda: sum(exchange.bytes_received for exchange in self.exchanges.values()),
+        )
         self.heartbeats = Heartbeats(config.max_producers, time.monotonic)
         self.busy = BusyMeter()
         self.tickets = 0
