@@ -12,6 +12,7 @@ from ..client import Client, DeadlineError
 from ..client.background import run
 from ..client.deadline import Deadline
 from ..client.weights import Fetcher
+from ..core.machine import HeapTrimmer
 from ..core.retry import retry
 from ..core.stopping import POLL_SECONDS, Stop
 
@@ -88,6 +89,7 @@ class Watcher:
 
     def _watch(self) -> None:
         version = 0
+        trimmer = HeapTrimmer()  # each version leaves holes, among the tensors of acting
         while not self._failure:
             try:
                 weights = run(self._fetcher.fetch(version, Deadline(_FETCH_SECONDS, 0)))
@@ -100,3 +102,4 @@ class Watcher:
             except Exception as error:
                 self._failure = error
             self._arrived.set()
+            trimmer.after_work()

@@ -241,9 +241,16 @@ class Trial:
 
         first = len(self._published) + 1
         used, traffic = await self._measure_traffic(publish_regularly, seconds)
-        spread = self._spread(await self._order("arrivals", len(self._published)), first)
-        rate = {"versions_per_second": round(spread["versions"] / used.seconds, 2)}
-        return traffic | rate | spread | {"server_peak_rss_mb": round(peak_rss_mb(self._server))}
+        ended = time.monotonic()
+        await self._order("pause")  # a crowd would take minutes to get the last version
+        arrivals = await self._order("arrivals", len(self._published))
+        begun = self._published[first]
+        downloads = sum(begun < at < ended for history in arrivals for _, at in history)
+        return traffic | {
+            "downloads_per_second": round(downloads / used.seconds, 1),
+            "seconds_between_an_actors_versions": round(len(arrivals) * used.seconds / downloads),
+            "server_peak_rss_mb": round(peak_rss_mb(self._server)),
+        }
 
     async def ledger_balances(self):
         """Against the actors' own counts and the reader's too, with nothing dropped."""
@@ -324,11 +331,14 @@ async def measure(count, payloads, arguments):
             AsyncClient(server.address, timeout=PATIENCE_SECONDS) as client,
             asyncio.TaskGroup() as tasks,
         ):
+            # As docs/replay.md states it, with four versions of the weights.
+            bound = rss_mb(server) + 1.1 * BUDGET_MB + 32 + 0.25 * count + 4 * WEIGHTS_BYTES / 1e6
             trial = Trial(server, client, order)
             reading = tasks.create_task(trial.read())
             await trial.connect()
             result = {
                 "actors": count,
+                "bound_mb": round(bound),
                 "connections": sum(bool(c.raddr) for c in server.net_connections("tcp")),
                 "idle": await trial.idle(seconds / 2),
                 "trajectories_alone": await trial.trajectories_alone(seconds),
@@ -337,7 +347,8 @@ async def measure(count, payloads, arguments):
                 "ledger_balances": await trial.ledger_balances(),
             }
             reading.cancel()
-    print(json.dumps(result), flush=True)
+    rates = [result[phase]["steps_per_second"] for phase in ("both", "trajectories_alone")]
+    print(json.dumps(result | {"share_with_weights": round(rates[0] / rates[1], 2)}), flush=True)
     return result["ledger_balances"]
 
 

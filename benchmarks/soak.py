@@ -36,6 +36,8 @@ def sample(process):
         "pid": process.pid,
         "pss_mb": round(memory.pss / 1e6, 2),
         "rss_mb": round(memory.rss / 1e6, 2),
+        # The kernel may take back a library's pages, which would hide a leak in the others.
+        "anonymous_mb": round((memory.rss - memory.shared) / 1e6, 2),
         "threads": process.num_threads(),
         "descriptors": process.num_fds(),
     }
@@ -56,7 +58,7 @@ def trend(samples):
     result = {"role": samples[0]["role"], "pid": samples[0]["pid"], "samples": len(samples)}
     # A level is the median of a tenth of the samples, as buffers come and go with each update.
     tenth = math.ceil(len(samples) / 10)
-    for name in ("pss_mb", "rss_mb", "threads", "descriptors"):
+    for name in ("pss_mb", "rss_mb", "anonymous_mb", "threads", "descriptors"):
         values = [each[name] for each in samples]
         result[name] = {
             "start": statistics.median_low(values[:tenth]),

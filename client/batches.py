@@ -77,7 +77,7 @@ class AsyncBatches:
 
     async def _wait(self, deadline: Deadline) -> None:
         inbox = self._inbox
-        ahead = max(self._prefetch, 1)
+        ahead = self._prefetch + 1  # at once, which saves a message when this batch has come
         inbox.want(ahead)
         while not await inbox.changed.until(self._has_batch, min(_SHARE_SECONDS, deadline.left())):
             inbox.want(ahead, from_any_shard=True)

@@ -8,6 +8,7 @@ import os
 import platform
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 _GROWTH_WORTH_TRIMMING = 64 << 20
+_TRIM_SECONDS = 30.0
 _BUSY_KINDS = ("user", "nice", "system", "irq", "softirq", "steal")
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
@@ -97,19 +99,21 @@ def importing() -> Iterator[None]:
 class HeapTrimmer:
     """Gives freed memory back to the system.
 
-    Aligned tensors leave holes that glibc reuses badly, so a kept heap creeps up for minutes.
+    Aligned tensors leave holes that glibc reuses badly, so a kept heap creeps up for hours.
 
-    Pages that are given back must be faulted in again, so it trims only after real growth.
+    Pages that are given back must be faulted in again, so it trims seldom, or after real growth.
     """
 
     def __init__(self) -> None:
         self._needed: int | None = None
+        self._due = time.monotonic() + _TRIM_SECONDS
 
     def after_work(self) -> None:
         """Call after each round of the same work."""
         resident = resident_bytes()
-        if self._needed is None:
-            self._needed = resident
-        elif resident > self._needed + _GROWTH_WORTH_TRIMMING and _IS_GLIBC:
+        self._needed = self._needed or resident
+        has_grown = resident > self._needed + _GROWTH_WORTH_TRIMMING
+        if _IS_GLIBC and (has_grown or time.monotonic() >= self._due):
             ctypes.CDLL(None).malloc_trim(0)
             self._needed = None
+            self._due = time.monotonic() + _TRIM_SECONDS

@@ -27,6 +27,8 @@ class LearnerConfig(Settings):
 
     Unset: 1, but 0 for on-policy data on a CPU, where lag costs more than the wait.
     """
+    publish_bf16: bool = False
+    """Halves the weights that actors download, by rounding the matrices."""
     fixed_lag: Annotated[Whole, Field(le=1)] | None = None
     """Every batch is played by weights exactly this many updates old, so a run can be repeated."""
     straggler_seconds: Positive = 30.0

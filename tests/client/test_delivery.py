@@ -132,3 +132,22 @@ def test_each_accepted_trajectory_is_consumed_once_through_kills_and_cuts(
         number for log in logs["read"] for batch in read_json_lines(log)[-3:] for number, _ in batch
     )
     assert all(count - 1 <= in_doubt[number] for number, count in seen.items())
+
+
+def test_large_trajectories_arrive_whole_and_once_though_their_pieces_are_cut_off(
+    serve, connect, proxy
+):
+    server = serve("--max-bytes=8MB")
+    line, count = proxy(server), 30
+    writing = threading.Thread(
+        target=write, args=(connect(line), range(count)), kwargs={"noise": 300_000}
+    )
+    writing.start()
+    with connect(server).batches("default", 1) as batches:
+        for number in range(count):
+            noise = batches.next().data["noise"][0]
+            assert (noise == numbered(number, noise=300_000)["noise"]).all()
+            if number == 12:
+                line.cut()
+    writing.join()
+    assert connect(server).stats()["default"].accepted == count

@@ -57,6 +57,41 @@ def test_a_frozen_shard_does_not_use_up_a_calls_time(serve, connect):
     assert client.stats()["default"].shards == 1
 
 
+def test_a_shard_that_freezes_midway_holds_up_neither_writer_nor_reader(serve, connect):
+    """Keepalive would take 10 s or more, and the failover of what is in doubt 5 s."""
+    lasting, frozen = serve(), serve()
+    client = connect(lasting, frozen)
+    with client.writer("default") as writer, client.batches("default", 10) as batches:
+        for number in range(40):
+            writer.put(numbered(number))
+        writer.flush()
+        assert sorted(n for _ in range(4) for n in ids(batches.next())) == [*range(40)]
+        frozen.process.suspend()
+        for number in range(40, 60):
+            writer.put(numbered(number))
+        assert sorted(n for _ in range(2) for n in ids(batches.next(timeout=4))) == [*range(40, 60)]
+
+
+@pytest.mark.parametrize(("over_all_shards", "held"), [(False, 36), (True, 12)])
+def test_a_bound_over_all_shards_keeps_lag_from_growing_with_them(
+    serve, connect, over_all_shards, held
+):
+    client = connect(serve(), serve(), serve())
+    options = {"prefetch": 0, "max_steps": 48, "over_all_shards": over_all_shards}
+    writer = client.writer("default")
+    with client.batches("default", 12, **options) as batches:
+        with pytest.raises(TimeoutError):
+            batches.next(timeout=0.5)
+        wait_until(lambda: client.stats()["default"].max_steps == 3 * 48)
+        for number in range(200):
+            writer.put(numbered(number))
+        for _ in range(5):
+            batches.next()
+        batches.acknowledge()
+        wait_until(lambda: writer.stats().waiting_for and writer.stats().accepted >= 60 + held)
+        assert writer.stats().accepted < 60 + held + 12
+
+
 def test_a_new_watcher_gets_the_newest_weights_though_a_shard_is_behind(serve, connect):
     servers = [serve(), serve()]
     for version, server in zip((1, 9), servers, strict=True):

@@ -44,6 +44,38 @@ def test_arrays_come_back_bit_for_bit(trajectory):
         assert data[name].tobytes() == array.tobytes()
 
 
+@given(st.dictionaries(st.sampled_from("abc"), arrays, min_size=1), st.integers(0, 10**6))
+def test_payloads_of_one_shape_decode_at_once_as_they_do_one_by_one(first, position):
+    first = {name: values[..., :2] for name, values in first.items()}
+    trajectories = [first, {name: values[::-1] for name, values in first.items()}, first]
+    codec = Codec(signature_of(first))
+    payloads = [codec.encode(codec.arrays(each)) for each in trajectories]
+    found = codec.decode_alike(payloads, LIMIT)
+    for ours, theirs in zip(found, round_trip(*trajectories), strict=True):
+        for name, values in theirs.items():
+            assert (ours[name].dtype, ours[name].shape) == (values.dtype, values.shape)
+            assert ours[name].tobytes() == values.tobytes()
+            assert ours[name].flags.writeable
+    damaged = bytearray(payloads[2])
+    damaged[position % len(damaged)] ^= 1
+    assert codec.decode_alike([*payloads, bytes(damaged)], LIMIT) is None
+
+
+def test_payloads_of_one_size_with_other_lengths_are_not_taken_for_alike():
+    trajectories = {"a": [1], "b": [2, 3]}, {"a": [1, 2], "b": [3]}
+    codec = Codec(signature_of(trajectories[0]))
+    assert codec.decode_alike([codec.encode(codec.arrays(t)) for t in trajectories], LIMIT) is None
+
+
+def test_a_field_goes_raw_while_it_does_not_compress():
+    noise = np.random.default_rng(0).integers(0, 256, (3, 2000), np.uint8)
+    codec = Codec(signature_of({"x": noise}))
+    payloads = [codec.encode([values]) for values in (noise, *[noise * 0] * 17)]
+    members = [codec.parse(payload, LIMIT) for payload in payloads]
+    assert [member[0].encoding for member in members] == [0] * 16 + [1] * 2
+    assert (codec.decode(members)[0]["x"].sum(0) == noise).all()
+
+
 def test_fields_match_by_name_and_short_trajectories_are_padded():
     data, lengths = round_trip({"a": [1, 2], "b": [3, 4]}, {"b": [5], "a": [6]})
     assert {name: array.tolist() for name, array in data.items()} == {

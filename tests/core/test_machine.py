@@ -28,7 +28,11 @@ def test_threads_follow_the_containers_quota(files, is_limited, tmp_path, monkey
     assert machine.usable_cores() == (1 if is_limited else 64)
 
 
-def test_holes_in_the_heap_are_given_back_once_they_add_up():
+@pytest.mark.parametrize("reason", ["growth", "time"])
+def test_holes_in_the_heap_are_given_back(reason, monkeypatch):
+    monkeypatch.setattr(machine, "_TRIM_SECONDS", 0 if reason == "time" else 1e9)
+    if reason == "time":
+        monkeypatch.setattr(machine, "_GROWTH_WORTH_TRIMMING", 1e12)
     trimmer = machine.HeapTrimmer()
     trimmer.after_work()
     blocks = [b"x" * 100_000 + bytes([number % 256]) for number in range(3000)]

@@ -86,6 +86,15 @@ def test_a_signal_saves_and_ends_a_run_whose_queues_are_full_or_whose_environmen
     assert_saved(folder)
 
 
+def test_a_deep_prefetch_and_rounded_weights_still_learn(headrace, folder):
+    settings = ("learner={prefetch: 2, publish_bf16: true}", "target_return=100")
+    run = headrace("train", "cartpole", "--out=run", *(f"--set={text}" for text in settings))
+    assert run.wait(100) == 0, run.output
+    assert summary_of(folder)["mean_return"] >= 100
+    assert max(row["policy_lag"] for row in read_json_lines(folder / "metrics.jsonl")) < 5
+    assert_saved(folder)
+
+
 def test_ctrl_c_during_start_up_is_quiet(headrace):
     run = headrace("train", *NOISE)
     wait_until(lambda: len(run.process.children()) == 3)

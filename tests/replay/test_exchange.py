@@ -54,6 +54,52 @@ class Reader:
             self.got += pb.ReadResponse.FromString(response).deliveries
 
 
+@given(st.permutations(range(6)))
+def test_pieces_in_any_order_make_the_same_payloads(order):
+    exchange, data = make_exchange(), bytes(range(30))
+    (writer := Writer(exchange, "w")).offer(3)
+    for number in order:
+        exchange.hear_piece(writer.intake, 5 * number, memoryview(data)[5 * number :][:5])
+    items = exchange.table.items.values()
+    assert [b"".join(item.chunks) for item in items] == [data[:10], data[10:20], data[20:]]
+
+
+@pytest.mark.parametrize("pieces", [[(8, 5)], [(5, 2), (5, 2)], [(0, 4), (2, 2)], [(0, 11)]])
+def test_a_piece_beyond_its_credit_or_sent_twice_ends_the_stream_and_frees_its_room(pieces):
+    exchange = make_exchange()
+    (writer := Writer(exchange, "w")).offer(1)
+    *good, (offset, size) = pieces
+    for start, length in good:
+        exchange.hear_piece(writer.intake, start, memoryview(bytes(length)))
+    with pytest.raises(RefusedError):
+        exchange.hear_piece(writer.intake, offset, memoryview(bytes(size)))
+    assert writer.intake.ended
+    assert exchange.table.used.bytes == 0
+
+
+def test_the_window_ends_where_credit_has_no_room_behind_it():
+    exchange = make_exchange(max_items=2, on_full="drop-newest")
+    (writer := Writer(exchange, "w")).offer(4)
+    assert (writer.intake.credit, writer.intake.window_end) == (40, 20)
+    with pytest.raises(RefusedError, match="outside the window"):
+        exchange.hear_piece(writer.intake, 20, memoryview(bytes(10)))
+
+
+def test_a_crowd_is_many_writers_that_are_sending_and_not_many_that_wait():
+    for room, is_crowded in ((40, True), (4, False)):
+        exchange = make_exchange(max_items=room)
+        writers = [Writer(exchange, str(number), "one") for number in range(40)]
+        for writer in writers:
+            writer.offer(1)
+        exchange.tick()
+        assert exchange.is_crowded == is_crowded
+        for writer in writers:
+            writer.send()
+        exchange.table.clock.now += 2
+        exchange.tick()
+        assert not exchange.is_crowded
+
+
 def test_blocked_writers_take_turns_however_much_each_offers():
     exchange = make_exchange(max_items=1)
     writers, reader = [Writer(exchange, name) for name in "abc"], Reader(exchange, 1)
