@@ -13,6 +13,7 @@ import multiprocessing
 import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import uvloop
@@ -61,7 +62,7 @@ def read(address):
 
 
 def upload(address, seconds):
-    """Megabytes a second, after a second in which the window opens."""
+    """Megabytes a second, after two seconds in which the window opens."""
     noise = np.random.default_rng(0).integers(0, 256, (1, TRAJECTORY_BYTES), np.uint8)
     is_over = threading.Event()
     with Client(address) as client, client.writer("default") as writer:
@@ -71,7 +72,7 @@ def upload(address, seconds):
                 writer.put({"noise": noise})
 
         (thread := threading.Thread(target=write)).start()
-        time.sleep(1)
+        time.sleep(2)
         before, started = writer.stats().accepted, time.monotonic()
         time.sleep(seconds)
         rate = (writer.stats().accepted - before) / (time.monotonic() - started)
@@ -80,7 +81,7 @@ def upload(address, seconds):
     return rate * TRAJECTORY_BYTES / 1e6
 
 
-def measure(milliseconds, seconds):
+def measure(milliseconds, seconds, writers):
     """With `None` for `milliseconds`, there is no relay."""
     context = multiprocessing.get_context("spawn")
     with replay_server(f"--max-bytes={BUDGET_MB}MB") as server:
@@ -93,12 +94,14 @@ def measure(milliseconds, seconds):
         try:
             for process in others:
                 process.start()
-            rate = upload(address if milliseconds is None else ours.recv(), seconds)
+            target = address if milliseconds is None else ours.recv()
+            with ThreadPoolExecutor(writers) as threads:
+                rate = sum(threads.map(upload, [target] * writers, [seconds] * writers))
         finally:
             for process in others:
                 process.kill()
                 process.join()
-        return rate, peak_rss_mb(server), idle + 1.1 * BUDGET_MB + 32 + 2 * 0.25
+        return rate, peak_rss_mb(server), idle + 1.1 * BUDGET_MB + 32 + (writers + 1) * 0.25
 
 
 def main():
@@ -106,9 +109,13 @@ def main():
     parser.add_argument("milliseconds", type=float, nargs="*", default=[0, 2, 10, 40])
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--writers", type=int, default=1)
     arguments = parser.parse_args()
     links = [None, *arguments.milliseconds]
-    rounds = [[measure(link, arguments.seconds) for link in links] for _ in range(arguments.rounds)]
+    rounds = [
+        [measure(link, arguments.seconds, arguments.writers) for link in links]
+        for _ in range(arguments.rounds)
+    ]
     direct = statistics.median(results[0][0] for results in rounds)
     for link, results in zip(links, zip(*rounds, strict=True), strict=True):
         rates, peaks, bounds = zip(*results, strict=True)

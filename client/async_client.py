@@ -56,7 +56,7 @@ class AsyncClient:
         """`producer` is its name in the ledger, by default this host and process.
 
         The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
-        Unset, that is 4 MB, and up to 32 MB on a link whose round trip is long.
+        Unset, that is 4 MB, and up to 64 MB on a link whose round trip is long.
         """
         return AsyncWriter(Packer(self.connection, table, producer, buffer_bytes))
 

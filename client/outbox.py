@@ -22,9 +22,7 @@ from .write_link import Parcel
 log = logging.getLogger(__name__)
 
 _MOST_PARCELS = 1024
-_USUAL_BUFFER_BYTES, _LARGEST_BUFFER_BYTES = 4_000_000, 32_000_000
-_BUFFER_BYTES_PER_SECOND = 800e6
-"""Of round trip. From its offer to its acknowledgement, a trajectory takes about four."""
+_USUAL_BUFFER_BYTES, _LARGEST_BUFFER_BYTES = 4_000_000, 64_000_000
 _WATCH_SECONDS = 0.25
 _LINGER_SECONDS = 0.05
 """How long offers wait to be batched into one message, which saves CPU on both sides."""
@@ -191,9 +189,8 @@ class Outbox:
         for link in links:
             self._failure = self._failure or link.refusal
         if self._is_sized_by_link:
-            seconds = max((link.round_trip_seconds for link in links), default=0)
-            needed = int(seconds * _BUFFER_BYTES_PER_SECOND)
-            self._buffer_bytes = min(max(needed, _USUAL_BUFFER_BYTES), _LARGEST_BUFFER_BYTES)
+            wanted = _USUAL_BUFFER_BYTES + sum(link.bytes_to_fill for link in links)
+            self._buffer_bytes = min(wanted, _LARGEST_BUFFER_BYTES)
         self._router.fail_over()
         if limits and limits != self._limits:
             self._limits = limits

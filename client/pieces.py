@@ -5,8 +5,6 @@ trip. Calls side by side have a window each, and credit says how many there may 
 """
 
 import asyncio
-import math
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -21,7 +19,6 @@ _MOST_CALLS = 128
 class Pieces:
     def __init__(self, shard: Shard, on_answer: Callable[[bool], None]) -> None:
         """`on_answer` is told whether a call succeeded."""
-        self.quickest_seconds = math.inf
         self._shard = shard
         self._on_answer = on_answer
         self._calls: set[asyncio.Task[None]] = set()
@@ -40,11 +37,9 @@ class Pieces:
         return offset
 
     async def _call(self, request: bytes) -> None:
-        started = time.monotonic()
         has_arrived = True
         try:
             await self._shard.write_piece(request, metadata=self._shard.metadata)
-            self.quickest_seconds = min(self.quickest_seconds, time.monotonic() - started)
         except CALL_ERRORS:
             has_arrived = False
         self._calls.discard(asyncio.current_task())

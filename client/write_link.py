@@ -15,12 +15,18 @@ from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from .link import Link
 from .pieces import Pieces
+from .round_trip import RoundTrip
 from .shards import Shard
 
 _STUCK_MEMORY_SECONDS = 1.0
 """Keeps parcels from being passed back and forth between shards that are all full."""
 _SILENT_SECONDS = 1.0
 """A shard answers an offer within a tenth of this, with credit or with why there is none."""
+_SHORT_SECONDS = 0.0015
+"""Below this round trip, pieces cost more in calls than they gain."""
+_BYTES_FOR_A_SECOND = 1200e6
+"""Of round trip. From its offer to its acknowledgement, a trajectory takes about four."""
+_BUFFER_FOR_CREDIT = 3
 _WITHOUT_PIECES_SECONDS = 5.0
 """After one has failed, since a proxy may send them to another server than their stream."""
 
@@ -56,15 +62,20 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         """How many of `parcels` had credit, so that the server may have accepted them."""
         self._offered = self._credit = self._credit_used = 0
         self._unsent: deque[bytes | memoryview] = deque()
-        self._stream = self._window_end = self._sent = 0
+        self._stream = self._window_end = self._sent = self._credit_settled = 0
         self._pieces = Pieces(shard, self._hear_of_piece)
+        self._round_trip = RoundTrip()
         self._next_pieces = self._last_moved = -math.inf
 
     @property
-    def round_trip_seconds(self) -> float:
-        """At most this, or 0 if it is not known."""
-        quickest = self._pieces.quickest_seconds
-        return quickest if math.isfinite(quickest) else 0
+    def bytes_to_fill(self) -> int:
+        """How much more a writer should hold to keep this link full.
+
+        A busy host makes a link seem long too, so it also follows the credit that is in use.
+        """
+        in_use = max(0, self._credit - self._credit_settled)
+        in_flight = int(self._round_trip.seconds * _BYTES_FOR_A_SECOND)
+        return min(in_flight, _BUFFER_FOR_CREDIT * in_use)
 
     @property
     def dropped(self) -> Counter[str]:
@@ -136,8 +147,9 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         return self.shard.write(metadata=self.shard.metadata)
 
     def _opening(self) -> bytes:
-        self._offered = self._credit = self._credit_used = self._sent = 0
+        self._offered = self._credit = self._credit_used = self._credit_settled = self._sent = 0
         self._unsent.clear()
+        self._round_trip.begin_stream()
         request = pb.WriteRequest(open=self._template)
         request.open.writer_id = self.id
         request.open.acknowledged = self._acknowledged
@@ -148,6 +160,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
             return None
         offers = [parcel.offer for parcel in itertools.islice(self.parcels, self._offered, None)]
         self._offered = len(self.parcels)
+        self._round_trip.note_offers(sum(offer.size for offer in offers))
         while self._credit_used < self._credit:
             payload = self.parcels[self._in_doubt].payload
             self._unsent.append(payload)
@@ -159,8 +172,8 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
     def _send_data(self) -> list[bytes | memoryview]:
         """Sends pieces if one message cannot hold it all. Returns what is for the stream itself."""
         now = time.monotonic()
-        is_long = self._window_end - self._sent > CHUNK_BYTES and now >= self._next_pieces
-        if self._pieces or is_long:
+        pieces_pay = self._round_trip.seconds > _SHORT_SECONDS and now >= self._next_pieces
+        if self._pieces or (pieces_pay and self._window_end - self._sent > CHUNK_BYTES):
             self._sent = self._pieces.send(self._unsent, self._stream, self._sent, self._window_end)
             return []
         data = take_bytes(self._unsent, CHUNK_BYTES)
@@ -174,15 +187,18 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
     def _hear(self, response: pb.WriteResponse) -> None:
         count = response.acknowledged - self._acknowledged
         self._acknowledged = response.acknowledged
-        self._on_accepted([self.parcels.popleft() for _ in range(count)])
+        accepted = [self.parcels.popleft() for _ in range(count)]
+        self._on_accepted(accepted)
         if response.HasField("limits"):
             self.limits = response.limits
             self._stream = response.stream
             self._in_doubt = 0
         else:
+            self._credit_settled += sum(len(parcel.payload) for parcel in accepted)
             self._offered -= count
             self._in_doubt -= count
         self._credit = response.credit
+        self._round_trip.note_credit(response.credit)
         self._window_end = response.window_end
         self.waiting_for = response.waiting_for
         if response.dropped:

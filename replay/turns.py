@@ -14,7 +14,7 @@ _TURNS = 8
 _GRACE_SECONDS = 1.0
 _SLOWEST_BYTES_PER_SECOND = 4e6
 """A download that falls behind this pace goes on, but gives its turn to the next."""
-_SHARE_OF_CROWD = 0.15
+_SHARE_OF_CROWD = 0.25
 """While writers crowd the server, the bytes of weights that go out for each byte that comes in."""
 _POLL_SECONDS = 0.02
 

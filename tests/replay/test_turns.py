@@ -46,7 +46,7 @@ def test_beside_a_crowd_weights_go_out_as_trajectories_come_in():
         server, size = SimpleNamespace(is_crowded=True, received=10**15), 10**10
         async with downloads(server, 30, size, 0) as begun:
             await settle(begun, 9)  # what may be saved up
-            server.received += 20 * size
+            server.received += 12 * size
             await settle(begun, 12)
             server.is_crowded = False
             await settle(begun, 30)
