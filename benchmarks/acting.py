@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parent / "examples"
 GOALS = {"starpilot-mini": 8, EXAMPLES / "recall.yaml": 0.95}
 LIMIT_SECONDS = 1800
+UNROLL = 16
 
 
 def train(folder, source, *settings):
@@ -41,7 +42,7 @@ def rows_after(launcher, folder, steps):
 
 
 def role(launcher, name):
-    return next(child for child in launcher.children() if name in child.cmdline()[:5])
+    return next(child for child in launcher.children() if name in child.cmdline()[:6])
 
 
 def stop(launcher):
@@ -76,15 +77,18 @@ def central(source, goal):
 
 
 def rate(*settings):
+    """The actor's: the table drops what the learner cannot take, and that counts too."""
+    settings += ("replay.on_full=drop-oldest", f"actor.unroll={UNROLL}")
     with tempfile.TemporaryDirectory() as folder, train(folder, "cartpole", *settings) as launcher:
-        first, *_, last = rows_after(launcher, folder, 12_000)[2:]
+        first, *_, last = rows_after(launcher, folder, 20_000)[2:]
         stop(launcher)
-    return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
+    steps = last["steps"] - first["steps"] + UNROLL * (last["dropped"] - first["dropped"])
+    return steps / (last["seconds"] - first["seconds"])
 
 
 def overlap():
     """The policy is wide, so that choosing for all copies takes about as long as a slow step."""
-    common = ["actor.envs=64", "actor.unroll=16", "network.hidden=1024", "algorithm.epochs=1"]
+    common = ["actor.envs=64", "network.hidden=2048", "algorithm.epochs=1"]
     common += ["env.processes=2", "target_return=null"]
     for name in ("CartPole-v1", "waiting_env:WaitingCartPole-v0"):
         rates = [rate(*common, f"env.id={name}", f"actor.overlap={on}") for on in ("false", "true")]

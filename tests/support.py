@@ -1,8 +1,10 @@
 """Real processes, and the means to wait for them and to disturb them."""
 
 import contextlib
+import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 HEADRACE = [sys.executable, "-P", "-m", "headrace.cli"]
@@ -29,6 +32,23 @@ def wait_until(condition, seconds=30):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def get(port, path):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as link:
+        link.request("GET", path)
+        response = link.getresponse()
+        return response.status, response.read().decode()
+
+
+def scrape(port):
+    families = list(text_string_to_metric_families(get(port, "/metrics")[1]))
+    samples = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+    return samples, {f.name + "_total" * (f.type == "counter") for f in families}
+
+
+def listed_metrics(prefix="headrace_"):
+    return set(re.findall(rf"`({prefix}\w+)", (ROOT / "docs/monitoring.md").read_text()))
 
 
 def numbered(number, steps=4, noise=0):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import trustme
 from rollouts import as_batch, make_job, make_model, review, scramble
-from support import read_json_lines, wait_until
+from support import free_port, get, listed_metrics, read_json_lines, scrape, wait_until
 
 from headrace.client import DeadlineError, RefusedError, Tls
 from headrace.client.inference import InferenceClient
@@ -65,10 +65,17 @@ def test_actors_without_torch_keep_their_memory_through_a_kill(serve, connect, h
     assert not any(map(has_torch, actors))
     role.stop(signal.SIGKILL)
     publish(client, job, model, 2)
-    role = infer(server, listen=role.address)
+    role = infer(server, f"--metrics=127.0.0.1:{(port := free_port())}", listen=role.address)
     read_until(2)
     publish(client, job, model, 3)
     read_until(3)
+    samples, names = scrape(port)
+    assert {name for name in names if name.startswith("headrace_")} == listed_metrics(
+        "headrace_inference_"
+    )
+    assert samples["headrace_inference_weights_version",] == 3
+    assert samples["headrace_inference_rows_total",] >= 32
+    assert get(port, "/readyz")[0] == 200
 
     for stream in streams.values():
         first_env = stream[::2]

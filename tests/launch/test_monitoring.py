@@ -1,33 +1,24 @@
 """Metrics, probes, heartbeats, JSON logs and `headrace status`, on real processes."""
 
-import contextlib
-import http.client
 import json
 import os
-import re
 import sys
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
-from support import HEADRACE, ROOT, free_port, read_json_lines, wait_until
+from support import (
+    HEADRACE,
+    free_port,
+    get,
+    listed_metrics,
+    read_json_lines,
+    scrape,
+    wait_until,
+)
 
 from headrace.core import machine
 from headrace.core.errors import ConfigError
 from headrace.experiment.config import replay_config
 from headrace.replay.load import check_budget_fits
-
-
-def get(port, path):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as link:
-        link.request("GET", path)
-        response = link.getresponse()
-        return response.status, response.read().decode()
-
-
-def scrape(port):
-    families = list(text_string_to_metric_families(get(port, "/metrics")[1]))
-    samples = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
-    return samples, {f.name + "_total" * (f.type == "counter") for f in families}
 
 
 def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
@@ -55,8 +46,8 @@ def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
     )
     assert samples[2]["headrace_learner_limit", "learner"] == 1
     assert samples[2]["headrace_learner_actors_wanted",] == 1
-    listed = re.findall(r"`(headrace_\w+)", (ROOT / "docs/monitoring.md").read_text())
-    assert set(listed) == {name for name in set().union(*names) if name.startswith("headrace_")}
+    listed = listed_metrics() - listed_metrics("headrace_inference_")
+    assert listed == {name for name in set().union(*names) if name.startswith("headrace_")}
 
     once, plain = (headrace("status", "--replay", address, *flags) for flags in (["--json"], []))
     assert (once.wait(), plain.wait()) == (0, 0)
