@@ -80,7 +80,7 @@ def rate(*settings):
     """The actor's: the table drops what the learner cannot take, and that counts too."""
     settings += ("replay.on_full=drop-oldest", f"actor.unroll={UNROLL}")
     with tempfile.TemporaryDirectory() as folder, train(folder, "cartpole", *settings) as launcher:
-        first, *_, last = rows_after(launcher, folder, 20_000)[2:]
+        first, *_, last = rows_after(launcher, folder, 50_000)[2:]
         stop(launcher)
     steps = last["steps"] - first["steps"] + UNROLL * (last["dropped"] - first["dropped"])
     return steps / (last["seconds"] - first["seconds"])
@@ -88,10 +88,12 @@ def rate(*settings):
 
 def overlap():
     """The policy is wide, so that choosing for all copies takes about as long as a slow step."""
-    common = ["actor.envs=64", "network.hidden=2048", "algorithm.epochs=1"]
-    common += ["env.processes=2", "target_return=null"]
+    common = ["actor.envs=256", "network.hidden=1024", "target_return=null"]
+    common += ["algorithm={epochs: 1, batch_steps: 4096}"]
+    # Each half has processes of its own, so both ways have eight.
+    ways = (["env.processes=8"], ["env.processes=4", "actor.overlap=true"])
     for name in ("CartPole-v1", "waiting_env:WaitingCartPole-v0"):
-        rates = [rate(*common, f"env.id={name}", f"actor.overlap={on}") for on in ("false", "true")]
+        rates = [rate(*common, f"env.id={name}", *way) for way in ways]
         result = {"env": name, "steps_per_second": [*map(round, rates)]}
         print(json.dumps(result | {"ratio": round(rates[1] / rates[0], 2)}), flush=True)
 
