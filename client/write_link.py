@@ -23,7 +23,7 @@ _STUCK_MEMORY_SECONDS = 1.0
 _SILENT_SECONDS = 1.0
 """A shard answers an offer within a tenth of this, with credit or with why there is none."""
 _SHORT_SECONDS = 0.0015
-"""Below this round trip, pieces cost more in calls than they gain."""
+"""One message in each such round trip keeps a server busy. Pieces would only add calls."""
 _BYTES_FOR_A_SECOND = 1200e6
 """Of round trip. From its offer to its acknowledgement, a trajectory takes about four."""
 _BUFFER_FOR_CREDIT = 3
@@ -64,17 +64,29 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         self._unsent: deque[bytes | memoryview] = deque()
         self._stream = self._window_end = self._sent = self._credit_settled = 0
         self._pieces = Pieces(shard, self._hear_of_piece)
-        self._round_trip = RoundTrip()
+        self._to_credit = RoundTrip()
+        self._to_acknowledgement = RoundTrip()
+        self._backlogged_writers = 0
         self._next_pieces = self._last_moved = -math.inf
 
     @property
-    def bytes_to_fill(self) -> int:
-        """How much more a writer should hold to keep this link full.
+    def _round_trip_seconds(self) -> float:
+        """0 if unknown. Credit may also wait for room, and an acknowledgement for more data."""
+        seconds = min(self._to_credit.seconds, self._to_acknowledgement.seconds)
+        return seconds if math.isfinite(seconds) else 0
 
-        A busy host makes a link seem long too, so it also follows the credit that is in use.
-        """
+    @property
+    def _is_long(self) -> bool:
+        """Each other writer has a message in flight too, and makes the answers slower."""
+        return self._round_trip_seconds > _SHORT_SECONDS * max(1, self._backlogged_writers)
+
+    @property
+    def bytes_to_fill(self) -> int:
+        """How much more a writer should hold to keep this link full."""
+        if not self._is_long:
+            return 0
         in_use = max(0, self._credit - self._credit_settled)
-        in_flight = int(self._round_trip.seconds * _BYTES_FOR_A_SECOND)
+        in_flight = int(self._round_trip_seconds * _BYTES_FOR_A_SECOND)
         return min(in_flight, _BUFFER_FOR_CREDIT * in_use)
 
     @property
@@ -149,7 +161,8 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
     def _opening(self) -> bytes:
         self._offered = self._credit = self._credit_used = self._credit_settled = self._sent = 0
         self._unsent.clear()
-        self._round_trip.begin_stream()
+        self._to_credit.begin_stream()
+        self._to_acknowledgement.begin_stream()
         request = pb.WriteRequest(open=self._template)
         request.open.writer_id = self.id
         request.open.acknowledged = self._acknowledged
@@ -160,10 +173,11 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
             return None
         offers = [parcel.offer for parcel in itertools.islice(self.parcels, self._offered, None)]
         self._offered = len(self.parcels)
-        self._round_trip.note_offers(sum(offer.size for offer in offers))
+        self._to_credit.note_request(sum(offer.size for offer in offers))
         while self._credit_used < self._credit:
             payload = self.parcels[self._in_doubt].payload
             self._unsent.append(payload)
+            self._to_acknowledgement.note_request(len(payload))
             self._credit_used += len(payload)
             self._in_doubt += 1
         data = self._send_data() if self._unsent else []
@@ -172,7 +186,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
     def _send_data(self) -> list[bytes | memoryview]:
         """Sends pieces if one message cannot hold it all. Returns what is for the stream itself."""
         now = time.monotonic()
-        pieces_pay = self._round_trip.seconds > _SHORT_SECONDS and now >= self._next_pieces
+        pieces_pay = self._is_long and now >= self._next_pieces
         if self._pieces or (pieces_pay and self._window_end - self._sent > CHUNK_BYTES):
             self._sent = self._pieces.send(self._unsent, self._stream, self._sent, self._window_end)
             return []
@@ -198,8 +212,10 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
             self._offered -= count
             self._in_doubt -= count
         self._credit = response.credit
-        self._round_trip.note_credit(response.credit)
+        self._to_credit.note_answer(response.credit)
+        self._to_acknowledgement.note_answer(self._credit_settled)
         self._window_end = response.window_end
+        self._backlogged_writers = response.backlogged_writers
         self.waiting_for = response.waiting_for
         if response.dropped:
             self._dropped |= Counter(dict(response.dropped))  # a restarted server counts from 0

@@ -234,6 +234,7 @@ class WriteResponse(google.protobuf.message.Message):
     WAITING_FOR_FIELD_NUMBER: builtins.int
     STREAM_FIELD_NUMBER: builtins.int
     WINDOW_END_FIELD_NUMBER: builtins.int
+    BACKLOGGED_WRITERS_FIELD_NUMBER: builtins.int
     credit: builtins.int
     """How many bytes of `data` may be sent on this stream, counted from its start. It always
     ends on a payload's last byte.
@@ -250,6 +251,8 @@ class WriteResponse(google.protobuf.message.Message):
     """Pieces may cover the stream's data up to here. It is `credit`, or less where some of that is
     for trajectories that the table has no room for, and will drop.
     """
+    backlogged_writers: builtins.int
+    """How many of the table's writers lately had more to send than one message holds."""
     @property
     def limits(self) -> Global___WriteLimits:
         """In the first message, which answers `open`."""
@@ -268,9 +271,10 @@ class WriteResponse(google.protobuf.message.Message):
         waiting_for: builtins.str = ...,
         stream: builtins.int = ...,
         window_end: builtins.int = ...,
+        backlogged_writers: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "credit", b"credit", "dropped", b"dropped", "limits", b"limits", "stream", b"stream", "waiting_for", b"waiting_for", "window_end", b"window_end"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "backlogged_writers", b"backlogged_writers", "credit", b"credit", "dropped", b"dropped", "limits", b"limits", "stream", b"stream", "waiting_for", b"waiting_for", "window_end", b"window_end"]) -> None: ...
 
 Global___WriteResponse: typing_extensions.TypeAlias = WriteResponse
 

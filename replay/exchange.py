@@ -46,6 +46,7 @@ class Exchange:
         self._next_lag_warning = 0.0
         self._crowded_until = -math.inf
         self.bytes_received = 0
+        self.backlogged_writers = 0
 
     @property
     def is_crowded(self) -> bool:
@@ -250,6 +251,7 @@ class Exchange:
                 self._end_writer(intake, Interrupted("The writer left its credit unused."))
         if sum(bool(intake.granted) for intake in self._intakes.values()) >= _CROWD:
             self._crowded_until = now + _CROWD_MEMORY_SECONDS
+        self.backlogged_writers = sum(intake.has_backlog for intake in self._intakes.values())
         self._end_oversized_offers()
         self._full_at = None
         self.pump()

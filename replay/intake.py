@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ..core.errors import RefusedError
 from ..core.limits import check_fits, check_offer
 from ..core.signature import Signature, check_match, from_wire, to_wire
+from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from .item import Item
 from .ledger import Author
@@ -63,6 +64,7 @@ class Intake:
         """Why the server ended this stream."""
         self._table = table
         self._signature = signature
+        self._offered_bytes = 0
         self._received = 0
         self._arrived = 0
         self._chunks: list[bytes] = []
@@ -76,6 +78,10 @@ class Intake:
     @property
     def window_end(self) -> int:
         return self._unreserved[0] if self._unreserved else self.credit
+
+    @property
+    def has_backlog(self) -> bool:
+        return self._offered_bytes - self._received > CHUNK_BYTES
 
     def offer(self, offers: Sequence[pb.Offer]) -> None:
         if len(self.offered) + len(self.granted) + len(offers) > MAX_OFFERS:
@@ -94,6 +100,7 @@ class Intake:
             except RefusedError as error:
                 raise self._refuse("invalid", str(error)) from None
             self.offered.append(item)
+            self._offered_bytes += item.size
         # Only an offer that can fit sets the signature, so that a mistake can still be put right.
         if self._table.signature != self._signature:
             self._table.signature = agreed_signature(self._table, to_wire(self._signature))

@@ -135,6 +135,7 @@ class Service:
                     dropped=intake.author.dropped,
                     waiting_for=intake.waiting_for,
                     window_end=intake.window_end,
+                    backlogged_writers=exchange.backlogged_writers,
                 )
 
             async def speak() -> None:

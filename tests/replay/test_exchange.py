@@ -100,6 +100,19 @@ def test_a_crowd_is_many_writers_that_are_sending_and_not_many_that_wait():
         assert not exchange.is_crowded
 
 
+def test_a_backlog_is_more_than_one_message_with_or_without_credit():
+    exchange = make_exchange(max_items=4)
+    granted, waiting, light = (Writer(exchange, name) for name in "abc")
+    granted.offer(3, size=100_000)
+    waiting.offer(3, size=100_000)
+    light.offer(2, size=100_000)
+    exchange.tick()
+    assert exchange.backlogged_writers == 2
+    granted.send()
+    exchange.tick()
+    assert exchange.backlogged_writers == 1
+
+
 def test_blocked_writers_take_turns_however_much_each_offers():
     exchange = make_exchange(max_items=1)
     writers, reader = [Writer(exchange, name) for name in "abc"], Reader(exchange, 1)
