@@ -27,6 +27,7 @@ _SHORT_SECONDS = 0.0015
 _BYTES_FOR_A_SECOND = 1200e6
 """Of round trip. From its offer to its acknowledgement, a trajectory takes about four."""
 _BUFFER_FOR_CREDIT = 3
+_BYTES_WORTH_PIECES = 4 * CHUNK_BYTES
 _WITHOUT_PIECES_SECONDS = 5.0
 """After one has failed, since a proxy may send them to another server than their stream."""
 
@@ -184,11 +185,12 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         return pack(pb.WriteRequest(offers=offers), data) if offers or data else None
 
     def _send_data(self) -> list[bytes | memoryview]:
-        """Sends pieces if one message cannot hold it all. Returns what is for the stream itself."""
+        """Sends pieces if the stream has fallen behind. Returns what is for the stream itself."""
         now = time.monotonic()
         pieces_pay = self._is_long and now >= self._next_pieces
-        if self._pieces or (pieces_pay and self._window_end - self._sent > CHUNK_BYTES):
+        if pieces_pay and (self._pieces or self._window_end - self._sent > _BYTES_WORTH_PIECES):
             self._sent = self._pieces.send(self._unsent, self._stream, self._sent, self._window_end)
+        if self._pieces:
             return []
         data = take_bytes(self._unsent, CHUNK_BYTES)
         self._sent += sum(map(len, data))
