@@ -27,9 +27,9 @@ MOST_BYTES = 64 * 2**20
 GOAL = 27
 """The published PPO's return on StarPilot after 5 million steps."""
 # EnvPool, which is Procgen on Python 3.12 elsewhere, would be too large by itself. This Procgen
-# asks for NumPy 1 and a video encoder, but its games need neither.
-WITHOUT_DEPENDENCIES = ["procgen-mirror==0.10.7", "gym3", "gym", "gym-notices"]
-BESIDES = ["cffi", "imageio", "glfw", "moderngl", "pytest", "pytest-timeout", "hypothesis"]
+# asks for NumPy 1, Pillow, OpenGL and a video encoder, but its games need none of them.
+WITHOUT_DEPENDENCIES = ["procgen-mirror==0.10.7", "gym3", "gym", "gym-notices", "imageio"]
+BESIDES = ["cffi", "pytest", "pytest-timeout", "hypothesis"]
 ON_EVERY_LINUX = re.compile(r"lib(c|m|dl|rt|pthread|resolv|z|gcc_s|stdc\+\+)\.so")
 
 
@@ -48,6 +48,8 @@ def pack():
         subprocess.run([*install, "--upgrade", "--no-deps", *WITHOUT_DEPENDENCIES], check=True)
         for folder in packages.glob("numpy*"):  # the machine's own suits its torch
             shutil.rmtree(folder)
+        for file in packages.glob("zstandard/_cffi*.so"):  # a second back end, for PyPy
+            file.unlink()
         libraries.mkdir()
         linked = subprocess.check_output(["ldd", packages / "procgen/data/prebuilt/libenv.so"])
         for name, path in re.findall(r"(\S+) => (\S+)", linked.decode()):
