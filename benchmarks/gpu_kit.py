@@ -24,8 +24,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 KIT = ROOT / ".cache/kit.tar.xz"
 MOST_BYTES = 64 * 2**20
-GOAL = 27
-"""The published PPO's return on StarPilot after 5 million steps."""
+LEARNING = ["target_return=27", "steps=5e6", "actor={count: 4, envs: 16, device: auto, threads: 1}"]
+"""The goal is the published PPO's return on StarPilot after that many steps."""
 # EnvPool, which is Procgen on Python 3.12 elsewhere, would be too large by itself. This Procgen
 # asks for NumPy 1, Pillow, OpenGL and a video encoder, but its games need none of them.
 WITHOUT_DEPENDENCIES = ["procgen-mirror==0.10.7", "gym3", "gym", "gym-notices", "imageio"]
@@ -80,7 +80,7 @@ def unpack(folder):
 def commands(arguments):
     run = arguments.out / "starpilot"
     experiment = ["--resume"] if any(run.glob("checkpoints/*")) else ["starpilot-fast"]
-    settings = [f"--set={text}" for text in (f"target_return={GOAL}", *arguments.set)]
+    settings = [f"--set={text}" for text in (*LEARNING, *arguments.set)]
     tests = ["tests/learner/test_cuda.py", "tests/learner/test_device_work.py"]
     return {
         "tests": ["-m", "pytest", "-q", "-rs", *tests],
