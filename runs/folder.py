@@ -14,6 +14,7 @@ from .progress import Summary
 
 FORMAT = 1
 CONFIG = "config.yaml"
+CONFIG_FORMAT = 2
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 CHECKPOINTS = "checkpoints"

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from ...core.errors import ConfigError
 from ...core.yaml_text import parse_yaml
-from ..folder import CONFIG, FORMAT, METRICS, SUMMARY, WARNINGS
+from ..folder import CONFIG, CONFIG_FORMAT, FORMAT, METRICS, SUMMARY, WARNINGS
 from .history import History, read_history
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,8 @@ def _read_run(folder: Path, name: str, index: int) -> RunRecord:
     if not (folder / CONFIG).is_file():
         why = f"it has no {CONFIG}" if folder.is_dir() else "there is no such folder"
         raise ConfigError(f"{folder} is not a run folder: {why}.")
-    config = _checked(parse_yaml((folder / CONFIG).read_bytes(), str(folder / CONFIG)), folder)
+    written = parse_yaml((folder / CONFIG).read_bytes(), str(folder / CONFIG))
+    config = _checked(written, folder, CONFIG_FORMAT)
     history = read_history(folder / METRICS)
     numbered = deque(enumerate(_read_warnings(folder / WARNINGS), 1), _MOST_WARNINGS)
     return RunRecord(
@@ -92,14 +93,14 @@ def _read_run(folder: Path, name: str, index: int) -> RunRecord:
     )
 
 
-def _checked(values: Any, folder: Path) -> dict[str, Any]:
+def _checked(values: Any, folder: Path, newest: int) -> dict[str, Any]:
     """Returns the values without their format."""
     found = values.pop("format", None) if isinstance(values, dict) else None
     if not isinstance(found, int):
         raise ConfigError(f"{folder} is not a run folder: its files name no format.")
-    if found > FORMAT:
+    if found > newest:
         raise ConfigError(
-            f"{folder} has format {found}, and this version reads up to {FORMAT}. Upgrade Headrace."
+            f"{folder} has format {found}, and this version reads up to {newest}. Upgrade Headrace."
         )
     return dict(values)
 
@@ -117,7 +118,7 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, st
 def _read_outcome(folder: Path, history: History) -> Outcome:
     so_far = {name: history.latest.get(name) for name in _RUNNING_FIGURES}
     try:
-        summary = _checked(json.loads((folder / SUMMARY).read_bytes()), folder)
+        summary = _checked(json.loads((folder / SUMMARY).read_bytes()), folder, FORMAT)
         outcome = Outcome.model_validate(so_far | summary)
     except FileNotFoundError:
         return Outcome.model_validate(so_far)

@@ -12,6 +12,7 @@ import pytest
 from support import ROOT
 
 from headrace.core.errors import ConfigError
+from headrace.experiment.config import Experiment
 from headrace.runs.report import write_report
 from headrace.runs.report.axes import value_axis
 from headrace.runs.report.history import read_history
@@ -113,6 +114,11 @@ def test_a_running_or_resumed_run_is_shown_up_to_its_last_whole_line(make_run, s
     page = Page(folder)
     assert page.texts("article//dd") == [["2"], ["200"], ["\N{EN DASH}"], ["2 s"]]
     assert page.texts("article/p")[-1] == ["Not ended: it is still running, or it was killed."]
+
+
+def test_a_run_of_the_newest_format_is_reported(make_run):
+    folder = make_run(rows_of(mean_return=[1]), format=Experiment.model_fields["format"].default)
+    assert Page(folder).texts("article/h2") == [["run"]]
 
 
 def test_a_run_with_no_update_yet_says_so(make_run):
@@ -261,7 +267,7 @@ def test_a_folder_name_need_not_be_utf_8(make_run):
         ("config.yaml", None, "is not a run folder: it has no config.yaml"),
         ("config.yaml", "- other: program", "is not a run folder"),
         ("config.yaml", "{", "Cannot read"),
-        ("config.yaml", "format: 2", "has format 2, and this version reads up to 1"),
+        ("config.yaml", "format: 3", "has format 3, and this version reads up to 2"),
         ("summary.json", '{"format": 3, "steps": "many"}', "has format 3"),
     ],
 )
