@@ -68,6 +68,7 @@ class Sender:
             "stage": np.array([spec.stage]),
             "steps": np.array([unroll.count * unroll.length]),
             "episode_return": unroll.returns(self._reported),
+            "figures": unroll.packed_figures(self._reported),
         }
 
     def _retry(self, call: Callable[..., None]) -> None:

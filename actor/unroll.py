@@ -6,10 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..agents.config import Extra
+from ..agents.episodes import Figures, pack_figures
 from ..agents.fields import final_name, trajectory_fields
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError
 from ..envs.vector import Array, Arrays, Step
+from ..runs.episodes import LENGTH
 
 _LARGEST_SCALE_DISCOUNT = 0.99
 """As in the published Procgen baseline. A longer sum would shrink rewards, and the value loss."""
@@ -35,6 +37,9 @@ class Unroll:
         self.fields["actor"] = np.tile(np.frombuffer(actor.encode(), np.uint8), (self.count, 1))
         self.ragged: defaultdict[tuple[int, str], list[Array]] = defaultdict(list)
         """The rows of the fields whose length varies, by environment and field."""
+        self.figures: defaultdict[int, list[Figures]] = defaultdict(list)
+        """Of the episodes that ended, by environment."""
+        self._carries_figures = not spec.plan.is_replayed  # there, reports do
         self.unsent: Arrays = {}
         """The policy's extras that only serve to give priorities."""
         self.priorities = np.ones(self.count)
@@ -64,11 +69,17 @@ class Unroll:
             for name, field in self._varying.items():
                 rows = np.array(self.ragged.get((env, name), ()), field.dtype)
                 trajectory[name] = rows.reshape(-1, *field.shape)
+            if self._carries_figures and env in self.figures:
+                packed = pack_figures(self.figures[env])
+                trajectory["actor"] = np.concatenate((trajectory["actor"], packed))
             yield trajectory
 
     def returns(self, envs: range) -> Array:
         ended = [value for env in envs for value in self.ragged.get((env, "episode_return"), ())]
         return np.array(ended, np.float32)
+
+    def packed_figures(self, envs: range) -> Array:
+        return pack_figures([each for env in envs for each in self.figures.get(env, ())])
 
 
 class Recorder:
@@ -83,6 +94,7 @@ class Recorder:
         self._time = 0
         self._gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
         self._returns, self._discounted = np.zeros((2, count))
+        self._lengths = np.zeros(count, np.int64)
 
     @property
     def is_at_last_step(self) -> bool:
@@ -94,6 +106,7 @@ class Recorder:
             return
         fields = self._unroll.fields
         self._unroll.ragged.clear()
+        self._unroll.figures.clear()
         for name, stack in observations.items():
             frames = np.split(stack, stack.shape[-1] // self._parts[name].shape[-1], -1)
             for row, frame in enumerate(frames):
@@ -109,6 +122,7 @@ class Recorder:
         if missing := self._decided - decided.keys():
             raise ConfigError(f"The policy's `act` gave no {min(missing)!r}, which must be sent.")
         self._returns += step.points
+        self._lengths += 1
         # One bad reward must spoil only its own trajectory.
         self._discounted *= self._gamma
         self._discounted += np.where(np.isfinite(step.rewards), step.rewards, 0)
@@ -134,7 +148,10 @@ class Recorder:
             was_cut_off = env in step.failed and step.truncated[env]
             if not was_cut_off and np.isfinite(self._returns[env]):
                 unroll.ragged[env, "episode_return"].append(self._returns[env])
+                info = {f"info/{name}": value for name, value in step.infos.get(env, {}).items()}
+                unroll.figures[env].append({LENGTH: int(self._lengths[env]), **info})
             self._returns[env] = 0
+            self._lengths[env] = 0
         self._time = (time + 1) % unroll.length
         if self._time:
             return None

@@ -50,7 +50,12 @@ class ActorCritic(Policy):
         )
         # With so few weights, a shared encoder lets the value loss swamp the policy.
         is_split = may_split and config.type == "mlp" and not config.state_size
-        self.value_encoder = make_encoder(config, example) if is_split else None
+        self.value_encoder = None
+        value_size = None
+        if is_split or config.critic_only:
+            example = self.inputs.example(for_critic=True)
+            self.value_encoder = make_encoder(config, example)
+            value_size = count_features(self.value_encoder, config, example)
         self.memory = None
         if config.state_size:
             self.memory = RecurrentCore(config.memory, size, config.memory_size)
@@ -58,7 +63,7 @@ class ActorCritic(Policy):
         self._head_sizes = [head.size for head in self.spaces.actions.values()]
         self.action_head = orthogonal(OutputLayer(size, sum(self._head_sizes)), 0.01)
         self.value_scale = value_scale
-        self.value_head = orthogonal(OutputLayer(size, 1), 1 / value_scale)
+        self.value_head = orthogonal(OutputLayer(value_size or size, 1), 1 / value_scale)
         self._deviations = {
             name: nn.Parameter(torch.full((head.size,), math.log(config.initial_deviation or 1)))
             for name, head in self.spaces.actions.items()
@@ -86,8 +91,8 @@ class ActorCritic(Policy):
 
     def encode(self, observations: Tensors, for_values: bool = True) -> Features:
         """(N, ...) observations, frames stacked, to (N, features)."""
-        inputs = self.inputs(observations)
-        features = encode(self.encoder, self.inputs.config, inputs)
+        inputs = self.inputs(observations, for_critic=for_values)
+        features = encode(self.encoder, self.inputs.config, self.inputs.of_policy(inputs))
         if for_values and self.value_encoder is not None:
             return Features(features, encode(self.value_encoder, self.inputs.config, inputs))
         return Features.shared(features)

@@ -28,6 +28,8 @@ class AgentConfig(Settings):
     """Whether a minibatch is whole trajectories, not single steps, even with no memory."""
     policy_kind: ClassVar[str | None] = None
     """A run can start from another's policy if they agree in this. Unset: the agent's name."""
+    has_own_critic: ClassVar[bool] = False
+    """Whether a critic that takes no part in acting can be given `network.critic_only`."""
 
     type: str
     like: str | None = None
@@ -109,6 +111,8 @@ class ActorCriticConfig(AgentConfig):
 
 
 class PolicyGradientConfig(ActorCriticConfig):
+    has_own_critic: ClassVar[bool] = True
+
     epochs: Count = 4
     normalize_rewards: bool = True
     gae_lambda: Fraction = 0.95

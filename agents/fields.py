@@ -12,7 +12,8 @@ episode_return        one for each episode that ended
 memory                1       its state before the first step, if the network has one
 value, next_value     T       if the spec asks: of each step, and of what it bootstraps from
 run, stage            1       the spec's tag and stage
-actor                 the actor's name in UTF-8
+actor                 the actor's name in UTF-8, then a line of JSON for each episode that ended.
+                      A field of their own would not match the tables in stored snapshots
 final_mask...         in a buffer: one for each truncated step
 piece                 1       from a dataset: a `Piece`
 place                 1       in lockstep: the batches that its actor sent before, and its row

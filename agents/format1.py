@@ -67,7 +67,7 @@ def can_hold(env: EnvConfig, network: NetworkConfig, config: AgentConfig, spaces
     return (
         is_known
         and config.optimizer == "adam"
-        and not (env.observations or has_text or network.initial_deviation)
+        and not (env.observations or has_text or network.initial_deviation or network.critic_only)
     )
 
 

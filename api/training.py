@@ -5,7 +5,7 @@ import concurrent.futures
 import io
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ..core.errors import ConfigError, HeadraceError
 from ..core.stopping import POLL_SECONDS, Stop
 from ..launch.child import Child
 from ..launch.display import say
+from .hooking import Hooks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +36,12 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    hooks: Sequence[Any] = (),
 ) -> Run:
     """Trains a preset or YAML file, with `settings` (nested, or by dotted key) laid over it.
+
+    Each of `hooks` gets `after_update(metrics)`, which may return True to stop the run, and then
+    `close(reason)` if it has that.
 
     On KeyboardInterrupt the run saves and ends before the exception goes on.
     """
@@ -44,11 +49,21 @@ def train(
     arguments += [f"--set={key}={_as_yaml(key, value)}" for key, value in (settings or {}).items()]
     arguments += ["--", os.fspath(source)] if source else []
     stop = Stop()
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        try:
-            return thread.submit(asyncio.run, _run(arguments, stop)).result()
-        finally:
-            stop.request("interrupted")
+    hooked = Hooks(hooks, stop)
+    reason = "interrupted"
+    try:
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            try:
+                run = thread.submit(asyncio.run, _run(arguments, stop, hooked)).result()
+            finally:
+                stop.request("interrupted")
+        reason = run.reason
+        return run
+    except HeadraceError as error:
+        reason = f"failed: {error}"
+        raise
+    finally:
+        hooked.close(reason)
 
 
 def _as_yaml(key: str, value: Any) -> str:
@@ -63,12 +78,14 @@ def _as_yaml(key: str, value: Any) -> str:
     return text.getvalue()
 
 
-async def _run(arguments: list[str], stop: Stop) -> Run:
+async def _run(arguments: list[str], stop: Stop, hooks: Hooks) -> Run:
     events: dict[str, Any] = {}
 
     def hear(_: Child, kind: str, value: Any) -> None:
         if kind in ("output", "once"):
             say(value if kind == "output" else value["text"])
+        elif kind == "logging":
+            hooks.start(**value)
         else:
             events[kind] = value
 
@@ -86,6 +103,5 @@ async def _run(arguments: list[str], stop: Stop) -> Run:
     if not (end := events.get("ended")):
         raise HeadraceError(f"The run {child.describe_exit()}, and left no summary.")
     folder = Path(end["folder"])
-    return Run(
-        folder=folder, reason=end["reason"], steps=end["steps"], mean_return=end["mean_return"]
-    )
+    reason = hooks.name_the_stop(folder, end["reason"])
+    return Run(folder=folder, reason=reason, steps=end["steps"], mean_return=end["mean_return"])

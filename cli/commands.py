@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..core.errors import ConfigError
 from ..core.yaml_text import parse_yaml
 from ..experiment.sources import gather, presets
 from . import roles
@@ -100,8 +101,10 @@ def train(
     out: Out = None,
     resume: Resume = False,
     assignments: Assignments = None,
+    metrics: Metrics = None,
 ) -> None:
     """Train on this machine: starts replay, learner ranks and actors."""
+    context.obj.show_as("launcher", "text", metrics)
     from ..launch.folders import source_for
 
     flags = {
@@ -111,7 +114,7 @@ def train(
         **_numbers(steps=steps, seed=seed),
     }
     raw = gather(source_for(source, out, resume), flags, assignments or [])
-    roles.train(context.obj, raw, out, resume)
+    roles.train(context.obj, raw, out, resume, bool(metrics))
 
 
 @app.command()
@@ -274,13 +277,16 @@ def learner(
     flags = {"env.id": env, **_numbers(steps=steps, seed=seed)}
     raw = gather(source_for(source, out, resume), flags, assignments or [])
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
-    roles.learner(context.obj, client, raw, out, resume, resume_or_start)
+    roles.learner(context.obj, client, raw, out, resume, resume_or_start, replay)
 
 
 @app.command()
 def status(
     context: typer.Context,
-    replay: Replay,
+    folder: Annotated[Path | None, typer.Argument(metavar="[RUN_DIR]")] = None,
+    replay: Annotated[
+        str | None, _option("replay", "HOST:PORT[,...]", "The replay server, or its shards.")
+    ] = None,
     as_json: AsJson = False,
     watch: Annotated[bool, _option("watch", None, "Go on until Ctrl-C.")] = False,
     token: Token = None,
@@ -290,10 +296,19 @@ def status(
     tls_key: TlsKey = None,
 ) -> None:
     """Show the tables, actors and ranks of a running system, and what limits it."""
-    from .status import show_status
+    from ..runs.live import find_live
+    from .status import show_ended, show_status
 
+    if folder and not (live := find_live(folder)):
+        show_ended(folder, as_json)
+        return
+    if folder and live:
+        replay = live.replay
+        token = live.token or token
+    if not replay:
+        raise ConfigError("Name a run folder, or a server with --replay.")
     with roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key) as client:
-        show_status(client, as_json, watch, context.obj.stop)
+        show_status(client, as_json, watch, context.obj.stop, folder)
 
 
 @app.command()
@@ -338,6 +353,17 @@ def evaluate(
         video=video,
         changes=gather(None, {}, assignments or []),
     )
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    folder: RunFolder,
+    onnx: Annotated[Path, _option("onnx", "FILE", "The model to write.")],
+    checkpoint: Which = "last",
+) -> None:
+    """Write a run's greedy policy as a file that needs neither Headrace nor torch."""
+    roles.export(context.obj, folder, checkpoint, onnx)
 
 
 @app.command()

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..core.errors import ConfigError
 from ..core.machine import importing, reuse_freed_memory
 from ..core.settings import Raw
 from ..core.stopping import Stopped
@@ -23,7 +24,7 @@ _TRAINING_HEAP_SLACK = 1 << 30
 _SERVER_HEAP_SLACK = 64 << 20
 
 
-def train(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
+def train(process: Process, raw: Raw, out: Path | None, resume: bool, has_endpoint: bool) -> None:
     import uvloop
 
     from ..experiment.resolution import resolve
@@ -31,12 +32,11 @@ def train(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
     from ..launch.folders import claim_run_folder
     from ..launch.launcher import Launcher
 
-    process.never_wait_for_output()
     process.stop.enforce(_STOP_SECONDS + 1.5)
     experiment, spaces = resolve(raw, out if resume else None, process.stop)
     check_processes(experiment)
     with claim_run_folder(out, experiment, spaces, resume) as job:
-        summary = uvloop.run(Launcher(experiment, job, process.stop).run())
+        summary = uvloop.run(Launcher(experiment, job, process, has_endpoint).run())
     if process.parent and summary:
         process.parent.send("ended", vars(summary) | {"folder": str(job.folder)})
 
@@ -96,7 +96,10 @@ def actor(
         split_address(inference)
         require_environments()
     else:
-        require_training()
+        try:
+            require_training()
+        except ConfigError as error:
+            raise ConfigError(f"{error}\nWith --inference, an actor does without it.") from None
     process.stop.enforce(_STOP_SECONDS)
     with importing():
         from ..actor.main import run_actor
@@ -160,11 +163,13 @@ def learner(
     out: Path | None,
     resume: bool,
     may_start_over: bool,
+    addresses: str,
 ) -> None:
     from ..experiment.resolution import resolve
     from ..launch.display import Display, describe_end
     from ..launch.folders import claim_run_folder, record_settings
     from ..learner.distributed.placement import find_placement
+    from ..runs.live import Live, showing_live
     from ..runs.progress import Progress
 
     process.stop.enforce(_STOP_SECONDS)
@@ -192,9 +197,16 @@ def learner(
                 display.show(progress)
 
         on_start = functools.partial(record_settings, job.folder, experiment)
+
+        def on_logging(updates: int) -> None:
+            if parent:
+                parent.send("logging", {"folder": str(job.folder.absolute()), "updates": updates})
+            else:
+                stack.enter_context(showing_live(job.folder, Live(addresses, None)))
+
         with client, display if is_in_charge else contextlib.nullcontext():
             summary = run_learner(
-                job, place, client, process.stop, report, process.vitals, on_start
+                job, place, client, process.stop, report, process.vitals, on_start, on_logging
             )
     if summary and parent:
         parent.send("ended", vars(summary))
@@ -222,6 +234,19 @@ def evaluate(process: Process, as_json: bool, **options: Any) -> None:
         os.dup2(2, 1)
         result = episodes.evaluate(episodes.Evaluation(**options), process.stop)
         print(json.dumps(result) if as_json else describe_evaluation(result), file=output)
+
+
+def export(process: Process, folder: Path, checkpoint: str, path: Path) -> None:
+    from ..core.extras import install_command, require, require_training
+
+    require_training()
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        require(module, "The 'onnx' extra", install_command("onnx"))
+    process.stop.enforce(0.1)  # tracing looks at no request to stop, and there is nothing to save
+    with importing():
+        from ..evaluation.export.main import export_onnx
+
+    process.say(export_onnx(folder, checkpoint, path))
 
 
 def record(process: Process, **options: Any) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -14,11 +15,14 @@ from rich.text import Text
 
 from ..client import Client, DeadlineError
 from ..client.fleet import Fleet, Member, survey
+from ..core.errors import ConfigError
 from ..core.limits import fill_of
 from ..core.stopping import POLL_SECONDS, Stop
 from ..core.time_split import ACTOR_ACTIVITIES, RANK_ACTIVITIES
 from ..core.units import format_bytes
 from ..learner.diagnosis import diagnose
+from ..runs.folder import CONFIG, METRICS, Row, read_rows, read_summary
+from ..runs.live import find_live
 
 _PERIOD_SECONDS = 2.0
 _TIMEOUT_SECONDS = 5.0
@@ -26,7 +30,9 @@ _MOST_ACTORS = 16
 _RUN_FIGURES = ("steps", "updates", "stage", "mean_return", "policy_lag")
 
 
-def show_status(client: Client, as_json: bool, watch: bool, stop: Stop) -> None:
+def show_status(
+    client: Client, as_json: bool, watch: bool, stop: Stop, folder: Path | None = None
+) -> None:
     console = Console(highlight=False)
     is_live = watch and not as_json and console.is_terminal
     with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
@@ -34,6 +40,9 @@ def show_status(client: Client, as_json: bool, watch: bool, stop: Stop) -> None:
             try:
                 status = describe(survey(client, _TIMEOUT_SECONDS))
             except DeadlineError as error:
+                if folder and not find_live(folder):
+                    show_ended(folder, as_json)
+                    return
                 if not watch:
                     raise
                 status = {"error": str(error)}
@@ -48,6 +57,26 @@ def show_status(client: Client, as_json: bool, watch: bool, stop: Stop) -> None:
             end = time.monotonic() + _PERIOD_SECONDS
             while not stop and time.monotonic() < end:
                 time.sleep(POLL_SECONDS)
+
+
+def show_ended(folder: Path, as_json: bool) -> None:
+    """For a run that no process on this machine is training."""
+    if not (folder / CONFIG).is_file():
+        raise ConfigError(f"No run has begun in {folder}: it has no {CONFIG}.")
+    last: Row = {}
+    for row in read_rows(folder / METRICS):
+        last = row
+    summary = read_summary(folder)
+    text = "The run is not going on here, and left no summary. It was killed, or is elsewhere."
+    if has_ended := summary and summary.steps >= last.get("steps", 0):
+        text = f"The run has ended: {summary.reason}."
+    status = {"diagnosis": text, "finished": bool(has_ended), "limit": None, "warnings": {}}
+    status |= {name: last.get(name) for name in _RUN_FIGURES}
+    status |= {"actors_wanted": 0, "shards": {}, "tables": {}, "ranks": [], "actors": []}
+    if as_json:
+        print(json.dumps(status), flush=True)
+    else:
+        Console(highlight=False).print(Group(*_render(status)))
 
 
 def describe(fleet: Fleet) -> dict[str, Any]:

@@ -37,6 +37,11 @@ def require_environments() -> None:
         require("gymnasium", "The 'actor' extra (gymnasium)", install_command("actor"))
 
 
+def require_video() -> None:
+    for module in ("imageio", "av"):
+        require(module, "The 'video' extra", install_command("video"))
+
+
 def require_training() -> None:
     for module in ("torch", "gymnasium", "safetensors", "tensorboardX"):
         if not importlib.util.find_spec(module):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ..core.env_config import EnvConfig
 from ..core.spaces import Spaces
 from .conversion import Conversion
+from .infos import numbers_in
 from .lives import AtariRules
 from .pictures import picture_of
 from .vector import Array, Arrays, Step, row_of
@@ -69,7 +70,9 @@ class BatchedEnvs:
             for i in indices(truncated)
         }
         observations = self._convert.batched_observations(batch)
-        return Step(observations, rewards, terminated, truncated, finals), info
+        last = info.get("final_info")
+        infos = {i: numbers_in(last, i) for i in indices(terminated | truncated)}
+        return Step(observations, rewards, terminated, truncated, finals, infos=infos), info
 
 
 def indices(flags: NDArray[np.bool_]) -> list[int]:

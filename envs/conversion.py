@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from .vector import Array, Arrays
 
 
 class Conversion:
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, spaces: Spaces, blank: Collection[str] = ()) -> None:
+        """The parts named in `blank` are not read from single observations, and come as zeros."""
         if not spaces.observation_layout or not spaces.action_layout:
             raise ValueError("These spaces did not come from an environment.")
         self.spaces = spaces
@@ -23,6 +24,7 @@ class Conversion:
             _PartReader(leaf, spaces.observations[leaf.name])
             for leaf in leaves(spaces.observation_layout, "observation")
         ]
+        self._blank = blank
         self._masks = MaskReader(spaces.action_layout)
         self.batched_actions = _action_writer(spaces.action_layout, "action")
         """The actions in the form that a vector environment takes."""
@@ -33,10 +35,16 @@ class Conversion:
 
     def observations(self, raws: Sequence[Any], masks: Sequence[Any]) -> Arrays:
         """From one observation for each environment. The arrays are copies."""
-        arrays = {part.name: part.convert(part.gather(raws)) for part in self._parts}
+        arrays = {part.name: self._read(part, raws) for part in self._parts}
         if self.spaces.mask_source == "observation":
             masks = [raw.get(MASK_KEY) for raw in raws]
         return arrays | self._masks.by_head(masks) if self.spaces.mask_source else arrays
+
+    def _read(self, reader: "_PartReader", raws: Sequence[Any]) -> Array:
+        if reader.name in self._blank:
+            part = self.spaces.observations[reader.name]
+            return np.zeros((len(raws), *part.shape), part.dtype)
+        return reader.convert(reader.gather(raws))
 
     def batched_observations(self, batch: Any, masks: Any = None) -> Arrays:
         """From the form that a vector environment gives. The arrays may be views of it."""

@@ -12,9 +12,12 @@ from ..core.suggest import suggest
 from .batched import BatchedEnvs, indices
 from .describe import describe
 from .failures import explaining
+from .infos import numbers_in
 from .lives import AtariRules
 from .masks import MASK_KEY
 from .vector import Array, Arrays, Step, VectorEnv, row_of
+
+_POOL_KEYS = ("env_id", "players", "elapsed_step")
 
 
 def make_envpool(task: str, config: EnvConfig, count: int, seed: int, rendering: bool) -> VectorEnv:
@@ -58,9 +61,11 @@ class _EnvPool(BatchedEnvs):
         observations = self._read(batch, info)
         truncated = truncated & ~terminated
         finals = {i: row_of(observations, i) for i in indices(truncated)}
+        own = {key: values for key, values in info.items() if key not in _POOL_KEYS}
+        infos = {i: numbers_in(own, i) for i in indices(terminated | truncated)}
         # The step after an episode's end would ignore its action, so we reset before it comes.
         if ended := indices(terminated | truncated):
             batch, first_info = self._env.reset(np.array(ended, np.int32))
             for name, starts in self._read(batch, first_info).items():
                 observations[name][first_info["env_id"]] = starts
-        return Step(observations, rewards, terminated, truncated, finals), info
+        return Step(observations, rewards, terminated, truncated, finals, infos=infos), info

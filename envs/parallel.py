@@ -146,6 +146,7 @@ class ParallelEnvs:
             np.concatenate([step.truncated for step in steps]),
             {first + i: last for first, s in placed for i, last in s.final_observations.items()},
             tuple(first + i for first, step in placed for i in step.failed),
+            infos={first + i: info for first, step in placed for i, info in step.infos.items()},
         )
 
     def render(self) -> Array:

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.extras import install_command, require
-from .batched import BatchedEnvs
+from .batched import BatchedEnvs, indices
 from .describe import describe
 from .envpool_env import make_envpool
 from .names import split_id
@@ -104,4 +104,9 @@ class _ProcgenModule(BatchedEnvs):
     def _step(self, actions: Any) -> tuple[Step, dict[str, Any]]:
         self._env.act(actions)
         rewards, batch, first = self._env.observe()
-        return Step({"observation": batch["rgb"]}, rewards, first, np.zeros_like(first), {}), {}
+        step = Step({"observation": batch["rgb"]}, rewards, first, np.zeros_like(first), {})
+        if ended := indices(first):
+            info = self._env.get_info()
+            wins = {i: {"level_complete": float(info[i]["prev_level_complete"])} for i in ended}
+            step = step._replace(infos=wins)
+        return step, {}

@@ -20,6 +20,7 @@ from .conversion import Conversion
 from .describe import describe
 from .failures import FAIR_STEPS, Failure, Hung, Report, Strikes, explaining
 from .gymnasium_env import Env, OldGymError, build, find_spec
+from .infos import numbers_in
 from .masks import MASK_KEY
 from .pictures import picture_of
 from .seeds import derive_seed
@@ -93,6 +94,7 @@ class SerialEnvs:
         terminated = np.zeros(count, np.bool_)
         truncated = np.zeros(count, np.bool_)
         finals = {}
+        infos = {}
         failed = []
         pairs = zip(self._slots, self._convert.actions(actions), strict=True)
         for i, (slot, action) in enumerate(pairs):
@@ -114,6 +116,7 @@ class SerialEnvs:
                 continue
             self._strikes.clear()
             slot.finished = True
+            infos[i] = numbers_in(info)
             if ended:
                 terminated[i] = True
             else:
@@ -121,7 +124,8 @@ class SerialEnvs:
                 finals[i] = row_of(self._convert.observation(slot.observation, slot.mask), 0)
             if not self._restart(slot):
                 failed.append(i)
-        return Step(self._observe(), rewards, terminated, truncated, finals, tuple(failed))
+        ends = (terminated, truncated, finals, tuple(failed))
+        return Step(self._observe(), rewards, *ends, infos=infos)
 
     def wrapper_warnings(self) -> list[str]:
         """Call it only before closing, since it disturbs an episode."""

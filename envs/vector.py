@@ -1,5 +1,6 @@
 """The one interface to all environments. It hides how they reset, and how they fail."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -30,6 +31,8 @@ class Step(NamedTuple):
     """The game's own points, where `rewards` are clipped."""
     plays_on: NDArray[np.bool_] | None = None
     """Where only a life ended. The episode is over for learning, but the game goes on."""
+    infos: Mapping[int, Mapping[str, float]] = {}
+    """The numbers in the last `info` of each episode that ended, by environment."""
 
     @property
     def points(self) -> Array:

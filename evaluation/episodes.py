@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from ..envs.vector import Array, Arrays, Step, VectorEnv
 from ..experiment.config import read_loosely
 from ..experiment.sources import read_source
 from ..runs.checkpoints import Checkpoint, find_checkpoint
+from ..runs.episodes import EpisodeMeans
 from ..runs.folder import CONFIG
 from .policy import restore_policy
 from .video import Video
@@ -47,6 +48,7 @@ class Evaluation:
     video: Path | None
     changes: Raw
     """Changes to the run's `env` settings."""
+    threads: int | None = None
 
 
 class Move(NamedTuple):
@@ -62,6 +64,7 @@ class _Episode(NamedTuple):
     total: float
     length: int
     is_cut_short: bool
+    info: Mapping[str, float]
 
 
 def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
@@ -70,6 +73,8 @@ def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
     episodes = list[_Episode]()
     config = _env_config(wanted, spec)
     policy = prepare_policy(checkpoint, config)
+    if wanted.threads:
+        torch.set_num_threads(wanted.threads)
     video_path = wanted.video and wanted.video.absolute()  # an environment may change folder
     while count := min(MOST_ENVS, wanted.episodes - len(episodes)):
         path = None if episodes else video_path
@@ -80,7 +85,8 @@ def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
             video = stack.enter_context(contextlib.closing(Video(path))) if path else None
             runner = PolicyRunner(LocalInference(policy, wanted.seed + len(episodes)), spec, count)
             episodes += _score(env, runner, count, wanted, video, stop)
-    returns, lengths, cut_short = zip(*episodes, strict=True)
+    returns, lengths, cut_short, infos = zip(*episodes, strict=True)
+    (info := EpisodeMeans(window=None)).add(infos)
     return {
         "mean_return": statistics.fmean(returns),
         "std_return": statistics.pstdev(returns),
@@ -90,6 +96,8 @@ def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
         "greedy": wanted.greedy,
         "env": config.model_dump(mode="json", include={"id", "args"}),
         "checkpoint": str(checkpoint.path),
+        "updates": checkpoint.state.counters.updates,
+        "info": info.means(),
         "returns": returns,
     }
 
@@ -124,7 +132,8 @@ def _score(
     for length, (_, step, playing, last) in enumerate(moves, 1):
         totals[playing] += step.points[playing]
         for index in np.flatnonzero(last):
-            episodes.append(_Episode(float(totals[index]), length, not step.is_over[index]))
+            info = step.infos.get(int(index), {})
+            episodes.append(_Episode(float(totals[index]), length, not step.is_over[index], info))
         if video and playing[0] and not last[0]:
             video.add(env.render())
     return episodes

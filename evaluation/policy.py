@@ -30,7 +30,7 @@ class TrainedPolicy:
 
     def __init__(self, policy: Policy, spec: RunSpec) -> None:
         self._runner = PolicyRunner(LocalInference(policy), spec, 1)
-        self._conversion = Conversion(spec.spaces)
+        self._conversion = Conversion(spec.spaces, spec.network.critic_parts(spec.spaces))
         self.reset()
 
     def reset(self) -> None:

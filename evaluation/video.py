@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
-from ..core.extras import install_command, require
+from ..core.extras import require_video
 from ..envs.vector import Array
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,7 @@ class Video:
         if not path.parent.is_dir():
             raise ConfigError(f"Cannot write {path}: there is no such folder. Change --video.")
         self._is_gif = path.suffix.lower() == ".gif"
-        for module in ("imageio", "av"):
-            require(module, "The 'video' extra", install_command("video"))
+        require_video()
         import imageio.v3
 
         self._pixels = 0

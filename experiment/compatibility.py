@@ -69,8 +69,8 @@ def check_startable(folder: Path, new: RunSpec) -> None:
 
 
 def _of_the_policy(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:
-    network = new.network.shaping()
-    fixed = {f"network.{key}": (getattr(old.network, key), now) for key, now in network.items()}
+    keys = new.network.shaping() | old.network.shaping()
+    fixed = {f"network.{k}": (getattr(old.network, k), getattr(new.network, k)) for k in keys}
     return {"env.frame_stack": (old.env.frame_stack, new.env.frame_stack), **fixed}
 
 

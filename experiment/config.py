@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import create_model, model_validator
+from pydantic import create_model, field_validator, model_validator
 from ruamel.yaml import YAML
 
 from ..agents.config import AgentConfig
@@ -23,8 +23,9 @@ from ..nets.config import NetworkConfig
 from ..offline.config import DatasetConfig
 from ..offline.dataset import Dataset
 from ..replay.config import ReplayConfig
+from ..runs.loggers.config import LoggerConfig
 from .curriculum import Curriculum, Stage
-from .job import CheckpointConfig, Job, LearnerConfig
+from .job import CheckpointConfig, EvalConfig, Job, LearnerConfig
 from .tables import check_lossless, check_table, table_defaults, with_rank_tables, with_side_tables
 
 NO_ENV = "none"
@@ -50,6 +51,8 @@ class Experiment(Settings):
     """`experiment_class` puts the agent's own class here."""
     learner: LearnerConfig = LearnerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    loggers: tuple[LoggerConfig, ...] = ()
     replay: ReplayConfig = ReplayConfig()
 
     @model_validator(mode="after")
@@ -133,6 +136,11 @@ class Experiment(Settings):
                 f"algorithm.minibatch_steps a multiple of actor.unroll ({unroll})"
             )
 
+    @field_validator("loggers", mode="before")
+    @classmethod
+    def _one_needs_no_list(cls, written: object) -> object:
+        return [written] if isinstance(written, str | dict) else written
+
     @property
     def title(self) -> str:
         return self.dataset.path if self.dataset else self.env.id
@@ -191,6 +199,8 @@ class Experiment(Settings):
             start_from=self.start_from,
             folder=folder,
             resume=resume,
+            evaluation=self.eval,
+            loggers=self.loggers,
         )
 
 

@@ -1,17 +1,18 @@
 """What a learner is asked to do, and its own settings."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ..agents.config import AgentConfig
 from ..agents.spec import RunSpec
-from ..core.settings import Count, Few, Positive, Settings, Whole
+from ..core.settings import Arguments, Count, Few, Positive, Settings, Whole
 from ..nets.config import Device
 from ..offline.config import DatasetConfig
+from ..runs.loggers.config import LoggerConfig
 from ..runs.progress import Counters
 from .curriculum import Curriculum
 
@@ -46,6 +47,28 @@ class CheckpointConfig(Settings):
     """The newest ones. The best is kept besides."""
 
 
+class EvalConfig(Settings):
+    every_steps: Count | None = None
+    """Unset, there is no evaluation during training."""
+    episodes: Count = 10
+    max_steps: Count = 100_000
+    sample: bool = False
+    env_args: Arguments = {}
+    """Laid over those of the checkpoint's stage."""
+    held_out: bool = False
+    video: bool = False
+    target_return: float | None = None
+    patience: Count | None = None
+    """Stop after this many evaluations in a row with no new best."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        needs_period = self.target_return is not None or self.patience or self.video
+        if not self.every_steps and (needs_period or self.held_out or self.env_args):
+            raise ValueError("set every_steps too, or nothing is evaluated")
+        return self
+
+
 @dataclass(frozen=True)
 class Job:
     spec: RunSpec
@@ -61,6 +84,8 @@ class Job:
     start_from: Path | None
     folder: Path
     resume: bool = False
+    evaluation: EvalConfig = field(default_factory=EvalConfig)
+    loggers: tuple[LoggerConfig, ...] = ()
 
     @property
     def horizon(self) -> int | None:

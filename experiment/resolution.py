@@ -8,10 +8,11 @@ from ..agents.registry import choose_config
 from ..agents.spec import RunSpec
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
-from ..core.extras import require_training
+from ..core.extras import require_training, require_video
 from ..core.settings import Raw, group_of, merge
 from ..core.spaces import Spaces
 from ..core.stopping import Stop
+from ..core.suggest import suggest
 from ..core.validation import validate
 from ..envs.interpretation import grids_of, guess, interpret
 from ..envs.names import user_modules
@@ -62,8 +63,33 @@ def resolve(
                 raise ConfigError(f"Its args change the spaces, which stages must share: {found}.")
         except ConfigError as error:
             raise ConfigError(f"In stage {stage} of the curriculum: {error}") from None
+    _check_evaluation(experiment, spaces, stop)
+    for logger in experiment.loggers:
+        logger.find_class()
     check_sizes(experiment, experiment.spec(spaces))
     return experiment, spaces
+
+
+def _check_evaluation(experiment: Experiment, spaces: Spaces, stop: Stop | None) -> None:
+    """Now, since a failed evaluation does not stop a run."""
+    config = experiment.eval
+    if not config.every_steps:
+        return
+    if experiment.env.id == NO_ENV:
+        raise ConfigError("eval.every_steps needs an environment to play in. Set env.id.")
+    env = experiment.env.model_copy(update={"args": merge(experiment.env.args, config.env_args)})
+    if config.video:
+        require_video()
+    if config.held_out:
+        from ..envs.procgen_env import held_out
+
+        held_out([*experiment.stage_envs(), env])
+    try:
+        changed = _named_env(env, stop)[1] if config.env_args else spaces
+        if found := changed.difference(spaces, "there", "in training"):
+            raise ConfigError(f"They change the spaces: {found}.")
+    except ConfigError as error:
+        raise ConfigError(f"With eval.env_args: {error}") from None
 
 
 def _named_env(raw: object, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
@@ -119,3 +145,22 @@ def _check_suits(experiment: Experiment, spaces: Spaces) -> None:
             "env.observations."
         )
     experiment.algorithm.check(spaces, experiment.network)
+    if experiment.network.critic_only:
+        _check_critic_only(experiment, spaces)
+
+
+def _check_critic_only(experiment: Experiment, spaces: Spaces) -> None:
+    network = experiment.network
+    if not experiment.algorithm.has_own_critic:
+        raise ConfigError(
+            f"{experiment.algorithm.type} has no critic apart from its policy. Remove "
+            "network.critic_only, or use ppo or sac."
+        )
+    parts = {name for name, part in spaces.observations.items() if part.kind != "mask"}
+    for key in network.critic_only:
+        if not any(f"{name}.".startswith(f"observation.{key}.") for name in parts):
+            keys = sorted(name.removeprefix("observation.") for name in parts - {"observation"})
+            hint = suggest(key, keys) if keys else "It is not a Dict."
+            raise ConfigError(f"network.critic_only: the observation has no key {key!r}. {hint}")
+    if parts <= network.critic_parts(spaces):
+        raise ConfigError("network.critic_only leaves the policy nothing to see. Take a key out.")

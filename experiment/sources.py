@@ -13,7 +13,7 @@ from ..core.suggest import suggest
 from ..core.yaml_text import MOST_BYTES, MOST_LEVELS, parse_yaml
 
 _SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type", "dataset": "path"}
-_HEADINGS = ("env", "network", "algorithm", "actor", "learner", "checkpoint", "replay")
+_HEADINGS = ("env", "network", "algorithm", "actor", "learner", "checkpoint", "eval", "replay")
 _IN_ANY_CASE = (
     *(("algorithm", key) for key in ("type", "like")),
     *(("network", key) for key in ("type", "memory", "precision")),

@@ -109,10 +109,11 @@ def describe_end(summary: Summary, folder: Path) -> str:
 
 def describe_evaluation(result: dict[str, Any]) -> str:
     cut = f" {result['cut_short']} reached --max-steps." if result["cut_short"] else ""
+    info = "".join(f"\n  {name}: {mean:.4g}" for name, mean in result["info"].items())
     return (
         f"Mean return {_number(result['mean_return'])} (deviation {_number(result['std_return'])}) "
         f"over {result['episodes']} {'greedy' if result['greedy'] else 'sampled'} episodes of "
-        f"{result['env']['id']}.{cut}\nFrom {result['checkpoint']}."
+        f"{result['env']['id']}.{cut}{info}\nFrom {result['checkpoint']}."
     )
 
 

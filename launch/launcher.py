@@ -1,6 +1,7 @@
 """`headrace train`: starts replay, learner ranks and actors on loopback, and sees them all end."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import secrets
@@ -9,21 +10,24 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..actor.imports import actor_modules, policy_modules
 from ..core.errors import ConfigError, HeadraceError
 from ..core.files import write_whole
-from ..core.stopping import Stop
+from ..core.vitals import Reading
 from ..experiment.config import Experiment
 from ..experiment.job import Job
 from ..learner.distributed.placement import Placement
 from ..runs.folder import CONFIG, SNAPSHOTS, write_summary
+from ..runs.live import Live, showing_live
 from ..runs.progress import Progress, Summary
 from .child import Child
 from .display import Display, describe_end, say
+from .parent_watch import READINGS_VARIABLE
+from .process import Process
 
 # Together these keep the end of a run within 10 s of its cause.
 _LEARNER_SECONDS = 7.0
@@ -37,12 +41,17 @@ _DEATHS_FOR_EACH = 3
 
 
 class Launcher:
-    def __init__(self, experiment: Experiment, job: Job, stop: Stop) -> None:
+    def __init__(
+        self, experiment: Experiment, job: Job, process: Process, has_endpoint: bool
+    ) -> None:
         self._experiment = experiment
         self._spec = job.spec
         self._folder = job.folder
         self._resume = job.resume
-        self._stop = stop
+        self._stop = process.stop
+        self._process = process
+        self._stack = contextlib.ExitStack()
+        self._readings: dict[Child, list[Reading]] = {}
         self._display = Display(experiment.title, job.horizon)
         self._role = "feeder" if experiment.dataset else "actor"
         self._snapshots = experiment.replay.snapshot_dir
@@ -64,9 +73,12 @@ class Launcher:
         # Our own flags must not leak into the children's. The token keeps other users out.
         self._variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         self._variables["HEADRACE_TOKEN"] = secrets.token_hex(16)
+        if has_endpoint:
+            self._variables[READINGS_VARIABLE] = "yes"
+            process.vitals.read = self._all_readings
 
     async def run(self) -> Summary | None:
-        with self._display, tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
+        with self._stack, self._display, tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
             if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._pause)
             try:
@@ -166,6 +178,7 @@ class Launcher:
         dead = group[place]
         dead.kill()
         await dead.drain()
+        self._readings.pop(dead, None)
         if dead in self._finished:
             return
         self._deaths[dead.name] += 1
@@ -181,6 +194,14 @@ class Launcher:
                 self._inference_address = value
             case "listening":
                 self._address = value
+            case "logging":
+                self._process.vitals.is_ready = True
+                live = Live(self._address, self._variables["HEADRACE_TOKEN"])
+                self._stack.enter_context(showing_live(self._folder, live))
+                if self._process.parent:
+                    self._process.parent.send(kind, value)
+            case "readings":
+                self._readings[child] = [Reading(*each) for each in value]
             case "progress":
                 self._has_begun = True
                 if value["steps"] != self._steps:
@@ -201,6 +222,13 @@ class Launcher:
                 self._say_once(**value)
             case "output":
                 say(value, error=True)
+
+    def _all_readings(self) -> Iterator[Reading]:
+        """Those of all children, each with a label that tells it from others of its role."""
+        for group in (self._servers, self._ranks, self._actors, self._inference):
+            for place, child in enumerate(group):
+                for reading in self._readings.get(child, ()):
+                    yield reading._replace(labels={**reading.labels, "process": str(place)})
 
     def _say_once(self, key: str, text: str) -> None:
         if key not in self._shown_once:

@@ -8,11 +8,15 @@ import signal
 import socket
 import sys
 import threading
+import time
 from typing import Any
 
 from ..core.stopping import Stop
+from ..core.vitals import Vitals
 
 VARIABLE = "HEADRACE_LAUNCHER_FD"
+READINGS_VARIABLE = "HEADRACE_LAUNCHER_READINGS"
+_READINGS_SECONDS = 1.0
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -39,7 +43,16 @@ class ParentWatch:
         with self._lock, contextlib.suppress(OSError):
             self._socket.sendall(json.dumps([kind, value]).encode() + b"\n")
 
+    def send_readings(self, vitals: Vitals) -> None:
+        while True:
+            self.send("readings", list(vitals.since_start()))
+            time.sleep(_READINGS_SECONDS)
 
-def find_parent(stop: Stop) -> ParentWatch | None:
-    descriptor = os.environ.pop(VARIABLE, None)
-    return ParentWatch(int(descriptor), stop) if descriptor else None
+
+def find_parent(stop: Stop, vitals: Vitals) -> ParentWatch | None:
+    if not (descriptor := os.environ.pop(VARIABLE, None)):
+        return None
+    parent = ParentWatch(int(descriptor), stop)
+    if os.environ.pop(READINGS_VARIABLE, None):
+        threading.Thread(target=parent.send_readings, args=(vitals,), daemon=True).start()
+    return parent

@@ -19,9 +19,9 @@ class Process:
         self.stop.on_signals()
         open_closed_streams()
         self._output: BackgroundOutput | None = None
-        self.parent = find_parent(self.stop)
-        self.log = Log(self.parent)
         self.vitals = Vitals()
+        self.parent = find_parent(self.stop, self.vitals)
+        self.log = Log(self.parent)
         # These are read when the libraries load. Idle OpenMP threads would spin on cores that
         # another of our processes needs, and NumPy does no linear algebra here.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")

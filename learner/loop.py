@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..agents.episodes import EndedEpisode
 from .data.batch import RankBatch, make_rank_batch
 from .data.prefetcher import Prefetcher
 from .data.source import Source
@@ -41,11 +42,16 @@ def _update(state: RankState, source: Source, batch: RankBatch | None, sizes: li
     mine.trajectories.lag = 0 if state.job.dataset else state.version - mine.mean_version
     metrics = state.model.update(mine.trajectories, sizes, state.counters)
     counters = state.counters
-    report = (mine.steps, mine.returns, mine.trajectories.lag, *source.validator.take_counts())
+    counts = source.validator.take_counts()
+    report = (mine.steps, mine.episodes, mine.trajectories.lag, state.wished_end, *counts)
     lag = 0.0
+    state.episodes = []
     for size, theirs in zip(sizes, state.ranks.all_gather(report), strict=True):
-        steps, returns, their_lag, non_finite, foreign = theirs
-        counters.note_batch(steps, returns, non_finite, foreign)
+        steps, ended, their_lag, wished_end, non_finite, foreign = theirs
+        episodes = [EndedEpisode(*each) for each in ended]
+        counters.note_batch(steps, [(e.stage, e.total) for e in episodes], non_finite, foreign)
+        state.episodes += episodes
+        state.agreed_end = state.agreed_end or wished_end
         lag += their_lag * size / sum(sizes)
     counters.updates += 1
     counters.skipped_steps += int(metrics["skipped_steps"])

@@ -25,12 +25,16 @@ from .data.queue import QueueSource
 from .data.source import Source
 from .distributed.placement import Placement
 from .distributed.ranks import Ranks
+from .hooks.best import BestWeights
 from .hooks.checkpoints import Checkpoints
 from .hooks.curriculum import Stages
+from .hooks.episodes import EpisodeFigures
+from .hooks.evaluation import Evaluations
 from .hooks.guard import GradientGuard
 from .hooks.heap import TrimHeap
 from .hooks.held_out import HeldOutLoss
 from .hooks.hook import Hook, close_all
+from .hooks.loggers import Loggers
 from .hooks.metrics import MetricsLog
 from .hooks.monitor import Monitor
 from .hooks.publisher import WeightsPublisher
@@ -59,10 +63,12 @@ def run_learner(
     report: Callable[[Progress], None],
     vitals: Vitals,
     on_start: Callable[[], None] = lambda: None,
+    on_logging: Callable[[int], None] = lambda updates: None,
 ) -> Summary | None:
     """Runs one rank. Only rank 0 has a summary, and only if it got as far as training.
 
-    It calls `on_start` once the run can no longer be refused, before it writes anything.
+    It calls `on_start` once the run can no longer be refused, before it writes anything; and
+    `on_logging`, with the updates made so far, once metrics.jsonl can be followed.
     """
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
@@ -86,6 +92,8 @@ def run_learner(
                         check_no_other_learner(client, stop, _QUICK_SECONDS)
                     on_start()
                 summary = _add_hooks(hooks, state, restored, report, vitals, stop)
+                if summary:
+                    on_logging(counters.updates)
                 reason = _train(state, hooks, stop)
     except Exception as error:
         with contextlib.suppress(HeadraceError, OSError):  # the first failure is the cause
@@ -125,8 +133,13 @@ def _add_hooks(
         telemetry = RankTelemetry(state, monitor)
         checkpoints = Checkpoints(state, restored)
         summary = SummaryWriter(state, monitor, checkpoints)
-        hooks += [TrimHeap(), warnings, monitor, telemetry, metrics]
-        hooks += [GradientGuard(state), Stages(state), checkpoints, summary]
+        hooks += [TrimHeap(), warnings, monitor, EpisodeFigures(state), telemetry]
+        hooks += [metrics, GradientGuard(state), Stages(state), checkpoints, summary]
+        if state.job.evaluation.every_steps:
+            hooks.insert(hooks.index(metrics), Evaluations(state, checkpoints, metrics, stop))
+        elif not state.job.dataset:
+            hooks.append(BestWeights(state, checkpoints))
+        hooks.append(Loggers(state, stop))
     vitals.mark_start(telemetry.readings())
     vitals.read = telemetry.readings
     vitals.is_ready = True
@@ -142,7 +155,7 @@ def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
         if job.dataset:
             hooks.insert(0, HeldOutLoss(state, job.dataset, source))
         if state.ranks.rank == 0:
-            hooks.append(WeightsPublisher(state, source, batches.fail))
+            hooks.insert(-1, WeightsPublisher(state, source, batches.fail))  # loggers stay last
         return run_loop(state, source, batches, hooks)
 
 

@@ -1,7 +1,8 @@
 """What a rank's loop, its source and its hooks share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ..agents.episodes import EndedEpisode
 from ..agents.spec import RunSpec
 from ..client import Client
 from ..experiment.job import Job
@@ -28,6 +29,14 @@ class RankState:
     first_version: int = 0
     """The version of its first weights, or 0 until replay has answered."""
     version: int = 0
+    episodes: list[EndedEpisode] = field(default_factory=list)
+    """Those that came with the last update, on all ranks."""
+    wished_end: str = ""
+    agreed_end: str = ""
+
+    def ask_to_end(self, reason: str) -> None:
+        """The run finishes after the next update, in which all ranks hear of it."""
+        self.wished_end = self.wished_end or reason
 
     @property
     def prefetch(self) -> int:

@@ -6,13 +6,14 @@ from pydantic import model_validator
 
 from ..core.imports import built_in_or_import_path, is_import_path
 from ..core.settings import Arguments, Count, Extended, Positive, Raw
+from ..core.spaces import Spaces
 
 Device = Literal["auto", "cpu", "cuda"]
 CNNS = ("nature", "impala", "impoola", "patches", "grid")
 
 
 class NetworkConfig(Extended):
-    later_fields = ("initial_deviation",)
+    later_fields = ("initial_deviation", "critic_only")
 
     type: Annotated[str, built_in_or_import_path("mlp", *CNNS)] = "mlp"
     args: Arguments = {}
@@ -29,6 +30,8 @@ class NetworkConfig(Extended):
     """Standardise vectors by their running moments."""
     initial_deviation: Positive | None = None
     """Of the actor-critic's continuous actions, whose bounds are -1 and 1. Unset: 1."""
+    critic_only: tuple[str, ...] = ()
+    """Keys of a Dict observation that the critic sees, and the policy does not."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 where the hardware has it, except for `mlp`."""
 
@@ -41,7 +44,17 @@ class NetworkConfig(Extended):
             raise ValueError("width and pooled apply only to a CNN")
         if own and self.hidden:
             raise ValueError("hidden does not apply to your own network: put it in args")
+        if self.critic_only and self.state_size:
+            raise ValueError(
+                "policy and critic share the memory, so critic_only cannot work with one: use "
+                "env.frame_stack"
+            )
         return self
+
+    def critic_parts(self, spaces: Spaces) -> set[str]:
+        """A key stands for all that lies under it."""
+        starts = tuple(f"observation.{key}." for key in self.critic_only)
+        return {name for name in spaces.observations if f"{name}.".startswith(starts)}
 
     def shaping(self) -> Raw:
         """The settings that trained weights depend on."""

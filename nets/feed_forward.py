@@ -17,10 +17,10 @@ class FeedForward(nn.Module):
     def __init__(
         self, inputs: Inputs, outputs: int, action_size: int = 0, layer_norm: bool = False
     ) -> None:
-        """A critic has an `action_size`, and takes actions beside the features."""
+        """A critic has an `action_size`, and takes actions beside the inputs for a critic."""
         super().__init__()
         self._config = config = inputs.config
-        example = inputs.example()
+        example = inputs.example(for_critic=bool(action_size))
         self.encoder = _Flatten() if config.type == "mlp" else make_encoder(config, example)
         size = count_features(self.encoder, config, example) + action_size
         hidden = config.hidden or _HIDDEN

@@ -27,6 +27,7 @@ class Inputs(nn.Module):
             for name, part in spaces.observations.items()
             if part.kind != "mask"
         }
+        self.critic_only = config.critic_parts(spaces)
         self.moments = {
             name: RunningMeanVariance(part.shape)
             for name, part in self.parts.items()
@@ -34,17 +35,20 @@ class Inputs(nn.Module):
         }
         self.normalizers = nn.ModuleList(self.moments.values())  # a ModuleDict takes no dots
 
-    def example(self) -> Tensors:
+    def example(self, for_critic: bool = False) -> Tensors:
         """The inputs for two blank observations, in fp32 on the CPU."""
         blank = {
             name: torch.zeros(2, *part.shape, dtype=getattr(torch, part.dtype))
             for name, part in self.parts.items()
         }
-        return {name: values.float() for name, values in self(blank).items()}
+        return {name: values.float() for name, values in self(blank, for_critic).items()}
 
-    def forward(self, observations: Tensors) -> Tensors:
+    def forward(self, observations: Tensors, for_critic: bool = False) -> Tensors:
+        """Only `for_critic` brings the parts in `network.critic_only`."""
         inputs = {}
         for name, part in self.parts.items():
+            if name in self.critic_only and not for_critic:
+                continue
             values = observations[name]
             if part.kind == "image":
                 values = self._pixels(values, part.span)
@@ -57,6 +61,10 @@ class Inputs(nn.Module):
                 values = self.moments[name].standardize(values)
             inputs[name] = values
         return inputs
+
+    def of_policy(self, inputs: Tensors) -> Tensors:
+        """What a policy may see of a critic's inputs."""
+        return {name: values for name, values in inputs.items() if name not in self.critic_only}
 
     def _pixels(self, images: Tensor, span: tuple[float, float] | None) -> Tensor:
         height, width = (visible_pixels(self.config, side) for side in images.shape[1:3])

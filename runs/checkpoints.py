@@ -6,7 +6,8 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Iterable
+import statistics
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -16,8 +17,9 @@ from ..agents.spec import RunSpec
 from ..core.errors import ConfigError, CorruptError
 from ..core.files import naming, put_in_place
 from ..core.settings import Settings
-from .folder import CHECKPOINTS, checkpoints_in
+from .folder import CHECKPOINTS, EVALUATIONS, OWN_RETURNS, checkpoints_in
 from .progress import Counters
+from .scores import OWN_EPISODES, read_scores
 
 log = logging.getLogger(__name__)
 
@@ -132,13 +134,21 @@ def readable_states(folder: Path) -> dict[Path, CheckpointState]:
 
 
 def best_first(folder: Path) -> list[Path]:
-    """Orders by latest stage, then highest return or lowest held-out loss, then newest."""
+    """Orders by latest stage, then those that were evaluated, then merit, then newest."""
+    evaluated = read_scores(folder / EVALUATIONS)
+    scores = read_scores(folder / OWN_RETURNS) | evaluated
     merits = []
     for path, state in readable_states(folder).items():
-        loss = state.counters.held_out_loss
-        merit = state.counters.mean_return if loss is None else -loss
-        merits.append((state.counters.stage, -math.inf if merit is None else merit, path))
-    return [path for _, _, path in sorted(merits, reverse=True)]
+        counters = state.counters
+        merit = scores.get(counters.updates, _merit_so_far(counters))
+        merits.append((counters.stage, counters.updates in evaluated, merit, path))
+    return [path for *_, path in sorted(merits, reverse=True)]
+
+
+def _merit_so_far(counters: Counters) -> float:
+    if counters.held_out_loss is not None:
+        return -counters.held_out_loss
+    return statistics.fmean(counters.recent_returns[-OWN_EPISODES:] or [-math.inf])
 
 
 def find_checkpoint(folder: Path, which: str) -> Checkpoint:
@@ -158,7 +168,7 @@ def find_checkpoint(folder: Path, which: str) -> Checkpoint:
         raise CorruptError(f"The checkpoint {path} is damaged: {error}.") from None
 
 
-def prune(folder: Path, keep: int) -> None:
-    for old in set(checkpoints_in(folder)[:-keep]) - set(best_first(folder)[:1]):
+def prune(folder: Path, keep: int, pinned: Collection[Path] = ()) -> None:
+    for old in set(checkpoints_in(folder)[:-keep]) - {*best_first(folder)[:1], *pinned}:
         # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
         shutil.rmtree(old.rename(old.with_name(_PARTIAL)))

@@ -20,6 +20,9 @@ SUMMARY = "summary.json"
 CHECKPOINTS = "checkpoints"
 WARNINGS = "warnings.jsonl"
 SNAPSHOTS = "snapshots"
+EVALUATIONS = "evaluations.jsonl"
+OWN_RETURNS = "own-returns.jsonl"
+VIDEOS = "videos"
 
 _LONGEST_LINE = 1 << 20
 _LARGEST = 1e100  # leaves out NaN and infinity, and lets no sum overflow
@@ -39,7 +42,7 @@ def has_trained(folder: Path) -> bool:
 
 def set_aside_undone(folder: Path, steps: int, updates: int) -> None:
     """Moves away the lines of updates that a resume undoes, and all that is not a row."""
-    for path in (folder / METRICS, folder / WARNINGS):
+    for path in (folder / name for name in (METRICS, WARNINGS, EVALUATIONS, OWN_RETURNS)):
         if all(_is_kept(line, steps, updates) and line.endswith(b"\n") for line in _lines(path)):
             continue
         aside = path.with_stem(f"{path.stem}-undone")

@@ -227,3 +227,59 @@ gymnasium.register("Grid-v0", Grid, max_episode_steps=3)
 gymnasium.register("Noise-v0", Noise)
 gymnasium.register("Told-v0", Told, max_episode_steps=3)
 gymnasium.register("Dawdling-v0", lambda **args: Dawdling(**args))
+
+
+class Shop(gymnasium.Env):
+    """Action 1 sells. An episode has `days` steps, and its last `info` holds all kinds of value."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, days=4, price=1):
+        self.days, self.price = days, price
+
+    def reset(self, *, seed=None, options=None):
+        self.day = self.sold = 0
+        return np.zeros(1, np.float32), {"at_reset": 1}
+
+    def step(self, action):
+        self.day += 1
+        self.sold += int(action)
+        info = {"sold": np.int16(self.sold), "open": np.True_, "cost": {"day": self.day}}
+        info |= {"name": "text", "shelves": np.ones(3), "lost": float("nan")}
+        return np.zeros(1, np.float32), self.price * int(action), self.day == self.days, False, info
+
+
+gymnasium.register("Shop-v0", Shop)
+
+
+class Spaced(gymnasium.Env):
+    """Random observations of the named spaces, with a reward for the first action."""
+
+    def __init__(self, kind):
+        s = gymnasium.spaces
+        box, steer = s.Box(-5, 50, (3,), np.float64), s.Box(np.float32([-2, 0]), np.float32([4, 9]))
+        parts = {"state": box, "action": s.Discrete(3, start=-1), "secret": s.Box(0, 1, (2,))}
+        inner = {"cells": s.Box(2, 40, (5, 5, 2), np.int16), "bits": s.MultiBinary(3)}
+        many = {
+            "pick": s.MultiDiscrete([2, 3], start=[5, 0]),
+            "bits": s.MultiBinary(2),
+            "go": steer,
+        }
+        self.observation_space, self.action_space = {
+            "pixels": (s.Box(0, 255, (3, 40, 44), np.uint8), s.Discrete(5, start=2)),
+            "steering": (s.Dict(parts), steer),
+            "choosing": (s.Dict(parts | {"action_mask": s.MultiBinary(4)}), s.Discrete(4)),
+            "everything": (s.Dict(parts | {"inner": s.Dict(inner)}), s.Dict(many)),
+        }[kind]
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 1.0, False, False, {}
+
+
+gymnasium.register("Spaced-v0", Spaced, max_episode_steps=5)

@@ -39,7 +39,7 @@ class EpsilonGreedy(ActorCritic):
         values = _dueling(self, features, observations)
         if (epsilons := observations.get("epsilon")) is None:
             least = self.config.exploration.least
-            epsilons = torch.full((len(features.value),), least, device=features.value.device)
+            epsilons = features.value.new_full(features.value.shape[:1], least)
         distribution = values.exploring(epsilons)
         best = values.best()
         actions = best if greedy else distribution.sample()

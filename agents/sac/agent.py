@@ -60,20 +60,20 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         """Equations 3 and 5."""
         seen = batch.transitions(steps)
         with torch.no_grad():
-            following = self.policy.inputs(seen.next_observations)
-            actions, log_probs = self.policy(following)
+            following = self.policy.inputs(seen.next_observations, for_critic=True)
+            actions, log_probs = self.policy(self.policy.inputs.of_policy(following))
             soft_values = self.targets(following, actions).amin(1)
             soft_values -= self.log_temperature.exp() * log_probs
             targets = seen.rewards + self.config.gamma * soft_values.masked_fill(seen.terminated, 0)
         taken = torch.cat(list(seen.actions.values()), 1)
-        values = self.critics(self.policy.inputs(seen.observations), taken)
+        values = self.critics(self.policy.inputs(seen.observations, for_critic=True), taken)
         losses = value_loss(values, targets[:, None].expand_as(values))
         return {"loss": losses.sum(1), "value_loss": losses.mean(1), "action_value": values.mean(1)}
 
     def _actor_loss(self, batch: Trajectories, steps: Steps) -> Tensors:
         """Equations 7 and 18, the latter in the temperature's logarithm."""
-        inputs = self.policy.inputs(flatten_steps(batch.observations(steps)))
-        actions, log_probs = self.policy(inputs)
+        inputs = self.policy.inputs(flatten_steps(batch.observations(steps)), for_critic=True)
+        actions, log_probs = self.policy(self.policy.inputs.of_policy(inputs))
         temperature = self.log_temperature.exp().detach()
         policy = temperature * log_probs - self.critics(inputs, actions).amin(1)
         entropy = -log_probs.detach()

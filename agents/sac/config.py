@@ -10,6 +10,7 @@ from ..plans import BUFFER
 
 class SacConfig(AgentConfig):
     plan = BUFFER
+    has_own_critic = True
     table = {
         # All priorities are 1, so draws are uniform. But a non-finite trajectory can be given 0.
         "sampler": "prioritized",

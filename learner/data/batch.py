@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...agents.episodes import EndedEpisode
 from ...agents.fields import Piece
 from ...agents.spec import RunSpec
 from ...agents.trajectories import Trajectories, to_device
@@ -15,7 +16,7 @@ from .validator import HostBatch
 class RankBatch:
     trajectories: Trajectories
     steps: int
-    returns: list[tuple[int, float]]
+    episodes: list[EndedEpisode]
     mean_version: float
     keys: Array | None
     """The trajectories' keys, if they come from a buffer."""
@@ -28,7 +29,7 @@ def make_rank_batch(host: HostBatch, spec: RunSpec, device: torch.device) -> Ran
     return RankBatch(
         trajectories=to_device(fixed | host.varying, spec, device),
         steps=host.steps,
-        returns=host.returns,
+        episodes=host.episodes,
         mean_version=float(fixed["policy_version"].mean()),
         keys=fixed.get("key"),
         pieces=[Piece(*row) for row in fixed["piece"][:, 0].tolist()] if spec.dataset else [],

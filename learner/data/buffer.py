@@ -5,6 +5,7 @@ from collections import deque
 
 import numpy as np
 
+from ...agents.episodes import EndedEpisode, unpack_episodes
 from ...agents.plans import REPORTS, TABLE
 from ...client import Batch, DeadlineError
 from ...core.codec import Array
@@ -26,7 +27,7 @@ class BufferSource(Source):
         self._reports = self._client.batches(REPORTS, 1, prefetch=_REPORTS_AHEAD)
         self._unsent: deque[tuple[Array, Array]] = deque()
         self._steps = 0
-        self._returns: list[tuple[int, float]] = []
+        self._episodes: list[EndedEpisode] = []
 
     def fetch(self, closed: Stop) -> HostBatch:
         """Draws a batch, and takes in the actors' reports.
@@ -35,8 +36,8 @@ class BufferSource(Source):
         """
         fetched = super().fetch(closed)
         self._read_reports()
-        fetched.steps, fetched.returns = self._steps, self._returns
-        self._steps, self._returns = 0, []
+        fetched.steps, fetched.episodes = self._steps, self._episodes
+        self._steps, self._episodes = 0, []
         return fetched
 
     def _read_reports(self) -> None:
@@ -48,7 +49,8 @@ class BufferSource(Source):
                 if report["run"][0] == self._spec.first_version:
                     self._steps += int(report["steps"][0])
                     stage = int(report["stage"][0])
-                    self._returns += [(stage, value) for value in report["episode_return"].tolist()]
+                    ended = (report["episode_return"], report["figures"])
+                    self._episodes += unpack_episodes(stage, *ended)
 
     def _next(self, seconds: float) -> Batch:
         while self._unsent:

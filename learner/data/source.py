@@ -24,6 +24,7 @@ class Source:
         """`on_host` of the prefetched batches are received and decoded while another is copied."""
         self.on_device = state.prefetch - on_host
         self._on_host = on_host
+        self._state = state
         self._client = state.client
         self._job = state.job
         self._spec = state.spec
@@ -74,4 +75,4 @@ class Source:
 
     def why_over(self) -> str:
         """Why the run is over, or empty while it goes on."""
-        return self._job.limit_reached(self._counters)
+        return self._job.limit_reached(self._counters) or self._state.agreed_end

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...agents.episodes import EndedEpisode, unpack_episodes
 from ...agents.fields import trajectory_fields
 from ...agents.spec import RunSpec
 from ...client.results import Batch
@@ -26,8 +27,7 @@ class HostBatch:
     """(trajectories, time, ...)"""
     varying: dict[str, Array]
     """The rows of all trajectories, end to end."""
-    returns: list[tuple[int, float]] = field(default_factory=list)
-    """The stage and return of each episode that ended."""
+    episodes: list[EndedEpisode] = field(default_factory=list)
     steps: int = 0
     """How many environment steps are new with these."""
 
@@ -41,7 +41,7 @@ def join(batches: Sequence[HostBatch]) -> HostBatch:
     return HostBatch(
         fixed={k: np.concatenate([b.fixed[k] for b in batches]) for k in batches[0].fixed},
         varying={k: np.concatenate([b.varying[k] for b in batches]) for k in batches[0].varying},
-        returns=[episode for batch in batches for episode in batch.returns],
+        episodes=[episode for batch in batches for episode in batch.episodes],
         steps=sum(batch.steps for batch in batches),
     )
 
@@ -103,14 +103,17 @@ class Validator:
             else:
                 is_real = np.arange(values.shape[1]) < batch.lengths[name][:, None]
                 host.varying[name] = values[is_real & keep[:, None]]
-        stages = np.repeat(host.fixed["stage"][:, 0], batch.lengths["episode_return"][keep])
-        returns = host.varying["episode_return"]
-        host.returns = list(zip(stages.tolist(), returns.tolist(), strict=True))
+        for row in np.flatnonzero(keep & (batch.lengths["episode_return"] > 0)):
+            returns, actor = (
+                batch.data[name][row, : batch.lengths[name][row]]
+                for name in ("episode_return", "actor")
+            )
+            host.episodes += unpack_episodes(int(batch.data["stage"][row, 0]), returns, actor)
         host.steps = host.fixed["reward"].size
         return host
 
     def _blame(self, name: str, actor_bytes: Array) -> None:
-        actor = actor_bytes.tobytes().decode(errors="replace")
+        actor = actor_bytes.tobytes().decode(errors="replace").partition("\n")[0]
         self._counts[_NON_FINITE] += 1
         self._bad_in_a_row += 1
         what = f"a non-finite {name!r} from actor {actor!r}"

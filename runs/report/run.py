@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ...core.errors import ConfigError
-from ...core.yaml_text import parse_yaml
 from ..folder import CONFIG, CONFIG_FORMAT, FORMAT, METRICS, SUMMARY, WARNINGS
+from ..settings import flatten, read_settings
 from .history import History, read_history
 
 log = logging.getLogger(__name__)
@@ -78,14 +78,13 @@ def _read_run(folder: Path, name: str, index: int) -> RunRecord:
     if not (folder / CONFIG).is_file():
         why = f"it has no {CONFIG}" if folder.is_dir() else "there is no such folder"
         raise ConfigError(f"{folder} is not a run folder: {why}.")
-    written = parse_yaml((folder / CONFIG).read_bytes(), str(folder / CONFIG))
-    config = _checked(written, folder, CONFIG_FORMAT)
+    config = _checked(read_settings(folder), folder, CONFIG_FORMAT)
     history = read_history(folder / METRICS)
     numbered = deque(enumerate(_read_warnings(folder / WARNINGS), 1), _MOST_WARNINGS)
     return RunRecord(
         name=name,
         index=index,
-        settings=dict(_flatten(config)),
+        settings=dict(flatten(config)),
         history=history,
         outcome=_read_outcome(folder, history),
         warnings=[warning for _, warning in numbered],
@@ -103,16 +102,6 @@ def _checked(values: Any, folder: Path, newest: int) -> dict[str, Any]:
             f"{folder} has format {found}, and this version reads up to {newest}. Upgrade Headrace."
         )
     return dict(values)
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif isinstance(value, str):
-            yield f"{prefix}{key}", value
-        else:
-            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _read_outcome(folder: Path, history: History) -> Outcome:

@@ -57,7 +57,9 @@ def test_actors_without_torch_keep_their_memory_through_a_kill(serve, connect, h
         while len(done) < 2:
             batch = client.sample("default", 1)
             trajectory = {name: values[0] for name, values in batch.data.items()}
-            streams.setdefault(name := trajectory["actor"].tobytes(), []).append(trajectory)
+            streams.setdefault(name := trajectory["actor"].tobytes().split(b"\n")[0], []).append(
+                trajectory
+            )
             done |= {name} if trajectory["policy_version"].min() == version else set()
 
     read_until(1)

@@ -23,7 +23,7 @@ from headrace.learner.hooks import checkpoints as saver
 from headrace.learner.hooks import standby
 from headrace.learner.main import run_learner
 from headrace.learner.model import Model
-from headrace.runs.checkpoints import read_checkpoint, restore_newest
+from headrace.runs.checkpoints import find_checkpoint, read_checkpoint, restore_newest
 from headrace.runs.folder import append_warning, checkpoints_in
 
 SETTINGS = (
@@ -126,6 +126,40 @@ def test_the_last_checkpoints_and_the_best_are_kept(learn):
     folder = learn("run", 6, "checkpoint.keep=2", spoil=with_returns(1, 9, 3, 4, 5, 2))
     assert steps_saved(folder) == [64, 160, 192]
     assert steps_saved(learn("sparse", 5, "checkpoint.every_updates=2")) == [64, 128, 160]
+
+
+def played_by_the_newest(*returns):
+    """The returns of update n are those of the weights after update n - 1."""
+
+    def spoil(update, trajectories):
+        spoilt = with_returns(*returns)(update, trajectories)
+        return [t | {"policy_version": np.full(8, t["run"][0] + update)} for t in spoilt]
+
+    return spoil
+
+
+def test_the_best_weights_are_those_that_earned_the_return(learn):
+    folder = learn("run", 6, "checkpoint.keep=1", spoil=played_by_the_newest(1, 2, 9, 3, 3, 3))
+    assert steps_saved(folder) == [64, 192]
+    assert find_checkpoint(folder, "best").state.counters.updates == 2
+
+
+@pytest.mark.parametrize(
+    ("returns", "saved"), [((1, 2, 9, 3, 3, 3), [64, 192]), ((1, 2, 3, 4, 5, 6), [192])]
+)
+def test_a_peak_between_checkpoints_is_saved_if_the_return_falls(
+    learn, monkeypatch, returns, saved
+):
+    monkeypatch.setattr("headrace.learner.hooks.best._PAUSE_FOR_A_COPY", 0)
+    spoil = played_by_the_newest(*returns)
+    folder = learn("run", 6, "checkpoint.every_updates=null", spoil=spoil)
+    assert steps_saved(folder) == saved
+    best = find_checkpoint(folder, "best")
+    assert best.state.counters.steps == saved[0]
+    assert (
+        best.tensors == find_checkpoint(learn("short", saved[0] // 32, spoil=spoil), "last").tensors
+    )
+    assert json.loads((folder / "summary.json").read_text())["checkpoint"].endswith("192")
 
 
 def test_a_stage_begins_at_its_return_and_the_target_counts_only_in_the_last(learn):

@@ -15,7 +15,7 @@ from headrace.learner.data.validator import Validator
 def test_episode_returns_are_raw_and_span_unrolls():
     job, _, trajectories = counting(2)
     rows = Validator(job.spec, 1).validate(through_codec(trajectories))
-    assert rows.returns == [(0, 6), (0, 65)]
+    assert [(each.stage, each.total) for each in rows.episodes] == [(0, 6), (0, 65)]
     assert rows.fixed["discounted_return"][:2].ravel().tolist() == [1, 2.5, 4.25, 11]
 
 

@@ -1,0 +1,1 @@
+"""`headrace export`: a policy as one ONNX file, which takes and gives the environment's values."""

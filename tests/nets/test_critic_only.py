@@ -1,0 +1,55 @@
+import pytest
+import torch
+from rollouts import as_batch, make_job, make_model, play, review, scramble
+
+from headrace.core.errors import ConfigError
+from headrace.runs.progress import Counters
+
+SMALL = ("actor={envs: 2, unroll: 8}", "algorithm={batch_steps: 16, minibatch_steps: 16}")
+
+
+def job_with(kind, *settings):
+    hidden = "network.critic_only=[secret]"
+    return make_job("toy_envs:Spaced-v0", f"env.args.kind={kind}", hidden, *settings)
+
+
+def with_another_secret(trajectories):
+    return [t | {"observation.secret": 1 - t["observation.secret"]} for t in trajectories]
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "ppg", "impala"])
+def test_the_value_sees_a_secret_and_the_policy_does_not(algorithm):
+    job = job_with("everything", f"algorithm={algorithm}", *SMALL)
+    scramble((model := make_model(job)).policy, seed=0, deviation=0.1)
+    played = play(job.spec, model.policy, 1).trajectories
+    one, other = (
+        review(model, as_batch(job.spec, each)) for each in (played, with_another_secret(played))
+    )
+    assert torch.equal(one.log_probs, other.log_probs)
+    assert (one.values != other.values).all()
+    assert model.update(as_batch(job.spec, played), [2], Counters())["optimizer_steps"]
+
+
+def test_only_the_critics_of_sac_see_a_secret():
+    job = job_with("steering", "algorithm=sac", *SMALL, "algorithm.policy_delay=1")
+    played = play(job.spec, make_model(job).policy, 1).trajectories
+    one, other = (
+        make_model(job).update(as_batch(job.spec, each), [2], Counters())
+        for each in (played, with_another_secret(played))
+    )
+    assert one["entropy"] == other["entropy"]
+    assert one["action_value"] != other["action_value"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [
+        ("network.critic_only=[secrte]", "no key 'secrte'. Did you mean"),
+        ("network.critic_only=[secret, state, action]", "nothing to see"),
+        ("network.memory=gru", "share the memory"),
+        ("algorithm=dqn", "no critic apart from its policy"),
+    ],
+)
+def test_what_could_not_be_kept_from_the_policy_is_refused(setting, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        job_with("choosing", setting)
