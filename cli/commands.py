@@ -118,6 +118,42 @@ def train(
 
 
 @app.command()
+def sweep(
+    context: typer.Context,
+    out: Annotated[Path, _option("out", "DIR", "Gets a folder for each run, and report.html.")],
+    source: Source = None,
+    env: Env = None,
+    steps: Steps = None,
+    assignments: Assignments = None,
+    seeds: Annotated[
+        int | None, _option("seeds", "N", "For each setting. Default: 3, or 1 in a search.", min=1)
+    ] = None,
+    grid: Annotated[list[str] | None, _option("grid", "KEY=A,B", "Try each of these.")] = None,
+    search: Annotated[
+        list[str] | None, _option("search", "KEY=LOW..HIGH", "Or KEY=A,B: let Optuna choose.")
+    ] = None,
+    trials: Annotated[
+        int | None, _option("trials", "N", "Of a search. Default: 20.", min=1)
+    ] = None,
+    jobs: Annotated[
+        int | None, _option("jobs", "N", "Runs at once. Default: what fits.", min=1, max=1024)
+    ] = None,
+    resume: Annotated[bool, _option("resume", None, "Refuse to start a new sweep.")] = False,
+) -> None:
+    """Train over seeds and settings, and compare them. The same command resumes a sweep."""
+    from ..launch.sweep.main import run_sweep
+    from ..launch.sweep.planning import make_plan
+    from ..runs.sweeps import read_plan
+
+    context.obj.never_wait_for_output()
+    if resume and not read_plan(out):
+        raise ConfigError(f"{out} holds no sweep to resume. Check --out.")
+    raw = gather(source, {"env.id": env, **_numbers(steps=steps)}, assignments or [])
+    plan = make_plan(out, raw, seeds, grid or [], search or [], trials)
+    run_sweep(out, plan, jobs, context.obj.stop)
+
+
+@app.command()
 def replay(
     context: typer.Context,
     source: Annotated[str | None, typer.Argument(metavar="[FILE.yaml]")] = None,
@@ -313,7 +349,7 @@ def status(
 
 @app.command()
 def report(folders: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")]) -> None:
-    """Write report.html, a page of one run or several, into the first folder."""
+    """Write report.html, a page of one run, several or a sweep, into the first folder."""
     from ..runs.report import write_report
 
     print(write_report(folders))

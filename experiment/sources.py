@@ -2,7 +2,7 @@
 
 import importlib.resources
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,11 @@ def gather(source: str | None, flags: Mapping[str, Any], assignments: Sequence[s
         if key.count(".") >= MOST_LEVELS:
             raise ConfigError(f"--set: settings may be nested {MOST_LEVELS} deep at most.")
         changes.append((key.strip(), parse_yaml(text, f"--set {key}")))
+    return assign(raw, changes)
+
+
+def assign(raw: Raw, changes: Iterable[tuple[str, Any]]) -> Raw:
+    """Lays values over the settings, by dotted key."""
     for key, value in changes:
         for part in reversed(key.split(".")):
             value = {part: value}

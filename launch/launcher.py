@@ -198,8 +198,7 @@ class Launcher:
                 self._process.vitals.is_ready = True
                 live = Live(self._address, self._variables["HEADRACE_TOKEN"])
                 self._stack.enter_context(showing_live(self._folder, live))
-                if self._process.parent:
-                    self._process.parent.send(kind, value)
+                self._pass_up(kind, value)
             case "readings":
                 self._readings[child] = [Reading(*each) for each in value]
             case "progress":
@@ -208,6 +207,7 @@ class Launcher:
                     self._steps = value["steps"]
                     self._deaths.clear()
                 self._display.show(Progress(**value))
+                self._pass_up(kind, value)
             case "ended":
                 self._summary = Summary(**value)
                 self._stop.request(self._summary.reason)
@@ -222,6 +222,11 @@ class Launcher:
                 self._say_once(**value)
             case "output":
                 say(value, error=True)
+
+    def _pass_up(self, kind: str, value: Any) -> None:
+        """To the sweep, or the Python call, that started this run."""
+        if self._process.parent:
+            self._process.parent.send(kind, value)
 
     def _all_readings(self) -> Iterator[Reading]:
         """Those of all children, each with a label that tells it from others of its role."""

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from ...core.errors import ConfigError
 from ...core.files import write_whole
-from .page import render_page
+from ..sweeps import read_plan
+from .comparison import render_sweep
+from .page import render_runs
 from .run import read_runs
 
 
@@ -13,7 +15,8 @@ def write_report(folders: Sequence[Path]) -> Path:
     """Writes `report.html` into the first folder, and returns its path."""
     if not folders:
         raise ConfigError("Name at least one run folder.")
-    page = render_page(read_runs(folders))
+    is_sweep = len(folders) == 1 and folders[0].is_dir() and read_plan(folders[0])
+    page = render_sweep(folders[0]) if is_sweep else render_runs(read_runs(folders))
     path = folders[0] / "report.html"
     try:
         write_whole(path, page)

@@ -63,8 +63,18 @@ def _follow(rows: Iterable[Row], history: History) -> Iterator[Row]:
         elapsed = row.get("seconds", -math.inf) - before.get("seconds", math.inf)
         if elapsed > 0 and row["steps"] > before["steps"]:
             row[RATE] = (row["steps"] - before["steps"]) / elapsed
+        if (evaluated := row.pop("eval/steps", None)) is not None:
+            _note_evaluation(row, evaluated, history)
         yield row
         before = row
+
+
+def _note_evaluation(row: Row, steps: float, history: History) -> None:
+    """A result is drawn at the checkpoint that it is of, and not at the row that brought it."""
+    for name in [name for name in row if name.startswith("eval/")]:
+        value = row.pop(name)
+        point = Point(steps, row.get("seconds", 0), value, value, value)
+        history.figures.setdefault(name, []).append(point)
 
 
 def _condense(rows: Iterable[Row]) -> dict[str, Point]:

@@ -4,15 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
-from ...core.units import format_bytes
+from ..episodes import LENGTH
 from ..folder import METRICS
 from ..progress import RECENT_EPISODES
+from .charts import ACTORS, LEARNER, Chart, line_chart, time_chart
 from .history import RATE
-from .labels import percent
-from .line_chart import Chart, line_chart
 from .markup import tag
 from .run import RunRecord
-from .time_chart import ACTORS, LEARNER, time_chart
 
 _MOST_CHARTS = 36  # in a section whose figures the user names
 _RETURN = Chart(
@@ -21,11 +19,11 @@ _RETURN = Chart(
 _THROUGHPUT = (
     Chart(RATE, "Steps a second", "from update to update", includes=(0,), warning="cores"),
     Chart("actors", "Actors", includes=(0, 5), warning="silent_actors"),
-    Chart("memory_bytes", "Memory of rank 0", label=format_bytes, includes=(0,), warning="memory"),
-    Chart("gpu_utilization", "GPU utilisation", label=percent, includes=(0, 1)),
+    Chart("memory_bytes", "Memory of rank 0", unit="bytes", includes=(0,), warning="memory"),
+    Chart("gpu_utilization", "GPU utilisation", unit="share", includes=(0, 1)),
 )
 _QUEUE = (
-    Chart("queue_fill", "Queue fill", "of its tightest bound", label=percent, includes=(0, 1)),
+    Chart("queue_fill", "Queue fill", "of its tightest bound", unit="share", includes=(0, 1)),
     Chart("dropped", "Drops", "trajectories since replay started", includes=(0, 5)),
     Chart("policy_lag", "Policy lag", "in updates", includes=(0,), warning="lag"),
 )
@@ -42,6 +40,8 @@ _PLACED |= {*LEARNER, *ACTORS, "updates", "episodes", "stage"}
 def chart_sections(runs: Sequence[RunRecord]) -> dict[str, list[Element]]:
     """By heading."""
     names = dict.fromkeys(n for run in runs for n in run.history.figures if n not in _PLACED)
+    own = [n for n in names if n == LENGTH or n.startswith(("info/", "eval/"))]
+    names = dict.fromkeys(name for name in names if name not in own)
     entropies = [name for name in names if name.partition("/")[0] == "entropy"]
     losses = [name for name in names if "loss" in name and name not in entropies]
     others = [name for name in names if name not in losses and name not in entropies]
@@ -49,6 +49,8 @@ def chart_sections(runs: Sequence[RunRecord]) -> dict[str, list[Element]]:
     splits = (time_chart(role, parts, run) for run in runs for role, parts in roles.items())
     return {
         "Returns": _returns(runs),
+        "Evaluation": _draw(_as_logged([n for n in own if n.startswith("eval/")]), runs),
+        "Episodes": _draw_unless_constant(_as_logged([n for n in own if n[:5] != "eval/"]), runs),
         "Time split": _grid("div.charts.pairs.low", splits),
         "Throughput": _draw(_THROUGHPUT, runs),
         "Queue, drops and lag": _draw(_QUEUE, runs) + _draw_unless_constant(_FAULTS, runs),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
 from ..folder import WARNINGS
-from .labels import duration, figure, or_dash, whole
+from ..labels import duration, figure, or_dash, whole
 from .markup import colour, swatched, tag
 from .run import RunRecord
 
@@ -48,7 +48,7 @@ def warnings(runs: Sequence[RunRecord]) -> list[Element]:
         if run.warning_count > len(rows):
             note = f"The last {len(rows)} of {run.warning_count:,}. All are in {WARNINGS}."
             content.append(tag("p.note", note))
-        content.append(_table("warnings", ("steps", "time", "kind", "message"), rows))
+        content.append(table("warnings", ("steps", "time", "kind", "message"), rows))
     return content or [tag("p.note", "None.")]
 
 
@@ -60,7 +60,7 @@ def settings(runs: Sequence[RunRecord]) -> list[Element]:
     content = []
     if differing:
         names = [swatched(run.name, colour(run.index)) for run in runs]
-        content += [tag("h3", "Different"), _table("different", ("setting", *names), differing)]
+        content += [tag("h3", "Different"), table("different", ("setting", *names), differing)]
     if len(runs) > 1:
         content.append(tag("h3", "The same in every run"))
     groups = itertools.groupby(sorted(shared, key=_group), _group)
@@ -75,7 +75,9 @@ def _group(key: str) -> str:
     return key.partition(".")[0] if "." in key else ""
 
 
-def _table(kind: str, headings: Iterable[Element | str], rows: Iterable[Iterable[str]]) -> Element:
+def table(
+    kind: str, headings: Iterable[Element | str], rows: Iterable[Iterable[Element | str]]
+) -> Element:
     top = tag("thead", tag("tr", *(tag("th", heading) for heading in headings)))
     body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
     return tag("div.scrolls", tag(f"table.{kind}", top, body))

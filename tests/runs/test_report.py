@@ -9,12 +9,12 @@ from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 from support import ROOT
 
 from headrace.core.errors import ConfigError
 from headrace.experiment.config import Experiment
 from headrace.runs.report import write_report
-from headrace.runs.report.axes import value_axis
 from headrace.runs.report.history import read_history
 
 
@@ -48,8 +48,13 @@ class Page(HTMLParser):
     def legend(self, title):
         return dict(entry.itertext() for entry in self.chart(title).iter("li"))
 
-    def shape(self, title, kind="mean"):
-        return self.chart(title).find(f".//*[@class='{kind}']").get("points").split()
+    def data(self, title):
+        """For each series: its x, mean, low and high."""
+        return json.loads(self.chart(title).get("data-chart"))["series"]
+
+    def marks(self, title):
+        marks = self.chart(title).iterfind(".//*[@data-at]")
+        return {(float(mark.get("data-at")), mark.get("title")) for mark in marks}
 
 
 def write_lines(path, rows):
@@ -103,7 +108,7 @@ def test_a_stored_folder_of_format_1_is_reported_without_a_training_library(tmp_
     assert output == b"old/report.html set()\n"
     page = (folder / "report.html").read_text("utf-8")
     assert "<dt>steps</dt><dd>64</dd>" in page
-    assert not re.search(r'<script|<link|src=|url\(|@import|href="[^#]', page)
+    assert not re.search(r'<link|src=|url\(|@import|href="[^#]', page)
 
 
 @pytest.mark.parametrize("summary", [None, {"reason": "interrupted", "steps": 100}])
@@ -129,10 +134,15 @@ def test_a_run_with_no_update_yet_says_so(make_run):
 
 def test_returns_are_drawn_to_scale_with_their_stages(make_run):
     page = Page(make_run(rows_of(mean_return=[0, 10, None, 5], stage=[0, 0, 1, 1])))
-    assert page.shape("Toy-v0, by steps") == ["250,1000", "500,0", "1000,500"]
-    mark = page.chart("Toy-v0, by steps").find(".//g[@class='mark stage run0']")
-    assert mark.findtext("title") == "run: stage 1 from step 200"
-    assert mark.find("line").get("x1") == "50.00%"
+    assert page.data("Toy-v0, by steps")[0][:2] == [[100, 200, 400], [0, 10, 5]]
+    assert page.marks("Toy-v0, by steps") == {(200, "run: stage 1 from step 200")}
+
+
+def test_an_evaluation_is_drawn_at_its_checkpoint(make_run):
+    evaluated = {"eval/steps": [None, None, 100], "eval/mean_return": [None, None, 7]}
+    page = Page(make_run(rows_of(**evaluated, **{"info/lost": [1, 2, 3]})))
+    assert page.data("eval/mean_return")[0][:2] == [[100], [7]]
+    assert page.texts("section[@id='episodes']//h3") == [["info/lost"]]
 
 
 def test_each_environment_has_its_own_axis_for_returns(make_run):
@@ -145,7 +155,7 @@ def test_each_environment_has_its_own_axis_for_returns(make_run):
 
 def test_the_rate_is_the_momentary_one(make_run):
     page = Page(make_run(rows_of(seconds=[1, 2, 2, 6], steps_per_second=[777] * 4)))
-    assert page.shape("Steps a second") == ["500,0", "1000,750"]
+    assert page.data("Steps a second")[0][:2] == [[200, 400], [100, 25]]
     assert page.legend("Steps a second") == {"run": "25"}
 
 
@@ -160,10 +170,7 @@ def test_time_is_split_by_seconds_and_not_by_rows(make_run):
     actors = {"actor_time/inference": [None, 0.75], "actor_time/table_full": [None, 0.25]}
     page = Page(make_run(rows_of(**learner, **actors)))
     assert list(page.legend("run: learner").values()) == ["20%", "0%", "80%", "0%"]
-    assert page.shape("run: learner", "share network")[1:-1] == [
-        *("0,0", "500,0"),
-        *("500,889", "1000,889"),
-    ]
+    assert page.data("run: learner")[0][1] == pytest.approx([1, 1, 1 / 9])
     assert page.legend("run: actors")["table full"] == "25%"
 
 
@@ -179,22 +186,8 @@ def test_heads_and_the_users_own_figures_are_drawn_and_constants_are_listed(make
 def test_what_is_not_a_finite_number_is_left_out(make_run):
     odd = [None, "high", [1], True, float("nan"), float("inf"), 10**400]
     page = Page(make_run([{"steps": 1}, [], {"loss": 9}, *rows_of(loss=[*odd, 2])]))
-    assert page.shape("loss") == ["1000,500"]
+    assert page.data("loss")[0][:2] == [[800], [2]]
     assert page.legend("loss") == {"run": "2"}
-
-
-@pytest.mark.parametrize(
-    ("low", "high", "ticks"),
-    [
-        (0, 0, "0 0.2 0.4 0.6 0.8 1"),
-        (-2, -2, "-4 -3 -2 -1 0"),
-        (0.3, 0.1 + 0.2, "0 0.2 0.4 0.6"),
-        (1000.1, 1000.4, "1.0001k 1.0002k 1.0003k 1.0004k"),
-        (-1e-6, 2e-6, "-1e-6 0 1e-6 2e-6"),
-    ],
-)
-def test_an_axis_has_round_and_distinct_ticks(low, high, ticks):
-    assert list(value_axis(low, high).ticks.values()) == ticks.split()
 
 
 def test_a_long_run_is_thinned_in_little_memory_and_keeps_its_spikes(make_run):
@@ -209,8 +202,9 @@ def test_a_long_run_is_thinned_in_little_memory_and_keeps_its_spikes(make_run):
     assert len(points) <= 240
     assert (min(p.low for p in points), max(p.high for p in points)) == (-50, 50)
     page = Page(folder)
-    assert {"40,917", "615,83"} <= set(page.shape("loss", "range"))
-    assert len(page.source) < 40_000
+    *_, lows, highs = page.data("loss")[0]
+    assert (min(lows), max(highs)) == (-50, 50)
+    assert len(page.source) < 100_000
 
 
 def test_the_latest_warnings_are_listed_and_marked_on_their_chart(make_run):
@@ -223,8 +217,8 @@ def test_the_latest_warnings_are_listed_and_marked_on_their_chart(make_run):
     rows = page.texts("table[@class='warnings']/tbody/tr")
     assert (len(rows), rows[-1]) == (50, ["100", "1.5 s", "lag", "Number 60."])
     assert page.texts("article/a") == [["60 warnings"]]
-    assert "run: Number 60." in page.chart("Policy lag").itertext()
-    assert "run: Number 60." not in page.chart("entropy").itertext()
+    assert (100, "run: Number 60.") in page.marks("Policy lag")
+    assert not page.marks("entropy")
 
 
 def test_runs_get_distinct_names_and_their_differing_settings_come_first(make_run):
@@ -255,6 +249,45 @@ def test_the_users_text_stays_text(make_run):
     assert not [e for e in page.root.iter() if e.tag == "img" or "onerror" in e.attrib]
     assert page.legend(text) == {text: "2"}
     assert [f"env.args.{text}", text] in page.texts("dl/div")
+
+
+@pytest.mark.processes
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_in_a_browser_charts_hover_zoom_and_hide_with_no_network(make_run, cleanup):
+    name = "<img src=x onerror=alert(1)>&amp;"
+    columns = {"mean_return": range(10, 110), "</script>": range(100), "time/update": [1] * 100}
+    runs = [make_run(rows_of(**columns), name), make_run(rows_of(mean_return=[5000] * 50), "other")]
+    address = write_report(runs).as_uri()
+    chromium = cleanup.enter_context(sync_playwright()).chromium
+    alone = ["--host-resolver-rules=MAP * ~NOTFOUND"]
+    browser = chromium.launch(executable_path=shutil.which("chromium"), args=alone)
+    page, trouble = cleanup.enter_context(browser).new_page(), []
+    for event in ("pageerror", "console", "dialog"):
+        page.on(event, lambda what: trouble.append(what))
+    page.on("request", lambda request: request.url == address or trouble.append(request.url))
+    page.goto(address)
+    assert page.locator("canvas").count() == page.locator("figure").count() == 5
+    chart = page.locator("figure").first
+    assert chart.locator(".key").all_text_contents() == [name, "other"]
+
+    def scale(axis, condition):
+        check = f"chart => (({{min, max}}) => {condition})(chart.plot.scales.{axis})"
+        page.wait_for_function(check, arg=chart.element_handle())
+
+    area = chart.locator(".u-over").bounding_box()
+    left, middle = area["x"], area["y"] + area["height"] / 2
+    page.mouse.move(left + 1, middle)
+    expect(chart.locator("b")).to_have_text(["10", "5K"])
+    page.mouse.down()
+    page.mouse.move(left + area["width"] / 4, middle, steps=3)
+    page.mouse.up()
+    scale("x", "max < 3000")
+    page.mouse.dblclick(left + 9, middle)
+    scale("x", "max == 10000")
+    scale("y", "max >= 5000")
+    chart.locator("button").last.click()
+    scale("y", "max <= 1000")
+    assert not trouble
 
 
 def test_a_folder_name_need_not_be_utf_8(make_run):

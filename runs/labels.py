@@ -1,4 +1,4 @@
-"""Numbers as the page shows them."""
+"""Numbers as reports show them."""
 
 import math
 from collections.abc import Callable

@@ -1,0 +1,117 @@
+"""Takes one of a sweep's runs to its end, from wherever an earlier sweep left it."""
+
+import asyncio
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...core.files import append_line
+from ...core.settings import Raw
+from ...core.stopping import POLL_SECONDS, Stop
+from ...runs.folder import METRICS, checkpoints_in, read_rows
+from ...runs.labels import figure, or_dash
+from ...runs.sweeps import SweepRun, describe_changes, note_run, read_sweep_runs, score_of
+from ..child import Child
+from ..display import say
+
+BASE = "settings.yaml"
+_LONGEST_NAME = 80
+_SIGNALS = ("SIG", "Ctrl-C")
+
+Watch = Callable[[float, float], bool]
+"""Hears a run's steps and mean return, and says whether to prune it."""
+
+
+def name_for(changes: Raw, seed: int) -> str:
+    """Where the name cannot spell the changes out, a digest keeps it apart from others."""
+    text = describe_changes(changes).replace(", ", ",") if changes else ""
+    name = re.sub(r"[^\w.,=+-]", "_", text)[:_LONGEST_NAME]
+    if name != text:
+        name += "-" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+    return ",".join(filter(None, (name, f"seed={seed}")))
+
+
+class Runner:
+    def __init__(self, folder: Path, stop: Stop) -> None:
+        self.folder = folder
+        self.runs = read_sweep_runs(folder)
+        self.failures = 0
+        self._stop = stop
+
+    async def run(self, changes: Raw, seed: int, watch: Watch = lambda *_: False) -> SweepRun:
+        run = SweepRun(name=name_for(changes, seed), changes=changes, seed=seed)
+        out = self.folder / run.name
+        if (earlier := self.runs.get(run.name)) and earlier.state in ("finished", "pruned"):
+            for row in read_rows(out / METRICS):
+                if "mean_return" in row:
+                    watch(row["steps"], row["mean_return"])
+            return earlier
+        while not self._stop and _is_in_use(out):  # the runs of a killed sweep are still saving
+            await asyncio.sleep(POLL_SECONDS)
+        if self._stop:
+            return run
+        flags = ["--resume"]
+        if not checkpoints_in(out):
+            if earlier:  # so the folder is ours, and holds nothing to go on from
+                shutil.rmtree(out, ignore_errors=True)
+            flags = [f"--set={key}={json.dumps(value)}" for key, value in changes.items()]
+            flags += [f"--seed={seed}", "--", str(self.folder / BASE)]
+        self._note(run)
+        say(f"{'Resuming' if flags == ['--resume'] else 'Starting'} {run.name}.")
+        run = run.model_copy(
+            update=await self._train(run, ["train", f"--out={out}", *flags], watch)
+        )
+        self._note(run)
+        self.failures += run.state == "failed"
+        outcome = f", with a score of {or_dash(figure, score_of(out))}" * (run.state == "finished")
+        say(f"{run.name}: {run.state}{outcome}. {run.error}".rstrip())
+        return run
+
+    def _note(self, run: SweepRun) -> None:
+        self.runs[run.name] = run
+        note_run(self.folder, run)
+
+    async def _train(self, run: SweepRun, arguments: list[str], watch: Watch) -> dict[str, str]:
+        events: dict[str, Any] = {}
+
+        def hear(_: Child, kind: str, value: Any) -> None:
+            events[kind] = value
+            if kind in ("output", "once"):
+                text = value if kind == "output" else value["text"]
+                append_line(self.folder / f"{run.name}.log", text)
+            elif kind == "progress" and value["mean_return"] is not None:
+                events["prune"] = events.get("prune") or watch(value["steps"], value["mean_return"])
+
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
+        child = Child(run.name, arguments, variables, hear)
+        while child.status is None:
+            await asyncio.sleep(POLL_SECONDS)
+            if self._stop or events.get("prune"):
+                child.terminate()
+        await child.drain()
+        if failure := events.get("failed"):
+            return {"state": "failed", "error": failure["message"]}
+        if "ended" in events and not events["ended"]["reason"].startswith(_SIGNALS):
+            return {"state": "finished"}
+        if events.get("prune") or self._stop:
+            return {"state": "pruned" if events.get("prune") else "unfinished"}
+        return {"state": "failed", "error": f"It {child.describe_exit()} before it had finished."}
+
+
+def _is_in_use(folder: Path) -> bool:
+    if not folder.is_dir():
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False

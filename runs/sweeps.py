@@ -1,0 +1,121 @@
+"""A sweep's folder, format 1: what it was asked, how each run went, and how settings compare."""
+
+import contextlib
+import functools
+import json
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from ..core.errors import ConfigError
+from ..core.files import append_line
+from ..core.settings import Raw, Settings
+from .folder import EVALUATIONS, read_summary
+from .intervals import Estimate, difference, estimate
+from .labels import figure
+from .scores import read_scores
+
+SWEEP = "sweep.json"
+_RUNS = "runs.jsonl"
+_FEWEST_SEEDS = 3
+
+
+class SweepPlan(Settings):
+    format: Literal[1] = 1
+    settings: Raw
+    seeds: int
+    grid: dict[str, list[Any]]
+    search: dict[str, str]
+    trials: int
+
+
+class SweepRun(Settings):
+    name: str
+    changes: Raw
+    """By dotted key."""
+    seed: int
+    state: Literal["unfinished", "finished", "pruned", "failed"] = "unfinished"
+    error: str = ""
+
+
+def read_plan(folder: Path) -> SweepPlan | None:
+    try:
+        return SweepPlan.model_validate_json((folder / SWEEP).read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError:
+        raise ConfigError(f"{folder / SWEEP} is damaged, or needs a newer Headrace.") from None
+
+
+def note_run(folder: Path, run: SweepRun) -> None:
+    append_line(folder / _RUNS, run.model_dump_json())
+
+
+def read_sweep_runs(folder: Path) -> dict[str, SweepRun]:
+    """The last word on each, in the order in which they began."""
+    runs = {}
+    with contextlib.suppress(FileNotFoundError), (folder / _RUNS).open("rb") as lines:
+        for line in lines:
+            with contextlib.suppress(ValidationError):
+                run = SweepRun.model_validate_json(line)
+                runs[run.name] = run
+    return runs
+
+
+def describe_changes(changes: Raw) -> str:
+    texts = (f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in changes.items())
+    return ", ".join(texts) or "as given"
+
+
+def score_of(run_folder: Path) -> float | None:
+    if evaluated := read_scores(run_folder / EVALUATIONS):
+        return evaluated[max(evaluated)]
+    if not (summary := read_summary(run_folder)):
+        return None
+    return summary.mean_return if summary.held_out_loss is None else -summary.held_out_loss
+
+
+@dataclass
+class Group:
+    """The runs of one setting that finished with a score."""
+
+    name: str
+    runs: list[SweepRun]
+    scores: list[float]
+    steps: float
+    seconds: float
+
+    @functools.cached_property
+    def score(self) -> Estimate:
+        return estimate(self.scores)
+
+
+def read_groups(folder: Path) -> list[Group]:
+    """The best first."""
+    members = defaultdict(list)
+    for run in sorted(read_sweep_runs(folder).values(), key=lambda run: run.seed):
+        summary = read_summary(folder / run.name)
+        score = score_of(folder / run.name)
+        if run.state == "finished" and summary and score is not None:
+            members[describe_changes(run.changes)].append(
+                (run, score, summary.steps, summary.seconds)
+            )
+    groups = []
+    for name, rows in members.items():
+        runs, scores, *costs = map(list, zip(*rows, strict=True))
+        groups.append(Group(name, runs, scores, *map(statistics.median, costs)))
+    return sorted(groups, key=lambda group: -group.score.value)
+
+
+def compare(better: Group, worse: Group) -> str:
+    if min(len(better.runs), len(worse.runs)) < _FEWEST_SEEDS:
+        return f"They cannot be told apart with fewer than {_FEWEST_SEEDS} seeds each."
+    gap = difference(better.scores, worse.scores)
+    amount = f"{figure(gap.value)} ({figure(gap.low)} to {figure(gap.high)})"
+    if gap.low > 0:
+        return f"The first is better, by {amount}."
+    return f"They cannot be told apart: the difference is {amount}."
