@@ -9,6 +9,7 @@ import torch
 from ..core.errors import ConfigError
 from ..core.imports import import_module, module_of
 from ..core.seeding import seeded
+from ..nets.devices import move_to
 from .agent import Agent, Policy
 from .algorithm import AlgorithmAgent
 from .config import AgentConfig
@@ -21,7 +22,7 @@ def make_policy(spec: RunSpec, device: torch.device) -> Policy:
     """Built under the run's seed, so that random tensors outside its state agree everywhere."""
     kind = _policy_class(spec)
     with seeded(spec.seed), _allocating():
-        return kind(spec).to(device)
+        return move_to(kind(spec), device)
 
 
 def make_agent(spec: RunSpec, config: AgentConfig, device: torch.device) -> Agent[Any, Any]:
@@ -29,7 +30,7 @@ def make_agent(spec: RunSpec, config: AgentConfig, device: torch.device) -> Agen
     policy_kind = _policy_class(spec)
     with seeded(spec.seed), _allocating():
         agent: Agent[Any, Any] = kind(policy_kind(spec), config)  # type: ignore[arg-type]
-        return agent.to(device)
+        return move_to(agent, device)
 
 
 def _policy_class(spec: RunSpec) -> type[Policy]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.machine import usable_cores
-from ..nets.devices import choose_device, make_repeatable
+from ..nets.devices import choose_device, is_apple, make_repeatable
 from ..nets.state import unpack_state
 from .agent import Policy
 from .factory import make_policy
@@ -40,7 +40,7 @@ class LocalInference:
         if self._device.type == "cuda":
             self._generator = torch.cuda.default_generators[self._device.index]
         self._random_state = None
-        if seed is not None:
+        if seed is not None and not is_apple(self._device):  # torch keeps that generator private
             self._random_state = torch.Generator(self._device).manual_seed(seed).get_state()
 
     @classmethod
@@ -83,7 +83,7 @@ class LocalInference:
 
     def priorities(self, unroll: Arrays) -> Array | None:
         found = self.policy.priorities({k: torch.from_numpy(v) for k, v in unroll.items()})
-        return None if found is None else found.double().cpu().numpy()
+        return None if found is None else found.cpu().double().numpy()
 
     @contextlib.contextmanager
     def _own_random_numbers(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.codec import Array
 from ..core.spaces import Part
+from ..nets.devices import widest_float
 from ..nets.tensors import Tensors
 from .fields import Piece, final_name
 from .spec import RunSpec
@@ -154,6 +155,8 @@ def flatten_steps(tensors: Tensors) -> Tensors:
 def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> Trajectories:
     def upload(array: Array) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
+        if tensor.dtype == torch.float64:
+            tensor = tensor.to(widest_float(device))
         if device.type != "cuda":
             return tensor.to(device)
         tensor = tensor.pin_memory().to(device, non_blocking=True)

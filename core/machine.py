@@ -1,40 +1,28 @@
 """What this process may use of the machine, and how it uses the allocator."""
 
 import contextlib
-import ctypes
 import gc
 import math
 import os
-import platform
 import socket
-import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_LARGEST_MMAP_THRESHOLD = 32 << 20
+from . import system
+
 _GROWTH_WORTH_TRIMMING = 64 << 20
 _TRIM_SECONDS = 30.0
 _BUSY_KINDS = ("user", "nice", "system", "irq", "softirq", "steal")
-_IS_GLIBC = platform.libc_ver()[0] == "glibc"
-
-
-def _allowed_cores() -> list[int]:
-    return sorted(
-        os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
-    )
 
 
 def core_capacity() -> float:
     """The cores that affinity and a cgroup quota, v2 or v1, leave us."""
-    cores: float = len(_allowed_cores())
+    cores: float = len(system.allowed_cores())
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())
+            quota, period = map(int, " ".join(system.read_cgroup(n) for n in names).split())
             cores = min(cores, quota / period) if quota > 0 else cores
     return cores
 
@@ -45,12 +33,12 @@ def usable_cores() -> int:
 
 def busy_seconds() -> float:
     """How much of `core_capacity` all programs together have used, from some fixed start."""
-    allowed = _allowed_cores()
+    allowed = system.allowed_cores()
     if core_capacity() < len(allowed):  # only the container's own programs use up its quota
         with contextlib.suppress(OSError):
-            return int((_CGROUP / "cpu.stat").read_text().split()[1]) / 1e6
+            return int(system.read_cgroup("cpu.stat").split()[1]) / 1e6
         with contextlib.suppress(OSError):
-            return int((_CGROUP / "cpuacct/cpuacct.usage").read_text()) / 1e9
+            return int(system.read_cgroup("cpuacct/cpuacct.usage")) / 1e9
     cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
     return math.fsum(getattr(times, kind, 0.0) for times in cores for kind in _BUSY_KINDS)
 
@@ -60,7 +48,7 @@ def usable_memory() -> int:
     limits = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            limits.append(int((_CGROUP / name).read_text()))
+            limits.append(int(system.read_cgroup(name)))
     return int(min(limits))
 
 
@@ -78,11 +66,7 @@ def reuse_freed_memory(keep_bytes: int) -> None:
     By default, memory freed in one arena or size class is not reused by another, so RSS grows
     past a bounded queue; and large blocks go back to the kernel, to be faulted in again.
     """
-    if _IS_GLIBC:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
-        mallopt(_M_TRIM_THRESHOLD, keep_bytes)
+    system.share_one_heap(keep_bytes)
 
 
 @contextlib.contextmanager
@@ -113,7 +97,7 @@ class HeapTrimmer:
         resident = resident_bytes()
         self._needed = self._needed or resident
         has_grown = resident > self._needed + _GROWTH_WORTH_TRIMMING
-        if _IS_GLIBC and (has_grown or time.monotonic() >= self._due):
-            ctypes.CDLL(None).malloc_trim(0)
+        if has_grown or time.monotonic() >= self._due:
+            system.trim_heap()
             self._needed = None
             self._due = time.monotonic() + _TRIM_SECONDS

@@ -98,7 +98,9 @@ class _Worker:
         if not self._connection.closed:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(patience)
-            with self._process, self._connection, contextlib.suppress(ProcessLookupError):
+            # macOS refuses to signal a group of zombies.
+            gone = contextlib.suppress(ProcessLookupError, PermissionError)
+            with self._process, self._connection, gone:
                 os.killpg(self.pid, signal.SIGKILL)
         return self._process.returncode
 

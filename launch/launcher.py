@@ -6,7 +6,6 @@ import dataclasses
 import os
 import secrets
 import signal
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -17,6 +16,7 @@ from typing import Any
 from ..actor.imports import actor_modules, policy_modules
 from ..core.errors import ConfigError, HeadraceError
 from ..core.files import write_whole
+from ..core.system import loopback_interface
 from ..core.vitals import Reading
 from ..experiment.config import Experiment
 from ..experiment.job import Job
@@ -140,7 +140,7 @@ class Launcher:
             return
         flags = [f"--replay={self._address}", f"--out={self._folder}", *["--resume"] * self._resume]
         # Ranks meet in a file and talk over loopback, so nothing listens beyond this machine.
-        loopback = "lo" if sys.platform == "linux" else "lo0"
+        loopback = loopback_interface()
         interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         for rank in range(count):
             place = Placement(rank, count, rank, count, f"file://{rendezvous}").to_variables()

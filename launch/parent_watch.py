@@ -1,23 +1,21 @@
 """A child's line to the launcher: events go up it, and its closing means the launcher is gone."""
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from typing import Any
 
 from ..core.stopping import Stop
+from ..core.system import wake_when_parent_dies
 from ..core.vitals import Vitals
 
 VARIABLE = "HEADRACE_LAUNCHER_FD"
 READINGS_VARIABLE = "HEADRACE_LAUNCHER_READINGS"
 _READINGS_SECONDS = 1.0
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class ParentWatch:
@@ -25,8 +23,7 @@ class ParentWatch:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._lock = threading.Lock()
-        if sys.platform == "linux":  # if it dies while we are paused, we must wake to notice
-            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGCONT)
+        wake_when_parent_dies()
         threading.Thread(target=self._watch, args=(stop,), name="parent", daemon=True).start()
 
     def _watch(self, stop: Stop) -> None:

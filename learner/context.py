@@ -15,6 +15,7 @@ from ..core.errors import ConfigError
 from ..core.stopping import Stop
 from ..core.suggest import suggest
 from ..experiment.job import Job
+from ..nets.devices import widest_float
 from ..nets.modes import evaluating
 from ..nets.tensors import Tensors
 from ..runs.progress import Counters
@@ -75,7 +76,7 @@ class RankContext:
         return iter(cut(batch.place, job.algorithm.minibatches, self._generator))
 
     def standardize(self, values: Tensor, floor: float = 0.0) -> Tensor:
-        exact = values.detach().double()
+        exact = values.detach().to(widest_float(values.device))
         sums = torch.stack((exact.new_full((), exact.numel()), exact.sum(), exact.square().sum()))
         self._ranks.all_reduce(sums)
         mean = sums[1] / sums[0]

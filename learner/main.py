@@ -14,7 +14,7 @@ from ..core.machine import usable_cores
 from ..core.stopping import Stop, Stopped
 from ..core.vitals import Vitals
 from ..experiment.job import Job
-from ..nets.devices import choose_device, make_repeatable, uses_bf16
+from ..nets.devices import choose_device, is_apple, make_repeatable, uses_bf16
 from ..runs.progress import Pace, Progress, Summary
 from .announcing import announce
 from .data.buffer import BufferSource
@@ -168,6 +168,10 @@ def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
     if job.spec.lockstep and job.spec.lockstep.ranks != place.size:
         raise ConfigError(
             f"With learner.fixed_lag, set learner.count to {place.size}, for the server too."
+        )
+    if is_apple(device) and place.size > 1:
+        raise ConfigError(
+            "Ranks cannot share an Apple GPU. Start one, or set learner.device to cpu."
         )
     if device.type == "cuda" and place.local_size > (gpus := torch.cuda.device_count()):
         raise ConfigError(

@@ -16,6 +16,7 @@ from ..core.errors import ConfigError
 from ..core.seeding import seed_everything
 from ..core.stopping import Stop
 from ..experiment.job import Job
+from ..nets.devices import move_to
 from ..nets.normalization import RunningMeanVariance
 from ..nets.state import pack_state, unpack_state
 from ..nets.tensors import Tensors
@@ -39,7 +40,7 @@ class Model:
         self.device = device
         self.agent = make_agent(job.spec, job.algorithm, device)
         self.policy = self.agent.policy
-        self.returns = RunningMeanVariance(()).to(device)
+        self.returns = move_to(RunningMeanVariance(()), device)
         """The moments of the discounted return, by which rewards are scaled."""
         if job.learner.compile:
             for name, module in self.agent.named_modules():

@@ -102,7 +102,8 @@ class Optimization:
         ):
             weight.grad = _like(weight, view) if is_reached else None
         self._may_step = True
-        if self._optimizer.defaults.get("fused"):
+        # Apple's fused kernel is not known to heed `found_inf`.
+        if self._optimizer.defaults.get("fused") and not skip.is_mps:
             self._optimizer.found_inf = skip.float()  # type: ignore[attr-defined]  # as GradScaler
             self._optimizer.step()
         elif not skip:

@@ -32,7 +32,7 @@ class FiniteCheck:
 class Snapshot:
     def __init__(self, tensors: Tensors, check: FiniteCheck | None = None) -> None:
         self._tensors = {
-            name: tensor.detach().to("cpu", non_blocking=True, copy=True)
+            name: tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
             for name, tensor in tensors.items()
         }
         self._check = check

@@ -8,7 +8,7 @@ from ..core.imports import built_in_or_import_path, is_import_path
 from ..core.settings import Arguments, Count, Extended, Positive, Raw
 from ..core.spaces import Spaces
 
-Device = Literal["auto", "cpu", "cuda"]
+Device = Literal["auto", "cpu", "cuda", "mps"]
 CNNS = ("nature", "impala", "impoola", "patches", "grid")
 
 

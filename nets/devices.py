@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -12,6 +13,7 @@ from .config import Device, NetworkConfig
 
 log = logging.getLogger(__name__)
 
+ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 _DEVICE_FILES = Path("/dev")
 
 
@@ -19,8 +21,10 @@ def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
     """The device for a setting. Processes with successive turns get different GPUs."""
     if wanted == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"{setting} is cuda, but torch sees no GPU. Set it to auto or cpu.")
-    if wanted == "cpu":
-        return torch.device("cpu")
+    if wanted == "mps" and not torch.backends.mps.is_available():
+        raise ConfigError(f"{setting} is mps, but torch sees no Apple GPU. Set it to auto or cpu.")
+    if wanted in ("cpu", "mps"):
+        return torch.device(wanted)
     if not torch.cuda.is_available():
         if _has_unused_gpu():
             log.warning("Using the CPU, though this machine has a GPU. %s", _remedy(setting))
@@ -47,6 +51,19 @@ def _remedy(setting: str) -> str:
     return f"{cause}. To keep the CPU, set {setting} to cpu."
 
 
+def is_apple(device: torch.device) -> bool:
+    """Apple's GPUs have no float64."""
+    return device.type == "mps"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if is_apple(device) else torch.float64
+
+
+def move_to(module: ModuleT, device: torch.device) -> ModuleT:
+    return (module.float() if is_apple(device) else module).to(device)
+
+
 def make_repeatable(device: torch.device) -> None:
     """Gives up the GPU kernels whose sums run in no fixed order. A CPU needs nothing."""
     if device.type == "cuda":
@@ -60,6 +77,8 @@ def has_native_bf16(device: torch.device) -> bool:
     """Whether the hardware has bf16. Emulated, it is many times slower than fp32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if is_apple(device):
+        return False
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 

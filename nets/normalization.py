@@ -19,7 +19,7 @@ class RunningMeanVariance(nn.Module):
 
     def sums(self, samples: Tensor) -> Tensor:
         """What `absorb` needs of (N, *shape) samples. Those of several ranks can be added."""
-        offsets = samples.double() - self.mean
+        offsets = samples.to(self.mean.dtype) - self.mean
         count = torch.full_like(self.mean, len(samples))
         return torch.stack((count, offsets.sum(0), offsets.square().sum(0)))
 

@@ -1,10 +1,10 @@
 """The load on the machine: memory for the budget, and a descriptor for each connection."""
 
 import contextlib
-import resource
 
 from ..core.errors import ConfigError
 from ..core.machine import usable_memory
+from ..core.system import raise_file_limit
 from ..core.units import format_bytes
 from .config import ReplayConfig
 
@@ -29,6 +29,5 @@ def allow_many_connections() -> None:
 
     Each takes a descriptor, and the usual soft limit of 1,024 is far below `max_streams`.
     """
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses an unlimited one
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with contextlib.suppress(ValueError, OSError):
+        raise_file_limit()

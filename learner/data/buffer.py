@@ -74,7 +74,7 @@ class BufferSource(Source):
 
     def settle(self, batch: RankBatch | None) -> None:
         if batch and batch.keys is not None:
-            priorities = batch.trajectories.priorities.double().cpu().numpy()
+            priorities = batch.trajectories.priorities.cpu().double().numpy()
             if (known := np.isfinite(priorities)).any():
                 self._unsent.append((batch.keys[known], priorities[known].clip(0, MAX_PRIORITY)))
 

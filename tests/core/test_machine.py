@@ -6,7 +6,7 @@ import time
 import pytest
 from support import wait_until
 
-from headrace.core import machine
+from headrace.core import machine, system
 from headrace.core.cpu_load import CpuLoad
 
 
@@ -20,7 +20,7 @@ from headrace.core.cpu_load import CpuLoad
     ],
 )
 def test_threads_follow_the_containers_quota(files, is_limited, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "_CGROUP", tmp_path)
     monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: range(64))
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
@@ -50,7 +50,7 @@ def test_holes_in_the_heap_are_given_back(reason, monkeypatch):
     ],
 )
 def test_under_a_quota_only_the_containers_own_use_counts(files, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "_CGROUP", tmp_path)
     (tmp_path / "cpuacct").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\n")

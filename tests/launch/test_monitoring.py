@@ -15,7 +15,7 @@ from support import (
     wait_until,
 )
 
-from headrace.core import machine
+from headrace.core import system
 from headrace.core.errors import ConfigError
 from headrace.experiment.config import replay_config
 from headrace.replay.load import check_budget_fits
@@ -76,7 +76,7 @@ def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
 
 @pytest.mark.parametrize("file", ["memory.max", "memory/memory.limit_in_bytes"])
 def test_a_budget_that_cannot_fit_the_container_is_refused(file, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "_CGROUP", tmp_path)
     (tmp_path / "memory").mkdir()
     (tmp_path / file).write_text("330000000\n")
     check_budget_fits(replay_config({"replay": {"max_bytes": "199MB"}}))

@@ -1,0 +1,59 @@
+"""All that only Linux has, each with what stands in for it elsewhere.
+
+`envs/sentry.py` also reads /proc, since it may import nothing of ours.
+"""
+
+import ctypes
+import os
+import platform
+import resource
+import signal
+import sys
+from pathlib import Path
+
+_IS_LINUX = sys.platform == "linux"
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
+_CGROUP = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LARGEST_MMAP_THRESHOLD = 32 << 20
+_SET_PARENT_DEATH_SIGNAL = 1
+_MOST_FILES_ELSEWHERE = 10_240
+"""macOS calls its hard limit infinite, and refuses a soft one above this."""
+
+
+def allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if _IS_LINUX else range(os.cpu_count() or 1))
+
+
+def read_cgroup(name: str) -> str:
+    """Raises OSError where there is no such file, as on any other system."""
+    return (_CGROUP / name).read_text()
+
+
+def loopback_interface() -> str:
+    return "lo" if _IS_LINUX else "lo0"
+
+
+def wake_when_parent_dies() -> None:
+    """A paused process must run to notice. Elsewhere it stays paused."""
+    if _IS_LINUX:
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGCONT)
+
+
+def raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = max(soft, _MOST_FILES_ELSEWHERE) if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
+def share_one_heap(keep_bytes: int) -> None:
+    if _IS_GLIBC:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        mallopt(_M_TRIM_THRESHOLD, keep_bytes)
+
+
+def trim_heap() -> None:
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
