@@ -62,13 +62,14 @@ class Sender:
                 raise
 
     def _report(self, unroll: Unroll) -> Arrays:
+        """The figures follow the count: a new field would not match stored snapshots' tables."""
         spec = self._spec
+        figures = unroll.packed_figures(self._reported)
         return {
             "run": np.array([spec.first_version]),
             "stage": np.array([spec.stage]),
-            "steps": np.array([unroll.count * unroll.length]),
+            "steps": np.concatenate(([unroll.count * unroll.length], figures)),
             "episode_return": unroll.returns(self._reported),
-            "figures": unroll.packed_figures(self._reported),
         }
 
     def _retry(self, call: Callable[..., None]) -> None:

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 
 TABLE = "default"
-REPORTS = "episodes"
+REPORTS = "reports"
 """Where trajectories are sampled many times or never, actors count steps and episodes here."""
-FORMER_REPORTS = "reports"
-"""Snapshots of the first release have this table, with fewer fields. It is there to open them."""
 ORDERS = "orders"
 """The episodes of a dataset that the learner wants, for whichever feeder is free."""
 

@@ -2,25 +2,13 @@
 
 from pydantic import ByteSize
 
-from ..agents.plans import (
-    BUFFER,
-    DATASET,
-    FORMER_REPORTS,
-    ORDERS,
-    REPORTS,
-    TABLE,
-    DataPlan,
-    table_of_rank,
-)
+from ..agents.plans import BUFFER, DATASET, ORDERS, REPORTS, TABLE, DataPlan, table_of_rank
 from ..core.settings import Raw, group_of
 from ..core.validation import validate
 from ..replay.config import ReplayConfig, TableConfig
 
 _SIDE_TABLES: dict[DataPlan, Raw] = {
-    BUFFER: {
-        REPORTS: {"max_bytes": "16MB", "on_full": "drop-oldest"},
-        FORMER_REPORTS: {"max_bytes": "1MB", "on_full": "drop-oldest"},
-    },
+    BUFFER: {REPORTS: {"max_bytes": "16MB", "on_full": "drop-oldest"}},
     DATASET: {ORDERS: {"max_bytes": "1MB", "max_items": 1024}},
 }
 

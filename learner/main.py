@@ -170,9 +170,7 @@ def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
             f"With learner.fixed_lag, set learner.count to {place.size}, for the server too."
         )
     if is_apple(device) and place.size > 1:
-        raise ConfigError(
-            "Ranks cannot share an Apple GPU. Start one, or set learner.device to cpu."
-        )
+        raise ConfigError("Ranks cannot share an Apple GPU. Start one, or use the CPU.")
     if device.type == "cuda" and place.local_size > (gpus := torch.cuda.device_count()):
         raise ConfigError(
             f"{place.local_size} ranks need a GPU each, and this machine has {gpus}. "

@@ -49,8 +49,8 @@ class BufferSource(Source):
                 if report["run"][0] == self._spec.first_version:
                     self._steps += int(report["steps"][0])
                     stage = int(report["stage"][0])
-                    ended = (report["episode_return"], report["figures"])
-                    self._episodes += unpack_episodes(stage, *ended)
+                    figures = report["steps"][1:].astype(np.uint8)
+                    self._episodes += unpack_episodes(stage, report["episode_return"], figures)
 
     def _next(self, seconds: float) -> Batch:
         while self._unsent:

@@ -85,7 +85,7 @@ def test_dqn_refuses_what_it_could_never_train(assignment, said):
 def test_the_server_works_out_the_learners_tables_from_the_same_file():
     raw = gather("cartpole-dqn", {}, [])
     tables = replay_config(raw).all_tables
-    assert list(tables) == ["default", "episodes", "reports"]
+    assert list(tables) == ["default", "reports"]
     assert tables["default"] == resolve(raw)[0].replay
 
 

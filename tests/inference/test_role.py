@@ -159,6 +159,7 @@ def test_settings_that_cannot_work_are_refused(settings, complaint):
         make_job("CartPole-v1", *settings)
 
 
+@pytest.mark.slow
 def test_dqn_with_overlap_trains_on_when_the_launcher_replaces_the_role(headrace, tmp_path):
     settings = "actor={inference: central, overlap: true, envs: 4}", "env.processes=1"
     run = headrace("train", "cartpole-dqn", "--out=run", *(f"--set={s}" for s in settings))
