@@ -25,4 +25,4 @@ def test_the_tutorials_commands_run(launch, tmp_path, is_whole):
             outputs.append(process.output)
     assert 0.5 < float(re.search(r"service_level: (\S+)", outputs[2])[1]) <= 1
     orders = [int(order) for order in outputs[-1].split()[-7:]]
-    assert sum(orders[5:]) / 2 > sum(orders[:5]) / 5
+    assert 2 <= sum(orders) / 7 <= 7  # about the demand

@@ -41,7 +41,7 @@ function draw(figure) {
     stroke: paint(key, "--hue"),
     width: chart.stacked ? 0 : 1.75,
     dash: key.matches(".dashed") ? [5, 4] : [],
-    points: { show: chart.series[n][0].length < 25 && !chart.stacked, fill: paint(key, "--hue") },
+    points: { show: chart.series[n][0].length <= 12 && !chart.stacked, fill: paint(key, "--hue") },
   });
   const axis = (label, size) => ({
     size,
