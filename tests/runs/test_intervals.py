@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from scipy import stats
+from support import ROOT
 
 from headrace.runs.intervals import difference, estimate
-from headrace.runs.sweeps import Group, compare
+from headrace.runs.sweeps import Group, compare, read_groups, read_plan
 
 
 def iqm(scores, axis):
@@ -34,3 +35,11 @@ def test_estimates_and_intervals_agree_with_scipy(seeds):
 )
 def test_settings_are_told_apart_only_beyond_the_interval(better, worse, verdict):
     assert compare(*(Group("", s, s, 0, 0) for s in (better, worse))).startswith(verdict)
+
+
+def test_a_stored_sweep_of_format_1_gives_the_same_scores():
+    folder = ROOT / "tests/formats/sweep-1"
+    assert read_plan(folder).grid == {"algorithm.gamma": [0.5, 0.99]}
+    groups = read_groups(folder)
+    assert [group.name for group in groups] == ["algorithm.gamma=0.5", "algorithm.gamma=0.99"]
+    assert groups[1].scores == pytest.approx([45.46, 68.4, 53.21], abs=0.01)
