@@ -30,7 +30,6 @@ Work = Callable[[], Awaitable[object]]
 
 
 def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> None:
-    first_seed = plan.settings.get("seed", 1)
     grid = [dict(zip(plan.grid, v, strict=True)) for v in itertools.product(*plan.grid.values())]
     grid = list({json.dumps(changes): changes for changes in grid}.values())
     examples = grid
@@ -40,6 +39,7 @@ def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> No
 
         examples = [Search(plan.search, range(1), None).example() for _ in range(_EXAMPLES)]
     experiment = _first_that_resolves(plan.settings, examples, stop)
+    first_seed = experiment.seed if "seed" in plan.settings else 1
     seeds = range(first_seed, first_seed + plan.seeds)
     with claim_sweep_folder(folder, plan):
         runner = Runner(folder, stop)
