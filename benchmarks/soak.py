@@ -1,4 +1,4 @@
-"""Trains for half an hour, and gives the slope of each process's memory.
+"""Trains for two hours, and gives the slope of each process's memory.
 
     python benchmarks/soak.py
     python benchmarks/soak.py pendulum --minutes 5 -- --set target_return=null
@@ -78,7 +78,7 @@ def rows_after(path, seconds):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("preset", nargs="?", default="starpilot-mini")
-    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--minutes", type=float, default=120)
     parser.add_argument("--warm-up", type=float, default=5, help="minutes left out of the slopes")
     parser.add_argument("--every", type=float, default=5, help="seconds between samples")
     parser.add_argument("--seed", type=int, default=1)

@@ -16,12 +16,11 @@ from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, wri
 from headrace.runs.progress import Counters
 
 CASES = {
-    "pixels": ("pixels", "env.frame_stack=3"),
     "dqn with a mask": ("choosing", "algorithm=dqn", "network.memory=gru"),
     "sac": ("steering", "algorithm=sac", "network.critic_only=[secret]"),
     "all at once": ("everything", "network.memory=lstm", "env.frame_stack=2"),
 }
-SLOW = {
+SLOW = {"stacked pixels": ("pixels", "env.frame_stack=3")} | {
     name: ("pixels", f"network={name}", "algorithm=ppg") for name in ("nature", "impala", "impoola")
 }
 
@@ -58,7 +57,7 @@ def test_onnx_runtime_takes_the_actions_of_load_policy(tmp_path, case):
     inputs = {port.name: port for port in session.get_inputs()}
     assert ("secret" in inputs) == (case in ("dqn with a mask", "all at once"))
     policy, env = load_policy(tmp_path), gymnasium.make("toy_envs:Spaced-v0", kind=kind)
-    has_state = case != "sac" and case not in SLOW
+    has_state = any("memory" in text or "frame_stack" in text for text in settings)
     for episode in range(4):
         observation, _ = env.reset(seed=episode)
         policy.reset()
