@@ -1,6 +1,5 @@
 """Calls the hooks that were given to `train`, each on a thread of the caller's process."""
 
-import dataclasses
 import threading
 import time
 import traceback
@@ -9,19 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
-from ..core.stopping import POLL_SECONDS, Stop
+from ..core.stopping import POLL_SECONDS
 from ..launch.display import say
-from ..runs.folder import read_summary, write_summary
-from ..runs.loggers.following import LONGEST_WAIT_SECONDS, STOPPED_BY_A_HOOK, STUCK_SECONDS, follow
+from ..runs.loggers.following import LONGEST_WAIT_SECONDS, STUCK_SECONDS, follow
 
 
 class Hooks:
-    def __init__(self, hooks: Sequence[Any], stop: Stop) -> None:
+    def __init__(self, hooks: Sequence[Any]) -> None:
         for hook in hooks:
             if isinstance(hook, type) or not hasattr(hook, "after_update"):
                 raise ConfigError(f"A hook is an object with after_update(metrics), not {hook!r}.")
         self._hooks = hooks
-        self._stop = stop
+        self.want_the_end = False
         self._threads: list[threading.Thread] = []
         self._reason = ""
         self._last_moved = 0.0
@@ -31,14 +29,6 @@ class Hooks:
             arguments = (hook, Path(folder), updates)
             self._threads.append(threading.Thread(target=self._run, args=arguments, daemon=True))
             self._threads[-1].start()
-
-    def name_the_stop(self, folder: Path, reason: str) -> str:
-        """The run knows a hook's request only as the signal that carried it."""
-        if self._stop.reason != STOPPED_BY_A_HOOK or reason != "SIGTERM":
-            return reason
-        if summary := read_summary(folder):
-            write_summary(folder, dataclasses.replace(summary, reason=STOPPED_BY_A_HOOK))
-        return STOPPED_BY_A_HOOK
 
     def close(self, reason: str) -> None:
         self._reason = reason
@@ -62,5 +52,4 @@ class Hooks:
 
     def _note_row(self, asks_to_stop: bool) -> None:
         self._last_moved = time.monotonic()
-        if asks_to_stop:
-            self._stop.request(STOPPED_BY_A_HOOK)
+        self.want_the_end = self.want_the_end or asks_to_stop

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from ..core.errors import ConfigError, HeadraceError
-from ..core.stopping import POLL_SECONDS, Stop
+from ..core.stopping import Stop
 from ..launch.child import Child
 from ..launch.display import say
 from .hooking import Hooks
@@ -49,7 +49,7 @@ def train(
     arguments += [f"--set={key}={_as_yaml(key, value)}" for key, value in (settings or {}).items()]
     arguments += ["--", os.fspath(source)] if source else []
     stop = Stop()
-    hooked = Hooks(hooks, stop)
+    hooked = Hooks(hooks)
     reason = "interrupted"
     try:
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -81,7 +81,9 @@ def _as_yaml(key: str, value: Any) -> str:
 async def _run(arguments: list[str], stop: Stop, hooks: Hooks) -> Run:
     events: dict[str, Any] = {}
 
-    def hear(_: Child, kind: str, value: Any) -> None:
+    def hear(run: Child, kind: str, value: Any) -> None:
+        if hooks.want_the_end:  # progress comes twice a second
+            run.ask_to_end()
         if kind in ("output", "once"):
             say(value if kind == "output" else value["text"])
         elif kind == "logging":
@@ -90,18 +92,12 @@ async def _run(arguments: list[str], stop: Stop, hooks: Hooks) -> Run:
             events[kind] = value
 
     # The children must find the modules that the caller can import.
-    variables = {name: v for name, v in os.environ.items() if not name.startswith("HEADRACE_")}
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     child = Child("run", arguments, variables, hear)
-    while child.status is None:
-        await asyncio.sleep(POLL_SECONDS)
-        if stop:
-            child.terminate()
-    await child.drain()
+    await child.see_through(lambda: bool(stop))
     if failure := events.get("failed"):
         raise (ConfigError if failure["status"] == 2 else HeadraceError)(failure["message"])
     if not (end := events.get("ended")):
         raise HeadraceError(f"The run {child.describe_exit()}, and left no summary.")
-    folder = Path(end["folder"])
-    reason = hooks.name_the_stop(folder, end["reason"])
-    return Run(folder=folder, reason=reason, steps=end["steps"], mean_return=end["mean_return"])
+    figures = {name: end[name] for name in ("reason", "steps", "mean_return")}
+    return Run(folder=Path(end["folder"]), **figures)

@@ -237,11 +237,10 @@ def evaluate(process: Process, as_json: bool, **options: Any) -> None:
 
 
 def export(process: Process, folder: Path, checkpoint: str, path: Path) -> None:
-    from ..core.extras import install_command, require, require_training
+    from ..core.extras import require_extra, require_training
 
     require_training()
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        require(module, "The 'onnx' extra", install_command("onnx"))
+    require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     process.stop.enforce(0.1)  # tracing looks at no request to stop, and there is nothing to save
     with importing():
         from ..evaluation.export.main import export_onnx

@@ -23,6 +23,7 @@ from ..core.units import format_bytes
 from ..learner.diagnosis import diagnose
 from ..runs.folder import CONFIG, METRICS, Row, read_rows, read_summary
 from ..runs.live import find_live
+from ..runs.progress import is_finish
 
 _PERIOD_SECONDS = 2.0
 _TIMEOUT_SECONDS = 5.0
@@ -68,9 +69,11 @@ def show_ended(folder: Path, as_json: bool) -> None:
         last = row
     summary = read_summary(folder)
     text = "The run is not going on here, and left no summary. It was killed, or is elsewhere."
-    if has_ended := summary and summary.steps >= last.get("steps", 0):
+    is_finished = False
+    if summary and summary.steps >= last.get("steps", 0):
         text = f"The run has ended: {summary.reason}."
-    status = {"diagnosis": text, "finished": bool(has_ended), "limit": None, "warnings": {}}
+        is_finished = is_finish(summary.reason)
+    status = {"diagnosis": text, "finished": is_finished, "limit": None, "warnings": {}}
     status |= {name: last.get(name) for name in _RUN_FIGURES}
     status |= {"actors_wanted": 0, "shards": {}, "tables": {}, "ranks": [], "actors": []}
     if as_json:

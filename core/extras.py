@@ -32,17 +32,19 @@ def require(module: str, purpose: str, command: str) -> None:
         raise ConfigError(f"{purpose} is not installed. Install it with: {command}")
 
 
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            require(module, f"The {extra!r} extra ({module})", install_command(extra))
+
+
 def require_environments() -> None:
-    if not importlib.util.find_spec("gymnasium"):
-        require("gymnasium", "The 'actor' extra (gymnasium)", install_command("actor"))
+    require_extra("actor", "gymnasium")
 
 
 def require_video() -> None:
-    for module in ("imageio", "av"):
-        require(module, "The 'video' extra", install_command("video"))
+    require_extra("video", "imageio", "av")
 
 
 def require_training() -> None:
-    for module in ("torch", "gymnasium", "safetensors", "tensorboardX"):
-        if not importlib.util.find_spec(module):
-            require(module, f"The 'train' extra ({module})", install_command("train"))
+    require_extra("train", "torch", "gymnasium", "safetensors", "tensorboardX")

@@ -26,6 +26,8 @@ class Stop:
         self.reason = ""
         self.exit_status = 0
         self.was_signalled = False
+        self.is_end_wished = False
+        """A hook of the caller's wants the run to finish, which is less abrupt than a stop."""
         self._is_lifted = False
 
     def __bool__(self) -> bool:

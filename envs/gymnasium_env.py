@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
-from ..core.extras import install_command, require
+from ..core.extras import require_extra
 from ..core.imports import import_class, import_module
 from ..core.suggest import suggest
 from .atari_env import import_ale
@@ -74,8 +74,7 @@ def _unknown(env_id: str, module: str, name: str) -> ConfigError:
 
 
 def _prepare_mujoco() -> None:
-    for needed in ("mujoco", "imageio"):
-        require(needed, f"The 'mujoco' extra ({needed})", install_command("mujoco"))
+    require_extra("mujoco", "mujoco", "imageio")
     # Otherwise it prints each warning for every copy, and leaves MUJOCO_LOG.TXT behind.
     with explaining("Importing MuJoCo"):
         importlib.import_module("mujoco").set_mju_user_warning(_warn_once)

@@ -97,6 +97,7 @@ def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
         "env": config.model_dump(mode="json", include={"id", "args"}),
         "checkpoint": str(checkpoint.path),
         "updates": checkpoint.state.counters.updates,
+        "stage": checkpoint.state.counters.stage,
         "info": info.means(),
         "returns": returns,
     }

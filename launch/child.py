@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..core.stopping import POLL_SECONDS
 from . import parent_watch
 
 _LONGEST_LINE = 1 << 20
@@ -24,7 +25,9 @@ class Child:
         variables: Mapping[str, str],
         on_event: Callable[["Child", str, Any], None],
     ) -> None:
+        """Its environment is ours and `variables`, less our own flags, which are not its."""
         self.name = name
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         self._was_killed = False
         events, their_events = socket.socketpair()
         output, their_output = socket.socketpair()
@@ -35,10 +38,12 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=their_output.fileno(),
                 stderr=subprocess.STDOUT,
-                env={**variables, parent_watch.VARIABLE: str(their_events.fileno())},
+                env={**inherited, **variables, parent_watch.VARIABLE: str(their_events.fileno())},
                 pass_fds=[their_events.fileno()],
                 start_new_session=True,
             )
+        self._events = events
+        self._is_asked_to_end = False
         self._readers = [
             asyncio.create_task(_each_line(events, lambda line: on_event(self, *json.loads(line)))),
             asyncio.create_task(_each_line(output, lambda line: on_event(self, "output", line))),
@@ -51,6 +56,20 @@ class Child:
     def terminate(self) -> None:
         self._process.terminate()
         self.signal_group(signal.SIGCONT)  # a stopped process could not obey
+
+    def ask_to_end(self) -> None:
+        """Has a run finish in order, with its last evaluation."""
+        if not self._is_asked_to_end:
+            self._is_asked_to_end = True
+            with contextlib.suppress(OSError):
+                self._events.send(b"\n")
+
+    async def see_through(self, should_stop: Callable[[], bool]) -> None:
+        while self.status is None:
+            await asyncio.sleep(POLL_SECONDS)
+            if should_stop():
+                self.terminate()
+        await self.drain()
 
     def signal_group(self, number: signal.Signals) -> None:
         if self.status is None:

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import itertools
-import os
 import re
 import shutil
 import tempfile
@@ -13,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.errors import ConfigError
-from ..core.files import write_whole
+from ..core.files import locked, write_whole
 from ..core.spaces import Spaces
 from ..core.yaml_text import update_yaml
 from ..experiment.compatibility import check_resumable, check_startable, nothing_to_resume
@@ -66,8 +64,7 @@ def claim_run_folder(
             title = Path(job.dataset.path).name if job.dataset else job.spec.env.id
             folder = out or _new_folder(title)
             folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(locked(folder))
             if is_new:
                 stack.callback(_remove_unless_used, folder)
             if not resume:

@@ -70,9 +70,7 @@ class Launcher:
         self._deaths: Counter[str] = Counter()
         self._has_begun = False
         self._shown_once: set[str] = set()
-        # Our own flags must not leak into the children's. The token keeps other users out.
-        self._variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
-        self._variables["HEADRACE_TOKEN"] = secrets.token_hex(16)
+        self._variables = {"HEADRACE_TOKEN": secrets.token_hex(16)}  # it keeps other users out
         if has_endpoint:
             self._variables[READINGS_VARIABLE] = "yes"
             process.vitals.read = self._all_readings
@@ -156,6 +154,8 @@ class Launcher:
     async def _watch(self, until: Callable[[], bool]) -> None:
         while not self._stop and not until():
             await asyncio.sleep(_POLL_SECONDS)
+            if self._stop.is_end_wished and self._ranks:
+                self._ranks[0].ask_to_end()
             # The other ranks end when rank 0 does, and may be quicker.
             for child in (*self._servers, *self._ranks):
                 if child.status or (child.status == 0 and child not in self._ranks[1:]):

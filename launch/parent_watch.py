@@ -28,7 +28,8 @@ class ParentWatch:
 
     def _watch(self, stop: Stop) -> None:
         with contextlib.suppress(OSError):
-            self._socket.recv(1)
+            while self._socket.recv(1):  # all that ever comes down is a request to end
+                stop.is_end_wished = True
         # Our output went to the launcher, and writing to it would now fail.
         nowhere = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nowhere, 1)

@@ -133,15 +133,17 @@ def readable_states(folder: Path) -> dict[Path, CheckpointState]:
     return states
 
 
-def best_first(folder: Path) -> list[Path]:
+def best_first(folder: Path, only_scored: bool = False) -> list[Path]:
     """Orders by latest stage, then those that were evaluated, then merit, then newest."""
     evaluated = read_scores(folder / EVALUATIONS)
     scores = read_scores(folder / OWN_RETURNS) | evaluated
     merits = []
     for path, state in readable_states(folder).items():
         counters = state.counters
-        merit = scores.get(counters.updates, _merit_so_far(counters))
-        merits.append((counters.stage, counters.updates in evaluated, merit, path))
+        place = (counters.stage, counters.updates)
+        if place in scores or not only_scored:
+            merit = scores.get(place, _merit_so_far(counters))
+            merits.append((counters.stage, place in evaluated, merit, path))
     return [path for *_, path in sorted(merits, reverse=True)]
 
 

@@ -8,6 +8,11 @@ from ..offline.coverage import Coverage
 RECENT_EPISODES = 100
 
 
+def is_finish(reason: str) -> bool:
+    """Whether a run that ended for this reason came to its end, and was not cut short."""
+    return not reason.startswith(("SIG", "Ctrl-C", "failed", "the launcher was killed"))
+
+
 @dataclass
 class Counters:
     steps: int = 0

@@ -18,7 +18,7 @@ def append_score(path: Path, counters: Counters, score: Mapping[str, Any]) -> No
     append_line(path, json.dumps({"format": 1, **place, **score}))
 
 
-def read_scores(path: Path) -> dict[float, float]:
-    """Mean returns, by the number of updates."""
+def read_scores(path: Path) -> dict[tuple[float, float], float]:
+    """Mean returns, by stage and updates. A stage may begin between two updates."""
     rows = (row for row in read_rows(path) if row.keys() >= {"updates", "mean_return"})
-    return {row["updates"]: row["mean_return"] for row in rows}
+    return {(row.get("stage", 0), row["updates"]): row["mean_return"] for row in rows}

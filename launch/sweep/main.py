@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 
 from ...core.errors import ConfigError, HeadraceError
-from ...core.extras import install_command, require
+from ...core.extras import require_extra
 from ...core.machine import usable_cores
 from ...core.settings import Raw
 from ...core.stopping import Stop
@@ -34,7 +34,7 @@ def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> No
     grid = list({json.dumps(changes): changes for changes in grid}.values())
     examples = grid
     if plan.search:
-        require("optuna", "The 'sweep' extra", install_command("sweep"))
+        require_extra("sweep", "optuna")
         from .search import Search
 
         examples = [Search(plan.search, range(1), None).example() for _ in range(_EXAMPLES)]

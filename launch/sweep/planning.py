@@ -1,15 +1,13 @@
 """From the flags of `headrace sweep` to its plan, and the folder that holds it."""
 
 import contextlib
-import fcntl
 import json
 import math
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...core.errors import ConfigError
-from ...core.files import write_whole
+from ...core.files import locked, write_whole
 from ...core.settings import Raw
 from ...core.yaml_text import parse_yaml
 from ...runs.sweeps import SWEEP, SweepPlan, read_plan
@@ -75,8 +73,7 @@ def claim_sweep_folder(folder: Path, plan: SweepPlan) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(locked(folder))
             if any(folder.iterdir()) and not (folder / SWEEP).exists():
                 raise ConfigError(f"{folder} is not empty, and holds no sweep. Change --out.")
             write_whole(folder / SWEEP, plan.model_dump_json(indent=2) + "\n")

@@ -1,28 +1,26 @@
 """Takes one of a sweep's runs to its end, from wherever an earlier sweep left it."""
 
 import asyncio
-import fcntl
 import hashlib
 import json
-import os
 import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...core.files import append_line
+from ...core.files import append_line, locked
 from ...core.settings import Raw
 from ...core.stopping import POLL_SECONDS, Stop
 from ...runs.folder import METRICS, checkpoints_in, read_rows
 from ...runs.labels import figure, or_dash
+from ...runs.progress import is_finish
 from ...runs.sweeps import SweepRun, describe_changes, note_run, read_sweep_runs, score_of
 from ..child import Child
 from ..display import say
 
 BASE = "settings.yaml"
 _LONGEST_NAME = 80
-_SIGNALS = ("SIG", "Ctrl-C")
 
 Watch = Callable[[float, float], bool]
 """Hears a run's steps and mean return, and says whether to prune it."""
@@ -88,16 +86,11 @@ class Runner:
             elif kind == "progress" and value["mean_return"] is not None:
                 events["prune"] = events.get("prune") or watch(value["steps"], value["mean_return"])
 
-        variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
-        child = Child(run.name, arguments, variables, hear)
-        while child.status is None:
-            await asyncio.sleep(POLL_SECONDS)
-            if self._stop or events.get("prune"):
-                child.terminate()
-        await child.drain()
+        child = Child(run.name, arguments, {}, hear)
+        await child.see_through(lambda: bool(self._stop or events.get("prune")))
         if failure := events.get("failed"):
             return {"state": "failed", "error": failure["message"]}
-        if "ended" in events and not events["ended"]["reason"].startswith(_SIGNALS):
+        if "ended" in events and is_finish(events["ended"]["reason"]):
             return {"state": "finished"}
         if events.get("prune") or self._stop:
             return {"state": "pruned" if events.get("prune") else "unfinished"}
@@ -105,13 +98,8 @@ class Runner:
 
 
 def _is_in_use(folder: Path) -> bool:
-    if not folder.is_dir():
-        return False
-    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    finally:
-        os.close(descriptor)
-    return False
+        with locked(folder):
+            return False
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...runs.checkpoints import path_for
+from ...runs.checkpoints import best_first, path_for
 from ...runs.folder import OWN_RETURNS
 from ...runs.progress import Counters
 from ...runs.scores import OWN_EPISODES, append_score
@@ -42,6 +42,9 @@ class BestWeights(Hook):
         self._trials: deque[_Trial] = deque(maxlen=_MOST_TRIALS)
         self._peak: _Trial | None = None
         self._next_copy = 0.0
+        self._earlier_peak = best_first(state.job.folder, only_scored=True)[:1]
+        """Of a resumed run."""
+        self._pin()
 
     def after_update(self, metrics: Metrics) -> None:
         state = self._state
@@ -70,7 +73,8 @@ class BestWeights(Hook):
         held = [trial for trial in self._trials if not trial.write][:1]
         held += [self._peak] if self._peak and not self._peak.write else []
         folder = self._state.job.folder
-        self._checkpoints.pinned = frozenset(path_for(folder, t.counters.steps) for t in held)
+        paths = (path_for(folder, trial.counters.steps) for trial in held)
+        self._checkpoints.pinned = frozenset((*paths, *self._earlier_peak))
 
     def finish(self) -> None:
         if len(latest := self._state.counters.recent_returns[-OWN_EPISODES:]) == OWN_EPISODES:

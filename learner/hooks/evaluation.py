@@ -10,7 +10,7 @@ from typing import Any
 from ...core.sidecar import Sidecar
 from ...core.stopping import POLL_SECONDS, Stop
 from ...runs.checkpoints import path_for
-from ...runs.folder import EVALUATIONS, read_rows
+from ...runs.folder import EVALUATIONS, METRICS, read_rows
 from ...runs.progress import Counters
 from ...runs.scores import append_score
 from ..state import RankState
@@ -54,13 +54,14 @@ class Evaluations(Hook):
         self._evaluator = Sidecar(_EVALUATOR)  # now, since it takes seconds to start
         self._waiting: deque[Counters] = deque()
         self._playing: Counters | None = None
-        self._asked_at = state.counters.updates
+        self._asked_at = 0
         self._period = self._period_now()
         self._last_row: Metrics = {}
         self._has_finished = False
         self._record = _Record()
         for row in read_rows(self._file):  # of a resumed run
             self._record.note(int(row.get("stage", 0)), row.get("mean_return", -math.inf))
+            self._asked_at = int(row.get("updates", 0))
 
     def after_update(self, metrics: Metrics) -> None:
         self._last_row = metrics
@@ -75,7 +76,7 @@ class Evaluations(Hook):
     def close(self, reason: str) -> None:
         """A run that has finished waits for what is left, its last weights included."""
         try:
-            if self._has_finished and self._last_row:
+            if self._has_finished and self._state.counters.updates:
                 self._drain()
         finally:
             self._evaluator.kill()
@@ -85,10 +86,16 @@ class Evaluations(Hook):
             self._ask()
         if (count := len(self._waiting) + bool(self._playing)) > 1:
             log.info("Waiting for the last %d evaluations. Ctrl-C skips them.", count)
-        row = {k: v for k, v in self._last_row.items() if not k.startswith(("time/", "eval/"))}
+        # A run that was stopped in this wait has nothing else to do when it is resumed.
+        last = self._last_row or self._last_stored_row()
+        row = {k: v for k, v in last.items() if not k.startswith(("time/", "eval/"))}
         while (self._waiting or self._playing) and not self._stop:
             if figures := self._advance(POLL_SECONDS):
                 self._rows.after_update(row | figures)
+
+    def _last_stored_row(self) -> Metrics:
+        rows = deque(read_rows(self._state.job.folder / METRICS), maxlen=1)
+        return rows[0] if rows else self._state.counters.metrics()
 
     def _period_now(self) -> int:
         return self._state.counters.steps // (self._config.every_steps or 1)
@@ -144,6 +151,7 @@ class Evaluations(Hook):
     def _note(self, counters: Counters, result: dict[str, Any]) -> Metrics:
         mean = result["mean_return"]
         counters.updates = result["updates"]  # off-policy, a later one may have the same steps
+        counters.stage = result["stage"]
         append_score(self._file, counters, {name: result[name] for name in _RECORDED})
         log.info("Evaluated step %s: a mean return of %.4g.", f"{counters.steps:,}", mean)
         self._record.note(counters.stage, mean)

@@ -44,11 +44,14 @@ class _Logger:
 class Loggers(Hook):
     def __init__(self, state: RankState, stop: Stop) -> None:
         self._loggers = [_Logger(state, config) for config in state.job.loggers]
+        self._state = state
         self._stop = stop
 
     def after_update(self, metrics: Metrics) -> None:
         for logger in self._loggers:
             logger.hear()
+        if self._stop.is_end_wished:
+            self._state.ask_to_end(STOPPED_BY_A_HOOK)
 
     def close(self, reason: str) -> None:
         """It comes last, so that nothing of the run's own waits for a logger."""

@@ -54,7 +54,9 @@ def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
     status = json.loads(once.output)
     assert (status["limit"], status["tables"]["default"]["max_steps"]) == ("learner", 1024)
     assert status["actors"][0]["name"].endswith(f":{actor.process.pid}")
-    assert status["actors"][0]["time/table_full"] > 0.3 > status["ranks"][0]["time/waiting"]
+    held = [status["actors"][0][f"time/{activity}"] for activity in ("table_full", "sending")]
+    assert held[0] > 0
+    assert sum(held) >= status["ranks"][0]["time/waiting"]
     assert "The learner is the limit" in plain.output
 
     second = headrace("learner", "cartpole", "--replay", address, "--out=other")

@@ -119,12 +119,19 @@ def test_a_hook_object_sees_each_row_and_can_stop_the_run(tmp_path, capsys):
     watcher = SimpleNamespace(after_update=rows.append, close=reasons.append)
     stopper = SimpleNamespace(after_update=lambda metrics: metrics["updates"] >= 3)
     broken = SimpleNamespace(after_update=lambda metrics: 1 / 0)
-    wanted = {"env": "toy_envs:Shop-v0", "steps": 1e9}
+    wanted = {"env": "toy_envs:Shop-v0", "steps": 1e9, "eval.every_steps": 1e9}
     run = train(None, wanted, out=tmp_path / "run", hooks=[watcher, stopper, broken])
     assert reasons == [run.reason] == ["a hook asked to stop"]
     assert json.loads((run.folder / "summary.json").read_text())["reason"] == run.reason
     assert rows == read_json_lines(run.folder / "metrics.jsonl")
     assert "ZeroDivisionError" in capsys.readouterr().err
+
+    # A run that was stopped before its last evaluation makes up for it.
+    scores = run.folder / "evaluations.jsonl"
+    assert [row["steps"] for row in read_json_lines(scores)] == [run.steps]
+    scores.unlink()
+    train(None, {"steps": run.steps}, out=run.folder, resume=True)
+    assert [row["steps"] for row in read_json_lines(scores)] == [run.steps]
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,13 @@ def test_the_best_weights_are_those_that_earned_the_return(learn):
     assert find_checkpoint(folder, "best").state.counters.updates == 2
 
 
+def test_a_resumed_run_keeps_its_best_beside_one_that_only_looks_better(learn):
+    spoil = played_by_the_newest(1, 2, 9, 3, 20, 1, 1)
+    learn("run", 4, "checkpoint.keep=1", spoil=spoil)
+    folder = learn("run", 7, "checkpoint.keep=1", done=4, spoil=spoil)
+    assert find_checkpoint(folder, "best").state.counters.updates == 2
+
+
 @pytest.mark.parametrize(
     ("returns", "saved"), [((1, 2, 9, 3, 3, 3), [64, 192]), ((1, 2, 3, 4, 5, 6), [192])]
 )

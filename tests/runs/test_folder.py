@@ -4,17 +4,20 @@ import json
 import resource
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 from support import ROOT
 
+from headrace.cli.status import show_ended
 from headrace.core.errors import ConfigError
 from headrace.core.files import append_line, write_whole
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.launch.folders import claim_run_folder, record_settings
-from headrace.runs.checkpoints import read_checkpoint, restore_newest, write_checkpoint
-from headrace.runs.folder import set_aside_undone
+from headrace.runs.checkpoints import best_first, read_checkpoint, restore_newest, write_checkpoint
+from headrace.runs.folder import read_summary, set_aside_undone, write_summary
+from headrace.runs.scores import append_score
 
 
 @pytest.fixture
@@ -57,6 +60,22 @@ def test_comments_in_the_config_outlast_a_change_of_settings(folder):
     assert config.read_text().startswith("# my baseline\n")
     assert "# lucky" in config.read_text()
     assert resolve(gather(str(config), {}, []))[0] == experiment
+
+
+def test_a_score_counts_only_for_the_stage_that_earned_it(folder):
+    counters = restore_newest(folder).state.counters
+    for stage, scored in ((1, []), (0, list(folder.glob("checkpoints/*")))):
+        append_score(
+            folder / "evaluations.jsonl", replace(counters, stage=stage), {"mean_return": 1}
+        )
+        assert best_first(folder, only_scored=True) == scored
+
+
+@pytest.mark.parametrize("reason", ["reached the limit of 5 steps", "SIGTERM", "failed: no disk"])
+def test_only_a_run_that_came_to_its_end_has_finished(folder, reason, capsys):
+    write_summary(folder, replace(read_summary(folder), reason=reason))
+    show_ended(folder, as_json=True)
+    assert json.loads(capsys.readouterr().out)["finished"] == reason.startswith("reached")
 
 
 def test_a_damaged_config_is_set_aside(folder):
