@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..agents.inference import Loadable
 from ..agents.runner import PolicyRunner
 from ..agents.spec import RunSpec
 from ..client import Client
@@ -15,14 +16,18 @@ from ..core.retry import retry
 from ..core.stopping import Stop, Stopped
 from ..core.time_split import ACTOR_ACTIVITIES, TimeSplit
 from ..core.vitals import Vitals
+from ..envs.games.rounds import Round
+from ..envs.games.vector import Games
 from ..envs.registry import make_env
 from ..envs.seeds import derive_seed
-from ..envs.vector import VectorEnv
+from ..envs.vector import Step, VectorEnv
+from .games import roll_out_games
 from .imports import actor_modules, check_allowed
+from .lineup import Lineup
 from .lockstep import LockstepActor
 from .remote_inference import RemoteInference
-from .rollout import Rollout, overlapped, roll_out
-from .sender import Sender
+from .rollout import overlapped, roll_out
+from .sender import Finished, Sender
 from .telemetry import ActorTelemetry
 from .unroll import Recorder
 from .watcher import FINISHED, Publication, Superseded, Watcher
@@ -102,6 +107,9 @@ class _Actor:
             ticket %= spec.actor.count
         env_seed, policy_seed = joined.seeds(ticket)
         log.debug("Acting in %d of %s, seed %d.", spec.actor.envs, spec.env.id, env_seed)
+        if spec.spaces.policies:
+            self._play_games(joined, ticket, env_seed, policy_seed)
+            return
         groups = 2 if spec.actor.overlap else 1
         seeds = [env_seed, derive_seed(env_seed, spec.actor.envs)][:groups]
         with contextlib.ExitStack() as stack:
@@ -128,6 +136,25 @@ class _Actor:
                 stack.callback(sender.close)
                 self._run_freely(joined, steps, inference, sender)
 
+    def _play_games(
+        self, joined: Publication, ticket: int, env_seed: int, policy_seed: int
+    ) -> None:
+        spec = joined.spec
+        with contextlib.ExitStack() as stack:
+            games = Games(spec.env, spec.spaces, spec.actor.envs, env_seed)
+            stack.callback(games.close)
+            inferences = {
+                name: self._open_inference(stack, own, ticket, derive_seed(policy_seed, place))
+                for place, (name, own) in enumerate(spec.policies.items())
+            }
+            lineup = Lineup(spec, inferences, policy_seed)
+            self._load(lineup, joined)
+            sender = Sender(self.client, spec, range(0), self.stop)
+            stack.callback(sender.close)
+            telemetry = self.telemetry
+            rounds = roll_out_games(games, lineup, spec, ticket, telemetry.name, telemetry.clock)
+            self._run_freely(joined, rounds, lineup, sender)
+
     def _open_env(
         self, stack: contextlib.ExitStack, spec: RunSpec, count: int, seed: int
     ) -> VectorEnv:
@@ -147,7 +174,7 @@ class _Actor:
 
         return LocalInference.for_run(spec, ticket, seed)
 
-    def _load(self, inference: "LocalInference | RemoteInference", weights: Publication) -> None:
+    def _load(self, inference: Loadable, weights: Publication) -> None:
         telemetry = self.telemetry
         telemetry.clock.begin("other")
         inference.load(weights.tensors, weights.version)
@@ -157,8 +184,8 @@ class _Actor:
     def _run_freely(
         self,
         joined: Publication,
-        steps: Rollout,
-        inference: "LocalInference | RemoteInference",
+        steps: Iterator[tuple[Step | Round, Finished | None]],
+        inference: Loadable,
         sender: Sender,
     ) -> None:
         telemetry = self.telemetry

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..agents.plans import REPORTS, TABLE
+from ..agents.plans import REPORTS
 from ..agents.spec import RunSpec
 from ..client import Client, DeadlineError, Writer
 from ..core.retry import retry
@@ -18,6 +18,9 @@ from .unroll import Unroll
 # Waiting for a slow learner is an actor's normal state, and one update can take minutes.
 REPORT_AFTER_SECONDS = 300.0
 
+Finished = Unroll | list[tuple[str, Arrays]]
+"""An unroll, or from a game, trajectories with the names of their policies."""
+
 
 class Sender:
     def __init__(self, client: Client, spec: RunSpec, reported: range, stop: Stop) -> None:
@@ -25,7 +28,7 @@ class Sender:
         self._spec = spec
         self._reported = reported
         self._stop = stop
-        self._writer = client.writer(TABLE)
+        self._writers = {name: client.writer(spec.table_of(name)) for name in spec.policies}
         self._reports = client.writer(REPORTS) if spec.plan.is_replayed else None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "sender")
         self._sending: concurrent.futures.Future[None] | None = None
@@ -39,27 +42,39 @@ class Sender:
 
     def is_held_back(self) -> bool:
         """Whether the last unroll waits for room in the table, or for a server."""
-        return bool(self._sending and not self._sending.done() and self._writer.stats().waiting_for)
+        is_sending = self._sending and not self._sending.done()
+        return bool(is_sending and any(w.stats().waiting_for for w in self._writers.values()))
 
-    def send(self, unroll: Unroll) -> None:
-        self._sending = self._thread.submit(self._send, unroll)
+    def send(self, finished: Finished) -> None:
+        send = self._send_unroll if isinstance(finished, Unroll) else self._send_by_policy
+        self._sending = self._thread.submit(send, finished)  # type: ignore[arg-type]
 
-    def _send(self, unroll: Unroll) -> None:
-        version = int(unroll.fields["policy_version"].min())
-        put = functools.partial(self._writer.put, policy_version=version, steps=unroll.length)
+    def _send_unroll(self, unroll: Unroll) -> None:
         for trajectory, priority in zip(unroll.trajectories(), unroll.priorities, strict=True):
-            self._retry(functools.partial(put, trajectory, priority=float(priority)))
+            self._put("", trajectory, float(priority))
         self._retry(self._flush)
         if self._reports:
             self._retry(functools.partial(self._reports.put, self._report(unroll), steps=1))
 
+    def _send_by_policy(self, trajectories: list[tuple[str, Arrays]]) -> None:
+        for policy, trajectory in trajectories:
+            self._put(policy, trajectory)
+        self._retry(self._flush)
+
+    def _put(self, policy: str, trajectory: Arrays, priority: float = 1.0) -> None:
+        versions = trajectory["policy_version"]
+        about = {"policy_version": int(versions.min()), "steps": len(versions)}
+        put = self._writers[policy].put
+        self._retry(functools.partial(put, trajectory, priority=priority, **about))
+
     def _flush(self, timeout: float) -> None:
         """What a broken shard may have accepted is not waited for: the learner needs more."""
-        try:
-            self._writer.flush(timeout=timeout)
-        except DeadlineError:
-            if (stats := self._writer.stats()).pending > stats.in_doubt:
-                raise
+        for writer in self._writers.values():
+            try:
+                writer.flush(timeout=timeout)
+            except DeadlineError:
+                if (stats := writer.stats()).pending > stats.in_doubt:
+                    raise
 
     def _report(self, unroll: Unroll) -> Arrays:
         """The figures follow the count: a new field would not match stored snapshots' tables."""
@@ -79,7 +94,7 @@ class Sender:
         """Closes the writers, which ends the thread."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._thread.shutdown)
-            for writer in filter(None, (self._writer, self._reports)):
+            for writer in filter(None, (*self._writers.values(), self._reports)):
                 stack.callback(abandon, writer)
 
 

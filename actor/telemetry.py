@@ -7,6 +7,7 @@ from ..client.heartbeat import HeartbeatSender
 from ..core.machine import process_name
 from ..core.time_split import ACTOR_ACTIVITIES, TimeSplit
 from ..core.vitals import Reading
+from ..envs.games.rounds import Round
 from ..envs.vector import Step
 
 
@@ -23,8 +24,8 @@ class ActorTelemetry:
     def is_heard(self) -> bool:
         return self._heartbeat.is_heard
 
-    def count(self, step: Step) -> None:
-        self.clock.steps += len(step.rewards)
+    def count(self, step: Step | Round) -> None:
+        self.clock.steps += step.size
         self.env_failures += len(step.failed)
 
     def _values(self) -> dict[str, float]:

@@ -43,6 +43,10 @@ class Unroll:
         self.unsent: Arrays = {}
         """The policy's extras that only serve to give priorities."""
         self.priorities = np.ones(self.count)
+        self.gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
+        """Of the running sum in `discounted_return`."""
+        self._decided = {"log_prob", *spec.spaces.actions, *extras}
+        self._decided |= {"value"} if spec.sends_values else set()
         self._varying = {name: field for name, field in layout.items() if name not in self.fields}
 
     def column(self, name: str, like: Array) -> Array:
@@ -63,16 +67,43 @@ class Unroll:
         following[:, :-1][goes_on] = columns["value"][:, 1:][goes_on]
         following[columns["terminated"]] = 0
 
+    def begin(self, envs: Array | slice, observations: Arrays, state: Array | None) -> None:
+        """A trajectory starts with all that the policy knows before its first action."""
+        for name, stack in observations.items():
+            column = self.fields[name]
+            for row, frame in enumerate(np.split(stack, column.shape[1] - self.length, -1)):
+                column[envs, row] = frame
+        if state is not None:
+            self.fields["memory"][envs, 0] = state
+
+    def check(self, decided: Arrays, count: int) -> None:
+        """`decided` is all that the policy gave for `count` environments."""
+        if missing := self._decided - decided.keys():
+            raise ConfigError(f"The policy's `act` gave no {min(missing)!r}, which must be sent.")
+        for name, values in decided.items():
+            if values.shape != (shape := (count, *self.column(name, values).shape[2:])):
+                raise ConfigError(
+                    f"The policy's `act` gave {name!r} as {values.shape}, not {shape}."
+                )
+
+    def trajectory(self, env: int) -> Arrays:
+        trajectory = {name: values[env] for name, values in self.fields.items()}
+        for name, field in self._varying.items():
+            rows = np.array(self.ragged.get((env, name), ()), field.dtype)
+            trajectory[name] = rows.reshape(-1, *field.shape)
+        if self._carries_figures and env in self.figures:
+            packed = pack_figures(self.figures[env])
+            trajectory["actor"] = np.concatenate((trajectory["actor"], packed))
+        return trajectory
+
     def trajectories(self) -> Iterator[Arrays]:
-        for env in range(self.count):
-            trajectory = {name: values[env] for name, values in self.fields.items()}
-            for name, field in self._varying.items():
-                rows = np.array(self.ragged.get((env, name), ()), field.dtype)
-                trajectory[name] = rows.reshape(-1, *field.shape)
-            if self._carries_figures and env in self.figures:
-                packed = pack_figures(self.figures[env])
-                trajectory["actor"] = np.concatenate((trajectory["actor"], packed))
-            yield trajectory
+        return map(self.trajectory, range(self.count))
+
+    def forget(self, env: int) -> None:
+        """Empties the fields whose length varies."""
+        self.figures.pop(env, None)
+        for name in self._varying:
+            self.ragged.pop((env, name), None)
 
     def returns(self, envs: range) -> Array:
         ended = [value for env in envs for value in self.ragged.get((env, "episode_return"), ())]
@@ -88,11 +119,7 @@ class Recorder:
     def __init__(self, spec: RunSpec, actor: str, count: int, extras: dict[str, Extra]) -> None:
         self._unroll = Unroll(spec, actor, count, extras)
         self._spare = Unroll(spec, actor, count, extras)
-        self._parts = spec.spaces.observations
-        self._decided = {"log_prob", *spec.spaces.actions, *extras}
-        self._decided |= {"value"} if spec.sends_values else set()
         self._time = 0
-        self._gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
         self._returns, self._discounted = np.zeros((2, count))
         self._lengths = np.zeros(count, np.int64)
 
@@ -101,40 +128,27 @@ class Recorder:
         return self._time == self._unroll.length - 1
 
     def prepare(self, observations: Arrays, state: Array | None) -> None:
-        """Call before each action. A trajectory starts with all that the policy then knows."""
-        if self._time:
-            return
-        fields = self._unroll.fields
-        self._unroll.ragged.clear()
-        self._unroll.figures.clear()
-        for name, stack in observations.items():
-            frames = np.split(stack, stack.shape[-1] // self._parts[name].shape[-1], -1)
-            for row, frame in enumerate(frames):
-                fields[name][:, row] = frame
-        if state is not None:
-            fields["memory"][:, 0] = state
+        """Call before each action."""
+        if not self._time:
+            self._unroll.ragged.clear()
+            self._unroll.figures.clear()
+            self._unroll.begin(slice(None), observations, state)
 
     def record(self, decided: Arrays, version: int, step: Step) -> Unroll | None:
         """`decided` is all that the policy gave. Returns the unroll that this step completes."""
         unroll = self._unroll
         fields = unroll.fields
         time = self._time
-        if missing := self._decided - decided.keys():
-            raise ConfigError(f"The policy's `act` gave no {min(missing)!r}, which must be sent.")
+        unroll.check(decided, unroll.count)
         self._returns += step.points
         self._lengths += 1
         # One bad reward must spoil only its own trajectory.
-        self._discounted *= self._gamma
+        self._discounted *= unroll.gamma
         self._discounted += np.where(np.isfinite(step.rewards), step.rewards, 0)
         for name, frame in step.observations.items():
             fields[name][:, time - unroll.length] = frame
         for name, values in decided.items():
-            column = unroll.column(name, values)[:, time]
-            if values.shape != column.shape:
-                raise ConfigError(
-                    f"The policy's `act` gave {name!r} as {values.shape}, not {column.shape}."
-                )
-            column[:] = values
+            unroll.column(name, values)[:, time] = values
         fields["policy_version"][:, time] = version
         fields["reward"][:, time] = step.rewards
         fields["terminated"][:, time] = step.terminated

@@ -52,7 +52,7 @@ class ActorCritic(Policy):
         is_split = may_split and config.type == "mlp" and not config.state_size
         self.value_encoder = None
         value_size = None
-        if is_split or config.critic_only:
+        if is_split or self.inputs.critic_only:
             example = self.inputs.example(for_critic=True)
             self.value_encoder = make_encoder(config, example)
             value_size = count_features(self.value_encoder, config, example)

@@ -11,6 +11,10 @@ from ..core.codec import Array
 _MOST_EPISODES = 100
 """Of one message. The learner's means cover no more."""
 
+OPPONENT = "opponent"
+POOL_SCORE = "pool_score"
+"""The figures of a game against the pool: the member's number, and 1, 0.5 or 0 for the learner."""
+
 Figures = Mapping[str, float]
 
 

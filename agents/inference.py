@@ -1,6 +1,6 @@
 """What runs a policy for an actor, in its own process or in another. It imports no torch."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..core.codec import Array
 from .config import Extra
@@ -30,7 +30,11 @@ class Answer(NamedTuple):
     """Of the weights that chose."""
 
 
-class Inference(Protocol):
+class Loadable(Protocol):
+    def load(self, tensors: dict[str, Any], version: int) -> None: ...
+
+
+class Inference(Loadable, Protocol):
     """It holds nothing of an episode, so any number of actors may share one, and lose it."""
 
     def brief(self, envs: int, ticket: int) -> Briefing: ...

@@ -1,6 +1,7 @@
 """Runs a policy in this process, from arrays to arrays."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -59,6 +60,13 @@ class LocalInference:
         with self._lock:
             self.policy.load_state_dict(tensors)
             self.version = version
+
+    def with_weights(self, tensors: dict[str, Any], seed: int) -> "LocalInference":
+        """Another, for a copy of the policy."""
+        with torch.inference_mode():
+            other = LocalInference(copy.deepcopy(self.policy), seed)
+        other.load(tensors, 0)
+        return other
 
     def brief(self, envs: int, ticket: int) -> Briefing:
         inputs, reported = self.policy.exploration(envs, ticket)

@@ -26,3 +26,8 @@ DATASET = DataPlan("dataset")
 def table_of_rank(rank: int) -> str:
     """In lockstep each rank has a table, so that chance does not decide which trains on what."""
     return f"rank-{rank}" if rank else TABLE
+
+
+def table_of_policy(name: str) -> str:
+    """In a game with several, each has its own."""
+    return f"policy-{name}"

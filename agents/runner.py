@@ -50,7 +50,7 @@ class PolicyRunner:
 
     def _stacked(self, frames: Arrays, starts: NDArray[np.bool_]) -> Arrays:
         seen = dict(frames)
-        for name in self._stacked_parts:
+        for name in filter(frames.__contains__, self._stacked_parts):  # acting needs no critic's
             frame = frames[name]
             stack = self.observations[name] if self.observations else self._repeat(frame)
             seen[name] = np.concatenate((stack[..., frame.shape[-1] :], frame), -1)

@@ -12,8 +12,9 @@ from ..core.spaces import Spaces
 from ..nets.config import Device, NetworkConfig
 from . import format1
 from .config import AgentConfig
-from .plans import DataPlan
+from .plans import TABLE, DataPlan, table_of_policy
 from .registry import config_class, nearest_built_in
+from .self_play import SelfPlayConfig
 
 
 class ActorConfig(Extended):
@@ -55,7 +56,7 @@ class Lockstep(Settings):
 
 
 class RunSpec(Extended):
-    later_fields = ("agent", "lockstep")
+    later_fields = ("agent", "lockstep", "self_play")
 
     format: Literal[1, 2] = 1
     """2 for a run with anything that the first release cannot read."""
@@ -82,6 +83,20 @@ class RunSpec(Extended):
     agent: Raw | None = None
     """The settings of an agent that format 1 does not know."""
     lockstep: Lockstep | None = None
+    self_play: SelfPlayConfig | None = None
+
+    @property
+    def policies(self) -> dict[str, "RunSpec"]:
+        """The spec of each policy, as if its agents were alone. Outside a game it has no name."""
+        groups = self.spaces.policies.items()
+        return {k: self.model_copy(update={"spaces": g.spaces}) for k, g in groups} or {"": self}
+
+    def prefix_of(self, policy: str) -> str:
+        """What the names of its tensors begin with, in weights and checkpoints."""
+        return f"{policy}/" if len(self.spaces.policies) > 1 else ""
+
+    def table_of(self, policy: str) -> str:
+        return table_of_policy(policy) if len(self.spaces.policies) > 1 else TABLE
 
     @property
     def _acting(self) -> Raw:

@@ -3,13 +3,20 @@
 from os import PathLike
 from pathlib import Path
 
-from ..evaluation.policy import TrainedPolicy, restore_policy
+from ..evaluation.policy import TrainedPolicy, restore_policy, select_policy
 from ..runs.checkpoints import find_checkpoint
 
 
 def load_policy(
-    run_folder: str | PathLike[str], *, checkpoint: str | int = "last", device: str = "cpu"
+    run_folder: str | PathLike[str],
+    *,
+    checkpoint: str | int = "last",
+    device: str = "cpu",
+    policy: str | None = None,
 ) -> TrainedPolicy:
-    """`checkpoint` is "last", "best", or the steps of one."""
-    found = find_checkpoint(Path(run_folder), str(checkpoint))
+    """`checkpoint` is "last", "best", or the steps of one.
+
+    In a game with several policies, `policy` names one, or an agent that it plays.
+    """
+    found = select_policy(find_checkpoint(Path(run_folder), str(checkpoint)), policy, "`policy`")
     return TrainedPolicy(restore_policy(found, device), found.state.spec)

@@ -373,6 +373,13 @@ def evaluate(
     assignments: Annotated[
         list[str] | None, _option("set", "KEY=VALUE", "Change a setting under env.")
     ] = None,
+    against: Annotated[
+        str | None, _option("against", "random|RUN_DIR", "In a game: play each side against this.")
+    ] = None,
+    opening: Annotated[
+        int | None,
+        _option("opening", "N", "Random first moves. Default: 1 if greedy against a run.", min=0),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's policy, taking its likeliest actions."""
@@ -387,6 +394,8 @@ def evaluate(
         held_out=held_out,
         seed=seed,
         video=video,
+        against=against,
+        opening=opening,
         changes=gather(None, {}, assignments or []),
     )
 
@@ -397,9 +406,12 @@ def export(
     folder: RunFolder,
     onnx: Annotated[Path, _option("onnx", "FILE", "The model to write.")],
     checkpoint: Which = "last",
+    policy: Annotated[
+        str | None, _option("policy", "NAME", "In a game with several: which, or its agent.")
+    ] = None,
 ) -> None:
     """Write a run's greedy policy as a file that needs neither Headrace nor torch."""
-    roles.export(context.obj, folder, checkpoint, onnx)
+    roles.export(context.obj, folder, checkpoint, onnx, policy)
 
 
 @app.command()

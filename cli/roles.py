@@ -222,6 +222,7 @@ def _fail_if_cut_short(process: Process) -> None:
 
 def evaluate(process: Process, as_json: bool, **options: Any) -> None:
     from ..core.extras import require_training
+    from ..evaluation.request import Evaluation
     from ..launch.display import describe_evaluation
 
     require_training()
@@ -232,11 +233,11 @@ def evaluate(process: Process, as_json: bool, **options: Any) -> None:
     # What an environment prints, from native code or a subprocess too, must not join the result.
     with contextlib.suppress(Stopped), os.fdopen(os.dup(1), "w", encoding="utf-8") as output:
         os.dup2(2, 1)
-        result = episodes.evaluate(episodes.Evaluation(**options), process.stop)
+        result = episodes.evaluate(Evaluation(**options), process.stop)
         print(json.dumps(result) if as_json else describe_evaluation(result), file=output)
 
 
-def export(process: Process, folder: Path, checkpoint: str, path: Path) -> None:
+def export(process: Process, folder: Path, checkpoint: str, path: Path, policy: str | None) -> None:
     from ..core.extras import require_extra, require_training
 
     require_training()
@@ -245,7 +246,7 @@ def export(process: Process, folder: Path, checkpoint: str, path: Path) -> None:
     with importing():
         from ..evaluation.export.main import export_onnx
 
-    process.say(export_onnx(folder, checkpoint, path))
+    process.say(export_onnx(folder, checkpoint, path, policy))
 
 
 def record(process: Process, **options: Any) -> None:

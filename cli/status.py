@@ -28,7 +28,7 @@ from ..runs.progress import is_finish
 _PERIOD_SECONDS = 2.0
 _TIMEOUT_SECONDS = 5.0
 _MOST_ACTORS = 16
-_RUN_FIGURES = ("steps", "updates", "stage", "mean_return", "policy_lag")
+_RUN_FIGURES = ("steps", "updates", "stage", "mean_return", "policy_lag", "rating")
 
 
 def show_status(
@@ -135,9 +135,10 @@ def _render(status: dict[str, Any]) -> Iterator[RenderableType]:
     yield _plain(status["diagnosis"], "bold")
     yield from (_plain(f"Warning: {text}", "yellow") for text in status["warnings"].values())
     if status["steps"] is not None:
-        forms = zip(_RUN_FIGURES, (",.0f", ",.0f", ".0f", ",.2f", ".1f"), strict=True)
+        forms = dict(zip(_RUN_FIGURES, (",.0f", ",.0f", ".0f", ",.2f", ".1f", ",.0f"), strict=True))
+        del forms["rating" if status["rating"] is None else "mean_return"]
         yield "  ".join(
-            f"{key.replace('_', ' ')} {_cell(status, key, form)}" for key, form in forms
+            f"{key.replace('_', ' ')} {_cell(status, key, form)}" for key, form in forms.items()
         )
     for table in (_shards(status), _tables(status), _ranks(status), _actors(status)):
         if table.rows:

@@ -12,10 +12,10 @@ class WrapperConfig(Settings):
 
 
 class EnvConfig(Extended):
-    later_fields = ("observations",)
+    later_fields = ("observations", "global_state")
 
     id: str
-    """A Gymnasium id, `module:id`, `procgen:GAME`, `atari:GAME` or `envpool:ID`."""
+    """A Gymnasium id, `module:id`, `FAMILY:NAME` or `pettingzoo:MODULE`."""
     args: Arguments = {}
     wrappers: tuple[WrapperConfig, ...] = ()
     """Gymnasium wrappers for each environment, innermost first."""
@@ -28,3 +28,5 @@ class EnvConfig(Extended):
     frame_stack: Few = 1
     observations: dict[str, Interpretation] = {}
     """What a Box of two or three axes is, by its name. One that is not here goes by its dtype."""
+    global_state: bool = False
+    """In a game, the critic also sees what `state()` gives."""

@@ -4,6 +4,7 @@ A lone observation is named `observation`, and the parts of a Dict or Tuple `obs
 any depth. Action heads are named likewise from `action`, and a head's mask from `mask`.
 """
 
+from collections.abc import Callable
 from typing import Literal, Self
 
 from pydantic import Field
@@ -11,6 +12,8 @@ from pydantic import Field
 from .settings import Extended, Settings
 
 Interpretation = Literal["image", "grid", "vector"]
+GLOBAL_STATE = "global_state"
+"""The part of an agent's observation that is the whole game's state. Only a critic sees it."""
 SMALLEST_PICTURE = 36
 """The shortest side that the Nature CNN takes."""
 
@@ -104,13 +107,41 @@ class Layout(Settings):
 MaskSource = Literal["observation", "info", "method"]
 
 
-class Spaces(Settings):
+class Group(Settings):
+    """The agents of a game that share a policy."""
+
+    agents: tuple[str, ...]
+    spaces: "Spaces"
+
+
+class Spaces(Extended):
+    later_fields = ("policies", "is_competitive")
+
     observations: dict[str, Part]
     actions: dict[str, Head]
     # The environment's own side, which only `envs` reads.
     observation_layout: Layout | None = None
     action_layout: Layout | None = None
     mask_source: MaskSource | None = None
+    policies: dict[str, Group] = {}
+    """Those of a game, by name. The fields above are then empty."""
+    is_competitive: bool = False
+
+    @property
+    def each(self) -> list["Spaces"]:
+        """Those of each policy."""
+        return [group.spaces for group in self.policies.values()] or [self]
+
+    @property
+    def agents(self) -> list[str]:
+        return [agent for group in self.policies.values() for agent in group.agents]
+
+    def map(self, change: Callable[["Spaces"], "Spaces"]) -> "Spaces":
+        """With those of each policy changed."""
+        groups = {
+            k: Group(agents=g.agents, spaces=change(g.spaces)) for k, g in self.policies.items()
+        }
+        return self.model_copy(update={"policies": groups}) if groups else change(self)
 
     @property
     def images(self) -> dict[str, Part]:
@@ -118,17 +149,19 @@ class Spaces(Settings):
 
     @property
     def has_continuous_actions(self) -> bool:
-        return any(head.kind == "continuous" for head in self.actions.values())
+        return any(head.kind == "continuous" for own in self.each for head in own.actions.values())
 
     @property
     def has_pictures(self) -> bool:
         """Whether any image is large enough to be a screen or a camera's."""
-        return any(min(part.shape[:2]) >= SMALLEST_PICTURE for part in self.images.values())
+        images = (part for own in self.each for part in own.images.values())
+        return any(min(part.shape[:2]) >= SMALLEST_PICTURE for part in images)
 
     @property
     def has_planes(self) -> bool:
         """Whether there is anything for a CNN."""
-        return any(part.kind in ("image", "grid") for part in self.observations.values())
+        parts = (part for own in self.each for part in own.observations.values())
+        return any(part.kind in ("image", "grid") for part in parts)
 
     def difference(self, other: "Spaces", here: str, there: str) -> str:
         """The first part that differs, in words, or empty. `here` and `there` name the sides."""
@@ -146,6 +179,13 @@ def mask_name(head: str) -> str:
 
 
 def _outline(spaces: Spaces) -> dict[tuple[str, str], str]:
+    if spaces.policies:  # by agent, however they are grouped
+        return {
+            (f"{agent}/{name}", aspect): words
+            for group in spaces.policies.values()
+            for (name, aspect), words in _outline(group.spaces).items()
+            for agent in group.agents
+        }
     found = {(name, "part"): str(part) for name, part in spaces.observations.items()}
     found |= {(name, "head"): f"{h.kind} of size {h.size}" for name, h in spaces.actions.items()}
     layouts = [("observation", spaces.observation_layout), ("action", spaces.action_layout)]

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import os
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
@@ -24,6 +25,18 @@ class MismatchError(HeadraceError):
 
 class Hung(BaseException):
     """Interrupts a call that has hung. An environment's `except Exception` lets it through."""
+
+
+FAILURES = (Exception, Hung, SystemExit)
+"""What a call into an environment may raise."""
+
+
+def raise_unless_failure(error: BaseException, owner: int) -> None:
+    """`owner` is the process that built the environment."""
+    if os.getpid() != owner:  # a child that the environment forked is exiting
+        os._exit(int(not isinstance(error, SystemExit) or bool(error.code)))
+    if isinstance(error, Stopped):
+        raise error
 
 
 class Failure(NamedTuple):
@@ -71,6 +84,12 @@ class Strikes:
 
     def clear(self) -> None:
         self._counts.clear()
+
+    def add_error(self, culprit: Hashable, error: BaseException) -> None:
+        if isinstance(error, ConfigError):  # on a rebuild, its cause is what matters
+            error = error.__cause__ or error
+        # Hangs are counted together, or it would take five time-outs for every environment.
+        self.add(Hung if isinstance(error, Hung) else culprit, Failure.of(error))
 
     def add(self, culprit: Hashable, failure: Failure) -> None:
         self._report(failure)

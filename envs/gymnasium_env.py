@@ -9,7 +9,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -21,11 +21,12 @@ from ..core.imports import import_class, import_module
 from ..core.suggest import suggest
 from .atari_env import import_ale
 from .failures import explaining
-from .names import FAMILIES, PROCGEN_GAMES, split_id
+from .names import FAMILIES, GAMES, PROCGEN_GAMES, split_id
 
 log = logging.getLogger(__name__)
 
 Env = gymnasium.Env[Any, Any]
+Made = TypeVar("Made")
 
 
 class OldGymError(ConfigError):
@@ -46,7 +47,7 @@ def find_spec(env_id: str) -> EnvSpec:
             with explaining(f"Importing {module!r} for env.id"):
                 import_module(module, "env.id")
         except ConfigError as error:
-            near = suggest(module, FAMILIES)
+            near = suggest(module, (*FAMILIES, GAMES))
             raise ConfigError(f"{error} {near}" if near.startswith("Did") else error) from None
     if name not in gymnasium.registry and re.match(r"ALE/|\w+NoFrameskip-v", name):
         import_ale()
@@ -90,12 +91,12 @@ def build(config: EnvConfig, rendering: bool) -> Env:
     # Our own checks of the observations cover every step, and name the part that is wrong.
     args = {"disable_env_checker": True, **config.args}
     with explaining(f"Making {config.id} from env.id and env.args"):
-        env = _call(functools.partial(gymnasium.make, spec), args)
+        env = call_with(functools.partial(gymnasium.make, spec), args)
         # Only an instance knows its modes, and one without them may not take the argument.
         if rendering and "rgb_array" in env.metadata.get("render_modes", ()):
             env.close()
             args["render_mode"] = "rgb_array"
-            env = _call(functools.partial(gymnasium.make, spec), args)
+            env = call_with(functools.partial(gymnasium.make, spec), args)
     with contextlib.ExitStack() as unless_wrapped:
         unless_wrapped.callback(env.close)
         try:
@@ -105,7 +106,7 @@ def build(config: EnvConfig, rendering: bool) -> Env:
         for index, wrapper in enumerate(config.wrappers):
             setting = f"env.wrappers.{index}"
             with explaining(f"Making {wrapper.type} from {setting}"):
-                env = _call(
+                env = call_with(
                     functools.partial(import_class(wrapper.type, gymnasium.Wrapper, setting), env),
                     wrapper.args,
                 )
@@ -113,7 +114,7 @@ def build(config: EnvConfig, rendering: bool) -> Env:
     return env
 
 
-def _call(make: Callable[..., Env], args: dict[str, Any]) -> Env:
+def call_with(make: Callable[..., Made], args: dict[str, Any]) -> Made:
     """YAML has no tuples, so arguments that are refused with lists are tried with tuples."""
     try:
         return make(**args)

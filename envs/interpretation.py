@@ -16,7 +16,8 @@ _FEW_CODES = 32
 
 def grids_of(spaces: Spaces) -> dict[str, Layout]:
     """The observations that could be images or grids, by name."""
-    found = leaves(spaces.observation_layout, "observation") if spaces.observation_layout else ()
+    layouts = filter(None, (own.observation_layout for own in spaces.each))
+    found = (leaf for layout in layouts for leaf in leaves(layout, "observation"))
     return {name: leaf for name, _, leaf in found if picture_shape(leaf)}
 
 
@@ -66,6 +67,12 @@ def interpret(spaces: Spaces, meanings: Mapping[str, Interpretation]) -> Spaces:
     for name in meanings.keys() - grids.keys():
         hint = suggest(name, grids) if grids else "Remove the setting."
         raise ConfigError(f"env.observations: {name!r} is no observation of 2 or 3 axes. {hint}")
+    return spaces.map(lambda own: _interpret_one(own, meanings))
+
+
+def _interpret_one(spaces: Spaces, meanings: Mapping[str, Interpretation]) -> Spaces:
+    grids = grids_of(spaces)
+    meanings = {name: meaning for name, meaning in meanings.items() if name in grids}
     for name, meaning in meanings.items():
         if meaning == "grid" and not count_codes(grids[name]):
             raise ConfigError(

@@ -15,8 +15,9 @@ from .batched import BatchedEnvs
 from .describe import describe
 from .envpool_env import make_envpool
 from .failures import FailureLog, explaining
+from .games.probing import find_game_spaces
 from .gymnasium_env import find_spec
-from .names import FAMILIES, split_id
+from .names import FAMILIES, GAMES, split_id
 from .parallel import ParallelEnvs
 from .pictures import pictured_part
 from .procgen_env import PROCGEN_SPACES, check_procgen, make_procgen
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 def make_env(config: EnvConfig, count: int, seed: int, rendering: bool = False) -> VectorEnv:
     family, name = split_id(config.id)
+    if family == GAMES:
+        raise ConfigError(f"{config.id} is a game of several agents, and this needs one agent.")
     seeds = [derive_seed(seed, index) for index in range(count)]
     if family in FAMILIES or find_spec(config.id).entry_point is None:
         _refuse_single_env_settings(config)
@@ -51,6 +54,9 @@ def make_env(config: EnvConfig, count: int, seed: int, rendering: bool = False) 
 def find_spaces(config: EnvConfig) -> Spaces:
     """Also checks the id, the arguments and the wrappers."""
     family, name = split_id(config.id)
+    if family == GAMES:
+        with seeded(0):
+            return find_game_spaces(config)
     if family == "procgen":  # spares this process the games' assets
         _refuse_single_env_settings(config)
         check_procgen(name, config)

@@ -14,11 +14,11 @@ from ..core.errors import ConfigError
 from ..core.extras import install_command
 from ..core.seeding import seed_everything
 from ..core.spaces import MaskSource, Spaces
-from ..core.stopping import Stopped, keeping_handlers
+from ..core.stopping import keeping_handlers
 from . import sentry
 from .conversion import Conversion
 from .describe import describe
-from .failures import FAIR_STEPS, Failure, Hung, Report, Strikes, explaining
+from .failures import FAILURES, FAIR_STEPS, Report, Strikes, explaining, raise_unless_failure
 from .gymnasium_env import Env, OldGymError, build, find_spec
 from .infos import numbers_in
 from .masks import MASK_KEY
@@ -27,8 +27,6 @@ from .seeds import derive_seed
 from .vector import Array, Arrays, Step, row_of
 from .watchdog import Watchdog
 from .wrapper_state import wrapper_warnings
-
-_FAILURES = (Exception, Hung, SystemExit)
 
 
 class _Slot:
@@ -106,7 +104,7 @@ class SerialEnvs:
                         slot.mask = self._mask(slot.env, info)
                     if not (ended or cut):
                         continue
-            except _FAILURES as error:
+            except FAILURES as error:
                 rewards[i] = 0
                 truncated[i] = True
                 finals[i] = row_of(self._observations, i)
@@ -129,7 +127,7 @@ class SerialEnvs:
 
     def wrapper_warnings(self) -> list[str]:
         """Call it only before closing, since it disturbs an episode."""
-        with contextlib.suppress(*_FAILURES), self._watchdog:  # training will report those
+        with contextlib.suppress(*FAILURES), self._watchdog:  # training will report those
             return list(wrapper_warnings(self._slots[0].env))
         return []
 
@@ -190,7 +188,7 @@ class SerialEnvs:
                     self._settings_work = True
                     seed_everything(derive_seed(seed, 2))
                     return self._reset(slot, seed)
-            except _FAILURES as error:
+            except FAILURES as error:
                 if isinstance(error, ConfigError) and not self._settings_work:
                     raise
                 self._discard(slot, error)
@@ -199,7 +197,7 @@ class SerialEnvs:
         """Resets an environment. Returns false if that took a rebuild."""
         try:
             self._reset(slot)
-        except _FAILURES as error:
+        except FAILURES as error:
             self._discard(slot, error)
             self._start(slot)
             return False
@@ -216,20 +214,16 @@ class SerialEnvs:
             return dict(info)
 
     def _discard(self, slot: _Slot, error: BaseException) -> None:
-        if os.getpid() != self._owner:  # a child that the environment forked is exiting
-            os._exit(int(not isinstance(error, SystemExit) or bool(error.code)))
-        if isinstance(error, Stopped | OldGymError):
+        raise_unless_failure(error, self._owner)
+        if isinstance(error, OldGymError):
             raise error
         if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
             problem = "step must return 5 values, with terminated and truncated in place of done"
             raise OldGymError.of(self._config.id, problem) from error
-        if isinstance(error, ConfigError):  # on a rebuild, its cause is what matters
-            error = error.__cause__ or error
         if slot.finished or slot.steps >= FAIR_STEPS:
             self._strikes.clear()
         self._close(slot)
-        # Hangs are counted together, or it would take five time-outs for every environment.
-        self._strikes.add(Hung if isinstance(error, Hung) else slot, Failure.of(error))
+        self._strikes.add_error(slot, error)
 
     def _close(self, slot: _Slot) -> None:
         env = slot.env
@@ -237,7 +231,7 @@ class SerialEnvs:
         slot.steps = 0
         slot.finished = False
         if env is not None:
-            with contextlib.suppress(*_FAILURES), self._watchdog:
+            with contextlib.suppress(*FAILURES), self._watchdog:
                 env.close()
 
     def _check_rendering(self) -> None:

@@ -35,6 +35,10 @@ class Step(NamedTuple):
     """The numbers in the last `info` of each episode that ended, by environment."""
 
     @property
+    def size(self) -> int:
+        return len(self.rewards)
+
+    @property
     def points(self) -> Array:
         """What reported returns are the sums of."""
         return self.rewards if self.scores is None else self.scores

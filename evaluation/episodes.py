@@ -1,10 +1,9 @@
 """`headrace eval`: plays whole episodes with a checkpoint's policy."""
 
 import contextlib
+import dataclasses
 import statistics
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from ..agents.threads import learner_threads
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError, HeadraceError
 from ..core.machine import usable_cores
-from ..core.settings import Raw, merge
+from ..core.settings import merge
 from ..core.stopping import Stop
 from ..core.validation import validate
 from ..envs.procgen_env import held_out
@@ -30,25 +29,10 @@ from ..experiment.sources import read_source
 from ..runs.checkpoints import Checkpoint, find_checkpoint
 from ..runs.episodes import EpisodeMeans
 from ..runs.folder import CONFIG
+from .games import play_games
 from .policy import restore_policy
+from .request import MOST_ENVS, Evaluation, Played
 from .video import Video
-
-MOST_ENVS = 32
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    folder: Path
-    checkpoint: str
-    episodes: int
-    max_steps: int
-    greedy: bool
-    held_out: bool
-    seed: int
-    video: Path | None
-    changes: Raw
-    """Changes to the run's `env` settings."""
-    threads: int | None = None
 
 
 class Move(NamedTuple):
@@ -60,31 +44,19 @@ class Move(NamedTuple):
     """Those of them for which it is the last."""
 
 
-class _Episode(NamedTuple):
-    total: float
-    length: int
-    is_cut_short: bool
-    info: Mapping[str, float]
-
-
 def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
     checkpoint = find_checkpoint(wanted.folder, wanted.checkpoint)
     spec = checkpoint.state.spec
-    episodes = list[_Episode]()
     config = _env_config(wanted, spec)
-    policy = prepare_policy(checkpoint, config)
-    if wanted.threads:
-        torch.set_num_threads(wanted.threads)
-    video_path = wanted.video and wanted.video.absolute()  # an environment may change folder
-    while count := min(MOST_ENVS, wanted.episodes - len(episodes)):
-        path = None if episodes else video_path
-        with contextlib.ExitStack() as stack:
-            env = stack.enter_context(
-                open_env(config, spec, count, wanted.seed, len(episodes), bool(path))
-            )
-            video = stack.enter_context(contextlib.closing(Video(path))) if path else None
-            runner = PolicyRunner(LocalInference(policy, wanted.seed + len(episodes)), spec, count)
-            episodes += _score(env, runner, count, wanted, video, stop)
+    video = wanted.video and wanted.video.absolute()  # an environment may change folder
+    wanted = dataclasses.replace(wanted, video=video)
+    more: dict[str, Any] = {}
+    if spec.spaces.policies:
+        episodes, more = play_games(wanted, checkpoint, config, stop)
+    elif wanted.against or wanted.opening:
+        raise ConfigError(f"--against and --opening are for games, and {config.id} has one agent.")
+    else:
+        episodes = _play_alone(wanted, checkpoint, config, stop)
     returns, lengths, cut_short, infos = zip(*episodes, strict=True)
     (info := EpisodeMeans(window=None)).add(infos)
     return {
@@ -99,8 +71,29 @@ def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
         "updates": checkpoint.state.counters.updates,
         "stage": checkpoint.state.counters.stage,
         "info": info.means(),
+        **more,
         "returns": returns,
     }
+
+
+def _play_alone(
+    wanted: Evaluation, checkpoint: Checkpoint, config: EnvConfig, stop: Stop
+) -> list[Played]:
+    spec = checkpoint.state.spec
+    episodes = list[Played]()
+    policy = prepare_policy(checkpoint, config)
+    if wanted.threads:
+        torch.set_num_threads(wanted.threads)
+    while count := min(MOST_ENVS, wanted.episodes - len(episodes)):
+        path = None if episodes else wanted.video
+        with contextlib.ExitStack() as stack:
+            env = stack.enter_context(
+                open_env(config, spec, count, wanted.seed, len(episodes), bool(path))
+            )
+            video = stack.enter_context(contextlib.closing(Video(path))) if path else None
+            runner = PolicyRunner(LocalInference(policy, wanted.seed + len(episodes)), spec, count)
+            episodes += _score(env, runner, count, wanted, video, stop)
+    return episodes
 
 
 def _env_config(wanted: Evaluation, spec: RunSpec) -> EnvConfig:
@@ -123,7 +116,7 @@ def _score(
     wanted: Evaluation,
     video: Video | None,
     stop: Stop,
-) -> list[_Episode]:
+) -> list[Played]:
     totals = np.zeros(count)
     episodes = []
     first = env.reset()
@@ -134,7 +127,7 @@ def _score(
         totals[playing] += step.points[playing]
         for index in np.flatnonzero(last):
             info = step.infos.get(int(index), {})
-            episodes.append(_Episode(float(totals[index]), length, not step.is_over[index], info))
+            episodes.append(Played(float(totals[index]), length, not step.is_over[index], info))
         if video and playing[0] and not last[0]:
             video.add(env.render())
     return episodes

@@ -12,13 +12,14 @@ from ..core.stopping import Stop
 from ..envs.seeds import derive_seed
 from ..experiment.job import EvalConfig
 from ..runs.folder import VIDEOS
+from .request import Evaluation
 
 _NICENESS = 10
 
 
 def main(requests: "queue.SimpleQueue[Any]", answer: Callable[[Any], None]) -> None:
     os.nice(_NICENESS)
-    from .episodes import Evaluation, evaluate
+    from .episodes import evaluate
 
     home = Path.cwd()
     while True:

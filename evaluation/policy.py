@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from ..agents.agent import Policy
@@ -10,8 +11,30 @@ from ..agents.factory import make_policy
 from ..agents.local_inference import LocalInference, decode_weights
 from ..agents.runner import PolicyRunner
 from ..agents.spec import RunSpec
+from ..core.errors import ConfigError
+from ..core.state_names import under
 from ..envs.conversion import Conversion
+from ..nets.state import pack_state
 from ..runs.checkpoints import Checkpoint
+
+
+def select_policy(checkpoint: Checkpoint, name: str | None, setting: str) -> Checkpoint:
+    """The checkpoint of one of a game's policies, which `name` or one of its agents stands for."""
+    spec = checkpoint.state.spec
+    groups = spec.spaces.policies
+    if not groups:
+        if name is not None:
+            raise ConfigError(f"{spec.env.id} has one agent and one policy. Leave out {setting}.")
+        return checkpoint
+    by_name = {agent: key for key, group in groups.items() for agent in group.agents}
+    by_name |= {key: key for key in groups}
+    if not (policy := by_name.get(name or "") or (not name and len(groups) == 1 and min(groups))):
+        raise ConfigError(f"With {setting}, name an agent, or one of: {', '.join(groups)}.")
+    weights = under(spec.prefix_of(policy), decode_weights(checkpoint.tensors["policy"]))
+    state = checkpoint.state.model_copy(update={"spec": spec.policies[policy]})
+    return Checkpoint(
+        checkpoint.path, state, {"policy": safetensors.torch.save(pack_state(weights))}
+    )
 
 
 def restore_policy(checkpoint: Checkpoint, device: str) -> Policy:

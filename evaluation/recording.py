@@ -11,12 +11,14 @@ import numpy as np
 
 from ..agents.local_inference import LocalInference
 from ..agents.runner import PolicyRunner
+from ..core.errors import ConfigError
 from ..core.stopping import Stop, Stopped
 from ..envs.vector import Arrays, Step, row_of
 from ..offline.episode import Episode
 from ..offline.writing import DatasetWriter
 from ..runs.checkpoints import Checkpoint, find_checkpoint
-from .episodes import MOST_ENVS, Move, open_env, play, prepare_policy
+from .episodes import Move, open_env, play, prepare_policy
+from .request import MOST_ENVS
 
 _MOST_IMAGE_ENVS = 8  # each holds its episode in memory until it ends
 
@@ -39,6 +41,8 @@ def record(wanted: Recording, stop: Stop) -> dict[str, Any]:
     """
     checkpoint = find_checkpoint(wanted.folder, wanted.checkpoint)
     spec = checkpoint.state.spec
+    if spec.spaces.policies:
+        raise ConfigError("A Minari dataset holds one agent's episodes, and this run is of a game.")
     returns = list[float]()
     steps = 0
     with (

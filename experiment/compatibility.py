@@ -28,6 +28,7 @@ def check_resumable(job: Job) -> None:
         fixed = {
             "env.id": (old.env.id, new.env.id),
             **_of_the_policy(old, new),
+            "self_play.enabled": (bool(old.self_play), bool(new.self_play)),
             "algorithm.type": (state.algorithm["type"], job.algorithm.type),
         }
         if "muon" in (kinds := (state.algorithm.get("optimizer", "adam"), job.algorithm.optimizer)):
@@ -53,7 +54,8 @@ def check_startable(folder: Path, new: RunSpec) -> None:
         raise ConfigError(f"There are no checkpoints in {folder}. Set start_from to a run folder.")
     old = states[max(states)].spec
     before, after = (
-        Spaces(observations=s.observations, actions=s.actions) for s in (old.spaces, new.spaces)
+        spec.spaces.map(lambda own: Spaces(observations=own.observations, actions=own.actions))
+        for spec in (old, new)
     )
     if found := before.difference(after, "there", "here"):
         raise ConfigError(
@@ -71,7 +73,9 @@ def check_startable(folder: Path, new: RunSpec) -> None:
 def _of_the_policy(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:
     keys = new.network.shaping() | old.network.shaping()
     fixed = {f"network.{k}": (getattr(old.network, k), getattr(new.network, k)) for k in keys}
-    return {"env.frame_stack": (old.env.frame_stack, new.env.frame_stack), **fixed}
+    then, now = ({k: sorted(g.agents) for k, g in s.spaces.policies.items()} for s in (old, new))
+    frames = (old.env.frame_stack, new.env.frame_stack)
+    return {"env.frame_stack": frames, "policies": (then, now), **fixed}
 
 
 def _check_same(

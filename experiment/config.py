@@ -10,33 +10,40 @@ from ruamel.yaml import YAML
 
 from ..agents.config import AgentConfig
 from ..agents.format1 import can_hold, spec_fields
-from ..agents.plans import DATASET
+from ..agents.plans import DATASET, table_of_policy, table_of_rank
 from ..agents.registry import nearest_built_in
 from ..agents.schedule import Schedule
+from ..agents.self_play import SelfPlayConfig
 from ..agents.spec import ActorConfig, DatasetSpec, Lockstep, RunSpec
 from ..core.env_config import EnvConfig
-from ..core.settings import Count, Raw, Settings, Whole, group_of, merge
+from ..core.settings import Count, Extended, Raw, Whole, group_of, merge
 from ..core.spaces import Spaces
 from ..core.validation import validate
-from ..envs.names import FAMILIES, split_id
+from ..envs.names import FAMILIES, is_game, split_id
 from ..nets.config import NetworkConfig
 from ..offline.config import DatasetConfig
 from ..offline.dataset import Dataset
 from ..replay.config import ReplayConfig
 from ..runs.loggers.config import LoggerConfig
 from .curriculum import Curriculum, Stage
+from .games import Policies, refusals
 from .job import CheckpointConfig, EvalConfig, Job, LearnerConfig
-from .tables import check_lossless, check_table, table_defaults, with_rank_tables, with_side_tables
+from .tables import check_lossless, check_table, table_defaults, with_shared_table, with_side_tables
 
 NO_ENV = "none"
 """The `env.id` of a run that knows only its dataset."""
 
 
-class Experiment(Settings):
+class Experiment(Extended):
+    later_fields = ("policies", "self_play")
+
     format: Literal[1, 2] = 2
     """With 1, what is left out takes the defaults of the first release."""
     env: EnvConfig
     curriculum: tuple[Stage, ...] = ()
+    policies: Policies = {}
+    """In a game: the agents of each. The others share one where their spaces are equal."""
+    self_play: SelfPlayConfig = SelfPlayConfig()
     dataset: DatasetConfig | None = None
     start_from: Path | None = None
     """A run folder, whose last policy this run starts with."""
@@ -57,6 +64,7 @@ class Experiment(Settings):
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:
+        self._check_game()
         self._check_batch()
         self._check_dataset()
         self._check_schedules()
@@ -67,6 +75,18 @@ class Experiment(Settings):
             self.replay, self.algorithm.plan, steps, steps // self.actor.unroll, self.learner.count
         )
         return self
+
+    def _check_game(self) -> None:
+        if not is_game(self.env.id):
+            if self.policies or self.self_play.enabled or self.env.global_state:
+                raise ValueError(
+                    "policies, self_play and env.global_state are for a game of several agents: "
+                    "set env.id to pettingzoo:MODULE"
+                )
+            return
+        for is_refused, why in refusals(self):
+            if is_refused:
+                raise ValueError(why)
 
     def _check_dataset(self) -> None:
         if not self.dataset:
@@ -171,8 +191,14 @@ class Experiment(Settings):
         if (lag := self.learner.fixed_lag) is not None:
             unrolls = self.algorithm.batch_steps // self.actor.steps_of_all
             fields["lockstep"] = Lockstep(lag=lag, unrolls=unrolls, ranks=self.learner.count)
+        if self.self_play.enabled:
+            fields["self_play"] = self.self_play
         acts_anew = "lockstep" in fields or self.actor.inference == "central" or self.actor.overlap
-        if acts_anew or not can_hold(self.env, self.network, self.algorithm, spaces):
+        if (
+            acts_anew
+            or spaces.policies
+            or not can_hold(self.env, self.network, self.algorithm, spaces)
+        ):
             fields["format"] = 2
         return RunSpec(
             env=self.env,
@@ -225,6 +251,9 @@ def replay_config(raw: Raw) -> ReplayConfig:
     """The server reads the same file as the learner, and works out the same tables."""
     agent = nearest_built_in(group_of(raw, "algorithm"), "dataset" in raw)
     experiment = read_loosely(merge(table_defaults(agent.table, raw), raw))
-    if experiment.learner.fixed_lag is not None:
-        return with_rank_tables(experiment.replay, experiment.learner.count)
+    if len(experiment.policies) > 1:
+        return with_shared_table(experiment.replay, map(table_of_policy, experiment.policies))
+    if experiment.learner.fixed_lag is not None and experiment.learner.count > 1:
+        ranks = range(experiment.learner.count)
+        return with_shared_table(experiment.replay, map(table_of_rank, ranks))
     return with_side_tables(experiment.replay, agent.plan)

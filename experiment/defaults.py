@@ -19,6 +19,8 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
     is_gentle = is_first or "start_from" in raw
     defaults = agent.first_defaults(spaces) if is_gentle else agent.defaults(spaces)
     defaults = merge(table_defaults(agent.table, raw), defaults)
+    if spaces.policies:
+        defaults = merge(defaults, _for_a_game(defaults, agent, spaces))
     if "vector" in raw["env"].observations.values():  # a table of bytes may run up to 255
         defaults = merge(defaults, {"network": {"normalize_observations": True}})
     if is_import_path(str(group_of(raw, "network").get("type"))):  # it has its own sizes
@@ -39,6 +41,15 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
     if is_fixed or "batch_steps" in raw["algorithm"]:
         return merged
     return merge(merged, {"algorithm": {"batch_steps": _whole_batch(merged, agent)}})
+
+
+def _for_a_game(defaults: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
+    """Each agent fills a trajectory of its own, so a crowd needs fewer games for one batch."""
+    envs = group_of(defaults, "actor").get("envs", ActorConfig().envs)
+    changes: Raw = {"actor": {"envs": math.ceil(2 * envs / len(spaces.agents))}}
+    if "correction" in agent.model_fields:
+        changes["algorithm"] = {"correction": "decoupled"}
+    return changes
 
 
 def _whole_batch(settings: Raw, agent: type[AgentConfig]) -> int:

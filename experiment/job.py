@@ -1,7 +1,7 @@
 """What a learner is asked to do, and its own settings."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -102,6 +102,10 @@ class Job:
     def trajectories(self) -> int:
         """How many a batch has, over all ranks."""
         return self.algorithm.batch_steps // self.spec.actor.unroll
+
+    @property
+    def policies(self) -> dict[str, "Job"]:
+        return {name: replace(self, spec=spec) for name, spec in self.spec.policies.items()}
 
     def limit_reached(self, counters: Counters) -> str:
         """Which limit the run has reached, in words, or empty."""

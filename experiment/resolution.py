@@ -15,7 +15,7 @@ from ..core.stopping import Stop
 from ..core.suggest import suggest
 from ..core.validation import validate
 from ..envs.interpretation import grids_of, guess, interpret
-from ..envs.names import user_modules
+from ..envs.names import is_game, user_modules
 from ..envs.probe import find_spaces_apart
 from ..nets.config import CNNS
 from ..offline.config import DatasetConfig
@@ -24,6 +24,7 @@ from ..runs.checkpoints import readable_states
 from ..runs.folder import CONFIG
 from .config import NO_ENV, Experiment, experiment_class, read_loosely
 from .defaults import with_defaults
+from .games import arrange_game
 from .sizes import check_sizes
 from .sources import read_source
 
@@ -47,6 +48,8 @@ def resolve(
             raw = {"format": read_source(str(resumed / CONFIG))["format"]} | raw
     earlier = _newest_spec(raw.get("start_from"))
     raw = merge(_inherited(earlier), raw) if earlier else raw
+    if "dataset" in raw and is_game(str(group_of(raw, "env").get("id"))):
+        raise ConfigError("A dataset holds one agent's episodes, not a game's. Change env.id.")
     env, spaces = _with_dataset(raw, stop) if "dataset" in raw else _named_env(raw["env"], stop)
     # A stored policy goes on reading observations as it was trained to.
     stored = _newest_spec(resumed) or earlier
@@ -55,6 +58,8 @@ def resolve(
     guessed = {name: meaning for name, meaning in guessed.items() if name in grids_of(spaces)}
     env = env.model_copy(update={"observations": guessed | env.observations})
     spaces = interpret(spaces, env.observations)
+    if spaces.policies:
+        raw, spaces = arrange_game(raw, spaces)
     experiment = _with_defaults(raw | {"env": env}, spaces)
     _check_suits(experiment, spaces)
     for stage, later in enumerate(experiment.stage_envs()[1:], start=1):
@@ -144,9 +149,10 @@ def _check_suits(experiment: Experiment, spaces: Spaces) -> None:
             f"{experiment.title} has no images for a CNN. Set network.type to mlp, or name one in "
             "env.observations."
         )
-    experiment.algorithm.check(spaces, experiment.network)
-    if experiment.network.critic_only:
-        _check_critic_only(experiment, spaces)
+    for own in spaces.each:
+        experiment.algorithm.check(own, experiment.network)
+        if experiment.network.critic_only:
+            _check_critic_only(experiment, own)
 
 
 def _check_critic_only(experiment: Experiment, spaces: Spaces) -> None:

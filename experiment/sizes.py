@@ -17,6 +17,12 @@ _MOST_MACHINES = 64  # over which the ranks may spread a batch
 
 
 def check_sizes(experiment: Experiment, spec: RunSpec) -> None:
+    for name, own in spec.policies.items():
+        group = spec.spaces.policies.get(name)
+        _check_policy(experiment, own, len(group.agents) if group else 1)
+
+
+def _check_policy(experiment: Experiment, spec: RunSpec, agents: int) -> None:
     network = spec.network
     trajectory = sum(
         (field.rows or 0) * math.prod(field.shape) * np.dtype(field.dtype).itemsize
@@ -31,7 +37,8 @@ def check_sizes(experiment: Experiment, spec: RunSpec) -> None:
     }
     for setting, count in weights.items():
         _check("The network", count * _BYTES_FOR_A_WEIGHT, setting)
-    _check("An actor's unroll", trajectory * spec.actor.envs, "actor.envs or actor.unroll")
+    unroll = trajectory * spec.actor.envs * agents
+    _check("An actor's unroll", unroll, "actor.envs or actor.unroll")
     _check("A batch", trajectory * trajectories / _MOST_MACHINES, "algorithm.batch_steps")
 
 

@@ -13,7 +13,10 @@ from ..core.suggest import suggest
 from ..core.yaml_text import MOST_BYTES, MOST_LEVELS, parse_yaml
 
 _SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type", "dataset": "path"}
-_HEADINGS = ("env", "network", "algorithm", "actor", "learner", "checkpoint", "eval", "replay")
+_HEADINGS = (
+    *("env", "network", "algorithm", "actor", "learner", "checkpoint", "eval", "replay"),
+    *("policies", "self_play"),
+)
 _IN_ANY_CASE = (
     *(("algorithm", key) for key in ("type", "like")),
     *(("network", key) for key in ("type", "memory", "precision")),
@@ -46,6 +49,8 @@ def _tidy(raw: Raw) -> Raw:
     for group, key in _SHORT_FORMS.items():
         if isinstance(tidy.get(group), str):
             tidy[group] = {key: tidy[group]}
+    if isinstance(tidy.get("self_play"), bool):
+        tidy["self_play"] = {"enabled": tidy["self_play"]}
     for group, key in _IN_ANY_CASE:
         if isinstance(name := group_of(tidy, group).get(key), str) and not is_import_path(name):
             tidy[group] = tidy[group] | {key: name.lower()}

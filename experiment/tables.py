@@ -1,8 +1,10 @@
 """The tables that each kind of data needs. The server works them out with no environment."""
 
+from collections.abc import Iterable
+
 from pydantic import ByteSize
 
-from ..agents.plans import BUFFER, DATASET, ORDERS, REPORTS, TABLE, DataPlan, table_of_rank
+from ..agents.plans import BUFFER, DATASET, ORDERS, REPORTS, TABLE, DataPlan
 from ..core.settings import Raw, group_of
 from ..core.validation import validate
 from ..replay.config import ReplayConfig, TableConfig
@@ -27,13 +29,14 @@ def with_side_tables(config: ReplayConfig, plan: DataPlan) -> ReplayConfig:
     return config.model_copy(update={"tables": config.all_tables | side | config.tables})
 
 
-def with_rank_tables(config: ReplayConfig, ranks: int) -> ReplayConfig:
-    """The ranks' tables share the main one's bytes."""
-    if ranks == 1 or not (table := config.all_tables.get(TABLE)):
+def with_shared_table(config: ReplayConfig, names: Iterable[str]) -> ReplayConfig:
+    """Tables that are like the main one, take its place, and share its bytes."""
+    if not (table := config.all_tables.get(TABLE)):
         return config
-    share = table.model_copy(update={"max_bytes": ByteSize(table.max_bytes // ranks)})
-    tables = config.tables | {table_of_rank(rank): share for rank in range(ranks)}
-    return config.model_copy(update={"tables": tables})
+    names = list(names)
+    share = table.model_copy(update={"max_bytes": ByteSize(table.max_bytes // len(names))})
+    others = {name: other for name, other in config.tables.items() if name != TABLE}
+    return config.model_copy(update={"tables": others | dict.fromkeys(names, share)})
 
 
 def check_table(config: ReplayConfig, plan: DataPlan, steps: int, items: int, ranks: int) -> None:

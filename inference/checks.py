@@ -16,13 +16,14 @@ class RequestLayout:
     def __init__(self, spec: RunSpec, exploration: Arrays) -> None:
         """`exploration` is what the policy gives any actor."""
         frames = spec.env.frame_stack
-        parts = {name: part.stacked(frames) for name, part in spec.spaces.observations.items()}
+        (spaces,) = spec.spaces.each
+        parts = {name: part.stacked(frames) for name, part in spaces.observations.items()}
         self._rows = {name: (np.dtype(part.dtype), part.shape) for name, part in parts.items()}
         self._rows |= {name: (rows.dtype, rows.shape[1:]) for name, rows in exploration.items()}
         if size := spec.network.state_size:
             self._rows[_STATE] = (np.dtype(np.float32), (size,))
         self._sizes = {name: np.array(part.sizes) for name, part in parts.items() if part.sizes}
-        self._envs = spec.actor.envs
+        self._envs = spec.actor.envs * max(1, len(spec.spaces.agents))
 
     @property
     def most_bytes(self) -> int:
@@ -47,4 +48,4 @@ class RequestLayout:
 
     def check_count(self, envs: int) -> None:
         if not 0 < envs <= self._envs:
-            raise RefusedError(f"A request has {envs} rows, and actor.envs is {self._envs}.")
+            raise RefusedError(f"A request has {envs} rows, and actor.envs allows {self._envs}.")

@@ -108,7 +108,8 @@ class InferenceRole:
             )
         check_allowed(policy_modules(joined.spec), self.allowed_modules)
         ticket = retry(lambda seconds: self.client.draw_ticket(timeout=seconds), self.stop, 1.0)
-        inference = LocalInference.for_run(joined.spec, ticket, joined.seeds(ticket)[1])
+        (spec,) = joined.spec.policies.values()
+        inference = LocalInference.for_run(spec, ticket, joined.seeds(ticket)[1])
         inference.load(joined.tensors, joined.version)
         return inference
 

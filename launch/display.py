@@ -26,12 +26,16 @@ def _number(value: float | None) -> str:
 def _merit(state: Progress | Summary, prefix: str = "") -> str:
     if state.held_out_loss is not None:
         return f"held-out loss {state.held_out_loss:.3g}"
+    if state.rating is not None:
+        return f"rating {round(state.rating):,}"
     return f"{prefix}return {_number(state.mean_return)}"
 
 
 def _figures(progress: Progress) -> str:
+    own = ", ".join(f"{name} {_number(mean)}" for name, mean in progress.returns.items())
+    merit = _merit(progress) + f" ({own})" * bool(own)
     return (
-        f"{_merit(progress)}  {progress.steps_per_second:,.0f} steps/s  "
+        f"{merit}  {progress.steps_per_second:,.0f} steps/s  "
         f"queue {progress.queue_fill:.0%}  drops {progress.dropped:,}  "
         f"lag {progress.policy_lag:.1f}" + f"  stage {progress.stage}" * bool(progress.stage)
     )
@@ -110,11 +114,28 @@ def describe_end(summary: Summary, folder: Path) -> str:
 def describe_evaluation(result: dict[str, Any]) -> str:
     cut = f" {result['cut_short']} reached --max-steps." if result["cut_short"] else ""
     info = "".join(f"\n  {name}: {mean:.4g}" for name, mean in result["info"].items())
+    info += "".join(f"\n  return of {k}: {v:.4g}" for k, v in result.get("policies", {}).items())
+    if "against" in result:
+        opening = f" Random first moves for each agent: {result['opening']} (--opening)."
+        return (
+            f"Against {result['against']}: {result['wins']} wins, {result['draws']} draws and "
+            f"{result['losses']} losses, with a mean return of {_number(result['mean_return'])}."
+            f"{opening * bool(result['opening'])}{cut}"
+            + "".join(f"\n  as {side}: {counts}" for side, counts in _by_side(result).items())
+            + f"{info}\nFrom {result['checkpoint']}."
+        )
     return (
         f"Mean return {_number(result['mean_return'])} (deviation {_number(result['std_return'])}) "
         f"over {result['episodes']} {'greedy' if result['greedy'] else 'sampled'} episodes of "
         f"{result['env']['id']}.{cut}{info}\nFrom {result['checkpoint']}."
     )
+
+
+def _by_side(result: dict[str, Any]) -> dict[str, str]:
+    return {
+        side: ", ".join(f"{count} {kind}" for kind, count in counts.items())
+        for side, counts in result["sides"].items()
+    }
 
 
 def describe_recording(result: dict[str, Any]) -> str:

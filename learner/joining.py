@@ -1,7 +1,9 @@
 """How a learner takes its place on a replay server that an earlier learner may have used."""
 
+import json
 import time
 
+from ..agents.spec import RunSpec
 from ..client import Client
 from ..client.fleet import Fleet, survey
 from ..core.errors import ConfigError, DeadlineError
@@ -48,6 +50,7 @@ def choose_first_version(state: RankState, stop: Stop) -> int:
         if state.ranks.rank == 0:
             try:
                 fleet = check_no_other_learner(state.client, stop, seconds)
+                _check_tables(state.job.spec, fleet)
                 mine = _next_version(state, fleet, state.client.weights_version(timeout=seconds))
             except DeadlineError as late:
                 error = late
@@ -56,6 +59,16 @@ def choose_first_version(state: RankState, stop: Stop) -> int:
         raise error
 
     return retry(attempt, stop, 1.0)
+
+
+def _check_tables(spec: RunSpec, fleet: Fleet) -> None:
+    groups = spec.spaces.policies
+    if len(groups) > 1 and any(spec.table_of(name) not in fleet.tables for name in groups):
+        policies = json.dumps({name: group.agents for name, group in groups.items()})
+        raise ConfigError(
+            "Each policy needs a table, and replay builds no game to find them. Start it with "
+            f"this among its settings: policies: {policies}"
+        )
 
 
 def _next_version(state: RankState, fleet: Fleet, on_server: int) -> int:

@@ -2,31 +2,33 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from ..agents.episodes import EndedEpisode
+from ..agents.spec import RunSpec
 from .data.batch import RankBatch, make_rank_batch
-from .data.prefetcher import Prefetcher
+from .data.feeds import Feeds
 from .data.source import Source
 from .data.validator import placeholder
-from .distributed.barrier import StragglerBarrier
 from .hooks.hook import Hook, Metrics
 from .state import RankState
 
+_OF_ANY_POLICY = ("optimizer_steps", "skipped_steps", "threads")
 
-def run_loop(
-    state: RankState, source: Source, prefetcher: Prefetcher, hooks: Sequence[Hook]
-) -> str:
+
+def run_loop(state: RankState, feeds: Feeds, hooks: Sequence[Hook]) -> str:
     """Returns why the run is over, unless it is stopped first."""
     clock = state.ranks.clock
-    barrier = StragglerBarrier(state.ranks, source.patience_seconds)
-    while not (reason := source.why_over()):
+    while not (reason := feeds.first.why_over()):
         clock.begin("waiting")
-        batch, sizes = barrier.wait(prefetcher.take, source.is_dry)
+        state.policy, batch, sizes = feeds.wait()
+        source = feeds.sources[state.policy]
         clock.begin("update")
         metrics = _update(state, source, batch, sizes) if source.admit(batch) else None
         source.settle(batch)
         clock.begin("other")
         if batch:
-            prefetcher.release()
+            feeds.prefetchers[state.policy].release()
         del batch
         state.version += 1
         if metrics:
@@ -37,10 +39,19 @@ def run_loop(
     return reason
 
 
+def _blank(spec: RunSpec, device: torch.device) -> RankBatch:
+    return make_rank_batch(placeholder(spec), spec, device)
+
+
 def _update(state: RankState, source: Source, batch: RankBatch | None, sizes: list[int]) -> Metrics:
-    mine = batch or make_rank_batch(placeholder(state.spec), state.spec, state.model.device)
+    model = state.models.by_policy[state.policy]
+    mine = batch or _blank(state.spec.policies[state.policy], model.device)
     mine.trajectories.lag = 0 if state.job.dataset else state.version - mine.mean_version
-    metrics = state.model.update(mine.trajectories, sizes, state.counters)
+    metrics = model.update(mine.trajectories, sizes, state.counters)
+    if len(state.models.by_policy) > 1:
+        shared = (*_OF_ANY_POLICY, *type(state.job.algorithm).model_fields)
+        suffixes = {k: f"/{state.policy}" * (k.partition("/")[0] not in shared) for k in metrics}
+        metrics = {name + suffixes[name]: value for name, value in metrics.items()}
     counters = state.counters
     counts = source.validator.take_counts()
     report = (mine.steps, mine.episodes, mine.trajectories.lag, state.wished_end, *counts)

@@ -19,8 +19,8 @@ from ..runs.progress import Pace, Progress, Summary
 from .announcing import announce
 from .data.buffer import BufferSource
 from .data.dataset import DatasetSource
+from .data.feeds import Feeds
 from .data.lockstep import LockstepSource
-from .data.prefetcher import Prefetcher
 from .data.queue import QueueSource
 from .data.source import Source
 from .distributed.placement import Placement
@@ -38,12 +38,13 @@ from .hooks.loggers import Loggers
 from .hooks.metrics import MetricsLog
 from .hooks.monitor import Monitor
 from .hooks.publisher import WeightsPublisher
+from .hooks.self_play import SelfPlay
 from .hooks.summary import SummaryWriter
 from .hooks.telemetry import RankTelemetry
 from .hooks.warnings import Warnings
 from .joining import check_no_other_learner, choose_first_version
 from .loop import run_loop
-from .model import Model
+from .models import Models
 from .restore import restore
 from .state import RankState
 
@@ -83,10 +84,10 @@ def run_learner(
             ranks = Ranks(place, device, stop, job.learner.timeout_seconds)
             with ranks.together():
                 _check_same_job(job, ranks)
-                model = Model(job, ranks, device, stop)
-                counters, seconds, restored = restore(job, model, ranks)
+                models = Models(job, ranks, device, stop)
+                counters, seconds, restored = restore(job, models, ranks)
                 pace = Pace(counters.steps, seconds)
-                state = RankState(job, client, ranks, model, counters, pace, counters.updates)
+                state = RankState(job, client, ranks, models, counters, pace, counters.updates)
                 if ranks.rank == 0:
                     with contextlib.suppress(DeadlineError):  # replay may start later
                         check_no_other_learner(client, stop, _QUICK_SECONDS)
@@ -133,11 +134,13 @@ def _add_hooks(
         telemetry = RankTelemetry(state, monitor)
         checkpoints = Checkpoints(state, restored)
         summary = SummaryWriter(state, monitor, checkpoints)
-        hooks += [TrimHeap(), warnings, monitor, EpisodeFigures(state), telemetry]
+        if state.models.pool and state.job.spec.self_play:
+            hooks.append(SelfPlay(state, state.models.pool, state.job.spec.self_play.every_updates))
+        hooks += [TrimHeap(), warnings, EpisodeFigures(state), monitor, telemetry]
         hooks += [metrics, GradientGuard(state), Stages(state), checkpoints, summary]
         if state.job.evaluation.every_steps:
             hooks.insert(hooks.index(metrics), Evaluations(state, checkpoints, metrics, stop))
-        elif not state.job.dataset:
+        elif not (state.job.dataset or state.models.pool):
             hooks.append(BestWeights(state, checkpoints))
         hooks.append(Loggers(state, stop))
     vitals.mark_start(telemetry.readings())
@@ -150,13 +153,19 @@ def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
     job = state.job
     state.first_version = state.version = choose_first_version(state, stop)
     state.counters.origin = state.counters.origin or state.version
-    source = LockstepSource(state) if job.spec.lockstep else _SOURCES[job.algorithm.plan](state)
-    with contextlib.closing(Prefetcher(source, state.spec, state.model.device)) as batches:
+    with contextlib.closing(Feeds(state, _open_sources(state))) as feeds:
         if job.dataset:
-            hooks.insert(0, HeldOutLoss(state, job.dataset, source))
+            hooks.insert(0, HeldOutLoss(state, job.dataset, feeds.first))
         if state.ranks.rank == 0:
-            hooks.insert(-1, WeightsPublisher(state, source, batches.fail))  # loggers stay last
-        return run_loop(state, source, batches, hooks)
+            hooks.insert(-1, WeightsPublisher(state, feeds.first, feeds.fail))  # loggers stay last
+        return run_loop(state, feeds, hooks)
+
+
+def _open_sources(state: RankState) -> dict[str, Source]:
+    spec = state.job.spec
+    if spec.spaces.policies:
+        return {name: QueueSource(state, name) for name in spec.spaces.policies}
+    return {"": (LockstepSource if spec.lockstep else _SOURCES[state.job.algorithm.plan])(state)}
 
 
 def _check_placement(job: Job, place: Placement, device: torch.device) -> None:

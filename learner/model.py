@@ -24,7 +24,6 @@ from ..runs.progress import Counters
 from .context import RankContext, RankParts
 from .distributed.ranks import Ranks
 from .optimization import Optimization
-from .snapshot import FiniteCheck
 from .thread_tuner import ThreadTuner
 
 # On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
@@ -57,7 +56,8 @@ class Model:
         state = self.state()
         initial = state["policy"] | state["algorithm"]
         own = {name for name in initial if name.partition("#")[0] not in trained}
-        self.finite_check = FiniteCheck(initial, buffers=own - set(self._statistics()))
+        self.buffers = own - set(self._statistics())
+        """The names of the tensors that may be infinite, as a mask or a bound is."""
 
     def _statistics(self) -> list[str]:
         """The names of our own normalisers' buffers, which must stay finite."""

@@ -12,7 +12,7 @@ from ..experiment.job import Job
 from ..runs.checkpoints import TENSOR_FILES, find_checkpoint, restore_newest
 from ..runs.progress import Counters
 from .distributed.ranks import Ranks
-from .model import Model
+from .models import Models
 from .snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Start(NamedTuple):
     checkpoint: Path | None
 
 
-def restore(job: Job, model: Model, ranks: Ranks) -> Start:
+def restore(job: Job, models: Models, ranks: Ranks) -> Start:
     start = Start(Counters(), 0.0, None)
     tensors = dict.fromkeys(TENSOR_FILES, b"")
     if ranks.rank == 0 and job.resume:
@@ -36,7 +36,7 @@ def restore(job: Job, model: Model, ranks: Ranks) -> Start:
         start = Start(state.counters, state.seconds, checkpoint.path)
         log.info("Resuming from %s.", checkpoint.path)
     elif ranks.rank == 0:
-        tensors = {name: Snapshot(part).to_bytes() for name, part in model.state().items()}
+        tensors = {name: Snapshot(part).to_bytes() for name, part in models.state().items()}
         if job.start_from:
             earlier = find_checkpoint(job.start_from, "last")
             tensors["policy"] = earlier.tensors["policy"]
@@ -45,7 +45,7 @@ def restore(job: Job, model: Model, ranks: Ranks) -> Start:
         name: safetensors.torch.load(ranks.broadcast_bytes(tensors[name])) for name in tensors
     }
     try:
-        model.load(state_by_file)
+        models.load(state_by_file)
     except (RuntimeError, KeyError) as error:
         reason = " ".join(str(error).split())
         raise ConfigError(f"The network or algorithm no longer fits its state: {reason}") from None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import HeadraceError
+from ..core.state_names import ASIDE
 from ..nets.tensors import Tensors
 
 
@@ -23,7 +24,8 @@ class FiniteCheck:
         self._exempt = {name for name in initial if self.has_diverged(name, initial[name])}
 
     def has_diverged(self, name: str, tensor: Tensor) -> bool:
-        if name in self._exempt or not tensor.is_floating_point():
+        is_old = name.startswith(ASIDE)  # the pool's weights were checked when they were new
+        if is_old or name in self._exempt or not tensor.is_floating_point():
             return False
         values = tensor.float() if tensor.element_size() == 1 else tensor  # float8 has few kernels
         return bool(values.isnan().any() if name in self._buffers else not values.isfinite().all())

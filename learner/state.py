@@ -8,7 +8,7 @@ from ..client import Client
 from ..experiment.job import Job
 from ..runs.progress import Counters, Pace
 from .distributed.ranks import Ranks
-from .model import Model
+from .models import Models
 
 
 @dataclass
@@ -21,7 +21,7 @@ class RankState:
     job: Job
     client: Client
     ranks: Ranks
-    model: Model
+    models: Models
     counters: Counters
     pace: Pace
     first_update: int
@@ -31,6 +31,8 @@ class RankState:
     version: int = 0
     episodes: list[EndedEpisode] = field(default_factory=list)
     """Those that came with the last update, on all ranks."""
+    policy: str = ""
+    """The one that the last update was for."""
     wished_end: str = ""
     agreed_end: str = ""
 
@@ -43,7 +45,7 @@ class RankState:
         """How many batches are made ready during an update."""
         if (depth := self.job.learner.prefetch) is not None:
             return depth
-        return 0 if self.job.algorithm.plan.is_on_policy and self.model.device.type == "cpu" else 1
+        return 0 if self.job.algorithm.plan.is_on_policy and self.models.device.type == "cpu" else 1
 
     @property
     def spec(self) -> RunSpec:

@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from ..core.imports import built_in_or_import_path, is_import_path
 from ..core.settings import Arguments, Count, Extended, Positive, Raw
-from ..core.spaces import Spaces
+from ..core.spaces import GLOBAL_STATE, Spaces
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 CNNS = ("nature", "impala", "impoola", "patches", "grid")
@@ -54,7 +54,8 @@ class NetworkConfig(Extended):
     def critic_parts(self, spaces: Spaces) -> set[str]:
         """A key stands for all that lies under it."""
         starts = tuple(f"observation.{key}." for key in self.critic_only)
-        return {name for name in spaces.observations if f"{name}.".startswith(starts)}
+        named = {name for name in spaces.observations if f"{name}.".startswith(starts)}
+        return named | ({GLOBAL_STATE} & spaces.observations.keys())
 
     def shaping(self) -> Raw:
         """The settings that trained weights depend on."""

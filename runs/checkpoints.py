@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError, CorruptError
 from ..core.files import naming, put_in_place
-from ..core.settings import Settings
+from ..core.settings import Extended
 from .folder import CHECKPOINTS, EVALUATIONS, OWN_RETURNS, checkpoints_in
 from .progress import Counters
 from .scores import OWN_EPISODES, read_scores
@@ -31,7 +31,9 @@ _PARTIAL = "partial"
 _REPLACED = "replaced"
 
 
-class CheckpointState(Settings):
+class CheckpointState(Extended):
+    later_fields = ("rating",)
+
     format: Literal[1, 2] = 1
     """That of its spec, so that what format 1 can hold stays in format 1."""
     spec: RunSpec
@@ -40,6 +42,8 @@ class CheckpointState(Settings):
     """Its settings. A schedule stands where `counters.steps` puts it."""
     counters: Counters
     seconds: float
+    rating: float | None = None
+    """Against the pool, in self-play."""
 
 
 class Checkpoint(NamedTuple):
@@ -141,7 +145,9 @@ def best_first(folder: Path, only_scored: bool = False) -> list[Path]:
     for path, state in readable_states(folder).items():
         counters = state.counters
         place = (counters.stage, counters.updates)
-        if place in scores or not only_scored:
+        if state.rating is not None:  # an evaluation is against random play, which is soon beaten
+            merits.append((counters.stage, True, state.rating, path))
+        elif place in scores or not only_scored:
             merit = scores.get(place, _merit_so_far(counters))
             merits.append((counters.stage, place in evaluated, merit, path))
     return [path for *_, path in sorted(merits, reverse=True)]

@@ -5,12 +5,21 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 
+from ..core.spaces import Spaces
 from ..envs.infos import MOST_NAMES
 from .progress import RECENT_EPISODES
 
 log = logging.getLogger(__name__)
 
 LENGTH = "episode_length"
+POLICY_RETURN = "return/"
+
+
+def returns_by_policy(by_agent: Mapping[str, float], spaces: Spaces) -> dict[str, float]:
+    """Where a game has several policies: the mean over each one's agents that took part."""
+    groups = spaces.policies if len(spaces.policies) > 1 else {}
+    columns = {k: [by_agent[a] for a in g.agents if a in by_agent] for k, g in groups.items()}
+    return {name: statistics.fmean(values) for name, values in columns.items() if values}
 
 
 class EpisodeMeans:
@@ -36,7 +45,7 @@ class EpisodeMeans:
         return {name: statistics.fmean(values) for name, values in columns.items()}
 
     def _admit(self, name: str) -> bool:
-        if name == LENGTH or name in self._names:
+        if name in self._names or name == LENGTH or name.startswith(POLICY_RETURN):
             return True
         if len(self._names) < MOST_NAMES:
             self._names.add(name)

@@ -88,6 +88,9 @@ class Progress:
     steps: int = 0
     stage: int = 0
     mean_return: float | None = None
+    returns: dict[str, float] = field(default_factory=dict)
+    """By policy, where there are several."""
+    rating: float | None = None
     held_out_loss: float | None = None
     steps_per_second: float = 0.0
     policy_lag: float = 0.0
@@ -115,3 +118,4 @@ class Summary:
     """What limited the run for most of its time."""
     diagnosis: str | None = None
     held_out_loss: float | None = None
+    rating: float | None = None

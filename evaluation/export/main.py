@@ -13,7 +13,7 @@ from ...agents.spec import RunSpec
 from ...core.errors import ConfigError, HeadraceError
 from ...core.files import replacing
 from ...runs.checkpoints import Checkpoint, find_checkpoint
-from ..policy import restore_policy
+from ..policy import restore_policy, select_policy
 from .check import check_model
 from .graph import Standalone
 from .ports import Ports
@@ -22,11 +22,11 @@ FORMAT = 1
 _OPSET = 18
 
 
-def export_onnx(folder: Path, which: str, path: Path) -> str:
+def export_onnx(folder: Path, which: str, path: Path, name: str | None = None) -> str:
     """Returns what the file takes and gives, in words."""
     if path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"Cannot write {path}: --onnx takes a file in a folder that exists.")
-    checkpoint = _in_fp32(find_checkpoint(folder, which))
+    checkpoint = _in_fp32(select_policy(find_checkpoint(folder, which), name, "--policy"))
     spec = checkpoint.state.spec
     policy = restore_policy(checkpoint, "cpu").eval()
     ports = Ports.of(spec)

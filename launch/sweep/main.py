@@ -39,6 +39,11 @@ def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> No
 
         examples = [Search(plan.search, range(1), None).example() for _ in range(_EXAMPLES)]
     experiment = _first_that_resolves(plan.settings, examples, stop)
+    if experiment.self_play.enabled and not experiment.eval.every_steps:
+        raise ConfigError(
+            "A rating holds only within its run, so a sweep of self-play needs evaluations to "
+            "compare. Set eval.every_steps."
+        )
     first_seed = experiment.seed if "seed" in plan.settings else 1
     seeds = range(first_seed, first_seed + plan.seeds)
     with claim_sweep_folder(folder, plan):

@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -16,7 +17,10 @@ from .validator import HostBatch
 class Prefetcher:
     """Holds at most `source.on_device` batches besides the one that was last taken."""
 
-    def __init__(self, source: Source, spec: RunSpec, device: torch.device) -> None:
+    def __init__(
+        self, source: Source, spec: RunSpec, device: torch.device, on_ready: Callable[[], None]
+    ) -> None:
+        self._on_ready = on_ready
         self._source = source
         self._spec = spec
         self._device = device
@@ -25,6 +29,10 @@ class Prefetcher:
         self._closed = Stop()
         self._thread = threading.Thread(target=self._run, name="prefetcher", daemon=True)
         self._thread.start()
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._ready.empty()
 
     def take(self, seconds: float) -> RankBatch | None:
         try:
@@ -38,6 +46,7 @@ class Prefetcher:
     def fail(self, error: Exception) -> None:
         """Ends the wait for a batch that will never come. Any thread may call it."""
         self._ready.put(error)
+        self._on_ready()
 
     def release(self) -> None:
         """Frees the room of the batch that was last taken."""
@@ -54,6 +63,7 @@ class Prefetcher:
                 while not self._closed:
                     if self._room.acquire(timeout=POLL_SECONDS):
                         self._ready.put(self._upload(self._source.fetch(self._closed), stream))
+                        self._on_ready()
         except Exception as error:
             self.fail(error)
 

@@ -1,6 +1,5 @@
 """What all kinds of table have in common, as a rank draws from them."""
 
-from ...agents.plans import TABLE
 from ...client import Batch, Batches
 from ...core.retry import retry
 from ...core.stopping import Stop
@@ -20,14 +19,17 @@ class Source:
     publish_every: int | None = 1
     """Updates between weights for the actors. None where they need no weights."""
 
-    def __init__(self, state: RankState, max_steps: int | None = None, on_host: int = 0) -> None:
+    def __init__(
+        self, state: RankState, max_steps: int | None = None, on_host: int = 0, policy: str = ""
+    ) -> None:
         """`on_host` of the prefetched batches are received and decoded while another is copied."""
         self.on_device = state.prefetch - on_host
         self._on_host = on_host
         self._state = state
         self._client = state.client
         self._job = state.job
-        self._spec = state.spec
+        self._spec = state.spec.policies[policy]
+        self._table = state.spec.table_of(policy)
         self._ranks = state.ranks
         self._counters = state.counters
         self._size = self._job.trajectories // self._ranks.size
@@ -38,7 +40,11 @@ class Source:
 
     def _open(self, max_steps: int | None) -> Batches:
         return self._client.batches(
-            TABLE, self._size, prefetch=self._on_host, max_steps=max_steps, over_all_shards=True
+            self._table,
+            self._size,
+            prefetch=self._on_host,
+            max_steps=max_steps,
+            over_all_shards=True,
         )
 
     def fetch(self, closed: Stop) -> HostBatch:

@@ -22,7 +22,7 @@ class StragglerBarrier:
     def __init__(self, ranks: Ranks, patience_seconds: float) -> None:
         self._ranks = ranks
         self._patience = patience_seconds
-        self._starved: set[int] = set()
+        self.starved: set[int] = set()
         self._last_start = time.monotonic()
 
     def wait(
@@ -38,9 +38,7 @@ class StragglerBarrier:
         without = set(range(ranks.size))
         since = time.monotonic()
         while True:
-            if batch is None and (
-                batch := take(0 if ranks.rank in self._starved else POLL_SECONDS)
-            ):
+            if batch is None and (batch := take(0 if ranks.rank in self.starved else POLL_SECONDS)):
                 since = time.monotonic()
                 patience = max(self._patience, 2 * (since - self._last_start))
             gives_up = time.monotonic() - since >= patience if batch else is_dry()
@@ -50,14 +48,14 @@ class StragglerBarrier:
             without = {rank for rank, vote in enumerate(votes) if not vote}
             if without != before:
                 since = time.monotonic()
-            if any(sizes) and (without <= self._starved or all(vote % 2 for vote in votes if vote)):
+            if any(sizes) and (without <= self.starved or all(vote % 2 for vote in votes if vote)):
                 break
-        if ranks.rank == 0 and without - self._starved:
+        if ranks.rank == 0 and without - self.starved:
             log.warning(
                 "Going on without rank %s, which has no data. Check its link to replay, or if "
                 "actors are slow, raise learner.straggler_seconds.",
                 ", ".join(map(str, sorted(without))),
             )
-        self._starved = without
+        self.starved = without
         self._last_start = time.monotonic()
         return batch, sizes

@@ -93,10 +93,11 @@ class Checkpoints(Hook):
             algorithm=stored_settings(self._job.algorithm),
             counters=copy.deepcopy(counters),
             seconds=self._state.pace.seconds(),
+            rating=self._state.models.rating,
         )
-        model = self._state.model
+        models = self._state.models
         snapshots = {
-            name: Snapshot(part, model.finite_check) for name, part in model.state().items()
+            name: Snapshot(part, models.finite_check) for name, part in models.state().items()
         }
         return functools.partial(self._write, state, snapshots, is_kept_late)
 

@@ -22,7 +22,11 @@ log = logging.getLogger(__name__)
 _EVALUATOR = "headrace.evaluation.evaluator"
 _MOST_WAITING = 16
 """Each holds a checkpoint on the disk."""
-_RECORDED = ("mean_return", "std_return", "mean_length", "episodes", "cut_short", "info")
+_OF_A_MATCH = ("wins", "draws", "losses")
+_RECORDED = (
+    *("mean_return", "std_return", "mean_length", "episodes", "cut_short", "info", "policies"),
+    *_OF_A_MATCH,
+)
 
 
 @dataclasses.dataclass
@@ -152,7 +156,7 @@ class Evaluations(Hook):
         mean = result["mean_return"]
         counters.updates = result["updates"]  # off-policy, a later one may have the same steps
         counters.stage = result["stage"]
-        append_score(self._file, counters, {name: result[name] for name in _RECORDED})
+        append_score(self._file, counters, {k: v for k, v in result.items() if k in _RECORDED})
         log.info("Evaluated step %s: a mean return of %.4g.", f"{counters.steps:,}", mean)
         self._record.note(counters.stage, mean)
         if self._state.job.curriculum.is_last(counters.stage):
@@ -163,6 +167,8 @@ class Evaluations(Hook):
             "eval/std_return": result["std_return"],
             "eval/episode_length": result["mean_length"],
             **{f"eval/info/{name}": value for name, value in result["info"].items()},
+            **{f"eval/return/{name}": value for name, value in result.get("policies", {}).items()},
+            **{f"eval/{name}": result[name] for name in _OF_A_MATCH if name in result},
         }
 
     def _end_if_due(self, mean: float) -> None:

@@ -51,7 +51,7 @@ class HeldOutLoss(Hook):
     def _measure(self, number: int) -> Array:
         """The sum of an episode's losses, and their count."""
         job = self._state.job
-        model = self._state.model
+        (model,) = self._state.models.by_policy.values()
         sums = np.zeros(2)
         try:
             pieces = cut(self._dataset.read(number, job.spec.spaces), job.spec, 0, "")
@@ -74,4 +74,4 @@ class HeldOutLoss(Hook):
         for name, field in trajectory_fields(spec).items():
             parts = [piece[name] for piece in pieces]
             arrays[name] = np.stack(parts) if field.rows else np.concatenate(parts)
-        return to_device(arrays, spec, self._state.model.device)
+        return to_device(arrays, spec, self._state.models.device)

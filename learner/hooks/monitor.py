@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ...agents.plans import TABLE
 from ...client import DeadlineError, HeadraceError
 from ...client.fleet import Fleet, survey
 from ...core.limits import fill_of
 from ...core.machine import resident_bytes
 from ...core.stopping import Stop
 from ...core.time_split import ACTOR_ACTIVITIES
+from ...runs.episodes import POLICY_RETURN
 from ...runs.progress import Progress
 from ..diagnosis import Diagnosis, diagnose, mean_share
 from ..health import ProcessHealth
@@ -38,6 +38,7 @@ class Monitor(Hook):
         self._state = state
         self._report = report
         self._stop = stop
+        self._tables = set(map(state.job.spec.table_of, state.job.spec.policies))
         self._progress = Progress()
         self._actor_metrics: Metrics = {}
         self._seconds = state.ranks.clock.seconds()
@@ -52,6 +53,8 @@ class Monitor(Hook):
 
     def after_update(self, metrics: Metrics) -> None:
         self._note_counters(metrics["policy_lag"])
+        own = (name for name in metrics if name.startswith(POLICY_RETURN))
+        self._note(returns={name.removeprefix(POLICY_RETURN): metrics[name] for name in own})
         before = self._seconds
         self._seconds = self._state.ranks.clock.seconds()
         metrics |= {f"time/{name}": total - before[name] for name, total in self._seconds.items()}
@@ -76,6 +79,7 @@ class Monitor(Hook):
             steps=counters.steps,
             stage=counters.stage,
             mean_return=counters.mean_return,
+            rating=self._state.models.rating,
             held_out_loss=counters.held_out_loss,
             steps_per_second=self._state.pace.steps_per_second,
             policy_lag=policy_lag,
@@ -96,8 +100,9 @@ class Monitor(Hook):
         self._report(dataclasses.replace(self._progress, warnings=self.warnings.current))
 
     def _take_in(self, fleet: Fleet) -> None:
-        if table := fleet.tables.get(TABLE):
-            self._note(queue_fill=fill_of(table), dropped=sum(table.dropped.values()))
+        if tables := [table for name, table in fleet.tables.items() if name in self._tables]:
+            dropped = sum(sum(table.dropped.values()) for table in tables)
+            self._note(queue_fill=max(map(fill_of, tables)), dropped=dropped)
         shares = {f"actor_time/{a}": mean_share(fleet.actors, a) for a in ACTOR_ACTIVITIES}
         self._actor_metrics = shares | {"actors": sum(not a.is_silent for a in fleet.actors)}
         self._note_diagnosis(diagnose(fleet))

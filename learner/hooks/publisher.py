@@ -4,13 +4,8 @@ import concurrent.futures
 import logging
 from collections.abc import Callable
 
-import torch
-from torch import nn
-
 from ...agents.spec import RunSpec
 from ...core.errors import DeadlineError
-from ...nets.state import pack_state
-from ...nets.tensors import Tensors
 from ..data.source import Source
 from ..snapshot import Snapshot
 from ..state import RankState
@@ -21,15 +16,6 @@ log = logging.getLogger(__name__)
 _WAIT_SECONDS = 2.0
 _LAST_WAIT_SECONDS = 60.0
 """How long the last weights are tried for. Actors leave only when they have them."""
-
-
-def published_state(policy: nn.Module, is_rounded: bool) -> Tensors:
-    """Vectors and buffers are never rounded: they are small, and may hold means or counts."""
-    tensors = pack_state(policy.state_dict())
-    for name, weight in policy.named_parameters():
-        if is_rounded and weight.ndim > 1 and weight.dtype == torch.float32 and name in tensors:
-            tensors[name] = tensors[name].bfloat16()
-    return tensors
 
 
 class WeightsPublisher(Hook):
@@ -66,8 +52,8 @@ class WeightsPublisher(Hook):
             self._queued.cancel()
         tensors = {}
         if self._source.publish_every:
-            tensors = published_state(state.model.policy, state.job.learner.publish_bf16)
-        weights = Snapshot(tensors, state.model.finite_check)
+            tensors = state.models.published(state.counters.updates)
+        weights = Snapshot(tensors, state.models.finite_check)
         self._queued = self._thread.submit(self._send, weights, state.version, state.spec, finished)
 
     def _send(self, weights: Snapshot, version: int, spec: RunSpec, finished: bool) -> None:

@@ -39,5 +39,6 @@ class SummaryWriter(Hook):
             limit=limit,
             diagnosis=diagnosis,
             held_out_loss=counters.held_out_loss,
+            rating=self._state.models.rating,
         )
         write_summary(folder, self.summary)

@@ -23,6 +23,7 @@ _OF_THE_RUN = {
     "non_finite_trajectories_total": "Trajectories dropped for NaN or infinity.",
     "skipped_steps_total": "Optimiser steps with a non-finite gradient.",
     "mean_return": "Of the last 100 episodes.",
+    "rating": "Against the pool, in self-play.",
     "policy_lag": "How many updates old the last batch was.",
     "entropy": "In the last update.",
     "value_loss": "In the last update.",
@@ -45,7 +46,7 @@ class RankTelemetry(Hook):
     def __init__(self, state: RankState, monitor: Monitor | None) -> None:
         """Only rank 0 has a `monitor`, and tells of the whole run."""
         self._rank = state.ranks.rank
-        self._device = state.model.device
+        self._device = state.models.device
         self._clock = state.ranks.clock
         self._monitor = monitor
         self._state = state

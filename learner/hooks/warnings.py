@@ -19,11 +19,14 @@ class Warnings(Hook):
         """The warnings that hold now, by kind."""
         self._state = state
         algorithm = state.job.algorithm
-        self._health = LearningHealth(
-            state.job.spec.spaces, algorithm.plan.is_on_policy, algorithm.normalize_rewards
-        )
+        ways = (algorithm.plan.is_on_policy, algorithm.normalize_rewards)
+        self._watches = {
+            name: (LearningHealth(spec.spaces, *ways), StepWatch())
+            for name, spec in state.job.spec.policies.items()
+        }
+        self._findings: dict[str, Findings] = {}
+        """Of each policy's last update."""
         self._lock = threading.Lock()
-        self._steps = StepWatch()
         self._stage = state.counters.stage
         self._returns = ReturnWatch()
         actor = state.job.spec.actor
@@ -39,11 +42,25 @@ class Warnings(Hook):
         if counters.stage != self._stage:
             self._stage = counters.stage
             self._returns = ReturnWatch()
-        self.note(self._health.examine(metrics) | {"no_step": self._steps.examine(metrics)})
+        self._examine_update(metrics)
         kl = metrics.get("kl", 0)
         returns = counters.recent_returns if counters.episodes >= self._first_episodes else []
-        fall = self._returns.examine(returns, counters.steps, kl, self.current)
-        self.note({"collapse": fall})
+        # Among rivals, one's return falls as another learns.
+        if len(self._watches) == 1 and not self._state.job.spec.self_play:
+            fall = self._returns.examine(returns, counters.steps, kl, self.current)
+            self.note({"collapse": fall})
+
+    def _examine_update(self, metrics: Metrics) -> None:
+        are_several = len(self._watches) > 1
+        policy = self._state.policy if are_several else next(iter(self._watches))
+        if are_several:
+            metrics = {name.removesuffix(f"/{policy}"): value for name, value in metrics.items()}
+        health, steps = self._watches[policy]
+        found = health.examine(metrics) | {"no_step": steps.examine(metrics)}
+        whose = f"For {policy}: " * are_several
+        self._findings[policy] = {kind: whose + text for kind, text in found.items() if text}
+        holding = {kind: text for own in self._findings.values() for kind, text in own.items()}
+        self.note(dict.fromkeys(found) | holding)
 
     def note(self, findings: Findings) -> None:
         """Logs the warnings that are new. Any thread may call it."""

@@ -19,7 +19,7 @@ from .history import History, read_history
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 50
-_RUNNING_FIGURES = ("steps", "seconds", "steps_per_second", "mean_return")
+_RUNNING_FIGURES = ("steps", "seconds", "steps_per_second", "mean_return", "rating")
 
 
 class Outcome(BaseModel):
@@ -30,6 +30,7 @@ class Outcome(BaseModel):
     seconds: float | None = None
     steps_per_second: float | None = None
     mean_return: float | None = None
+    rating: float | None = None
     limit: str | None = None
     diagnosis: str | None = None
 

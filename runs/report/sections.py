@@ -1,10 +1,12 @@
 """Which figure is drawn where."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
-from ..episodes import LENGTH
+from ...agents.episodes import POOL_SCORE
+from ..episodes import LENGTH, POLICY_RETURN
 from ..folder import METRICS
 from ..progress import RECENT_EPISODES
 from .charts import ACTORS, LEARNER, Chart, line_chart, time_chart
@@ -16,6 +18,7 @@ _MOST_CHARTS = 36  # in a section whose figures the user names
 _RETURN = Chart(
     "mean_return", "", f"mean of the last {RECENT_EPISODES} episodes", shows_stages=True
 )
+_RATING = Chart("rating", "", "Elo rating against the run's own pool", shows_stages=True)
 _THROUGHPUT = (
     Chart(RATE, "Steps a second", "from update to update", includes=(0,), warning="cores"),
     Chart("actors", "Actors", includes=(0, 5), warning="silent_actors"),
@@ -33,22 +36,23 @@ _FAULTS = (
     Chart("skipped_steps", "Skipped optimiser steps", "so far", includes=(0, 5)),
     Chart("starved_ranks", "Starved ranks", includes=(0, 5)),
 )
-_PLACED = {chart.figure for chart in (_RETURN, *_THROUGHPUT, *_QUEUE, *_FAULTS)}
+_PLACED = {chart.figure for chart in (_RETURN, _RATING, *_THROUGHPUT, *_QUEUE, *_FAULTS)}
 _PLACED |= {*LEARNER, *ACTORS, "updates", "episodes", "stage"}
 
 
 def chart_sections(runs: Sequence[RunRecord]) -> dict[str, list[Element]]:
     """By heading."""
     names = dict.fromkeys(n for run in runs for n in run.history.figures if n not in _PLACED)
-    own = [n for n in names if n == LENGTH or n.startswith(("info/", "eval/"))]
-    names = dict.fromkeys(name for name in names if name not in own)
+    own = [n for n in names if n in (LENGTH, POOL_SCORE) or n.startswith(("info/", "eval/"))]
+    by_policy = [name for name in names if name.startswith(POLICY_RETURN)]
+    names = dict.fromkeys(name for name in names if name not in (*own, *by_policy))
     entropies = [name for name in names if name.partition("/")[0] == "entropy"]
     losses = [name for name in names if "loss" in name and name not in entropies]
     others = [name for name in names if name not in losses and name not in entropies]
     roles = {"learner": LEARNER, "actors": ACTORS}
     splits = (time_chart(role, parts, run) for run in runs for role, parts in roles.items())
     return {
-        "Returns": _returns(runs),
+        "Returns": _returns(runs) + _draw(_as_logged(by_policy), runs),
         "Evaluation": _draw(_as_logged([n for n in own if n.startswith("eval/")]), runs),
         "Episodes": _draw_unless_constant(_as_logged([n for n in own if n[:5] != "eval/"]), runs),
         "Time split": _grid("div.charts.pairs.low", splits),
@@ -69,13 +73,16 @@ def _grid(kind: str, charts: Iterable[Element | None]) -> list[Element]:
 
 
 def _returns(runs: Sequence[RunRecord]) -> list[Element]:
-    """The charts of returns, for each environment apart."""
+    """The charts of returns, or in self-play of ratings, for each environment apart."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.environment, "rating" in run.history.figures].append(run)
     charts = (
         line_chart(
-            replace(_RETURN, title=f"{environment}, by {title}", against=against),
-            [run for run in runs if run.environment == environment],
+            replace(_RATING if is_rated else _RETURN, title=f"{name}, by {title}", against=against),
+            group,
         )
-        for environment in dict.fromkeys(run.environment for run in runs)
+        for (name, is_rated), group in groups.items()
         for against, title in (("steps", "steps"), ("seconds", "time"))
     )
     content = _grid("div.charts.pairs.tall", charts)

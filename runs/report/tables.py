@@ -13,8 +13,9 @@ from .run import RunRecord
 def head(run: RunRecord) -> Element:
     outcome = run.outcome
     count = run.warning_count
+    merit = {"return": or_dash(figure, outcome.mean_return)}
     figures = {
-        "return": or_dash(figure, outcome.mean_return),
+        **(merit if outcome.rating is None else {"rating": whole(outcome.rating)}),
         "steps": or_dash(whole, outcome.steps),
         "steps/s": or_dash(whole, outcome.steps_per_second),
         "time": or_dash(duration, outcome.seconds),

@@ -2,7 +2,7 @@ import torch
 from rollouts import make_job, make_model
 
 from headrace.agents.local_inference import decode_weights
-from headrace.learner.hooks.publisher import published_state
+from headrace.learner.models import published_state
 from headrace.learner.snapshot import Snapshot
 
 
