@@ -115,7 +115,7 @@ class Group(Settings):
 
 
 class Spaces(Extended):
-    later_fields = ("policies", "is_competitive")
+    later_fields = ("policies", "is_competitive", "time_limit")
 
     observations: dict[str, Part]
     actions: dict[str, Head]
@@ -126,6 +126,8 @@ class Spaces(Extended):
     policies: dict[str, Group] = {}
     """Those of a game, by name. The fields above are then empty."""
     is_competitive: bool = False
+    time_limit: int | None = None
+    """After how many moves a game of random ones was cut off, if one was."""
 
     @property
     def each(self) -> list["Spaces"]:

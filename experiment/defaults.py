@@ -12,6 +12,8 @@ from ..core.validation import validate
 from .job import LearnerConfig
 from .tables import table_defaults
 
+_LEAST_GAMMA = 0.9
+
 
 def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
     is_first = raw.get("format") == 1
@@ -44,12 +46,13 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
 
 
 def _for_a_game(defaults: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
-    """Each agent fills a trajectory of its own, so a crowd needs fewer games for one batch."""
+    # Each agent fills a trajectory of its own, so a crowd needs fewer games for one batch.
     envs = group_of(defaults, "actor").get("envs", ActorConfig().envs)
-    changes: Raw = {"actor": {"envs": math.ceil(2 * envs / len(spaces.agents))}}
-    if "correction" in agent.model_fields:
-        changes["algorithm"] = {"correction": "decoupled"}
-    return changes
+    algorithm: Raw = {"correction": "decoupled"} if "correction" in agent.model_fields else {}
+    if spaces.time_limit:  # values that look far past it rest on states that are never trained on
+        gamma = group_of(defaults, "algorithm").get("gamma", agent.model_fields["gamma"].default)
+        algorithm["gamma"] = min(gamma, max(_LEAST_GAMMA, round(1 - 1 / spaces.time_limit, 3)))
+    return {"actor": {"envs": math.ceil(2 * envs / len(spaces.agents))}, "algorithm": algorithm}
 
 
 def _whole_batch(settings: Raw, agent: type[AgentConfig]) -> int:

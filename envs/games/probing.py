@@ -18,10 +18,11 @@ _ENOUGH_DECIDED = 3
 
 
 def find_game_spaces(config: EnvConfig) -> Spaces:
-    """Finds which agents have a mask in `info`, and whether one's gain is another's loss."""
+    """Finds which agents have a mask in `info`, a time limit, and whether gains are losses."""
     random = np.random.default_rng(0)
     results: list[Result] = []
     moves = 0
+    time_limit = None
     with contextlib.closing(Games(config, None, count=1, seed=0)) as games:
         now = games.reset()
         # Training has the words for a game that keeps failing.
@@ -29,13 +30,15 @@ def find_game_spaces(config: EnvConfig) -> Spaces:
             while moves < _MOST_MOVES and len(_decided(results)) < _ENOUGH_DECIDED:
                 now = games.step((a, random_actions(games.spaces, a, random)) for a in now.asked)
                 results += now.results
+                if now.results and any(outcome.final for outcome in now.outcomes):
+                    time_limit = now.results[0].length
                 moves += max(1, now.size)
         spaces = games.describe_again()
         # Random moves seldom decide a game such as chess.
         is_duel = games.is_turn_based and len(spaces.agents) == 2
     decided = _decided(results)
     is_competitive = all(map(_sums_to_zero, decided)) if decided else is_duel
-    return spaces.model_copy(update={"is_competitive": is_competitive})
+    return spaces.model_copy(update={"is_competitive": is_competitive, "time_limit": time_limit})
 
 
 def _decided(results: Sequence[Result]) -> list[Result]:
