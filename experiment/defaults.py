@@ -27,6 +27,8 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
         defaults = merge(defaults, {"network": {"normalize_observations": True}})
     if is_import_path(str(group_of(raw, "network").get("type"))):  # it has its own sizes
         defaults = merge(defaults, {"network": {"hidden": None}})
+    if "type" in group_of(raw, "network"):  # the default width is that of the default type
+        defaults = merge(defaults, {"network": {"width": 1}})
     if group_of(raw, "actor").get("inference") == "central":  # a GPU is what it is for
         defaults = merge(defaults, {"actor": {"device": "auto"}})
     if "learning_rate" in raw["algorithm"]:  # a rate that suits Adam may wreck Muon

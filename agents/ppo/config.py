@@ -19,6 +19,9 @@ _FOR_CONTINUOUS_ACTIONS: Raw = {
 }
 # Grids tend to have sparse rewards, and until the first, Muon takes full steps on noise.
 _FOR_GRIDS: Raw = {"algorithm": {"learning_rate": _FALLING}}
+# A policy that always plays one line meets only the answers to that line.
+_FOR_SELF_PLAY: Raw = {"algorithm": {"entropy_weight": 0.05}}
+_FOR_BOARDS: Raw = {"network": {"width": 2}}
 _FOR_PICTURES: Raw = {
     "network": {"type": "patches"},
     "actor": {"envs": 64},
@@ -45,4 +48,8 @@ class PpoConfig(PolicyGradientConfig):
             # With continuous actions, these learnt more slowly than the first defaults.
             return merge(defaults, {} if spaces.has_continuous_actions else _FOR_PICTURES)
         defaults = merge(defaults, _FOR_GRIDS if spaces.has_planes else _FOR_VECTORS)
-        return merge(defaults, _FOR_CONTINUOUS_ACTIONS if spaces.has_continuous_actions else {})
+        if spaces.has_continuous_actions:
+            return merge(defaults, _FOR_CONTINUOUS_ACTIONS)
+        if spaces.is_competitive:
+            return merge(merge(defaults, _FOR_SELF_PLAY), _FOR_BOARDS if spaces.has_planes else {})
+        return defaults
