@@ -1,10 +1,10 @@
 """Loads a policy from a run folder."""
 
 from os import PathLike
-from pathlib import Path
 
 from ..evaluation.policy import TrainedPolicy, restore_policy, select_policy
 from ..runs.checkpoints import find_checkpoint
+from ..runs.remote import readable
 
 
 def load_policy(
@@ -18,5 +18,7 @@ def load_policy(
 
     In a game with several policies, `policy` names one, or an agent that it plays.
     """
-    found = select_policy(find_checkpoint(Path(run_folder), str(checkpoint)), policy, "`policy`")
+    found = select_policy(
+        find_checkpoint(readable(run_folder), str(checkpoint)), policy, "`policy`"
+    )
     return TrainedPolicy(restore_policy(found, device), found.state.spec)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ..core.errors import ConfigError
+from ..core.tokens import read_token_files
 from ..core.yaml_text import parse_yaml
 from ..experiment.sources import gather, presets
 from . import roles
@@ -31,7 +32,9 @@ Source = Annotated[
 Env = Annotated[str | None, _option("env", "ID", "As in CartPole-v1 or procgen:starpilot.")]
 Steps = Annotated[str | None, _option("steps", "N", "Stop after this many steps, as in 1e6.")]
 Seed = Annotated[str | None, _option("seed", "N", "Seeds the network and the actors.")]
-Out = Annotated[Path | None, _option("out", "DIR", "The run folder. Default: a new one in runs/.")]
+Out = Annotated[
+    str | None, _option("out", "DIR|URL", "The run folder. Default: a new one in runs/.")
+]
 Resume = Annotated[bool, _option("resume", None, "Go on from the last checkpoint in --out.")]
 Assignments = Annotated[list[str] | None, _option("set", "KEY=VALUE", "Change any setting.")]
 Replay = Annotated[str, _option("replay", "HOST:PORT[,...]", "The replay server, or its shards.")]
@@ -58,7 +61,7 @@ AllowUnauthenticated = Annotated[
 AllowImport = Annotated[
     list[str] | None, _option("allow-import", "MODULE", "A module that the run may import.")
 ]
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
+RunFolder = Annotated[str, typer.Argument(metavar="RUN_DIR")]
 Episodes = Annotated[int, _option("episodes", "N", "How many to play.", min=1)]
 Which = Annotated[str, _option("checkpoint", "WHICH", "last, best or STEPS.")]
 Sample = Annotated[bool, _option("sample", None, "Draw actions, as in training.")]
@@ -70,6 +73,12 @@ def _numbers(**flags: str | None) -> dict[str, Any]:
     """Null stays text, to be refused as no number: None means that a flag was not given."""
     parsed = {key: text and parse_yaml(text, f"--{key}") for key, text in flags.items()}
     return {key: flags[key] if value is None else value for key, value in parsed.items()}
+
+
+def _readable(location: str, weights: bool = True) -> Path:
+    from ..runs.remote import readable
+
+    return readable(location, weights)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -87,6 +96,7 @@ def _options(
     ] = False,
 ) -> None:
     """Flags that come before any command."""
+    read_token_files()
 
 
 @app.command()
@@ -105,7 +115,7 @@ def train(
 ) -> None:
     """Train on this machine: starts replay, learner ranks and actors."""
     context.obj.show_as("launcher", "text", metrics)
-    from ..launch.folders import source_for
+    from ..launch.folders import source_for, working_folder
 
     flags = {
         "env.id": env,
@@ -113,14 +123,15 @@ def train(
         "learner.count": _numbers(learners=learners)["learners"],
         **_numbers(steps=steps, seed=seed),
     }
-    raw = gather(source_for(source, out, resume), flags, assignments or [])
-    roles.train(context.obj, raw, out, resume, bool(metrics))
+    with working_folder(out, True, context.obj.stop) as folder:
+        raw = gather(source_for(source, folder, resume), flags, assignments or [])
+        roles.train(context.obj, raw, folder, resume, bool(metrics))
 
 
 @app.command()
 def sweep(
     context: typer.Context,
-    out: Annotated[Path, _option("out", "DIR", "Gets a folder for each run, and report.html.")],
+    place: Annotated[str, _option("out", "DIR", "Gets a folder for each run, and report.html.")],
     source: Source = None,
     env: Env = None,
     steps: Steps = None,
@@ -143,8 +154,12 @@ def sweep(
     """Train over seeds and settings, and compare them. The same command resumes a sweep."""
     from ..launch.sweep.main import run_sweep
     from ..launch.sweep.planning import make_plan
+    from ..runs.remote import is_url
     from ..runs.sweeps import read_plan
 
+    if is_url(place):
+        raise ConfigError("A sweep needs a folder on this machine. Change --out.")
+    out = Path(place)
     context.obj.never_wait_for_output()
     if resume and not read_plan(out):
         raise ConfigError(f"{out} holds no sweep to resume. Check --out.")
@@ -301,25 +316,33 @@ def learner(
     resume_or_start: Annotated[
         bool, _option("resume-or-start", None, "Resume if --out has a checkpoint, else start.")
     ] = False,
+    check: Annotated[
+        bool, _option("check", None, "Only check the settings, the folder and the device.")
+    ] = False,
     metrics: Metrics = None,
     log_format: LogFormat = "text",
 ) -> None:
     """Train on batches from replay, and publish weights. Under torchrun, be one rank."""
-    from ..launch.folders import can_resume, source_for
+    from ..launch.folders import can_resume, source_for, working_folder
     from ..learner.distributed.placement import find_placement
 
-    context.obj.show_as("learner", log_format, metrics, find_placement().local_rank)
-    resume = resume or (resume_or_start and can_resume(out))
+    place = find_placement()
+    context.obj.show_as("learner", log_format, metrics, place.local_rank)
     flags = {"env.id": env, **_numbers(steps=steps, seed=seed)}
-    raw = gather(source_for(source, out, resume), flags, assignments or [])
-    client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
-    roles.learner(context.obj, client, raw, out, resume, resume_or_start, replay)
+    with working_folder(out, not (place.rank or check), context.obj.stop) as folder:
+        resume = resume or (resume_or_start and can_resume(folder))
+        raw = gather(source_for(source, folder, resume), flags, assignments or [])
+        if check:
+            roles.check_learner(context.obj, raw, folder, resume)
+            return
+        client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
+        roles.learner(context.obj, client, raw, folder, resume, resume_or_start, replay)
 
 
 @app.command()
 def status(
     context: typer.Context,
-    folder: Annotated[Path | None, typer.Argument(metavar="[RUN_DIR]")] = None,
+    run: Annotated[str | None, typer.Argument(metavar="[RUN_DIR]")] = None,
     replay: Annotated[
         str | None, _option("replay", "HOST:PORT[,...]", "The replay server, or its shards.")
     ] = None,
@@ -335,6 +358,7 @@ def status(
     from ..runs.live import find_live
     from .status import show_ended, show_status
 
+    folder = _readable(run, weights=False) if run else None
     if folder and not (live := find_live(folder)):
         show_ended(folder, as_json)
         return
@@ -348,11 +372,11 @@ def status(
 
 
 @app.command()
-def report(folders: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")]) -> None:
+def report(folders: Annotated[list[str], typer.Argument(metavar="RUN_DIR...")]) -> None:
     """Write report.html, a page of one run, several or a sweep, into the first folder."""
     from ..runs.report import write_report
 
-    print(write_report(folders))
+    print(write_report([_readable(folder, weights=False) for folder in folders]))
 
 
 @app.command("eval")
@@ -386,7 +410,7 @@ def evaluate(
     roles.evaluate(
         context.obj,
         as_json,
-        folder=folder,
+        folder=_readable(folder),
         checkpoint=checkpoint,
         episodes=episodes,
         max_steps=max_steps,
@@ -411,7 +435,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a run's greedy policy as a file that needs neither Headrace nor torch."""
-    roles.export(context.obj, folder, checkpoint, onnx, policy)
+    roles.export(context.obj, _readable(folder), checkpoint, onnx, policy)
 
 
 @app.command()
@@ -428,10 +452,11 @@ def record(
     seed: EpisodeSeed = 0,
 ) -> None:
     """Write episodes of a run's policy as a Minari dataset."""
+    local = _readable(folder)
     roles.record(
         context.obj,
-        folder=folder,
-        out=out or folder / "dataset",
+        folder=local,
+        out=out or local / "dataset",
         checkpoint=checkpoint,
         episodes=episodes,
         max_steps=max_steps,

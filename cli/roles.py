@@ -214,6 +214,21 @@ def learner(
         process.say(describe_end(summary, job.folder))
 
 
+def check_learner(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
+    """Fails with status 2 for a mistake, which torchrun would pass on as any other failure."""
+    from ..experiment.compatibility import check_resumable
+    from ..experiment.resolution import resolve
+
+    experiment, spaces = resolve(raw, out if resume else None, process.stop)
+    if resume and out:
+        check_resumable(experiment.job(spaces, out, resume))
+    if experiment.learner.device not in ("auto", "cpu"):
+        from ..nets.devices import choose_device
+
+        choose_device(experiment.learner.device, "learner.device")
+    process.say(f"The settings are in order, and the run would {'resume' if resume else 'start'}.")
+
+
 def _fail_if_cut_short(process: Process) -> None:
     """torchrun would pass a 0 on, and a Kubernetes Job never starts a completed node again."""
     if process.stop and not process.parent and "TORCHELASTIC_RUN_ID" in os.environ:

@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f docker/Dockerfile --target cpu -t headrace-cpu .
-# Targets: replay (no torch), cpu, cuda and tensorboard. See docs/deployment.md.
+# Targets: replay and actor (no torch), cpu, cuda and tensorboard. See docs/deployment.md.
 
 # Debian 12, or an image built on it. Its Python 3.11 is the last that the `procgen` module has.
 ARG BASE=debian:bookworm-slim
@@ -10,11 +10,11 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
     && python3 -m venv /opt/headrace \
     && useradd --uid 10001 --user-group --no-create-home --home-dir /tmp headrace \
-    && install -d -o headrace -g headrace /runs /snapshots
+    && install -d -o headrace -g headrace /runs /snapshots /tokens/learner /tokens/actor
 # The root file system is read-only, so caches go to /tmp.
 ENV PATH=/opt/headrace/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin \
     HOME=/tmp PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-COPY docker/ready.py /usr/local/bin/ready.py
+COPY docker/ready.py docker/make-tokens.py /usr/local/bin/
 # tini passes signals on, and reaps the subprocesses of environments.
 ENTRYPOINT ["tini", "--", "headrace"]
 
@@ -35,7 +35,7 @@ USER 10001:10001
 ENTRYPOINT ["tini", "--", "tensorboard"]
 CMD ["--logdir=/runs", "--host=0.0.0.0"]
 
-FROM common AS training
+FROM common AS environments
 # Procgen links against these.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libgl1 libglib2.0-0 \
@@ -43,26 +43,42 @@ RUN apt-get update \
 COPY constraints.txt /opt/headrace/
 CMD ["--help"]
 
+# For actors under central inference.
+FROM environments AS actor
+ARG ACTOR_EXTRAS=actor,procgen
+COPY --from=wheel /wheel /wheel
+RUN pip install -c /opt/headrace/constraints.txt "$(echo /wheel/*.whl)[$ACTOR_EXTRAS]"
+USER 10001:10001
+
 # In both targets below, torch comes before the wheel so that a change of code does not fetch it.
 
-FROM training AS cuda
+FROM environments AS cuda
 # pip's default build of torch brings its own CUDA libraries; the runtime adds the driver.
 ARG TORCH=torch
 ARG TORCH_INDEX=
 RUN pip install -c /opt/headrace/constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} "$TORCH"
-ARG EXTRAS=train,procgen
+ARG EXTRAS=train,procgen,s3
 COPY --from=wheel /wheel /wheel
 RUN pip install -c /opt/headrace/constraints.txt "$(echo /wheel/*.whl)[$EXTRAS]"
 # `utility` is NVML.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and tells the loader nothing.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 10001:10001
 
-FROM training AS cpu
-# Name an index of CPU builds. Without one, pip's default build adds gigabytes of CUDA libraries.
+FROM environments AS cpu
+# pip's default build adds gigabytes of CUDA libraries. uv knows where the CPU builds are.
 ARG TORCH=torch
 ARG TORCH_INDEX=
-RUN pip install -c /opt/headrace/constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} "$TORCH"
-ARG EXTRAS=train,procgen
+RUN if [ -n "$TORCH_INDEX" ]; then \
+        pip install -c /opt/headrace/constraints.txt --index-url "$TORCH_INDEX" "$TORCH"; \
+    else \
+        pip install uv \
+        && UV_NATIVE_TLS=1 uv pip install --python /opt/headrace/bin/python --torch-backend cpu \
+            --no-deps --no-cache --compile-bytecode -c /opt/headrace/constraints.txt "$TORCH" \
+        && pip uninstall -y uv; \
+    fi
+ARG EXTRAS=train,procgen,s3
 COPY --from=wheel /wheel /wheel
 RUN pip install -c /opt/headrace/constraints.txt "$(echo /wheel/*.whl)[$EXTRAS]"
 USER 10001:10001

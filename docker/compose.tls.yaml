@@ -1,4 +1,4 @@
-# TLS between replay and its clients. Run ./make-secrets.sh first.
+# TLS between the servers and their clients. Run ./make-secrets.sh first.
 services:
   replay: &server
     environment:
@@ -12,6 +12,12 @@ services:
     secrets: [ca.pem]
   learner-2: *client
   actor: *client
+  inference:
+    environment:
+      HEADRACE_TLS_CA: /run/secrets/ca.pem
+      HEADRACE_TLS_CERT: /run/secrets/server.pem
+      HEADRACE_TLS_KEY: /run/secrets/server.key
+    secrets: [ca.pem, server.pem, server.key]
 
 secrets:
   ca.pem: {file: ./inputs/secrets/ca.pem}

@@ -13,3 +13,5 @@ services:
     environment: {<<: *shards, PET_NNODES: "2", PET_NODE_RANK: "1", CUDA_VISIBLE_DEVICES: "1"}
   actor:
     environment: *shards
+  inference:
+    environment: *shards

@@ -12,22 +12,23 @@ x-build: &build
   context: ..
   dockerfile: docker/Dockerfile
   target: cpu
-  args: [BASE, EXTRAS, TORCH, TORCH_INDEX]
+  args: [BASE, EXTRAS, ACTOR_EXTRAS, TORCH, TORCH_INDEX]
 
 x-role: &role
   <<: *confined
   build: *build
-  restart: on-failure # every role exits 0 when the run has finished
+  restart: on-failure:20 # every role exits 0 when the run has finished
   stop_grace_period: 60s
   healthcheck:
-    test: [CMD, python, /usr/local/bin/ready.py]
+    test: [CMD, python, -IS, /usr/local/bin/ready.py]
     interval: 5s
     timeout: 5s
     start_period: 120s
 
 x-environment: &environment
-  # The default tokens are public. make-secrets.sh replaces them.
-  HEADRACE_TOKEN: ${HEADRACE_TOKEN:-public-learner-token}
+  # A token that is not set is read from the file, which the service `tokens` fills.
+  HEADRACE_TOKEN: ${HEADRACE_TOKEN:-}
+  HEADRACE_TOKEN_FILE: /tokens/learner/token
   HEADRACE_METRICS: 0.0.0.0:9400
   HEADRACE_LOG_FORMAT: ${HEADRACE_LOG_FORMAT:-text}
 
@@ -38,7 +39,43 @@ x-experiment: &experiment
   read_only: true
   bind: {create_host_path: false}
 
+x-learner-environment: &learner-environment
+  <<: *environment
+  HEADRACE_REPLAY: replay:50051
+  HEADRACE_OUT: ${OUT:-/runs/${RUN:-run}}
+  # For an OUT on S3. One with no value here is passed on only if it is set.
+  AWS_ENDPOINT_URL:
+  AWS_DEFAULT_REGION:
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
+
+x-acting-environment: &acting-environment
+  <<: *environment
+  HEADRACE_TOKEN: ${HEADRACE_ACTOR_TOKEN:-}
+  HEADRACE_TOKEN_FILE: /tokens/actor/token
+  HEADRACE_REPLAY: replay:50051
+  HEADRACE_ALLOW_IMPORT: ${HEADRACE_ALLOW_IMPORT:-}
+
 services:
+  tokens:
+    <<: *confined
+    build: {<<: *build, target: replay}
+    entrypoint: [python, -IS, /usr/local/bin/make-tokens.py, /tokens/learner, /tokens/actor]
+    volumes: ["learner-token:/tokens/learner", "actor-token:/tokens/actor"]
+    network_mode: none
+
+  # A restart policy cannot tell a mistake from a fault, so mistakes must show before any role starts.
+  check:
+    <<: *confined
+    build: *build
+    command: [learner, /config/experiment.yaml, --resume-or-start, --check]
+    environment: {<<: *learner-environment, HEADRACE_TOKEN_FILE: ""}
+    volumes: [*experiment, "runs:/runs:ro"]
+    deploy:
+      resources:
+        limits: {memory: "${LEARNER_MEMORY:-4G}"}
+
   replay: &replay
     <<: *role
     build: {<<: *build, target: replay}
@@ -50,8 +87,16 @@ services:
       - --exit-when-finished
     environment:
       <<: *environment
-      HEADRACE_ACTOR_TOKEN: ${HEADRACE_ACTOR_TOKEN:-public-actor-token}
-    volumes: [*experiment, "snapshots:/snapshots"]
+      HEADRACE_ACTOR_TOKEN: ${HEADRACE_ACTOR_TOKEN:-}
+      HEADRACE_ACTOR_TOKEN_FILE: /tokens/actor/token
+    volumes:
+      - *experiment
+      - snapshots:/snapshots
+      - &learner-token learner-token:/tokens/learner:ro
+      - &actor-token actor-token:/tokens/actor:ro
+    depends_on:
+      tokens: {condition: service_completed_successfully}
+      check: {condition: service_completed_successfully}
     deploy:
       resources:
         limits: {cpus: "1", memory: "${REPLAY_MEMORY:-768M}"}
@@ -59,14 +104,13 @@ services:
   learner: &learner
     <<: *role
     entrypoint: [tini, --, torchrun, --no-python, headrace]
-    command: [learner, /config/experiment.yaml, "--out=/runs/${RUN:-run}", --resume-or-start]
+    command: [learner, /config/experiment.yaml, --resume-or-start]
     environment:
-      <<: *environment
-      HEADRACE_REPLAY: replay:50051
+      <<: *learner-environment
       # torchrun reads each of its flags from a PET_ variable.
       PET_MASTER_ADDR: learner
       PET_MASTER_PORT: "29500"
-    volumes: [*experiment, "runs:/runs"]
+    volumes: [*experiment, *learner-token, "runs:/runs"]
     depends_on:
       replay: {condition: service_healthy}
     deploy:
@@ -76,10 +120,8 @@ services:
   actor:
     <<: *role
     command: [actor, --exit-when-finished]
-    environment:
-      <<: *environment
-      HEADRACE_TOKEN: ${HEADRACE_ACTOR_TOKEN:-public-actor-token}
-      HEADRACE_REPLAY: replay:50051
+    environment: *acting-environment
+    volumes: [*actor-token]
     stop_grace_period: 15s
     depends_on:
       replay: {condition: service_healthy}
@@ -88,16 +130,28 @@ services:
       resources:
         limits: {cpus: "1", memory: "${ACTOR_MEMORY:-1G}"}
 
-  # compose.two-nodes.yaml turns these two on. They stand here so that any override can name them.
+  # An override turns each of these three on. They stand here so that any other can name them.
+  inference:
+    <<: *role
+    profiles: [unused]
+    command: [inference, --listen=0.0.0.0:50052, --exit-when-finished]
+    environment: *acting-environment
+    volumes: [*actor-token]
+    depends_on:
+      replay: {condition: service_healthy}
+    deploy:
+      resources:
+        limits: {cpus: "${INFERENCE_CPUS:-2}", memory: "${INFERENCE_MEMORY:-2G}"}
+
   replay-2:
     <<: *replay
     profiles: [unused]
-    volumes: [*experiment, "snapshots-2:/snapshots"]
+    volumes: [*experiment, *learner-token, *actor-token, "snapshots-2:/snapshots"]
 
   learner-2:
     <<: *learner
     profiles: [unused]
-    volumes: [*experiment] # only rank 0 uses the run folder
+    volumes: [*experiment, *learner-token] # only rank 0 uses the run folder
 
   prometheus:
     <<: *confined
@@ -134,6 +188,8 @@ services:
     mem_limit: 1G
 
 volumes:
+  learner-token:
+  actor-token:
   runs:
   snapshots:
   snapshots-2:

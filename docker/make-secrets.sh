@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes two tokens and a certificate for replay, for compose and Kubernetes alike. Needs openssl.
+# Makes two tokens and a certificate for the servers, for compose and Kubernetes alike. Needs openssl.
 set -eu
 cd "$(dirname "$0")"
 if [ -e inputs/secrets ]; then
@@ -19,7 +19,7 @@ certificate() {
 }
 certificate ca
 certificate server -CA "$new/ca.pem" -CAkey "$new/ca.key" \
-  -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:replay,DNS:replay-2
+  -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:replay,DNS:replay-2,DNS:inference
 for name in HEADRACE_TOKEN HEADRACE_ACTOR_TOKEN; do
   echo "$name=$(openssl rand -hex 24)"
 done >"$new/tokens.env"

@@ -28,6 +28,7 @@ from ..envs.vector import Array, Arrays
 from ..runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
 from ..runs.episodes import EpisodeMeans, returns_by_policy
 from ..runs.folder import CHECKPOINTS
+from ..runs.remote import readable
 from .policy import restore_policy, select_policy
 from .request import MOST_ENVS, Evaluation, Played
 from .video import Video
@@ -67,7 +68,7 @@ def play_games(
 
     theirs: Mapping[str, _Player] = {}
     if against != RANDOM:
-        other = _read_opponent(Path(against), spaces)
+        other = _read_opponent(readable(against), spaces)
         against = str(other.path)
         theirs = _players(other, derive_seed(wanted.seed, 1))
     # Two greedy policies would play the same game every time.

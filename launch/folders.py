@@ -13,6 +13,7 @@ from pathlib import Path
 from ..core.errors import ConfigError
 from ..core.files import locked, write_whole
 from ..core.spaces import Spaces
+from ..core.stopping import Stop
 from ..core.yaml_text import update_yaml
 from ..experiment.compatibility import check_resumable, check_startable, nothing_to_resume
 from ..experiment.config import Experiment
@@ -20,6 +21,27 @@ from ..experiment.job import Job
 from ..experiment.sources import read_source
 from ..learner.distributed.placement import find_placement
 from ..runs.folder import CONFIG, SNAPSHOTS, checkpoints_in, has_trained
+from ..runs.mirror import mirrored
+from ..runs.remote import Store, fetch, is_url
+
+
+@contextlib.contextmanager
+def working_folder(out: str | None, is_writer: bool, stop: Stop) -> Iterator[Path | None]:
+    """What --out names, or for a URL, a local copy. Only the writer's reaches the store."""
+    if not (out and is_url(out)):
+        yield Path(out) if out else None
+    elif is_writer:
+        with mirrored(out, stop) as folder:
+            yield folder
+    else:
+        with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
+            store = Store(out)
+            with store.explaining():
+                fetch(store, Path(scratch), weights=False)
+            try:
+                yield Path(scratch)
+            except ConfigError as error:
+                raise ConfigError(str(error).replace(scratch, store.url)) from None
 
 
 def source_for(source: str | None, out: Path | None, resume: bool) -> str | None:

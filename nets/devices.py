@@ -20,7 +20,7 @@ _DEVICE_FILES = Path("/dev")
 def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
     """The device for a setting. Processes with successive turns get different GPUs."""
     if wanted == "cuda" and not torch.cuda.is_available():
-        raise ConfigError(f"{setting} is cuda, but torch sees no GPU. Set it to auto or cpu.")
+        raise ConfigError(f"{setting} is cuda, but torch sees no GPU. {_remedy(setting)}")
     if wanted == "mps" and not torch.backends.mps.is_available():
         raise ConfigError(f"{setting} is mps, but torch sees no Apple GPU. Set it to auto or cpu.")
     if wanted in ("cpu", "mps"):
@@ -48,7 +48,7 @@ def _remedy(setting: str) -> str:
             f"This torch needs a driver for CUDA {torch.version.cuda}: update the driver, or "
             "install a torch for an older CUDA"
         )
-    return f"{cause}. To keep the CPU, set {setting} to cpu."
+    return f"{cause}. To use the CPU, set {setting} to cpu."
 
 
 def is_apple(device: torch.device) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 
 from ..core.errors import ConfigError
-from ..core.tokens import check_token
+from ..core.tokens import PUBLIC_TOKENS, check_token
 from ..core.transport import join_address, split_address
 
 
@@ -65,6 +65,11 @@ class Access:
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"Cannot listen on {host!r}: {error}. Change --listen.") from None
         local = all(ipaddress.ip_address(address).is_loopback for address in addresses)
+        if not local and {self.token, self.actor_token}.intersection(PUBLIC_TOKENS):
+            raise ConfigError(
+                f"That token is public, so on {host} it keeps nobody out. Set HEADRACE_TOKEN and "
+                "HEADRACE_ACTOR_TOKEN to random ones, as from `openssl rand -hex 24`."
+            )
         if not (local or self.token or self.allow_unauthenticated):
             raise ConfigError(
                 f"On {host}, anyone who reaches this machine could read data and replace the "

@@ -17,7 +17,7 @@ from ..agents.spec import RunSpec
 from ..core.errors import ConfigError, CorruptError
 from ..core.files import naming, put_in_place
 from ..core.settings import Extended
-from .folder import CHECKPOINTS, EVALUATIONS, OWN_RETURNS, checkpoints_in
+from .folder import CHECKPOINTS, EVALUATIONS, OWN_RETURNS, SUMS, checkpoints_in
 from .progress import Counters
 from .scores import OWN_EPISODES, read_scores
 
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 FORMAT = 2
 TENSOR_FILES = ("policy", "algorithm", "optimizer")
 _STATE = "state.json"
-_SUMS = "SHA256SUMS"
 _PARTIAL = "partial"
 _REPLACED = "replaced"
 
@@ -71,7 +70,7 @@ def write_checkpoint(checkpoint: Checkpoint) -> None:
     try:
         with naming(checkpoint.path):
             partial.mkdir(parents=True)
-            for name, data in (files | {_SUMS: _sums(files)}).items():
+            for name, data in (files | {SUMS: _sums(files)}).items():
                 (partial / name).write_bytes(data)
             shutil.rmtree(replaced, ignore_errors=True)
             if checkpoint.path.exists():  # off-policy updates need not bring new steps
@@ -87,7 +86,7 @@ def write_checkpoint(checkpoint: Checkpoint) -> None:
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
         text = (path / _STATE).read_bytes()
-        sums = (path / _SUMS).read_bytes()
+        sums = (path / SUMS).read_bytes()
         _check(_STATE, text, sums)
         if (found := json.loads(text)["format"]) not in range(1, FORMAT + 1):
             raise ConfigError(f"{path} has format {found}, which needs a newer Headrace.")

@@ -18,6 +18,7 @@ CONFIG_FORMAT = 2
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 CHECKPOINTS = "checkpoints"
+SUMS = "SHA256SUMS"
 WARNINGS = "warnings.jsonl"
 SNAPSHOTS = "snapshots"
 EVALUATIONS = "evaluations.jsonl"

@@ -31,7 +31,9 @@ class Skirmish(ParallelEnv):
         seen, infos = {}, {}
         for agent in agents:
             place = 3 if agent == "stranger" else self.possible_agents.index(agent)
-            seen[agent] = np.float32([self.episode, self.time, place, 9][: 3 + (agent == "medic")])
+            seen[agent] = np.float32(
+                [self.episode % 2, self.time, place, 9][: 3 + (agent == "medic")]
+            )
             infos[agent] = {"time": self.time}
             if agent != "medic":
                 infos[agent]["action_mask"] = np.int8([1, 1, 1, self.time % 2])

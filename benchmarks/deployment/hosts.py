@@ -30,13 +30,13 @@ def _ip(*words):
     return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, timeout=30).stdout
 
 
-def wait_until(condition, what, seconds=120):
+def wait_until(condition, what, seconds=120, pause=0.05):
     """Returns the condition's first true value."""
     end = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > end:
             raise TimeoutError(f"Waited {seconds} s for {what}.")
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

@@ -5,7 +5,6 @@ and its PIP_INDEX_URL and PIP_FIND_LINKS, if they are set.
 """
 
 import argparse
-import importlib.metadata
 import json
 import os
 import shutil
@@ -17,7 +16,7 @@ from checks import ROOT, add_work_option, check, fresh_folder, output
 from containers import Container, Spec
 from hosts import network, wait_until
 
-TARGETS = ("replay", "cpu", "tensorboard")
+TARGETS = ("replay", "actor", "cpu", "tensorboard")
 
 
 def buildah(work, *words):
@@ -46,9 +45,9 @@ def make_base(work, mirror):
     shutil.rmtree(root)
 
 
-def build(work, target, torch, torch_index):
+def build(work, target, *arguments):
     flags = ["--isolation=chroot", "--layers", "--pull-never", f"--target={target}", f"-t={target}"]
-    for argument in ("BASE=localhost/base", f"TORCH={torch}", f"TORCH_INDEX={torch_index}"):
+    for argument in ("BASE=localhost/base", *arguments):
         flags.append(f"--build-arg={argument}")
     if Path(wheels := os.environ.get("PIP_FIND_LINKS", "")).is_absolute():
         flags.append(f"--volume={wheels}:{wheels}:ro")
@@ -88,8 +87,9 @@ def try_images(work, lan):
 
     for target in TARGETS:
         check(run(target, entrypoint=["id", "-u"]) == (0, "10001\n"), f"{target} is not root")
-    _, said = run("replay", "-c", "import torch", entrypoint=["python"])
-    check("No module named 'torch'" in said, "replay has no torch")
+    for target in ("replay", "actor"):
+        _, said = run(target, "-c", "import torch", entrypoint=["python"])
+        check("No module named 'torch'" in said, f"{target} has no torch")
     status, said = run("replay")
     check(status == 2 and "token" in said, "replay refuses to start with no token")
     token = {"HEADRACE_TOKEN": "test", "HEADRACE_METRICS": "0.0.0.0:9400"}
@@ -123,17 +123,27 @@ def try_images(work, lan):
     check(not host.pids(), "TensorBoard lists the run, and nothing is left running")
 
 
+def add_build_options(parser):
+    parser.add_argument("--mirror", help="of Debian; by default debootstrap's own")
+    parser.add_argument(
+        "--torch", default="torch", help="a requirement, or a wheel in PIP_FIND_LINKS"
+    )
+    parser.add_argument("--torch-index", default="", help="an index that has that build")
+
+
+def torch_arguments(options):
+    return f"TORCH={options.torch}", f"TORCH_INDEX={options.torch_index}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_work_option(parser)
-    parser.add_argument("--mirror", help="of Debian; by default debootstrap's own")
-    parser.add_argument("--torch", default=f"torch=={importlib.metadata.version('torch')}")
-    parser.add_argument("--torch-index", default="", help="an index that has that build")
+    add_build_options(parser)
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     make_base(options.work, options.mirror)
     for target in TARGETS:
-        build(options.work, target, options.torch, options.torch_index)
+        build(options.work, target, *torch_arguments(options))
         unpack(options.work, target)
     with network() as lan:
         try_images(options.work, lan)

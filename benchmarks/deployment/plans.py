@@ -1,9 +1,7 @@
-"""Reads containers, with their commands, variables and mounts, from compose or from an overlay."""
+"""Reads containers, with their commands, variables and mounts, from an overlay."""
 
 import base64
 import collections
-import json
-import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,44 +23,6 @@ class Plan:
         if name not in self.volumes:
             self.volumes[name] = fresh_folder(folder / "volumes" / name, owner=10001)
         return self.volumes[name]
-
-
-def from_compose(docker, overrides, images, folder, actors):
-    """As with `up --scale actor=N`."""
-    files = [f"--file={docker / name}" for name in ("compose.yaml", *overrides)]
-    clean = {"PATH": os.environ["PATH"]}
-    project = json.loads(output("docker-compose", *files, "config", "--format=json", env=clean))
-    plan = Plan()
-    for name, service in project["services"].items():
-        for index in range(actors if name == "actor" else 1):
-            spec = Spec(
-                image=images / service["build"]["target"],
-                hostname=f"{name}-container-{index}",
-                entrypoint=service["entrypoint"],
-                args=service["command"],
-                env=service["environment"],
-                tmpfs=service["tmpfs"],
-                health_check=service["healthcheck"]["test"][1:],
-                restart=service["restart"],
-                grace_seconds=_seconds(service["stop_grace_period"]),
-                memory_limit=int(service["deploy"]["resources"]["limits"]["memory"]),
-            )
-            for mount in service.get("volumes", []):
-                is_volume, source = mount["type"] == "volume", mount["source"]
-                mounts = spec.read_only if mount.get("read_only") else spec.writable
-                mounts[mount["target"]] = plan.volume(folder, source) if is_volume else Path(source)
-            for secret in service.get("secrets", []):
-                spec.read_only[secret["target"]] = Path(
-                    project["secrets"][secret["source"]]["file"]
-                )
-            plan.specs[spec.hostname] = spec
-            plan.names[spec.hostname].append(name)
-    return plan
-
-
-def _seconds(duration):
-    units = {"h": 3600, "m": 60, "s": 1}
-    return sum(int(number) * units[unit] for number, unit in re.findall(r"(\d+)(\w)", duration))
 
 
 def from_kubernetes(overlay, images, folder):
@@ -112,7 +72,7 @@ def _pod(pod, hostname, index, objects, images):
         entrypoint=container.get("command"),
         args=container["args"],
         env=env,
-        restart={"Always": "always", "OnFailure": "on-failure"}[pod.get("restartPolicy", "Always")],
+        restart={"Always": "always", "Never": "on-failure"}[pod.get("restartPolicy", "Always")],
         grace_seconds=pod["terminationGracePeriodSeconds"],
         memory_limit=int(memory[:-2]) << {"Mi": 20, "Gi": 30}[memory[-2:]],
         probes=[

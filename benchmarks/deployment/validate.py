@@ -1,22 +1,23 @@
 """Has the real tools judge the compose files, the overlays and the Prometheus files.
 
-Needs root, docker-compose, prometheus, promtool, kubectl, kube-apiserver, kube-controller-manager
-and etcd. The cluster has no nodes: its pods are admitted and never run.
+Needs root, docker-compose, prometheus, promtool, kubectl, kube-apiserver, kube-controller-manager,
+kube-scheduler and etcd. The cluster has no nodes: its pods are admitted and never run.
 """
 
 import argparse
 import itertools
 import json
-import secrets
 
 from checks import add_work_option, check, copy_with_secrets, fresh_folder, output
+from cluster import start_control_plane
 from hosts import network, wait_until
 from plans import from_kubernetes
 
 
 def validate_compose(docker):
     overrides = sorted(docker.glob("compose.*.yaml"))
-    orders = [c for n in range(len(overrides) + 1) for c in itertools.permutations(overrides, n)]
+    orders = [c for n in range(len(overrides) + 1) for c in itertools.combinations(overrides, n)]
+    orders += [order[::-1] for order in orders if len(order) > 1]
     for chosen, profile in itertools.product(orders, ([], ["--profile=monitoring"])):
         files = [f"--file={file}" for file in (docker / "compose.yaml", *chosen)]
         output("docker-compose", *files, *profile, "config", "--quiet")
@@ -35,49 +36,9 @@ def validate_prometheus(monitoring, folder):
         check(server.poll() is None, f"Prometheus loads {config.name}", log.name)
 
 
-def start_cluster(host, folder):
-    """Returns a function that runs kubectl."""
-    key, token = folder / "accounts.key", secrets.token_hex()
-    output("openssl", "genrsa", "-out", key)
-    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-    config = f"--kubeconfig={folder / 'kubeconfig'}"
-    authority = f"--certificate-authority={folder / 'apiserver.crt'}"
-    for words in (
-        ("set-cluster", "test", f"--server=https://{host.address}:6443", authority),
-        ("set-credentials", "admin", f"--token={token}"),
-        ("set-context", "test", "--cluster=test", "--user=admin", "--namespace=headrace"),
-        ("use-context", "test"),
-    ):
-        output("kubectl", config, "config", *words)
-
-    def start(*words):
-        with (folder / f"{words[0]}.log").open("w") as log:
-            host.start(*words, stdout=log, stderr=log)
-
-    def kubectl(*words):
-        return host.run("kubectl", config, f"--cache-dir={folder / 'cache'}", *words)
-
-    start("etcd", f"--data-dir={folder / 'etcd'}")
-    start(
-        "kube-apiserver",
-        "--etcd-servers=http://127.0.0.1:2379",
-        "--watch-cache=false",  # it needs a newer etcd than some distributions have
-        f"--advertise-address={host.address}",
-        f"--cert-dir={folder}",
-        f"--token-auth-file={folder / 'tokens.csv'}",
-        "--service-cluster-ip-range=198.51.100.0/24",
-        "--service-account-issuer=test",
-        f"--service-account-key-file={key}",
-        f"--service-account-signing-key-file={key}",
-    )
-    wait_until(lambda: kubectl("get", "--raw=/readyz").returncode == 0, "the API server", 300)
-    start("kube-controller-manager", config, "--leader-elect=false", "--secure-port=0")
-    return kubectl
-
-
 def validate_overlay(overlay, folder):
     with network() as lan:
-        kubectl = start_cluster(lan.add("cluster"), folder)
+        kubectl = start_control_plane(host := lan.add("cluster"), folder, host.address)
         applied = kubectl("apply", "--validate=strict", "--warnings-as-errors", "-k", overlay)
         check(applied.returncode == 0, f"{overlay.name} applies with no warning", applied.stderr)
         planned = from_kubernetes(overlay, folder, folder).specs

@@ -209,7 +209,7 @@ def test_a_game_that_fails_is_cut_off_where_it_stood_and_not_counted(caplog):
     spec.env.args["fails_at"] = (2, 2)
     found = record(spec, scripted(spec, lambda _: itertools.repeat(0)), 40)
     steps = steps_of(found["pscout_0"], "observation")
-    assert steps[8] == ([2, 1, 0], 0, 0, False, True, [2, 1, 0])
+    assert steps[8] == ([0, 1, 0], 0, 0, False, True, [0, 1, 0])
     assert steps[9][0] == [1, 0, 0]
     assert {episode.figures["episode_length"] for episode in episodes_of(found)} == {7}
     assert "the simulator fell over" in caplog.text

@@ -11,6 +11,3 @@ resources:
 labels:
   - pairs: {app.kubernetes.io/name: headrace}
     includeTemplates: true
-patches:
-  - path: every-role.yaml
-    target: {kind: StatefulSet|Deployment|Job}

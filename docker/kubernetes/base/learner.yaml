@@ -1,3 +1,15 @@
+# Written by render.sh. Edit docker/chart/templates/learner.yaml instead.
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: runs
+  annotations: {helm.sh/resource-policy: keep} # it holds the checkpoints
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 10Gi }
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -9,15 +21,6 @@ spec:
   ports:
     - {name: rendezvous, port: 29500}
 ---
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: runs
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: {storage: 10Gi}
----
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -26,45 +29,118 @@ spec:
   completionMode: Indexed
   completions: 1
   parallelism: 1
-  backoffLimit: 20 # one fault restarts every node, and each of those restarts counts
+  backoffLimit: 20
   podReplacementPolicy: Failed # a successor waits until the last checkpoint is written
+  podFailurePolicy:
+    rules:
+      - action: Ignore # an eviction is no fault of the run's
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: FailJob # a mistake in the settings would only be made again
+        onExitCodes: {containerName: check, operator: In, values: [2]}
   template:
     metadata:
-      labels: {app.kubernetes.io/component: learner}
+      labels:
+        app.kubernetes.io/name: headrace
+        app.kubernetes.io/component: learner
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
     spec:
+      automountServiceAccountToken: false
+      # A Service named headrace-SOMETHING would otherwise set HEADRACE_* variables.
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      volumes:
+        - {name: tmp, emptyDir: {sizeLimit: 1Gi }}
+        - {name: config, configMap: {name: "experiment" }}
+        - {name: tls, secret: {secretName: authority}}
+        - {name: runs, persistentVolumeClaim: {claimName: runs}}
       subdomain: learner
-      restartPolicy: OnFailure # in place, so a node keeps its GPUs and its address
+      restartPolicy: Never # which podFailurePolicy requires
       terminationGracePeriodSeconds: 60 # longer than the 30 s that torchrun gives its ranks
-      containers:
-        - name: learner
-          image: headrace-cpu
-          command: [tini, --, torchrun, --no-python, headrace]
-          args: [learner, /config/experiment.yaml, --out=/runs/run, --resume-or-start]
+      initContainers:
+        - name: check
+          image: "headrace-cpu"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources: {"limits":{"cpu":"2","memory":"4Gi"},"requests":{"cpu":"2","memory":"4Gi"}}
           env:
-            - {name: HEADRACE_REPLAY, value: "replay:50051"}
-            - {name: HEADRACE_TLS_CA, value: /tls/ca.pem}
+            - {name: HEADRACE_LOG_FORMAT, value: json}
+            - {name: HEADRACE_METRICS, value: "0.0.0.0:9400"}
             - name: HEADRACE_TOKEN
               valueFrom: {secretKeyRef: {name: tokens, key: HEADRACE_TOKEN}}
+            - {name: HEADRACE_REPLAY, value: "replay:50051"}
+            - {name: HEADRACE_TLS_CA, value: /tls/ca.pem}
             # torchrun reads each of its flags from a PET_ variable.
-            - {name: PET_NNODES, value: "1"}
+            - {name: PET_NNODES, value: "1" }
             - {name: PET_MASTER_ADDR, value: learner-0.learner}
             - {name: PET_MASTER_PORT, value: "29500"}
             - name: PET_NODE_RANK
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
-          ports:
-            - {name: rendezvous, containerPort: 29500}
-          resources:
-            requests: {cpu: "2", memory: 4Gi}
-            limits: {cpu: "2", memory: 4Gi}
           volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: runs, mountPath: /runs, readOnly: true}
+          args: ["learner","/config/experiment.yaml","--out=/runs/run","--resume-or-start","--check"]
+      containers:
+        - name: learner
+          image: "headrace-cpu"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources: {"limits":{"cpu":"2","memory":"4Gi"},"requests":{"cpu":"2","memory":"4Gi"}}
+          env:
+            - {name: HEADRACE_LOG_FORMAT, value: json}
+            - {name: HEADRACE_METRICS, value: "0.0.0.0:9400"}
+            - name: HEADRACE_TOKEN
+              valueFrom: {secretKeyRef: {name: tokens, key: HEADRACE_TOKEN}}
+            - {name: HEADRACE_REPLAY, value: "replay:50051"}
+            - {name: HEADRACE_TLS_CA, value: /tls/ca.pem}
+            # torchrun reads each of its flags from a PET_ variable.
+            - {name: PET_NNODES, value: "1" }
+            - {name: PET_MASTER_ADDR, value: learner-0.learner}
+            - {name: PET_MASTER_PORT, value: "29500"}
+            - name: PET_NODE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
             - {name: config, mountPath: /config, readOnly: true}
             - {name: tls, mountPath: /tls, readOnly: true}
             - {name: runs, mountPath: /runs}
-      volumes:
-        - {name: config, configMap: {name: experiment}}
-        - {name: tls, secret: {secretName: authority}}
-        - {name: runs, persistentVolumeClaim: {claimName: runs}}
+          command: [tini, --, torchrun, --no-python, headrace]
+          args: ["learner","/config/experiment.yaml","--out=/runs/run","--resume-or-start"]
+          ports:
+            - {name: rendezvous, containerPort: 29500}
+            - {name: metrics, containerPort: 9400}
+          # The kubelet's gRPC probes cannot speak TLS; the metrics port is plain HTTP.
+          startupProbe: # it may take 15 minutes: a rank has no port until every node has come
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 3
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5

@@ -1,3 +1,5 @@
+# Written by render.sh. Edit docker/chart/templates/network-policy.yaml instead.
+---
 # A pod that any policy selects takes only what some policy allows, and the first selects them all.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -10,7 +12,7 @@ spec:
   ingress:
     - from:
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: monitoring}
+            matchLabels: {kubernetes.io/metadata.name: "monitoring" }
       ports: [{port: 9400, endPort: 9407}] # one for each rank of a node
 ---
 apiVersion: networking.k8s.io/v1
@@ -25,7 +27,7 @@ spec:
     - from:
         - podSelector:
             matchExpressions:
-              - {key: app.kubernetes.io/component, operator: In, values: [actor, learner]}
+              - {key: app.kubernetes.io/component, operator: In, values: [actor, inference, learner]}
       ports: [{port: 50051}]
 ---
 # torch.distributed has no authentication, and picks its ports at random.

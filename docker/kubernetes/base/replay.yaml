@@ -1,3 +1,14 @@
+# Written by render.sh. Edit docker/chart/templates/replay.yaml instead.
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: replay
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/component: replay}
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -20,8 +31,24 @@ spec:
     matchLabels: {app.kubernetes.io/component: replay}
   template:
     metadata:
-      labels: {app.kubernetes.io/component: replay}
+      labels:
+        app.kubernetes.io/name: headrace
+        app.kubernetes.io/component: replay
     spec:
+      automountServiceAccountToken: false
+      # A Service named headrace-SOMETHING would otherwise set HEADRACE_* variables.
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      volumes:
+        - {name: tmp, emptyDir: {sizeLimit: 1Gi }}
+        - {name: config, configMap: {name: "experiment" }}
+        - {name: certificate, secret: {secretName: replay-tls}}
       terminationGracePeriodSeconds: 60 # for the last snapshot
       topologySpreadConstraints:
         - maxSkew: 1
@@ -31,25 +58,47 @@ spec:
             matchLabels: {app.kubernetes.io/component: replay}
       containers:
         - name: replay
-          image: headrace-replay
-          args: [replay, /config/experiment.yaml, --listen=0.0.0.0:50051, --snapshot-dir=/snapshots]
-          envFrom:
-            - secretRef: {name: tokens}
+          image: "headrace-replay"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources: {"limits":{"cpu":"1","memory":"768Mi"},"requests":{"cpu":"1","memory":"768Mi"}}
           env:
-            - {name: HEADRACE_TLS_CERT, value: /tls/tls.crt}
-            - {name: HEADRACE_TLS_KEY, value: /tls/tls.key}
+            - {name: HEADRACE_LOG_FORMAT, value: json}
+            - {name: HEADRACE_METRICS, value: "0.0.0.0:9400"}
+            - name: HEADRACE_TOKEN
+              valueFrom: {secretKeyRef: {name: tokens, key: HEADRACE_TOKEN}}
+            - name: HEADRACE_ACTOR_TOKEN
+              valueFrom: {secretKeyRef: {name: tokens, key: HEADRACE_ACTOR_TOKEN}}
+            - {name: HEADRACE_TLS_CERT, value: /certificate/tls.crt}
+            - {name: HEADRACE_TLS_KEY, value: /certificate/tls.key}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: certificate, mountPath: /certificate, readOnly: true}
+            - {name: snapshots, mountPath: /snapshots}
+          args: [replay, /config/experiment.yaml, "--listen=0.0.0.0:50051", --snapshot-dir=/snapshots]
           ports:
             - {name: grpc, containerPort: 50051}
-          resources: # the memory follows replay.max_bytes: see docs/deployment.md
-            requests: {cpu: "1", memory: 768Mi}
-            limits: {cpu: "1", memory: 768Mi}
-          volumeMounts:
-            - {name: config, mountPath: /config, readOnly: true}
-            - {name: tls, mountPath: /tls, readOnly: true}
-            - {name: snapshots, mountPath: /snapshots}
-      volumes:
-        - {name: config, configMap: {name: experiment}}
-        - {name: tls, secret: {secretName: replay-tls}}
+            - {name: metrics, containerPort: 9400}
+          # The kubelet's gRPC probes cannot speak TLS; the metrics port is plain HTTP.
+          startupProbe: # it may take 15 minutes: a rank has no port until every node has come
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 3
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
   # Snapshots are of no use to the next run, which may have other spaces.
   persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete}
   volumeClaimTemplates:
@@ -57,13 +106,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 2Gi} # two snapshots, and one being written
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: replay
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {app.kubernetes.io/component: replay}
+          requests: {storage: 2Gi }

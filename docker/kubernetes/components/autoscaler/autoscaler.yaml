@@ -1,3 +1,5 @@
+# Written by render.sh. Edit docker/chart/templates/autoscaler.yaml instead.
+---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

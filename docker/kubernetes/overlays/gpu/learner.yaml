@@ -7,11 +7,19 @@ spec:
     spec:
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      initContainers:
+        - name: check
+          image: headrace-cuda
+          env:
+            - {name: HEADRACE_SET, value: learner.device=cuda}
+          resources:
+            limits: {nvidia.com/gpu: 4}
       containers:
         - name: learner
           image: headrace-cuda
           env:
             - {name: PET_NPROC_PER_NODE, value: gpu} # a rank for each
+            - {name: HEADRACE_SET, value: learner.device=cuda} # `auto` might mean the CPU
           ports: # Prometheus finds the other ranks by these
             - {name: metrics-1, containerPort: 9401}
             - {name: metrics-2, containerPort: 9402}

@@ -1,0 +1,80 @@
+# What to train: the settings of an experiment file, or with `--set-file experiment=FILE`, its text.
+# It has no default, since Helm would mix one into yours. Its `actor.inference: central` starts the
+# inference role.
+experiment: null
+# Or the name of a ConfigMap of your own, with the key experiment.yaml.
+experimentConfigMap: ""
+
+image:
+  # What comes before headrace-replay, headrace-cpu and the others, as in YOUR_REGISTRY/team/.
+  prefix: ""
+  tag: dev
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Modules that actors and the inference role may import for the run.
+allowImport: []
+
+run:
+  # A folder under /runs, which is a volume; or a URL such as s3://bucket/run, which needs none.
+  out: /runs/run
+  volume:
+    size: 10Gi
+    storageClass: ""
+    # Unset: ReadWriteOnce for one learner pod, and ReadWriteMany for more.
+    accessMode: ""
+
+secrets:
+  # False: bring your own `tokens`, `authority` and `replay-tls`, as make-secrets.sh writes them.
+  create: true
+tls:
+  enabled: true
+networkPolicy:
+  enabled: true
+  monitoringNamespace: monitoring
+probes:
+  timeoutSeconds: 5
+
+# Each role also takes image, env, envFrom, nodeSelector, affinity, serviceAccountName and tmpSize.
+replay:
+  shards: 2
+  resources: # the memory follows replay.max_bytes: see docs/deployment.md
+    requests: {cpu: "1", memory: 768Mi}
+    limits: {cpu: "1", memory: 768Mi}
+  tolerations: []
+  snapshots:
+    size: 2Gi # two snapshots, and one being written
+    storageClass: ""
+
+actor:
+  replicas: 4
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+    limits: {cpu: "1", memory: 1Gi}
+  tolerations:
+    - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
+    - {key: kubernetes.azure.com/scalesetpriority, operator: Exists, effect: NoSchedule}
+    # An actor has nothing to wait for on a lost node. The default is 300 s.
+    - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 20}
+    - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 20}
+  autoscaler: # needs monitoring/adapter-values.yaml
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 128
+
+learner:
+  nodes: 1
+  gpus: 0 # of each node, with a rank on each
+  backoffLimit: 20 # one fault replaces every node, and each of those counts
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+    limits: {cpu: "2", memory: 4Gi}
+  tolerations: []
+
+inference:
+  replicas: 1
+  gpus: 0
+  resources:
+    requests: {cpu: "2", memory: 2Gi}
+    limits: {cpu: "2", memory: 2Gi}
+  tolerations: []
