@@ -73,7 +73,7 @@ def main():
                 trial = in_guest
         print(f"{name}: {trial.__name__.replace('_', ' ')}", flush=True)
         started = time.monotonic()
-        trial(options, fresh_folder(options.work / name))
+        trial(options, fresh_folder(options.work / f"trial-{name}"))
         print(f"      {(time.monotonic() - started) / 60:.0f} minutes", flush=True)
 
 
