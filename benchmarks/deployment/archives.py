@@ -8,7 +8,7 @@ from images import build, buildah, make_base, torch_arguments
 
 
 def build_images(options):
-    """Without Procgen, which CartPole does not need, and which would add minutes of loading."""
+    """Without Procgen, which CartPole does not need."""
     make_base(options.work, options.mirror)
     for target in ("replay", "actor", "cpu"):
         extras = ("EXTRAS=train,s3", "ACTOR_EXTRAS=actor")

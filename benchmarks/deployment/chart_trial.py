@@ -8,7 +8,7 @@ import subprocess
 from archives import archive, stand_in
 from checks import ROOT, check
 from cluster import add_volumes, start_cluster, start_logged
-from guest import HOST, booted
+from guest import HOST, booted, image_disk
 from hosts import network, wait_until
 from queries import check_queries
 from storage_trial import headrace_on, start_s3
@@ -165,9 +165,10 @@ def in_guest(options, folder):
     work, steps = options.work, 60_000
     stand_in(work, "pause", "localhost/base", '["sleep", "infinity"]')
     archives = [archive(work, name) for name in ("pause", "replay", "actor", "cpu")]
-    with network() as lan, booted(lan.add("cluster"), work, folder, archives) as guest:
+    images = image_disk(work, archives, "k8s.io")
+    with network() as lan, booted(lan.add("cluster"), work, folder, images) as guest:
         host = guest.host
-        kubectl = start_cluster(guest, folder, archives)
+        kubectl = start_cluster(guest, folder)
         print("     ", kubectl("get", "nodes", "--output=wide").stdout.splitlines()[1])
         add_volumes(guest, kubectl, 1)
         start_prometheus(host, folder)

@@ -74,14 +74,13 @@ def start_control_plane(host, folder, address):
     return kubectl
 
 
-def start_cluster(guest, folder, archives):
+def start_cluster(guest, folder):
     """It has no kube-proxy, since the chart's Services are headless, and enforces no policy."""
     host = guest.host
     guest.write("/etc/containerd/config.toml", _CONTAINERD)
     network = {"cniVersion": "1.0.0", "name": "pods", "plugins": [_BRIDGE]}
     guest.write("/etc/cni/net.d/pods.conflist", json.dumps(network))
-    guest.shell("rm -rf /var/lib/kubelet /var/lib/cni /volumes; systemctl restart containerd")
-    guest.load_images(archives, "ctr --namespace k8s.io images import -")
+    guest.shell("systemctl start containerd")
     kubectl = start_control_plane(host, folder, HOST)
     output(*host.command("ip", "route", "add", _PODS, "via", GUEST))
     zone = f"kubernetes cluster.local {{\nkubeconfig {folder / 'kubeconfig'}\n}}"

@@ -11,7 +11,7 @@ import urllib.request
 
 from archives import archive, stand_in
 from checks import ROOT, check, load_yaml
-from guest import booted
+from guest import booted, image_disk
 from hosts import network, wait_until
 from queries import check_queries
 
@@ -160,9 +160,10 @@ def in_guest(options, folder):
     tags |= {f"headrace-{name}": "cpu" for name in ("check", "learner", "actor")}
     monitor = load_yaml((docker / "compose.yaml").read_text())[0]["services"]["prometheus"]
     tags[monitor["image"]] = "prometheus"
-    with network() as lan, booted(lan.add("compose"), work, folder, archives) as guest:
-        guest.shell("systemctl start docker")
-        guest.load_images(archives, "docker load")
+    images = image_disk(work, archives, "moby")
+    with network() as lan, booted(lan.add("compose"), work, folder, images) as guest:
+        guest.write("/etc/docker/daemon.json", '{"features": {"containerd-snapshotter": true}}')
+        guest.shell("systemctl start containerd docker")
         guest.shell(
             "; ".join(f"docker tag localhost/headrace-{v}:dev {k}" for k, v in tags.items())
         )

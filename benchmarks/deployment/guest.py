@@ -5,6 +5,7 @@ qemu-system-x86_64, mke2fs and ssh.
 """
 
 import contextlib
+import hashlib
 import shlex
 import shutil
 import subprocess
@@ -17,6 +18,17 @@ _PACKAGES = (
     *("linux-image-cloud-amd64", "systemd-sysv", "udev", "dbus", "kmod", "iproute2", "procps"),
     *("openssh-server", "docker.io", "docker-cli", "docker-compose", "containernetworking-plugins"),
 )
+_UNPACK = """
+root=$1/guest-root namespace=$3
+mount --rbind /dev "$root/dev"; mount -t proc proc "$root/proc"; mount -t tmpfs tmpfs "$root/run"
+mount --bind "$1/archives" "$root/mnt"; mount --bind "$2" "$root/srv"
+shift 3
+printf 'version = 2\\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\\n' >"$root/run/unpack.toml"
+chroot "$root" containerd --config /run/unpack.toml --root /srv &
+until [ -S "$root/run/containerd/containerd.sock" ]; do kill -0 $!; sleep 1; done
+for name; do chroot "$root" ctr --namespace "$namespace" images import "/mnt/$name"; done
+kill $!; wait
+"""
 _NETWORK = f"[Match]\nName=en*\n[Network]\nAddress={GUEST}/24\nGateway={HOST}\n"
 
 
@@ -77,32 +89,43 @@ class Guest:
         """Brings a port of the guest's loopback to that of its host."""
         self.host.run(*self._ssh[:-1], "-Oforward", f"-L{port}:127.0.0.1:{port}", self._ssh[-1])
 
-    def load_images(self, archives, command):
-        """`archives` are those that it was booted with. Each is a disk: ssh would be slow."""
-        for archive in archives:
-            stamp = f"/root/{archive.stem}.loaded"
-            device = f"/dev/disk/by-id/virtio-{archive.stem[:20]}"
-            self.shell(f"test -e {stamp} || {{ {command} <{device}; touch {stamp}; sync; }}")
+
+def image_disk(work, archives, namespace):
+    """containerd's folder, with the images unpacked out here. In the guest that takes 20 minutes."""
+    digest = hashlib.sha256(" ".join(path.name for path in archives).encode()).hexdigest()[:12]
+    if not (disk := work / f"images-{namespace}-{digest}.ext4").exists():
+        for old in work.glob(f"images-{namespace}-*"):
+            old.unlink()
+        folder = fresh_folder(work / f"unpacked-{namespace}")
+        names = [archive.name for archive in archives]
+        apart = ("unshare", "--mount", "--net", "--pid", "--fork", "--kill-child", "sh", "-ec")
+        output(*apart, _UNPACK, "-", work, folder, namespace, *names)
+        make_disk(folder, disk)
+        shutil.rmtree(folder)
+    return disk
+
+
+def make_disk(folder, disk):
+    output("mke2fs", "-q", "-F", "-t", "ext4", "-d", folder, new := disk.with_suffix(".new"), "12G")
+    new.rename(disk)
 
 
 @contextlib.contextmanager
-def booted(host, work, folder, archives):
-    """Its disk is kept for the next time, since images take minutes to load."""
+def booted(host, work, folder, images):
+    """`images` is from `image_disk`. Nothing that the guest writes is kept."""
     root = work / "guest-root"
-    if not (disk := work / f"guest-{host.name}.ext4").exists():
-        output("mke2fs", "-q", "-t", "ext4", "-d", root, disk.with_suffix(".new"), "24G")
-        disk.with_suffix(".new").rename(disk)
+    if not (disk := work / "guest.ext4").exists():
+        make_disk(root, disk)
     for words in (
         ("tuntap", "add", "tap0", "mode", "tap"),
         ("address", "add", f"{HOST}/24", "dev", "tap0"),
         ("link", "set", "tap0", "up"),
     ):
         output(*host.command("ip", *words))
-    drives = ["-drive", f"file={disk},format=raw,if=none,id=root,cache=unsafe"]
-    drives += ["-device", "virtio-blk-pci,drive=root,serial=root"]
-    for number, archive in enumerate(archives):
-        drives += ["-drive", f"file={archive},format=raw,if=none,id=image{number},readonly=on"]
-        drives += ["-device", f"virtio-blk-pci,drive=image{number},serial={archive.stem[:20]}"]
+    drives = []
+    for name, path in (("root", disk), ("images", images)):
+        drives += ["-drive", f"file={path},format=raw,if=none,id={name},snapshot=on"]
+        drives += ["-device", f"virtio-blk-pci,drive={name},serial={name}"]
     machine = host.start(
         *("qemu-system-x86_64", "-accel", "tcg,tb-size=1024", "-cpu", "Westmere", "-smp", 2),
         *("-m", "7G", "-nodefaults", "-display", "none", "-no-reboot", *drives),
@@ -114,8 +137,9 @@ def booted(host, work, folder, archives):
     guest = Guest(host, work, folder)
     wait_until(lambda: not guest.run("true").returncode, "the guest to boot", 900, pause=3)
     try:
+        guest.shell(
+            "mkdir -p /var/lib/containerd; mount /dev/disk/by-id/*-images /var/lib/containerd"
+        )
         yield guest
     finally:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            guest.run("sync", timeout=120)
         machine.kill()
