@@ -91,7 +91,7 @@ class Guest:
 
 
 def image_disk(work, archives, namespace):
-    """containerd's folder, with the images unpacked out here. In the guest that takes 20 minutes."""
+    """containerd's folder, with the images unpacked out here. The guest would need 20 minutes."""
     digest = hashlib.sha256(" ".join(path.name for path in archives).encode()).hexdigest()[:12]
     if not (disk := work / f"images-{namespace}-{digest}.ext4").exists():
         for old in work.glob(f"images-{namespace}-*"):

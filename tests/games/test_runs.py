@@ -1,11 +1,13 @@
 """Whole runs of games, on real processes."""
 
+import json
+import shutil
 import signal
 
 import numpy as np
 import pytest
 import tictactoe
-from support import is_balanced, read_json_lines, wait_until
+from support import ROOT, is_balanced, read_json_lines, wait_until
 
 from headrace.agents.local_inference import decode_weights
 from headrace.api import load_policy
@@ -33,7 +35,7 @@ def pool_of(folder):
     return decode_weights(find_checkpoint(folder, "last").tensors["algorithm"])[":pool"]
 
 
-def test_self_play_learns_nim_and_resumes_with_its_pool(headrace, tmp_path):
+def test_self_play_learns_nim(headrace, tmp_path):
     folder = tmp_path / "run"
     settings = (
         "--set=self_play={pool_size: 4, every_updates: 8}",
@@ -41,6 +43,7 @@ def test_self_play_learns_nim_and_resumes_with_its_pool(headrace, tmp_path):
         "--set=algorithm.learning_rate=3e-3",
     )
     flags = ("--env=pettingzoo:toy_games:Nim", "--set=updates=60", "--out=run")
+    flags += ("--set=eval.every_steps=1e9",)
     run = headrace("train", *flags, *SMALL, *settings)
     assert run.wait() == 0, run.output
     assert "steps/s), rating " in run.output
@@ -63,19 +66,26 @@ def test_self_play_learns_nim_and_resumes_with_its_pool(headrace, tmp_path):
     assert earlier["sides"]["0"] == {"wins": 50, "draws": 0, "losses": 0}
     assert load_policy(folder).act(10) == 2
 
-    before = pool_of(folder)
-    run = headrace(
-        "train", "--resume", "--out=run", "--set=updates=62", "--set=eval.every_steps=1e9"
-    )
-    assert run.wait() == 0, run.output
-    after = pool_of(folder)
-    assert list(after["members"]) == list(before["members"])
-    for number, member in before["members"].items():
-        assert after["members"][number]["rating"] == member["rating"]
-        for name, weight in member["weights"].items():
-            assert weight.equal(after["members"][number]["weights"][name])
     last = read_json_lines(folder / "metrics.jsonl")[-1]
     assert last["eval/wins"] + last["eval/draws"] + last["eval/losses"] == 10
+
+
+def test_a_stored_run_of_self_play_plays_alike_and_resumes_with_its_pool(headrace, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/formats/run-2-game", tmp_path / "run")
+    expected = json.loads((folder / "expected.json").read_text())
+    policy = load_policy(folder)
+    assert [policy.act(stones) for stones in range(1, 11)] == expected["actions"]
+    before = pool_of(folder)["members"]
+    assert [member["rating"] for member in before.values()] == expected["ratings"]
+
+    run = headrace("train", "--resume", "--out=run", "--set=updates=31")
+    assert run.wait() == 0, run.output
+    after = pool_of(folder)["members"]
+    assert list(after) == list(before)
+    for number, member in before.items():
+        assert after[number]["rating"] == member["rating"]
+        for name, weight in member["weights"].items():
+            assert weight.equal(after[number]["weights"][name])
 
 
 def test_two_policies_learn_through_a_kill_and_resume_on_two_ranks(headrace, tmp_path):

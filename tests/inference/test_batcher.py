@@ -107,7 +107,7 @@ def test_a_batch_answers_as_each_request_alone_would():
         (np.zeros((2, 2), "i8"), "should be rows of int64"),
         (np.zeros((), "i8"), "should be rows of int64"),
         (np.zeros((0, 1), "i8"), "0 rows"),
-        (np.zeros((5, 1), "i8"), "actor.envs is 4"),
+        (np.zeros((5, 1), "i8"), "actor.envs allows 4"),
         (np.full((2, 1), 16), "outside its space"),
         (np.full((2, 1), -1), "outside its space"),
     ],

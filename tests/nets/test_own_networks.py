@@ -2,11 +2,26 @@
 
 import pytest
 import torch
-from rollouts import CPU, as_batch, cartpole, flat_weights, play, review, scramble, update
+from rollouts import (
+    CPU,
+    SMALL,
+    as_batch,
+    cartpole,
+    flat_weights,
+    make_job,
+    play,
+    review,
+    scramble,
+    update,
+)
 
 from headrace.agents.factory import make_policy
 from headrace.agents.local_inference import LocalInference, decode_weights
 from headrace.core.errors import ConfigError
+from headrace.core.stopping import Stop
+from headrace.learner.distributed.placement import Placement
+from headrace.learner.distributed.ranks import Ranks
+from headrace.learner.models import Models
 from headrace.learner.snapshot import NonFiniteError, Snapshot
 from headrace.nets.state import pack_state
 
@@ -25,8 +40,15 @@ def test_dropout_and_batch_norm_are_no_change_of_policy_but_still_train(algorith
     assert not torch.equal(model.policy.action_head.weight, before)
 
 
+def hoarder():
+    job = make_job("CartPole-v1", *SMALL, "network=toy_parts:Hoarder")
+    models = Models(job, Ranks(Placement(), CPU, Stop(), 60), CPU, Stop())
+    return job, models, *models.by_policy.values()
+
+
 def test_an_actor_gets_all_state_and_acts_as_the_learner_predicts():
-    job, model, trajectories = cartpole("network=toy_parts:Hoarder")
+    job, models, model = hoarder()
+    trajectories = play(job.spec, model.policy, 2).trajectories
     encoder = model.policy.encoder
     assert (encoder.training, encoder.notes["calls"]) == (True, 0)
     wave, exact = encoder.wave.clone(), encoder.exact.weight.clone()
@@ -34,7 +56,7 @@ def test_an_actor_gets_all_state_and_acts_as_the_learner_predicts():
     assert not torch.equal(encoder.wave, wave)
     assert not torch.equal(encoder.exact.weight, exact)
 
-    sent = Snapshot(model.state()["policy"], model.finite_check).to_bytes()
+    sent = Snapshot(models.published(1), models.finite_check).to_bytes()
     torch.manual_seed(99)  # as each actor has a seed of its own
     policy = make_policy(job.spec, CPU)
     assert not policy.encoder.frozen.training
@@ -49,10 +71,10 @@ def test_an_actor_gets_all_state_and_acts_as_the_learner_predicts():
 
 @pytest.mark.parametrize(("name", "value"), [("bound", torch.nan), ("first.bias", torch.inf)])
 def test_state_that_diverges_is_still_refused(name, value):
-    _, model, _ = cartpole("network=toy_parts:Hoarder")
+    _, models, model = hoarder()
     model.policy.encoder.state_dict()[name].fill_(value)
     with pytest.raises(NonFiniteError, match=name):
-        Snapshot(model.state()["policy"], model.finite_check).to_bytes()
+        Snapshot(models.state()["policy"], models.finite_check).to_bytes()
 
 
 def test_extra_state_that_cannot_be_saved_is_named():
