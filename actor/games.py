@@ -15,7 +15,7 @@ from ..envs.games.rounds import Result, Round
 from ..envs.games.vector import Games
 from ..envs.vector import Arrays
 from ..runs.episodes import LENGTH, POLICY_RETURN, returns_by_policy
-from .lineup import CURRENT, Lineup
+from .lineup import CHANCE, CURRENT, Lineup
 from .seat_recorder import SeatRecorder
 
 _SENT_TOGETHER = 4
@@ -40,9 +40,16 @@ def roll_out_games(
         lineup.begin(game)
     now = games.reset()
     finished: ByPolicy = []
+    has_moved = np.zeros(seats, bool)  # in this game, and not by chance
     while True:
+        lineup.next_turn()
         answers = []
         for team, asked in (part for a in now.asked for part in a.split(lineup.players[a.seats])):
+            if team == CHANCE:
+                answers.append((asked, lineup.guess(asked)))
+                continue
+            asked.starts[~has_moved[asked.seats]] = True
+            has_moved[asked.seats] = True
             clock.begin("inference")
             moves = runners[asked.policy].act(lineup.teams[team][asked.policy], asked)
             answers.append((asked, moves.actions))
@@ -57,13 +64,15 @@ def roll_out_games(
             if all(map(math.isfinite, result.returns.values())):
                 figures = {**_figures(result, spec.spaces), **lineup.figures(result)}
                 episodes.append((statistics.fmean(result.returns.values()), figures))
-        now.outcomes = [each for each in now.outcomes if lineup.players[each.seat] == CURRENT]
+        is_recorded = has_moved & (lineup.players == CURRENT)
+        now.outcomes = [each for each in now.outcomes if is_recorded[each.seat]]
         with np.errstate(all="ignore"):  # whatever the environment set. The learner checks values
             for outcome in now.outcomes:
                 full = recorders[outcome.policy].note_outcome(outcome)
                 finished += [(outcome.policy, trajectory) for trajectory in full]
         for game in (*(result.game for result in now.results), *now.failed):
             lineup.begin(game)
+            has_moved[lineup.seats_of(game)] = False
         if len(finished) < min(_SENT_TOGETHER, spec.actor.envs):
             yield now, None
         else:

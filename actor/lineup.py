@@ -1,4 +1,4 @@
-"""Who plays each seat of an actor's games: the current weights, or a member of the pool."""
+"""Who plays each seat of an actor's games: the current weights, a member of the pool, or chance."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -10,13 +10,16 @@ from ..agents.inference import Inference
 from ..agents.self_play import OFFERED, Sides
 from ..agents.spec import RunSpec
 from ..core.state_names import under
-from ..envs.games.rounds import Result
+from ..envs.games.chance import random_actions
+from ..envs.games.rounds import Asked, Result
+from ..envs.vector import Arrays
 
 if TYPE_CHECKING:
     from ..agents.local_inference import LocalInference
 
 CURRENT = -1
 """Stands for the newest weights, where a member of the pool has its number."""
+CHANCE = -2
 
 
 class _Match(NamedTuple):
@@ -32,7 +35,10 @@ class Lineup:
         self.teams: dict[int, Mapping[str, Inference]] = {CURRENT: current}
         """Each team has an inference for each policy."""
         self.players = np.full(spec.actor.envs * len(spec.spaces.agents), CURRENT)
-        """The team of each seat."""
+        """The team of each seat. In its game's opening, that is chance."""
+        self._after_opening = self.players.copy()
+        self._openings: dict[int, int] = {}
+        """By game, the random turns that are left."""
         self._spec = spec
         self._sides = Sides(spec.spaces, spec.self_play) if spec.self_play else None
         self._random = np.random.default_rng(seed)
@@ -49,12 +55,28 @@ class Lineup:
         if not (self._sides and self._spec.self_play):
             return
         self._matches.pop(game, None)
-        players = self.players.reshape(self._spec.actor.envs, -1)[game]
+        seats = self.seats_of(game)
+        players = self._after_opening[seats]
         players[:] = CURRENT
         if self._random.random() >= self._spec.self_play.current_share:
             match = _Match(self._offered(), int(self._random.integers(self._sides.count)))
             players[[side != match.side for side in self._sides.of_agent.values()]] = match.opponent
             self._matches[game] = match
+        self.players[seats] = CHANCE
+        self._openings[game] = self._random.geometric(1 - self._spec.self_play.random_opening) - 1
+
+    def next_turn(self) -> None:
+        for game, left in self._openings.items():
+            if not left:
+                self.players[self.seats_of(game)] = self._after_opening[self.seats_of(game)]
+        self._openings = {game: left - 1 for game, left in self._openings.items() if left}
+
+    def seats_of(self, game: int) -> slice:
+        agents = len(self._spec.spaces.agents)
+        return slice(game * agents, (game + 1) * agents)
+
+    def guess(self, asked: Asked) -> Arrays:
+        return random_actions(self._spec.spaces, asked, self._random)
 
     def figures(self, result: Result) -> Figures:
         if not (self._sides and (match := self._matches.get(result.game))):

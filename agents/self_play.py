@@ -26,6 +26,8 @@ class SelfPlayConfig(Settings):
     """How often the current weights join the pool."""
     current_share: Annotated[Fraction, Field(lt=1)] = 0.5
     """Of games, those in which the current weights play every side."""
+    random_opening: Annotated[Fraction, Field(lt=1)] = 0.5
+    """The chance that a game's first turn is random, and after each random one, the next."""
     sides: tuple[Patterns, ...] = ()
     """Agents that win or lose together. Unset: each policy's, or with one policy, each alone."""
 

@@ -186,7 +186,7 @@ def test_only_the_critic_sees_the_global_state():
 
 
 def test_the_pools_moves_are_played_but_never_recorded():
-    spec = make_job(NIM, "self_play.current_share=0", "actor.envs=4", *SMALL).spec
+    spec = make_job(NIM, "self_play={current_share: 0, random_opening: 0}", "actor.envs=4", *SMALL).spec
     (name, own), *_ = spec.policies.items()
 
     def always(move):
@@ -202,6 +202,23 @@ def test_the_pools_moves_are_played_but_never_recorded():
     assert {(e.figures["opponent"], e.figures["pool_score"]) for e in episodes_of(found)} == {
         (7, 1)
     }
+
+
+def test_a_random_opening_is_not_recorded_and_the_episode_begins_after_it():
+    settings = ("self_play.current_share=0.999999", "network.memory=lstm", "env.frame_stack=2")
+    job = make_job(NIM, *settings, "actor.envs=4", *SMALL)
+    ((name, own),) = job.policies.items()
+    model = make_model(own)
+    scramble(model.policy, 0)
+    model.policy.action_head.bias.data[2] = 100
+    found = record(job.spec, {name: LocalInference(model.policy, 0)}, 200)[name]
+    assert {move for each in found for move in each["action"]} == {2}
+    assert len({each["observation"][-2].item() for each in found}) == 10  # 4 with no opening
+
+    model.policy.action_head.bias.data[2] = 0
+    found = record(job.spec, {name: LocalInference(model.policy, 0)}, 200)[name]
+    batch = as_batch(own.spec, found)
+    torch.testing.assert_close(review(model, batch).log_probs, batch.log_probs)
 
 
 def test_a_game_that_fails_is_cut_off_where_it_stood_and_not_counted(caplog):
