@@ -46,6 +46,22 @@ def test_each_period_and_the_end_are_evaluated_in_their_own_environment(headrace
     assert find_checkpoint(tmp_path / "run", "best").state.counters.steps == best
 
 
+@pytest.mark.slow
+def test_evaluation_outlives_its_process_films_and_runs_out_of_patience(headrace, tmp_path):
+    wanted = "eval={every_steps: 8000, episodes: 1, max_steps: 3, video: true, patience: 2}"
+    run = headrace("train", "cartpole", "--out=run", *settings(wanted, "target_return=null"))
+    run.expect("Evaluated step")
+    (learner,) = run.children()["learner"]
+    (evaluator,) = (c for c in learner.children() if "evaluator" in " ".join(c.cmdline()))
+    evaluator.kill()
+    assert run.wait(110) == 0, run.output
+    assert "Run ended: reached 2 evaluations with no new best." in run.output
+    scores = read_json_lines(tmp_path / "run/evaluations.jsonl")
+    assert [score["mean_return"] for score in scores[:3]] == [3, 3, 3]
+    for score in scores:
+        assert (tmp_path / f"run/videos/{score['steps']:012}.mp4").stat().st_size
+
+
 def test_an_evaluation_ends_a_run_of_two_ranks_from_a_buffer(headrace, tmp_path):
     wanted = ("algorithm=dqn", "eval={every_steps: 2000, target_return: 4}")
     run = headrace("train", *SHOP, "--learners=2", *settings(*wanted))
