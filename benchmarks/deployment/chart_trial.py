@@ -163,7 +163,7 @@ def start_prometheus(host, folder):
 
 def in_guest(options, folder):
     work, steps = options.work, 60_000
-    stand_in(work, "pause", "localhost/base", '["sleep", "infinity"]')
+    stand_in(work, "pause", "localhost/base", '["/bin/sleep", "infinity"]')
     archives = [archive(work, name) for name in ("pause", "replay", "actor", "cpu")]
     images = image_disk(work, archives, "k8s.io")
     with network() as lan, booted(lan.add("cluster"), work, folder, images) as guest:

@@ -106,7 +106,9 @@ def try_faults(compose, get):
 
 
 def try_finish(compose, steps, target):
-    said = compose("up", experiment="experiment.yaml")
+    result = compose.attempt("experiment.yaml", "up")
+    said = re.sub(r".* steps/s  .*\n", "", result.stdout + result.stderr)
+    check(not result.returncode, "`up` exits with 0", said)
     resumed = re.search(r"Resuming from \S+/(\d+)", said)
     check(
         resumed and int(resumed[1]) >= steps, f"`down` saved, and `up` resumes past {steps:,}", said
@@ -114,7 +116,9 @@ def try_finish(compose, steps, target):
     ended = re.search(rf"reached the target return of {target}\.\n.*\| (.*)", said)
     check(ended, f"it reaches its target: {ended and ended[1]}", said)
     ends = {c["Name"]: (c["State"]["ExitCode"], c["RestartCount"]) for c in compose.containers()}
-    check(set(ends.values()) == {(0, 0)}, f"`up` and its {len(ends)} containers exit with 0", ends)
+    check(
+        set(ends.values()) == {(0, 0)}, f"all {len(ends)} containers exit with 0, unrestarted", ends
+    )
 
 
 def try_compose(compose, get):

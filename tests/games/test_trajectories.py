@@ -186,7 +186,9 @@ def test_only_the_critic_sees_the_global_state():
 
 
 def test_the_pools_moves_are_played_but_never_recorded():
-    spec = make_job(NIM, "self_play={current_share: 0, random_opening: 0}", "actor.envs=4", *SMALL).spec
+    spec = make_job(
+        NIM, "self_play={current_share: 0, random_opening: 0}", "actor.envs=4", *SMALL
+    ).spec
     (name, own), *_ = spec.policies.items()
 
     def always(move):
