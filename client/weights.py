@@ -162,8 +162,10 @@ class Fetcher:
             except TimeoutError:
                 reasons[shard] = shard.silent
             except asyncio.CancelledError:
-                self._shards.check_open()  # closing a channel cancels its calls
-                raise
+                # Closing a channel cancels its calls, and a shard that leaves its name is closed.
+                self._shards.check_open()
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
             self._turn += 1
             if not deadline.left():
                 raise deadline.error(awaited, reasons.values())

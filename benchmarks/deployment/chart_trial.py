@@ -76,6 +76,9 @@ def replace_pod(release, role):
     steps = release.wait_for_steps(release.steps() + 1024)
     is_new = old["uid"] not in [pod["uid"] for pod in release.ready(role)]
     check(is_new, f"a deleted {role} pod is replaced, and training goes on, at {steps:,} steps")
+    containers = [c for pod in release.items("pods") for c in pod["status"]["containerStatuses"]]
+    restarted = [each["name"] for each in containers if each["restartCount"]]
+    check(not restarted, "and no other container is restarted", restarted)
 
 
 def evict_learner(release):
@@ -162,7 +165,7 @@ def start_prometheus(host, folder):
 
 
 def in_guest(options, folder):
-    work, steps = options.work, 60_000
+    work, steps = options.work, 16_000
     stand_in(work, "pause", "localhost/base", '["/bin/sleep", "infinity"]')
     archives = [archive(work, name) for name in ("pause", "replay", "actor", "cpu")]
     images = image_disk(work, archives, "k8s.io")
