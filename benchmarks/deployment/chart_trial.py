@@ -165,7 +165,7 @@ def start_prometheus(host, folder):
 
 
 def in_guest(options, folder):
-    work, steps = options.work, 16_000
+    work, steps = options.work, 60_000
     stand_in(work, "pause", "localhost/base", '["/bin/sleep", "infinity"]')
     archives = [archive(work, name) for name in ("pause", "replay", "actor", "cpu")]
     images = image_disk(work, archives, "k8s.io")

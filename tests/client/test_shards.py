@@ -146,12 +146,10 @@ def test_readers_that_each_hold_part_of_a_batch_do_not_deadlock(serve, connect):
     assert len(set(got)) == 24
 
 
-def test_a_wait_for_weights_follows_a_name_to_another_address(serve, connect, monkeypatch):
-    """As when a shard's pod is replaced."""
-    port, hosts = free_port(), ["127.0.0.1"]
-    old, new = (connect(serve(listen=f"127.0.0.{n}:{port}")) for n in (1, 2))
-    old.publish_weights(b"old", 1)
-    new.publish_weights(b"new", 2)
+@pytest.fixture
+def hosts(monkeypatch):
+    """What the name replay.test stands for."""
+    hosts = ["127.0.0.1"]
 
     async def look_up(name, port):
         found = hosts if name == "replay.test" else [name]
@@ -159,22 +157,24 @@ def test_a_wait_for_weights_follows_a_name_to_another_address(serve, connect, mo
 
     monkeypatch.setattr(shards, "_look_up", look_up)
     monkeypatch.setattr(shards, "_RESOLVE_SECONDS", 0.1)
+    return hosts
+
+
+def test_a_wait_for_weights_follows_a_name_to_another_address(serve, connect, hosts):
+    """As when a shard's pod is replaced."""
+    port = free_port()
+    old, new = (connect(serve(listen=f"127.0.0.{n}:{port}")) for n in (1, 2))
+    old.publish_weights(b"old", 1)
+    new.publish_weights(b"new", 2)
     client = connect(f"replay.test:{port}")
     assert client.weights().data == b"old"
     threading.Timer(0.3, hosts.__setitem__, (0, "127.0.0.2")).start()
     assert client.weights(newer_than=1, timeout=20).data == b"new"
 
 
-def test_a_name_stands_for_all_its_addresses_as_they_change(serve, connect, monkeypatch):
-    port, hosts = free_port(), ["127.0.0.1"]
+def test_a_name_stands_for_all_its_addresses_as_they_change(serve, connect, hosts):
+    port = free_port()
     servers = [serve(listen=f"127.0.0.{n}:{port}") for n in (1, 2)]
-
-    async def look_up(name, port):
-        found = hosts if name == "replay.test" else [name]
-        return [(socket.AF_INET, 0, 0, "", (host, port)) for host in found]
-
-    monkeypatch.setattr(shards, "_look_up", look_up)
-    monkeypatch.setattr(shards, "_RESOLVE_SECONDS", 0.1)
     client = connect(f"replay.test:{port}")
     with client.writer("default") as writer, client.batches("default", 2) as batches:
 
