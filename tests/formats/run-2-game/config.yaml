@@ -17,6 +17,7 @@ self_play:
   pool_size: 3
   every_updates: 8
   current_share: 0.5
+  random_opening: 0.5
   sides: []
 dataset:
 start_from:
