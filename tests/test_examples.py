@@ -46,6 +46,7 @@ def test_the_manuals_agent_learns(headrace, tmp_path):
     assert "reached the target return of 40" in run.output
 
 
+@pytest.mark.slow
 def test_your_own_agent_trains_on_two_ranks_resumes_and_acts(headrace, tmp_path):
     own = ("--env=Pendulum-v1", "--set=algorithm=td3:Td3", "--set=network.hidden=16", "--out=run")
     first = headrace("train", *own, "--set=updates=4", "--learners=2")

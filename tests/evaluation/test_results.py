@@ -65,6 +65,7 @@ def test_mistakes_are_raised_in_the_caller_and_change_nothing(recall, tmp_path):
     assert not (tmp_path / "none").exists()
 
 
+@pytest.mark.slow
 def test_procgen_trains_with_a_live_display_and_held_out_levels_are_filmed(headrace, tmp_path):
     small = (
         "actor.envs=2",

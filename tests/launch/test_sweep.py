@@ -13,6 +13,7 @@ from headrace.launch.sweep.runner import name_for
 from headrace.runs.sweeps import SweepRun, read_sweep_runs
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on_and_outlives_a_failed_run(headrace, tmp_path):
     command = ("sweep", "--env=toy_envs:Shop-v0", "--steps=20000", "--seeds=1", "--out=all")
     grid = "--grid=env.args={price: 1}, {prize: 1}, {price: 10}"

@@ -62,6 +62,7 @@ def test_evaluation_outlives_its_process_films_and_runs_out_of_patience(headrace
         assert (tmp_path / f"run/videos/{score['steps']:012}.mp4").stat().st_size
 
 
+@pytest.mark.slow
 def test_an_evaluation_ends_a_run_of_two_ranks_from_a_buffer(headrace, tmp_path):
     wanted = ("algorithm=dqn", "eval={every_steps: 2000, target_return: 4}")
     run = headrace("train", *SHOP, "--learners=2", *settings(*wanted))
@@ -101,6 +102,7 @@ def test_a_watched_run_outlives_its_bad_loggers(headrace, tmp_path):
     assert (tmp_path / "run/copy.reason").read_text() == "SIGTERM"
 
 
+@pytest.mark.slow
 def test_mlflow_and_wandb_get_every_metric_through_a_resume(headrace, tmp_path, monkeypatch):
     store = (tmp_path / "store").as_uri()
     homes = {f"WANDB_{kind}_DIR": str(tmp_path) for kind in ("CONFIG", "CACHE", "DATA")}
