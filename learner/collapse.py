@@ -28,16 +28,19 @@ class ReturnWatch:
         self._lowest = math.inf
         self._best = -math.inf
         self._best_steps = 0
+        self._best_error = 0.0
         self._gain = 0.0
         self._signs: set[str] = set()
         """What went wrong since the best."""
         self._has_fallen = False
 
-    def note(self, mean: float, steps: int) -> None:
+    def note(self, mean: float, steps: int, error: float = 0.0) -> None:
+        """`error` is the mean's standard error, where that is known."""
         self._lowest = min(self._lowest, mean)
         if mean >= self._best:
             self._best = mean
             self._best_steps = steps
+            self._best_error = error
             self._gain = mean - self._lowest
             self._signs.clear()
 
@@ -48,10 +51,11 @@ class ReturnWatch:
         if len(returns) < _LEAST_EPISODES:
             return None
         mean = statistics.fmean(returns)
-        self.note(mean, steps)
+        error = math.sqrt(sum((value - mean) ** 2 for value in returns)) / len(returns)
+        self.note(mean, steps, error)
         self._signs |= {*warnings, *["kl"] * (kl > _LARGE_KL)}
-        deviation = math.sqrt(statistics.fmean((value - mean) ** 2 for value in returns))
-        far = max(_FAR * self._gain, _STANDARD_ERRORS * deviation / math.sqrt(len(returns)))
+        # Where rewards are rare, a low mean also varies little, and a lucky one much.
+        far = max(_FAR * self._gain, _STANDARD_ERRORS * max(error, self._best_error))
         # Half the way back ends the warning, so that it does not flicker.
         self._has_fallen = self._best - mean > (far / 2 if self._has_fallen else far) > 0
         if not self._has_fallen:

@@ -50,6 +50,14 @@ def test_noise_and_dips_are_no_collapse(means, seed):
     assert not any(findings(means, 50, seed))
 
 
+def test_a_lucky_spell_of_rare_rewards_is_no_best_to_fall_from():
+    watch = ReturnWatch()
+    spells = ([0] * 70 + [1] * 30, [0] * 64 + [1] * 24 + [2] * 12, [0] * 90 + [1] * 10)
+    assert not any(watch.examine(returns, 0, 0, ()) for returns in spells)
+    watch.examine([0] * 10 + [1] * 90, 0, 0, ())
+    assert "fell from 0.9" in watch.examine(spells[-1], 0, 0, ())
+
+
 def test_a_resumed_run_remembers_its_best_and_a_new_stage_forgets_it(tmp_path, caplog):
     rows = [{"steps": n, "episodes": 100, "stage": 0, "mean_return": 50 * n} for n in range(11)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
