@@ -97,6 +97,8 @@ class UpdateContext(Protocol):
 
         A parameter that the loss does not reach stays as it is. The step is skipped if the
         gradient is not finite, or if `veto` gives true for the means of the loss's terms.
+
+        With `learner.cuda_graph`, a `loss` that comes again in an update is replayed, not called.
         """
 
     def standardize(self, values: Tensor, floor: float = 0.0) -> Tensor:

@@ -21,7 +21,7 @@ def fit(
     def veto(means: Tensors) -> Tensor:
         nonlocal has_gone_too_far
         kl = means.get("kl", torch.zeros_like(means["loss"]))
-        has_gone_too_far = (kl > (max_kl or 0)) | has_gone_too_far
+        has_gone_too_far |= kl > (max_kl or 0)  # in place, which a CUDA graph repeats
         return has_gone_too_far
 
     for count, steps in enumerate(context.minibatches(whole_trajectories), start=1):

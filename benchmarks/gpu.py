@@ -3,8 +3,8 @@
     python benchmarks/gpu.py
     python benchmarks/gpu.py --updates 40 -- actor.count=8 learner.compile=true
 
-Arguments after `--` are settings, laid over the `starpilot` preset. Prints one JSON object. With
-no GPU it runs on the CPU, and says so.
+Arguments after `--` are settings, laid over the `starpilot` preset. Prints a JSON object, and
+then one with what a CUDA graph gains. With no GPU it runs the first part on the CPU, and says so.
 """
 
 import argparse
@@ -59,6 +59,14 @@ def rate_on_device(job, device, updates):
     return updates * job.algorithm.batch_steps / (ends[-1] - ends[WARM_UP - 1])
 
 
+def gain_of_a_graph(preset, device, updates):
+    rates = []
+    for is_on in (False, True):
+        experiment, spaces = resolve(gather(preset, {"learner.cuda_graph": is_on}, []))
+        rates.append(rate_on_device(experiment.job(spaces, Path()), device, updates))
+    return rates[1] / rates[0]
+
+
 def sample_utilization(device, metrics, done, samples):
     """The GPU's own figure, which includes the work of any actors on it."""
     identity = f"--id=GPU-{torch.cuda.get_device_properties(device).uuid}"
@@ -107,6 +115,10 @@ def main():
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     share = result["steps_per_second"] / limit
     print(json.dumps({"device": name, **result, "on_device": limit, "share_of_on_device": share}))
+    if device.type == "cuda":
+        presets = ("cartpole", "starpilot-fast", "starpilot")
+        gains = {preset: gain_of_a_graph(preset, device, arguments.updates) for preset in presets}
+        print(json.dumps({"gain_of_a_graph": gains}))
 
 
 if __name__ == "__main__":

@@ -90,10 +90,12 @@ class Td3(Agent):
     def update(self, batch, context):
         config = self.config
         earlier_steps = context.updates * config.epochs * config.minibatches
+        critic_loss = functools.partial(self.critic_loss, batch)
+        actor_loss = functools.partial(self.actor_loss, batch)
         for count, steps in enumerate(context.minibatches(), earlier_steps):
-            context.step("critic", functools.partial(self.critic_loss, batch), steps)
+            context.step("critic", critic_loss, steps)
             if count % config.policy_delay == 0:
-                context.step("actor", functools.partial(self.actor_loss, batch), steps)
+                context.step("actor", actor_loss, steps)
                 soft_update(self.target_critics, self.critics, config.tau)
                 soft_update(self.target_actor, self.policy.actor, config.tau)
 

@@ -23,6 +23,8 @@ class LearnerConfig(Settings):
     device: Device = "auto"
     threads: Few | None = None
     compile: bool = False
+    cuda_graph: bool = False
+    """On a GPU, captures an update's step once and replays it for the other minibatches."""
     prefetch: Annotated[int, Field(ge=0, le=8)] | None = None
     """Batches made ready on the device during an update. Each adds 1 to the policy lag.
 

@@ -1,5 +1,6 @@
 """The context of one update: the learner's side of `agents.agent.UpdateContext`."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,7 @@ from ..nets.tensors import Tensors
 from ..runs.progress import Counters
 from . import minibatches
 from .distributed.ranks import Ranks
+from .graphs import Outcome, StepGraphs
 from .optimization import Optimization
 from .thread_tuner import ThreadTuner
 
@@ -36,6 +38,7 @@ class RankParts:
     stop: Stop
     chunk_steps: int
     tuner: ThreadTuner
+    graphs: StepGraphs
 
 
 class RankContext:
@@ -100,6 +103,18 @@ class RankContext:
         if not (optimization := self._parts.optimizations.get(optimizer)):
             hint = suggest(optimizer, self._parts.optimizations)
             raise ConfigError(f"The agent has no optimiser named {optimizer!r}. {hint}")
+        self.check_stop()
+        step = functools.partial(self._step, optimization, loss, veto)
+        names, values = self._parts.graphs.take((optimizer, loss, veto), step, steps)
+        self._results[optimizer, names].append(values)
+
+    def _step(
+        self,
+        optimization: Optimization,
+        loss: Loss,
+        veto: Callable[[Tensors], Tensor] | None,
+        steps: Steps,
+    ) -> Outcome:
         names, sums = self._differentiate(optimization, loss, steps)
         means, norm = optimization.combine(sums)
         is_finite = norm.isfinite()
@@ -108,7 +123,7 @@ class RankContext:
         optimization.step(skip=~is_taken)
         outcome = torch.stack((is_taken, ~is_finite))
         measured = torch.cat((means, norm[None])).where(counts, 0)
-        self._results[optimizer, names].append(torch.cat((outcome, measured)))
+        return Outcome(names, torch.cat((outcome, measured)))
 
     def _differentiate(
         self, optimization: Optimization, loss: Loss, steps: Steps

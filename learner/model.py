@@ -23,6 +23,7 @@ from ..nets.tensors import Tensors
 from ..runs.progress import Counters
 from .context import RankContext, RankParts
 from .distributed.ranks import Ranks
+from .graphs import StepGraphs
 from .optimization import Optimization
 from .thread_tuner import ThreadTuner
 
@@ -34,6 +35,11 @@ _GPU_CHUNK = 4096
 
 class Model:
     def __init__(self, job: Job, ranks: Ranks, device: torch.device, stop: Stop) -> None:
+        if job.learner.cuda_graph and ranks.size > 1:
+            raise ConfigError(
+                "Ranks vote on the host in each step, which a CUDA graph cannot repeat. Set "
+                "learner.cuda_graph to false, or train on one rank."
+            )
         self._job = job
         self._ranks = ranks
         self.device = device
@@ -50,7 +56,10 @@ class Model:
         chunk = chunk if device.type == "cpu" else _GPU_CHUNK
         is_adaptive = device.type == "cpu" and not (job.learner.threads or job.spec.lockstep)
         self.tuner = ThreadTuner(is_adaptive, has_peers=ranks.size > 1)
-        self._parts = RankParts(job, self.agent, self.optimizations, ranks, stop, chunk, self.tuner)
+        self.graphs = StepGraphs(job.learner.cuda_graph and device.type == "cuda")
+        self._parts = RankParts(
+            job, self.agent, self.optimizations, ranks, stop, chunk, self.tuner, self.graphs
+        )
         trained = {self.agent.checkpoint_name(k) for k, _ in self.agent.named_parameters()}
         trained |= {name for name, _ in self.policy.named_parameters()}
         state = self.state()
@@ -115,6 +124,7 @@ class Model:
                 optimization.scale_rates(schedules["learning_rate"] / peak)
         self._normalize(batch)
         self.agent.update(batch, context)
+        self.graphs.end_update()
         ranks.broadcast(next(rank for rank, size in enumerate(sizes) if size), self._own_buffers())
         return context.metrics() | schedules | {"threads": self.tuner.threads}
 

@@ -50,10 +50,12 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
     def update(self, batch: Trajectories, context: UpdateContext) -> None:
         config = self.config
         earlier_steps = context.updates * config.epochs * config.minibatches
+        critic_loss = functools.partial(self._critic_loss, batch)
+        actor_loss = functools.partial(self._actor_loss, batch)
         for count, steps in enumerate(context.minibatches(), earlier_steps):
-            context.step("critic", functools.partial(self._critic_loss, batch), steps)
+            context.step("critic", critic_loss, steps)
             if count % config.policy_delay == 0:
-                context.step("actor", functools.partial(self._actor_loss, batch), steps)
+                context.step("actor", actor_loss, steps)
             soft_update(self.targets, self.critics, config.tau)
 
     def _critic_loss(self, batch: Trajectories, steps: Steps) -> Tensors:

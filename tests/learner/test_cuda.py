@@ -17,6 +17,10 @@ CUDA = torch.device("cuda", 0)
 SMALL = ("actor={envs: 2, unroll: 8}", "algorithm={batch_steps: 32, minibatch_steps: 32}")
 
 
+def parameters_to_vector(model):
+    return torch.cat([weight.detach().flatten() for weight in model.agent.parameters()])
+
+
 def noise(*settings):
     job = make_job("toy_envs:Noise-v0", *SMALL, "algorithm.epochs=1", *settings)
     trajectories = play(job.spec, make_model(job).policy, 2).trajectories
@@ -63,6 +67,30 @@ def test_the_host_waits_for_the_gpu_no_more_in_a_long_update_than_in_a_short_one
             torch.cuda.set_sync_debug_mode("default")
         waits.append(len(caught))
     assert waits[0] == waits[1] <= 3
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("CartPole-v1", ["algorithm.max_kl=0.01"]),
+        ("CartPole-v1", ["algorithm=impala", "network.memory=lstm"]),
+        ("CartPole-v1", ["algorithm=dqn"]),
+        ("Pendulum-v1", ["algorithm=sac", "algorithm.policy_delay=1"]),
+        ("toy_envs:Noise-v0", ["network=impoola", "network.precision=fp32"]),
+    ],
+)
+def test_steps_from_a_graph_move_the_weights_as_others_do(env, settings):
+    sizes = (*SMALL, "algorithm.minibatch_steps=8", "env.args.max_episode_steps=5")
+    jobs = [make_job(env, *settings, *sizes, f"learner.cuda_graph={on}") for on in (False, True)]
+    trajectories = play(jobs[0].spec, make_model(jobs[0]).policy, 2).trajectories
+    moves = []
+    for job in jobs:
+        model = make_model(job, CUDA)
+        before = parameters_to_vector(model)
+        for count in range(3):
+            update(model, job, trajectories, Counters(updates=count))
+        moves.append(parameters_to_vector(model) - before)
+    assert torch.cosine_similarity(*moves, dim=0) > 0.99
 
 
 def test_a_snapshot_holds_the_values_of_its_moment():
