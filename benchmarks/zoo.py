@@ -3,7 +3,8 @@
     python benchmarks/zoo.py RUNS [TASK...] [--seeds 1 2 3] [--jobs 2] [--write]
 
 A TASK is any part of a row's name. Stop it at any time: started again, it resumes the runs that
-were cut short and repeats none. `--write` puts what RUNS holds into docs/.
+were cut short and repeats none. `--write` puts what RUNS holds into zoo.jsonl, where the results of
+other runs stay, and makes the table and curves in docs/ from that.
 
 It needs box2d, mujoco, minigrid, minatar and matplotlib.
 """
@@ -20,7 +21,9 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 DOCS = HERE.parent / "docs"
+RESULTS = HERE / "zoo.jsonl"
 EPISODES = 20
+CURVE_POINTS = 40
 LONGEST_SECONDS = 4 * 3600
 
 
@@ -84,37 +87,49 @@ def score_of(folder):
     return json.loads((folder / "played.json").read_text())["mean_return"]
 
 
-def finished(runs, task):
-    return sorted(path.parent for path in runs.glob(f"{task.name}-*/played.json"))
+def results_in(runs):
+    """By the name of each finished run."""
+    results = {}
+    for played in runs.glob("*/played.json"):
+        folder = played.parent
+        rows = [row for row in rows_of(folder) if row["mean_return"] is not None]
+        rows = rows[:: -max(1, len(rows) // CURVE_POINTS)][::-1]
+        curve = [[row["steps"], round(row["mean_return"], 2)] for row in rows]
+        results[folder.name] = {"run": folder.name, "score": score_of(folder), "curve": curve}
+    return results
 
 
-def table(runs):
+def of_task(results, task):
+    return [results[name] for name in sorted(results) if name.rpartition("-")[0] == task.name]
+
+
+def table(results):
     def number(value):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
     lines = ["| task | agent | steps | median | each seed | published |", "|---" * 6 + "|"]
     for task in TASKS:
-        scores = [score_of(folder) for folder in finished(runs, task)]
+        scores = [run["score"] for run in of_task(results, task)]
         median = number(statistics.median(scores)) if scores else "not run"
         cells = (task.title, task.algorithm.upper(), f"{task.steps:,}", median)
         lines.append(f"| {' | '.join((*cells, '; '.join(map(number, scores)), task.published))} |")
     return "\n".join(lines)
 
 
-def draw(runs, path):
+def draw(results, path):
     from matplotlib import pyplot
     from matplotlib.ticker import EngFormatter
 
-    tasks = [task for task in TASKS if finished(runs, task)]
+    results = {name: run for name, run in results.items() if run["curve"]}
+    tasks = [task for task in TASKS if of_task(results, task)]
     rows = -(-len(tasks) // 3)
     figure, grid = pyplot.subplots(rows, 3, figsize=(12, 3.2 * rows), layout="constrained")
     for axes in grid.flat[len(tasks) :]:
         axes.remove()
     for axes, task in zip(grid.flat, tasks, strict=False):
-        for folder in finished(runs, task):
-            known = [row for row in rows_of(folder) if row["mean_return"] is not None]
-            (line,) = axes.plot(*([row[k] for row in known] for k in ("steps", "mean_return")))
-            axes.plot(task.steps, score_of(folder), "o", color=line.get_color())
+        for run in of_task(results, task):
+            (line,) = axes.plot(*zip(*run["curve"], strict=True))
+            axes.plot(task.steps, run["score"], "o", color=line.get_color())
         published = re.search(r"-?[\d.]+", task.published.replace(",", ""))[0]
         axes.axhline(float(published), color="grey", linestyle=":")
         axes.set(title=f"{task.title}, {task.algorithm.upper()}", xlabel="steps", ylabel="return")
@@ -123,12 +138,14 @@ def draw(runs, path):
     figure.savefig(path, dpi=80)
 
 
-def write_manual(runs):
+def write_manual(new):
+    results = {run["run"]: run for run in map(json.loads, RESULTS.read_text().splitlines())} | new
+    RESULTS.write_text("".join(json.dumps(results[name]) + "\n" for name in sorted(results)))
     page = DOCS / "benchmarks.md"
     before, rest = page.read_text().split("<!-- zoo -->\n")
     after = rest.split("<!-- /zoo -->")[1]
-    page.write_text(f"{before}<!-- zoo -->\n{table(runs)}\n<!-- /zoo -->{after}")
-    draw(runs, DOCS / "zoo.png")
+    page.write_text(f"{before}<!-- zoo -->\n{table(results)}\n<!-- /zoo -->{after}")
+    draw(results, DOCS / "zoo.png")
 
 
 def main():
@@ -155,9 +172,10 @@ def main():
         sys.exit("Stopped. Run this again to go on.")
     finally:
         pool.shutdown(cancel_futures=True)
-    print(table(arguments.runs))
+    results = results_in(arguments.runs)
+    print(table(results))
     if arguments.write:
-        write_manual(arguments.runs)
+        write_manual(results)
 
 
 if __name__ == "__main__":
