@@ -43,7 +43,7 @@ class Target:
 
 TARGETS = (
     Target("Nature CNN, speed", "nature", _SPEED, _PEERS, 2),
-    Target("Nature CNN, speed in fp32", "nature", _SPEED, _PEERS, 1.2, "headrace-fp32"),
+    Target("Nature CNN, speed in fp32", "nature", _SPEED, _PEERS, 1.5, "headrace-fp32"),
     Target("Nature CNN, speed", "nature", _SPEED, ("bare",), 0.85),
     Target("Nature CNN, speed in fp32", "nature", _SPEED, ("bare-fp32",), 0.85, "headrace-fp32"),
     Target("IMPALA CNN, speed", "impala", _SPEED, _PEERS, 2),
