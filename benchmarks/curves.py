@@ -1,7 +1,7 @@
 """Trains each small task on three seeds, and draws the learning curves in docs/.
 
     python benchmarks/curves.py tasks RUNS        # runs that RUNS already holds are not repeated
-    python benchmarks/curves.py starpilot RUN...  # draws finished runs beside the published PPO
+    python benchmarks/curves.py starpilot RUN...  # StarPilot and FruitBot, beside the published PPO
 
 The tasks run with the defaults of format 1, as the presets do. zoo.py measures today's.
 Drawing needs matplotlib.
@@ -13,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import yaml
 from matplotlib import pyplot
 from matplotlib.ticker import EngFormatter
 
@@ -31,7 +32,10 @@ TASKS = {
     "Courier": (9, {"PPO": ["courier.yaml"]}),
 }
 # The mean of three seeds on easy, all levels, from the logs of openai/train-procgen.
-PUBLISHED_STARPILOT = {100e3: 2.2, 300e3: 3.4, 500e3: 4.9, 1e6: 9.0}
+PUBLISHED = {
+    "procgen:starpilot": {100e3: 2.2, 300e3: 3.4, 500e3: 4.9, 1e6: 9.0},
+    "procgen:fruitbot": {100e3: -2.6, 300e3: -0.5, 500e3: 1.2, 1e6: 10.9},
+}
 
 
 def curve(folder):
@@ -84,15 +88,19 @@ def tasks(runs):
 
 
 def starpilot(folders):
-    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    games = {game: [] for game in PUBLISHED}
     for folder in folders:
-        axes.plot(*curve(folder), linewidth=1.2, label=f"Headrace, {folder.name}")
-    axes.plot(
-        *zip(*PUBLISHED_STARPILOT.items(), strict=True), "ko--", label="published synchronous PPO"
-    )
-    axes.axhline(8, color="grey", linestyle=":", label="goal")
-    label(axes, "StarPilot, easy, all levels")
-    figure.savefig(ROOT / "docs/starpilot.png", dpi=90)
+        config = yaml.safe_load((folder / "config.yaml").read_text())
+        games[config["env"]["id"]].append((f"Headrace, seed {config['seed']}", curve(folder)))
+    games = {game: runs for game, runs in games.items() if runs}
+    figure = pyplot.figure(figsize=(5.5 * len(games), 3.8), layout="constrained")
+    for place, (game, runs) in enumerate(games.items(), start=1):
+        axes = figure.add_subplot(1, len(games), place)
+        for name, points in runs:
+            axes.plot(*points, linewidth=1.2, label=name)
+        axes.plot(*zip(*PUBLISHED[game].items(), strict=True), "ko--", label="published PPO")
+        label(axes, f"{game}, easy, all levels")
+    figure.savefig(ROOT / "docs/starpilot.png", dpi=85)
 
 
 if __name__ == "__main__":
