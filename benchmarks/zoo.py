@@ -122,11 +122,11 @@ def draw(results, path):
 
     results = {name: run for name, run in results.items() if run["curve"]}
     tasks = [task for task in TASKS if of_task(results, task)]
-    rows = -(-len(tasks) // 3)
-    figure, grid = pyplot.subplots(rows, 3, figsize=(12, 3.2 * rows), layout="constrained")
-    for axes in grid.flat[len(tasks) :]:
-        axes.remove()
-    for axes, task in zip(grid.flat, tasks, strict=False):
+    columns = min(3, len(tasks))
+    rows = -(-len(tasks) // columns)
+    figure = pyplot.figure(figsize=(4 * columns, 3.2 * rows), layout="constrained")
+    for place, task in enumerate(tasks, start=1):
+        axes = figure.add_subplot(rows, columns, place)
         for run in of_task(results, task):
             (line,) = axes.plot(*zip(*run["curve"], strict=True))
             axes.plot(task.steps, run["score"], "o", color=line.get_color())
