@@ -88,6 +88,7 @@ def test_a_stored_run_of_self_play_plays_alike_and_resumes_with_its_pool(headrac
             assert weight.equal(after[number]["weights"][name])
 
 
+@pytest.mark.slow
 def test_two_policies_learn_through_a_kill_and_resume_on_two_ranks(headrace, tmp_path):
     folder = tmp_path / "run"
     settings = ("--set=checkpoint.every_updates=5", "--set=env.global_state=true")
