@@ -41,6 +41,7 @@ def _decode_each(codec: Codec, arrivals: list[Arrival]) -> Decoded | list[int]:
     if corrupt:
         return corrupt
     try:
-        return codec.decode(members)
+        decoded = codec.decode(members)
     except CorruptMember as error:
         return [error.position]
+    return [place for place, arrival in enumerate(arrivals) if arrival.is_overwritten()] or decoded

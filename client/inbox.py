@@ -150,9 +150,9 @@ class Inbox:
         for position in reversed(result):
             arrival = self._gathered.pop(position)
             arrival.link.reject(arrival.number)
-        if not self._warned:
-            self._warned = True
-            log.warning("Dropping corrupt trajectories; table stats count them by producer.")
+            if not self._warned and not arrival.is_overwritten():
+                self._warned = True
+                log.warning("Dropping corrupt trajectories; table stats count them by producer.")
 
     def is_jammed(self) -> bool:
         """Whether every shard that is up is full of parts of batches, which readers hold."""

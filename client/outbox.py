@@ -32,7 +32,8 @@ _LINGER_PARCELS = 128
 class Outbox:
     """The trajectories that a writer holds until a server accepts them.
 
-    `try_add` and `stats` may be called from any thread, the rest only on the event loop.
+    `is_invited_raw`, `spare`, `try_add` and `stats` may be called from any thread, the rest only
+    on the event loop.
     """
 
     def __init__(self, shards: Shards, table: str, buffer_bytes: int | None) -> None:
@@ -47,6 +48,7 @@ class Outbox:
         self._opening: pb.WriteOpen | None = None
         self._router = Router(self._review, self._settle, self._resend)
         self._waiting: deque[Parcel] = deque()
+        self._spares: list[memoryview] = []
         self._limits: list[pb.WriteLimits] = []
         self._accepted = self._pending_bytes = self._new_bytes = 0
         self._lock = threading.Lock()
@@ -83,6 +85,18 @@ class Outbox:
         if refusal := self._late_refusal:
             self._late_refusal = None
             raise refusal
+
+    def is_invited_raw(self, size: int, steps: int) -> bool:
+        """By every shard, since any of them may get it."""
+        links = self._router.links
+        return bool(links) and all(link.sharing.invites(size, steps) for link in links)
+
+    def spare(self) -> memoryview | None:
+        """An uncompressed payload that was accepted. New pages cost more than the copy to them."""
+        try:
+            return self._spares.pop()
+        except IndexError:
+            return None
 
     def try_add(self, parcel: Parcel) -> bool:
         """Whether there was room. Raises if the parcel can never be accepted."""
@@ -181,6 +195,7 @@ class Outbox:
             self._accepted += accepted * len(parcels)
             self.pending -= len(parcels)
             self._pending_bytes -= size
+        self._spares += [p.payload for p in parcels if isinstance(p.payload, memoryview)]
 
     def _review(self) -> None:
         """Takes in what the links have learnt."""

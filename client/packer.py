@@ -9,6 +9,7 @@ from ..core.codec import Codec, signature_of
 from ..core.errors import RefusedError
 from ..core.limits import check_offer
 from ..core.machine import process_name
+from ..core.shared_memory import SMALLEST_SHARED
 from ..core.signature import check_name, to_wire
 from ..proto import replay_pb2 as pb
 from . import exiting
@@ -50,11 +51,13 @@ class Packer:
             self.outbox.refused["invalid"] += 1
             raise
         self._codec = codec
-        payload = codec.encode(arrays)
+        size = sum(array.nbytes for array in arrays)
+        is_raw = size >= SMALLEST_SHARED and self.outbox.is_invited_raw(size, steps)
+        payload = codec.encode_raw(arrays, self.outbox.spare()) if is_raw else codec.encode(arrays)
         offer = pb.Offer(
             size=len(payload), steps=steps, policy_version=policy_version, priority=priority
         )
-        return Parcel(payload, offer, sum(array.nbytes for array in arrays), codec.signature)
+        return Parcel(payload, offer, size, codec.signature)
 
     async def add(self, parcel: Parcel, deadline: Deadline) -> None:
         outbox = self.outbox

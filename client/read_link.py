@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..core.framing import unpack
+from ..core.shared_memory import SharedMemory
 from ..core.signature import Signature, from_wire
 from ..proto import replay_pb2 as pb
 from .link import Link
@@ -18,6 +19,12 @@ class Arrival(NamedTuple):
     number: int
     delivery: pb.Delivery
     payload: bytes | memoryview
+    memory: SharedMemory | None = None
+    """Where the payload is, if it did not come in the stream."""
+
+    def is_overwritten(self) -> bool:
+        """The server gave this reader up, and has used the slot again. Ask after copying."""
+        return bool(self.memory and not self.memory.holds(self.delivery.slot, self.delivery.key))
 
 
 class ReadLink(Link[pb.ReadRequest, bytes]):
@@ -33,9 +40,10 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         """It was asked in vain, and has sent nothing since."""
         self._template = opening
         self._received = self._demand = self._acknowledged = 0
-        self._told = (0, 0)
+        self._told = (0, 0, False)
+        self._memory: SharedMemory | None = None
         self._corrupt: list[int] = []
-        self._corrupt_told = 0
+        self._corrupt_told = self._corrupt_count = 0
         self._announced: deque[pb.Delivery] = deque()
         self._pieces: list[memoryview] = []
         self._pieces_size = 0
@@ -62,6 +70,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
 
     def reject(self, number: int) -> None:
         self._corrupt.append(number)
+        self._corrupt_count += 1
         self.taken += 1
         self._demand = max(self._demand, self._received) + 1
         self._has_news.set()
@@ -74,6 +83,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         self._pieces = []
         self._pieces_size = 0
         self.jam = pb.JAM_NONE
+        self._memory = None
         # The last reports may have been lost with the stream, and repeating them is harmless.
         self._corrupt = self._corrupt[-_CORRUPT_PER_REQUEST:]
         self._corrupt_told = 0
@@ -86,17 +96,22 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
     def _news(self) -> pb.ReadRequest:
         corrupt = self._corrupt[self._corrupt_told :]
         del self._corrupt[:-_CORRUPT_PER_REQUEST]
-        self._told = (self._demand, self._acknowledged)
+        self._told = self._standing()
         self._corrupt_told = len(self._corrupt)
         return pb.ReadRequest(
             demand=self._demand,
             acknowledged=self._acknowledged,
             corrupt=corrupt,
+            corrupt_count=self._corrupt_count,
             may_lower_demand=True,
+            shares_memory=bool(self._memory),
         )
 
+    def _standing(self) -> tuple[int, int, bool]:
+        return self._demand, self._acknowledged, bool(self._memory)
+
     def _next_request(self) -> pb.ReadRequest | None:
-        return None if self._told == (self._demand, self._acknowledged) else self._news()
+        return None if self._told == self._standing() else self._news()
 
     def _farewell(self) -> pb.ReadRequest:
         request = self._news()
@@ -108,12 +123,22 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         if response.signature:
             self.signature = from_wire(response.signature)
             self.max_decoded_bytes = response.max_decoded_bytes
+            if response.HasField("shared_memory"):
+                memory = SharedMemory.open(response.shared_memory)
+                self._memory = memory and memory.mapped()
+                self._has_news.set()
         self.waiting_for = response.waiting_for
         self.jam = response.jam
         self._announced.extend(response.deliveries)
-        self.is_behind &= not data
-        while data:
-            missing = self._announced[0].size - self._pieces_size
+        self.is_behind &= not data and not response.deliveries
+        while self._announced:
+            delivery = self._announced[0]
+            if self._memory and delivery.HasField("slot"):
+                self._arrive(self._memory.view(delivery.slot, delivery.size), self._memory)
+                continue
+            if not data:
+                return
+            missing = delivery.size - self._pieces_size
             piece = data[:missing]
             data = data[missing:]
             if len(piece) < missing:
@@ -123,5 +148,9 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
             payload = b"".join((*self._pieces, piece)) if self._pieces else piece
             self._pieces = []
             self._pieces_size = 0
-            self.arrivals.append(Arrival(self, self._received, self._announced.popleft(), payload))
-            self._received += 1
+            self._arrive(payload)
+
+    def _arrive(self, payload: bytes | memoryview, memory: SharedMemory | None = None) -> None:
+        delivery = self._announced.popleft()
+        self.arrivals.append(Arrival(self, self._received, delivery, payload, memory))
+        self._received += 1

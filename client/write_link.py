@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.framing import pack, take_bytes
+from ..core.shared_memory import TOKEN
 from ..core.signature import Signature
 from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
@@ -17,6 +18,7 @@ from .link import Link
 from .pieces import Pieces
 from .round_trip import RoundTrip
 from .shards import Shard
+from .sharing import Sharing
 
 _STUCK_MEMORY_SECONDS = 1.0
 """Keeps parcels from being passed back and forth between shards that are all full."""
@@ -27,6 +29,8 @@ _SHORT_SECONDS = 0.0015
 _BYTES_FOR_A_SECOND = 1200e6
 """Of round trip. From its offer to its acknowledgement, a trajectory takes about four."""
 _BUFFER_FOR_CREDIT = 3
+_BYTES_FOR_RAW = 12_000_000
+"""Uncompressed, few trajectories fit in the usual buffer, and each would cost a message."""
 _BYTES_WORTH_PIECES = 4 * CHUNK_BYTES
 _WITHOUT_PIECES_SECONDS = 5.0
 """After one has failed, since a proxy may send them to another server than their stream."""
@@ -34,10 +38,17 @@ _WITHOUT_PIECES_SECONDS = 5.0
 
 @dataclass(slots=True, eq=False)
 class Parcel:
-    payload: bytes
+    payload: bytes | memoryview
     offer: pb.Offer
     decoded_bytes: int
     signature: Signature
+    stream_size: int = 0
+    """What it took of the credit."""
+
+    @property
+    def is_raw(self) -> bool:
+        """It was left uncompressed, to go through shared memory."""
+        return isinstance(self.payload, memoryview)
 
 
 class WriteLink(Link[bytes, pb.WriteResponse]):
@@ -53,6 +64,8 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         """Unacknowledged, in the order in which the server numbers them."""
         self.limits: pb.WriteLimits | None = None
         self.last_heard = time.monotonic()
+        self.sharing = Sharing()
+        self._was_raw = False
         self._template = opening
         self._on_accepted = on_accepted
         self._acknowledged = 0
@@ -84,6 +97,8 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
     @property
     def bytes_to_fill(self) -> int:
         """How much more a writer should hold to keep this link full."""
+        if self._was_raw:
+            return _BYTES_FOR_RAW // max(1, self._backlogged_writers)
         if not self._is_long:
             return 0
         in_use = max(0, self._credit - self._credit_settled)
@@ -122,6 +137,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         if not self.parcels:
             self._last_moved = time.monotonic()
         self.parcels.append(parcel)
+        self._was_raw = parcel.is_raw
         self._has_news.set()
 
     def take_back(self, in_doubt_too: bool) -> list[Parcel]:
@@ -162,6 +178,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
     def _opening(self) -> bytes:
         self._offered = self._credit = self._credit_used = self._credit_settled = self._sent = 0
         self._unsent.clear()
+        self.sharing.begin_stream()
         self._to_credit.begin_stream()
         self._to_acknowledgement.begin_stream()
         request = pb.WriteRequest(open=self._template)
@@ -172,11 +189,21 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
     def _next_request(self) -> bytes | None:
         if not self.is_open:
             return None
-        offers = [parcel.offer for parcel in itertools.islice(self.parcels, self._offered, None)]
+        offers = []
+        for parcel in itertools.islice(self.parcels, self._offered, None):
+            if parcel.is_raw:
+                parcel.offer.wants_slot = bool(self.sharing.memory)
+            offers.append(parcel.offer)
         self._offered = len(self.parcels)
-        self._to_credit.note_request(sum(offer.size for offer in offers))
+        self._to_credit.note_request(sum(len(TOKEN) if o.wants_slot else o.size for o in offers))
         while self._credit_used < self._credit:
-            payload = self.parcels[self._in_doubt].payload
+            parcel = self.parcels[self._in_doubt]
+            wants_slot = parcel.offer.wants_slot
+            payload = self.sharing.place(parcel.payload) if wants_slot else parcel.payload
+            if payload is None:
+                self.restart()
+                return None
+            parcel.stream_size = len(payload)
             self._unsent.append(payload)
             self._to_acknowledgement.note_request(len(payload))
             self._credit_used += len(payload)
@@ -210,10 +237,11 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
             self._stream = response.stream
             self._in_doubt = 0
         else:
-            self._credit_settled += sum(len(parcel.payload) for parcel in accepted)
+            self._credit_settled += sum(parcel.stream_size for parcel in accepted)
             self._offered -= count
             self._in_doubt -= count
         self._credit = response.credit
+        self.sharing.hear(response)
         self._to_credit.note_answer(response.credit)
         self._to_acknowledgement.note_answer(self._credit_settled)
         self._window_end = response.window_end

@@ -7,13 +7,13 @@ import math
 import numbers
 import struct
 import threading
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
 from numpy.typing import ArrayLike, NDArray
+from zlib_ng.zlib_ng import crc32
 
 from .errors import CorruptError, HeadraceError, RefusedError
 from .machine import usable_cores
@@ -139,21 +139,35 @@ class Codec:
         return [np.asarray(trajectory[name], dtype) for name, dtype, _ in self._layout]
 
     def encode(self, arrays: Sequence[Array]) -> bytes:
+        return b"".join(self._parts(arrays, may_compress=True))
+
+    def encode_raw(self, arrays: Sequence[Array], spare: memoryview | None) -> memoryview:
+        """Writes over `spare`, an earlier result, if it has the same size."""
+        parts = [np.frombuffer(part, np.uint8) for part in self._parts(arrays, may_compress=False)]
+        if spare is None or len(spare) != sum(map(len, parts)):
+            return np.concatenate(parts).data
+        np.concatenate(parts, out=np.asarray(spare))
+        return spare
+
+    def _parts(self, arrays: Sequence[Array], may_compress: bool) -> list[bytes | memoryview]:
         header = [_VERSION]
         parts = []
         for index, array in enumerate(arrays):
-            is_small = array.nbytes < _WORTH_COMPRESSING
-            encoding, data = (_RAW, array.tobytes()) if is_small else self._shrink(index, array)
+            data: bytes | memoryview
+            if array.nbytes < _WORTH_COMPRESSING:
+                encoding, data = _RAW, array.tobytes()
+            else:
+                raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+                encoding, data = self._shrink(index, raw) if may_compress else (_RAW, raw)
             header += (len(array), encoding, len(data))
             parts.append(data)
         parts.insert(0, self._header.pack(*header))
         checksum = 0
         for part in parts:
-            checksum = zlib.crc32(part, checksum)
-        return b"".join((_CHECKSUM.pack(checksum), *parts))
+            checksum = crc32(part, checksum)
+        return [_CHECKSUM.pack(checksum), *parts]
 
-    def _shrink(self, index: int, array: Array) -> tuple[int, bytes | memoryview]:
-        raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    def _shrink(self, index: int, raw: memoryview) -> tuple[int, bytes | memoryview]:
         if self._untried[index] > 0:
             self._untried[index] -= 1
         elif len(data := _zstd.compressor.compress(raw)) <= _WORTHWHILE_SHARE * len(raw):
@@ -168,7 +182,7 @@ class Codec:
         offset = _CHECKSUM.size + self._header.size
         if len(view) < offset:
             raise CorruptError("the payload is shorter than its header")
-        if _CHECKSUM.unpack_from(view)[0] != zlib.crc32(view[_CHECKSUM.size :]):
+        if _CHECKSUM.unpack_from(view)[0] != crc32(view[_CHECKSUM.size :]):
             raise CorruptError("the payload does not match its checksum")
         header = self._header.unpack_from(view, _CHECKSUM.size)
         if header[0] != _VERSION:
@@ -204,7 +218,7 @@ class Codec:
         table = np.frombuffer(b"".join(payloads), np.uint8).reshape(len(payloads), size)
         offset = _CHECKSUM.size + self._header.size
         headers = table[:, _CHECKSUM.size : offset]
-        checksums = [zlib.crc32(payload[_CHECKSUM.size :]) for payload in payloads]
+        checksums = [crc32(payload[_CHECKSUM.size :]) for payload in payloads]
         stated = table[:, : _CHECKSUM.size].tobytes()
         if (headers != headers[0]).any() or stated != np.array(checksums, "<u4").tobytes():
             return None

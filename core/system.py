@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import fcntl
 import os
 import platform
 import resource
@@ -44,6 +45,35 @@ def raise_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = max(soft, _MOST_FILES_ELSEWHERE) if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
+def make_memory_file(name: str, size: int) -> int:
+    """A descriptor. The file ends with its last user, however that dies."""
+    if not _IS_LINUX or not hasattr(os, "memfd_create"):
+        raise OSError("this system has no memfd")
+    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def open_memory_file(pid: int, descriptor: int, name: str) -> int:
+    """Raises OSError unless that process has the file by that name, and lets us see it."""
+    if not _IS_LINUX:
+        raise OSError("this system has no memfd")
+    # A server on another host names a stranger's file here, so we look before we open.
+    handle = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
+    try:
+        path = Path(f"/proc/self/fd/{handle}")
+        if str(path.readlink()) != f"/memfd:{name} (deleted)":
+            raise FileNotFoundError(name)
+        return os.open(path, os.O_RDWR)
+    finally:
+        os.close(handle)
 
 
 def share_one_heap(keep_bytes: int) -> None:

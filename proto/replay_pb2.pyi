@@ -83,6 +83,7 @@ class Offer(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     POLICY_VERSION_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    WANTS_SLOT_FIELD_NUMBER: builtins.int
     size: builtins.int
     """The length of the payload."""
     steps: builtins.int
@@ -91,6 +92,8 @@ class Offer(google.protobuf.message.Message):
     """The oldest version of the weights that chose one of its actions."""
     priority: builtins.float
     """Finite and not negative. Unset means 1."""
+    wants_slot: builtins.bool
+    """Asks for a slot in shared memory. With one, the payload is one byte of `data` and of credit."""
     def __init__(
         self,
         *,
@@ -98,12 +101,62 @@ class Offer(google.protobuf.message.Message):
         steps: builtins.int = ...,
         policy_version: builtins.int = ...,
         priority: builtins.float | None = ...,
+        wants_slot: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_priority", b"_priority", "priority", b"priority"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_priority", b"_priority", "policy_version", b"policy_version", "priority", b"priority", "size", b"size", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_priority", b"_priority", "policy_version", b"policy_version", "priority", b"priority", "size", b"size", "steps", b"steps", "wants_slot", b"wants_slot"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
 
 Global___Offer: typing_extensions.TypeAlias = Offer
+
+@typing.final
+class SharedMemory(google.protobuf.message.Message):
+    """A table's file of slots, at /proc/PID/fd/DESCRIPTOR on the server's host. Clients may ignore it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PID_FIELD_NUMBER: builtins.int
+    DESCRIPTOR_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    pid: builtins.int
+    descriptor: builtins.int
+    name: builtins.str
+    """The file is the memfd "headrace-NAME". Any other file there is not it."""
+    def __init__(
+        self,
+        *,
+        pid: builtins.int = ...,
+        descriptor: builtins.int = ...,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["descriptor", b"descriptor", "name", b"name", "pid", b"pid"]) -> None: ...
+
+Global___SharedMemory: typing_extensions.TypeAlias = SharedMemory
+
+@typing.final
+class Sharing(google.protobuf.message.Message):
+    """Invites payloads that are within either size to come uncompressed, through slots."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEMORY_FIELD_NUMBER: builtins.int
+    BYTES_FOR_AN_ITEM_FIELD_NUMBER: builtins.int
+    BYTES_FOR_A_STEP_FIELD_NUMBER: builtins.int
+    bytes_for_an_item: builtins.int
+    bytes_for_a_step: builtins.int
+    @property
+    def memory(self) -> Global___SharedMemory: ...
+    def __init__(
+        self,
+        *,
+        memory: Global___SharedMemory | None = ...,
+        bytes_for_an_item: builtins.int = ...,
+        bytes_for_a_step: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bytes_for_a_step", b"bytes_for_a_step", "bytes_for_an_item", b"bytes_for_an_item", "memory", b"memory"]) -> None: ...
+
+Global___Sharing: typing_extensions.TypeAlias = Sharing
 
 @typing.final
 class WriteOpen(google.protobuf.message.Message):
@@ -235,6 +288,8 @@ class WriteResponse(google.protobuf.message.Message):
     STREAM_FIELD_NUMBER: builtins.int
     WINDOW_END_FIELD_NUMBER: builtins.int
     BACKLOGGED_WRITERS_FIELD_NUMBER: builtins.int
+    SHARING_FIELD_NUMBER: builtins.int
+    SLOTS_FIELD_NUMBER: builtins.int
     credit: builtins.int
     """How many bytes of `data` may be sent on this stream, counted from its start. It always
     ends on a payload's last byte.
@@ -261,6 +316,14 @@ class WriteResponse(google.protobuf.message.Message):
     def dropped(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many of those have been dropped so far, by reason."""
 
+    @property
+    def sharing(self) -> Global___Sharing:
+        """In each message, while the table has readers and all of them share its memory."""
+
+    @property
+    def slots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each offer with `wants_slot` that this message gives credit: its slot, or -1 for none."""
+
     def __init__(
         self,
         *,
@@ -272,9 +335,11 @@ class WriteResponse(google.protobuf.message.Message):
         stream: builtins.int = ...,
         window_end: builtins.int = ...,
         backlogged_writers: builtins.int = ...,
+        sharing: Global___Sharing | None = ...,
+        slots: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "backlogged_writers", b"backlogged_writers", "credit", b"credit", "dropped", b"dropped", "limits", b"limits", "stream", b"stream", "waiting_for", b"waiting_for", "window_end", b"window_end"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["limits", b"limits", "sharing", b"sharing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "backlogged_writers", b"backlogged_writers", "credit", b"credit", "dropped", b"dropped", "limits", b"limits", "sharing", b"sharing", "slots", b"slots", "stream", b"stream", "waiting_for", b"waiting_for", "window_end", b"window_end"]) -> None: ...
 
 Global___WriteResponse: typing_extensions.TypeAlias = WriteResponse
 
@@ -364,6 +429,8 @@ class ReadRequest(google.protobuf.message.Message):
     CORRUPT_FIELD_NUMBER: builtins.int
     CLOSE_FIELD_NUMBER: builtins.int
     MAY_LOWER_DEMAND_FIELD_NUMBER: builtins.int
+    SHARES_MEMORY_FIELD_NUMBER: builtins.int
+    CORRUPT_COUNT_FIELD_NUMBER: builtins.int
     demand: builtins.int
     """Deliveries numbered below this may be sent."""
     acknowledged: builtins.int
@@ -372,6 +439,10 @@ class ReadRequest(google.protobuf.message.Message):
     """This reader is done. What it has not acknowledged goes back to the table at once."""
     may_lower_demand: builtins.bool
     """`demand` holds even if an earlier one was higher."""
+    shares_memory: builtins.bool
+    """This reader has opened `shared_memory`, for the rest of this stream."""
+    corrupt_count: builtins.int
+    """How many deliveries it has found corrupt over all its streams, which the server may forget."""
     @property
     def open(self) -> Global___ReadOpen:
         """In the first message, and only there."""
@@ -389,9 +460,11 @@ class ReadRequest(google.protobuf.message.Message):
         corrupt: collections.abc.Iterable[builtins.int] | None = ...,
         close: builtins.bool = ...,
         may_lower_demand: builtins.bool = ...,
+        shares_memory: builtins.bool = ...,
+        corrupt_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["open", b"open"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "close", b"close", "corrupt", b"corrupt", "demand", b"demand", "may_lower_demand", b"may_lower_demand", "open", b"open"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "close", b"close", "corrupt", b"corrupt", "corrupt_count", b"corrupt_count", "demand", b"demand", "may_lower_demand", b"may_lower_demand", "open", b"open", "shares_memory", b"shares_memory"]) -> None: ...
 
 Global___ReadRequest: typing_extensions.TypeAlias = ReadRequest
 
@@ -407,6 +480,7 @@ class Delivery(google.protobuf.message.Message):
     PROBABILITY_FIELD_NUMBER: builtins.int
     TABLE_SIZE_FIELD_NUMBER: builtins.int
     REDELIVERED_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
     key: builtins.int
     """Names the trajectory in priority updates."""
     size: builtins.int
@@ -419,6 +493,8 @@ class Delivery(google.protobuf.message.Message):
     """How many trajectories it was drawn from."""
     redelivered: builtins.bool
     """It was sent to a reader before and came back unacknowledged."""
+    slot: builtins.int
+    """The payload is in this slot, and not in `data`."""
     def __init__(
         self,
         *,
@@ -430,8 +506,11 @@ class Delivery(google.protobuf.message.Message):
         probability: builtins.float = ...,
         table_size: builtins.int = ...,
         redelivered: builtins.bool = ...,
+        slot: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["key", b"key", "policy_version", b"policy_version", "priority", b"priority", "probability", b"probability", "redelivered", b"redelivered", "size", b"size", "steps", b"steps", "table_size", b"table_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_slot", b"_slot", "slot", b"slot"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "key", b"key", "policy_version", b"policy_version", "priority", b"priority", "probability", b"probability", "redelivered", b"redelivered", "size", b"size", "slot", b"slot", "steps", b"steps", "table_size", b"table_size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_slot", b"_slot"]) -> typing.Literal["slot"] | None: ...
 
 Global___Delivery: typing_extensions.TypeAlias = Delivery
 
@@ -445,6 +524,7 @@ class ReadResponse(google.protobuf.message.Message):
     DELIVERIES_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
     JAM_FIELD_NUMBER: builtins.int
+    SHARED_MEMORY_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The next bytes of the deliveries' payloads laid end to end, cut anywhere."""
     max_decoded_bytes: builtins.int
@@ -458,6 +538,10 @@ class ReadResponse(google.protobuf.message.Message):
 
     @property
     def deliveries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Delivery]: ...
+    @property
+    def shared_memory(self) -> Global___SharedMemory:
+        """Sent with `signature`, if the table may use it."""
+
     def __init__(
         self,
         *,
@@ -467,9 +551,10 @@ class ReadResponse(google.protobuf.message.Message):
         deliveries: collections.abc.Iterable[Global___Delivery] | None = ...,
         waiting_for: builtins.str = ...,
         jam: Global___Jam.ValueType = ...,
+        shared_memory: Global___SharedMemory | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_data", b"_data", "data", b"data"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_data", b"_data", "data", b"data", "deliveries", b"deliveries", "jam", b"jam", "max_decoded_bytes", b"max_decoded_bytes", "signature", b"signature", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_data", b"_data", "data", b"data", "shared_memory", b"shared_memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_data", b"_data", "data", b"data", "deliveries", b"deliveries", "jam", b"jam", "max_decoded_bytes", b"max_decoded_bytes", "shared_memory", b"shared_memory", "signature", b"signature", "waiting_for", b"waiting_for"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_data", b"_data"]) -> typing.Literal["data"] | None: ...
 
 Global___ReadResponse: typing_extensions.TypeAlias = ReadResponse

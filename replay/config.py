@@ -32,6 +32,8 @@ class TableConfig(Settings):
     """How many samples either side may be ahead."""
     max_decoded_bytes: Size = ByteSize(512_000_000)
     """The most that one trajectory may cost a reader."""
+    max_shared_bytes: Size | None = ByteSize(256_000_000)
+    """A queue that would fit in this uncompressed uses shared memory on its host. Null: never."""
 
     @property
     def sample_limit(self) -> int | None:

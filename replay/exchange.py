@@ -53,6 +53,12 @@ class Exchange:
         """Many writers are sending at once, and what they send is fresh enough to be used."""
         return self.table.clock() < self._crowded_until and not self._lag_drops
 
+    def invitation(self) -> pb.Sharing | None:
+        """None while any reader would have to be sent the uncompressed payloads."""
+        if self._outlets and all(outlet.shares_memory for outlet in self._outlets.values()):
+            return self.table.slots.invitation(self.table.max_steps)
+        return None
+
     # Writers
 
     def open_writer(self, opening: pb.WriteOpen, wake: Callable[[], None]) -> Intake:
@@ -215,7 +221,10 @@ class Exchange:
             intake = line.popleft()
             turn_ends = intake.credit + CHUNK_BYTES
             for _ in range(_ITEMS_PER_TURN - 1):
-                if not intake.offered or intake.credit + intake.offered[0].size > turn_ends:
+                if not intake.offered:
+                    break
+                item = intake.offered[0]
+                if intake.credit + (0 if item.wants_slot else item.size) > turn_ends:
                     break
                 if not self._grant_one(intake, wanted_batch):
                     break
@@ -235,6 +244,7 @@ class Exchange:
             return False
         self._deadlock.note_grant(item, overflows)
         intake.grant(keep=verdict is Verdict.GRANT)
+        self.bytes_received += item.size - item.stream_size
         return True
 
     # Time

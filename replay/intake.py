@@ -74,6 +74,7 @@ class Intake:
         self._unreserved: deque[int] = deque()
         """Where each granted item starts that is only being counted."""
         self._acknowledged_at = 0
+        self._untold_slots: list[int] = []
 
     @property
     def window_end(self) -> int:
@@ -92,6 +93,7 @@ class Intake:
         for offer in offers:
             priority = offer.priority if offer.HasField("priority") else 1.0
             item = Item(self.author, offer.size, offer.steps, offer.policy_version, priority)
+            item.wants_slot = offer.wants_slot
             if not item.size:
                 raise self._refuse("protocol", "An offer needs a size above zero.")
             try:
@@ -112,9 +114,18 @@ class Intake:
         self.granted.append((item, keep))
         if not keep:
             self._unreserved.append(self.credit)
-        self.credit += item.size
+        if item.wants_slot:
+            if keep:
+                self._table.slots.assign(item)
+            self._untold_slots.append(item.slot)
+            self._offered_bytes -= item.size - item.stream_size
+        self.credit += item.stream_size
         self.waiting_for = ""
         self.wake()
+
+    def tell_slots(self) -> list[int]:
+        slots, self._untold_slots = self._untold_slots, []
+        return slots
 
     def receive(self, data: memoryview, offset: int | None = None) -> None:
         """Takes the stream's next bytes, or a piece."""
@@ -140,12 +151,12 @@ class Intake:
         start = 0
         while start < len(data):
             item, keep = self.granted[0]
-            end = min(len(data), start + item.size - self._arrived)
+            end = min(len(data), start + item.stream_size - self._arrived)
             if keep:
                 self._keep(bytes(data[start:end]))
             self._arrived += end - start
             start = end
-            if self._arrived == item.size:
+            if self._arrived == item.stream_size:
                 self._finish()
 
     def _keep(self, chunk: bytes) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..core.shared_memory import NO_SLOT, TOKEN
 from .ledger import Author
 
 
@@ -12,8 +13,11 @@ class Item:
     steps: int
     policy_version: int
     priority: float
-    chunks: tuple[bytes, ...] = ()
+    chunks: tuple[bytes | memoryview, ...] = ()
     """The payload in the pieces in which it came: no joining copy, and no large allocation."""
+    wants_slot: bool = False
+    slot: int = NO_SLOT
+    """Where it is in shared memory. `chunks` then shows that slot, which will be used again."""
     key: int = 0
     born: float = 0.0
     draws: int = 0
@@ -25,6 +29,11 @@ class Item:
     redelivered: bool = False
     fate: str = ""
     """Set once, when the ledger counts it as delivered or dropped."""
+
+    @property
+    def stream_size(self) -> int:
+        """What it takes of a Write stream's data."""
+        return self.size if self.slot == NO_SLOT else len(TOKEN)
 
 
 @dataclass(slots=True)

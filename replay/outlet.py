@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from ..core.errors import RefusedError
 from ..core.framing import pack, take_bytes
+from ..core.shared_memory import NO_SLOT
 from ..core.signature import to_wire
 from ..proto import replay_pb2 as pb
 from .item import Item
@@ -22,6 +23,7 @@ class Outlet:
         self.batch_size = opening.batch_size
         self.partial = opening.partial
         self.demand = 0
+        self.shares_memory = False
         self.ended: Exception | None = None
         """Why the server ended this stream."""
         self.cut_off_at: float | None = None
@@ -52,11 +54,13 @@ class Outlet:
             if item := self._leases.pop(number, None):
                 self._table.reject(item)
                 self._corrupt += 1
+        self._corrupt = max(self._corrupt, request.corrupt_count)
         for number in range(self._acknowledged, request.acknowledged):
             if item := self._leases.pop(number, None):
                 self._table.acknowledge(item)
         self._acknowledged = max(self._acknowledged, request.acknowledged)
         self.demand = max(0 if request.may_lower_demand else self.demand, request.demand)
+        self.shares_memory |= request.shares_memory
 
     @property
     def unmet(self) -> int:
@@ -97,13 +101,15 @@ class Outlet:
         if self._table.signature and not self._told_signature:
             response.signature.extend(to_wire(self._table.signature))
             response.max_decoded_bytes = self._table.config.max_decoded_bytes
+            if memory := self._table.slots.memory:
+                response.shared_memory.CopyFrom(memory.address)
             self._told_signature = True
         size = sum(map(len, self._unsent_data))
         for _ in range(min(len(self._unsent), _DELIVERIES_PER_RESPONSE)):
             if size >= _RESPONSE_BYTES:
                 break
             item, probability, table_size = self._unsent.popleft()
-            response.deliveries.add(
+            delivery = response.deliveries.add(
                 key=item.key,
                 size=item.size,
                 steps=item.steps,
@@ -113,9 +119,12 @@ class Outlet:
                 table_size=table_size,
                 redelivered=item.redelivered,
             )
-            self._unsent_data.extend(item.chunks)
+            if self.shares_memory and item.slot != NO_SLOT:
+                delivery.slot = item.slot
+            else:
+                self._unsent_data.extend(map(bytes, item.chunks))
+                size += item.size
             self._table.note_sent(item)
-            size += item.size
         return pack(response, take_bytes(self._unsent_data, _RESPONSE_BYTES))
 
     def release(self) -> None:

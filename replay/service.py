@@ -136,6 +136,8 @@ class Service:
                     waiting_for=intake.waiting_for,
                     window_end=intake.window_end,
                     backlogged_writers=exchange.backlogged_writers,
+                    sharing=exchange.invitation(),
+                    slots=intake.tell_slots(),
                 )
 
             async def speak() -> None:

@@ -91,7 +91,7 @@ class _TableDump:
             author = self._writers.get(item.author)
             if author is None:
                 author = self._producers.get(item.author.producer, former)
-            chunks = () if item.fate else item.chunks
+            chunks = () if item.fate else tuple(map(bytes, item.chunks))  # a slot is used again
             yield _ITEM.pack(
                 *(item.key, item.size if chunks else 0, item.steps, item.policy_version),
                 *(item.priority, self._now - item.born, item.draws - item.leases),

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ..core.errors import ConfigError
+from ..core.shared_memory import NO_SLOT
 from ..core.signature import Signature
 from ..core.units import format_bytes
 from .config import TableConfig
@@ -20,6 +21,7 @@ from .ledger import DELIVERED, Ledger
 from .limiter import RatioLimiter
 from .ranking import Index, Ordered
 from .samplers import make_sampler
+from .slots import Slots
 
 # Bytes that an item costs beside its payload. A test holds these above what is measured.
 _ITEM_BYTES = 512
@@ -59,6 +61,7 @@ class Table:
         self.signature: Signature | None = None
         self.weights_version = 0
         self.limiter = RatioLimiter(config)
+        self.slots = Slots(config)
         self.items: dict[int, Item] = {}
         """Queued or out with readers, oldest first."""
         # A random start keeps the keys of different shards apart.
@@ -174,6 +177,8 @@ class Table:
     def cancel(self, item: Item) -> None:
         self.used.remove(item)
         self.reserved.remove(item)
+        if item.slot != NO_SLOT:
+            self.slots.retire(item)
 
     def commit(self, item: Item) -> None:
         """Queues a reserved item, whose payload has arrived."""
@@ -181,6 +186,8 @@ class Table:
         item.key = self.next_key
         item.born = self.clock()
         self.next_key += 1
+        if item.slot != NO_SLOT:
+            self.slots.seal(item)
         self.items[item.key] = item
         self.ledger.accept(item.author)
         self.limiter.inserts += 1
@@ -322,3 +329,5 @@ class Table:
     def _free(self, item: Item) -> None:
         self.used.remove(item)
         item.chunks = ()  # a snapshot in progress may still refer to the item
+        if item.slot != NO_SLOT:
+            self.slots.free(item)

@@ -179,12 +179,13 @@ class Proxy:
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)
 
-    def cut(self):
+    def cut(self, lose_requests=False):
+        self.lose_requests |= lose_requests
         sockets, self._sockets = self._sockets, []
         for end in sockets:
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
-        self.lose_requests = self.lose_responses = False
+        self.lose_requests, self.lose_responses = lose_requests, False
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)

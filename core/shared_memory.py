@@ -1,0 +1,88 @@
+"""A table's slots in shared memory, through which clients on its host pass payloads."""
+
+import functools
+import mmap
+import os
+import secrets
+import struct
+import weakref
+
+from ..proto import replay_pb2 as pb
+from .system import make_memory_file, open_memory_file
+
+_SLOT_BYTES = 8 << 20
+"""The file is sparse, so a slot costs only what is written to it."""
+_STAMP = struct.Struct("<Q")
+_PREFIX = "headrace-"
+_NO_KEY = 2**64 - 1
+SMALLEST_SHARED, LARGEST_SHARED = 128 << 10, _SLOT_BYTES - _STAMP.size
+NO_SLOT = -1
+TOKEN = b"\0"
+"""Stands in a Write stream for a payload that is in its slot."""
+
+_opened: "weakref.WeakValueDictionary[str, SharedMemory]" = weakref.WeakValueDictionary()
+
+
+class SharedMemory:
+    """Each slot has a stamp, which is the key of the trajectory in it, and then its payload."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self.address = pb.SharedMemory(pid=os.getpid(), descriptor=descriptor, name=name)
+        self._descriptor = descriptor
+
+    @classmethod
+    def create(cls, slots: int) -> "SharedMemory | None":
+        name = secrets.token_hex(16)
+        try:
+            memory = cls(make_memory_file(_PREFIX + name, slots * _SLOT_BYTES), name)
+            memory.shrink(0, 0)  # which a sandbox may not allow
+        except OSError:
+            return None
+        return memory
+
+    @classmethod
+    def open(cls, address: pb.SharedMemory) -> "SharedMemory | None":
+        """None if the server is on another host, in another container, or another user's."""
+        if memory := _opened.get(address.name):
+            return memory
+        try:
+            descriptor = open_memory_file(address.pid, address.descriptor, _PREFIX + address.name)
+        except OSError:
+            return None
+        memory = _opened[address.name] = cls(descriptor, address.name)
+        return memory
+
+    def mapped(self) -> "SharedMemory | None":
+        """Itself, ready to be read. None if the process may not have so many addresses."""
+        try:
+            return self if self._map else None
+        except OSError:
+            return None
+
+    @functools.cached_property
+    def _map(self) -> mmap.mmap:
+        mapping = mmap.mmap(self._descriptor, 0)
+        mapping.madvise(mmap.MADV_DONTDUMP)  # a core dump would fill in every hole
+        return mapping
+
+    def write(self, slot: int, payload: bytes | memoryview) -> None:
+        """By a system call, which lets other threads run and spares the writer a mapping."""
+        if os.pwrite(self._descriptor, payload, slot * _SLOT_BYTES + _STAMP.size) < len(payload):
+            raise OSError("out of shared memory")
+
+    def view(self, slot: int, size: int) -> memoryview:
+        start = slot * _SLOT_BYTES + _STAMP.size
+        return memoryview(self._map)[start : start + size]
+
+    def stamp(self, slot: int, key: int = _NO_KEY) -> None:
+        _STAMP.pack_into(self._map, slot * _SLOT_BYTES, key)
+
+    def holds(self, slot: int, key: int) -> bool:
+        return bool(_STAMP.unpack_from(self._map, slot * _SLOT_BYTES) == (key,))
+
+    def shrink(self, slot: int, size: int) -> None:
+        """Gives the system back all of a slot that a payload of `size` does not need."""
+        kept = size and -(-(_STAMP.size + size) // mmap.PAGESIZE) * mmap.PAGESIZE
+        if kept < _SLOT_BYTES:
+            self._map.madvise(mmap.MADV_REMOVE, slot * _SLOT_BYTES + kept, _SLOT_BYTES - kept)

@@ -1,0 +1,85 @@
+"""A table's shared memory: its bound, who is invited to it, and what is never used again."""
+
+import mmap
+import os
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tables import make_table
+
+from headrace.core.shared_memory import NO_SLOT, SMALLEST_SHARED, SharedMemory
+from headrace.proto import replay_pb2 as pb
+from headrace.replay.item import Item
+from headrace.replay.ledger import Author
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+
+
+def granted(table, size):
+    item = Item(Author(table.ledger.producer("p")), size, 1, 0, 1.0)
+    table.reserve(item)
+    table.slots.assign(item)
+    return item
+
+
+@given(st.lists(st.integers(SMALLEST_SHARED, 700_000) | st.none(), min_size=10, max_size=40))
+def test_payloads_of_any_sizes_stay_intact_and_their_pages_within_the_bound(moves):
+    """A size writes, and None reads."""
+    table, held = make_table(max_shared_bytes=2_000_000), {}
+    memory = table.slots.memory
+    for number, size in enumerate(moves):
+        if size and (item := granted(table, size)).slot != NO_SLOT:
+            held[item] = bytes([number + 1]) * size
+            memory.write(item.slot, held[item])
+            table.commit(item)
+        elif size:
+            assert sum(map(len, held.values())) + size > 2_000_000
+            table.cancel(item)
+        elif held:
+            item = table.draw().item
+            slot = item.slot
+            assert memory.holds(slot, item.key)
+            assert bytes(item.chunks[0]) == held.pop(item)
+            table.note_sent(item)
+            table.acknowledge(item)
+            assert not memory.holds(slot, item.key)
+        resident = 512 * os.fstat(memory.address.descriptor).st_blocks
+        assert resident <= 2_000_000 + 16 * mmap.PAGESIZE
+
+
+def test_the_slot_of_a_writer_that_was_given_up_is_never_used_again():
+    table, slots = make_table(max_shared_bytes=4 * SMALLEST_SHARED), []
+    while table.slots.invitation(max_steps=1):
+        item = granted(table, SMALLEST_SHARED)
+        slots.append(item.slot)
+        table.cancel(item)
+    assert slots == list(range(8))
+    assert granted(table, SMALLEST_SHARED).slot == NO_SLOT
+
+
+@pytest.mark.parametrize(
+    ("settings", "for_an_item"),
+    [
+        ({"max_items": 100}, 2_560_000),
+        ({"max_items": 100, "max_bytes": "10MB"}, 100_000),
+        ({"max_items": 100, "max_bytes": "8GB"}, 2_560_000),
+        ({}, 0),
+        ({"max_items": 100, "max_shared_bytes": None}, None),
+        ({"max_items": 100, "on_full": "drop-oldest"}, None),
+        ({"max_items": 100, "sampler": "uniform"}, None),
+    ],
+)
+def test_only_a_queue_invites_and_only_what_leaves_it_room_for_as_many(settings, for_an_item):
+    invitation = make_table(**settings).slots.invitation(max_steps=None)
+    assert (invitation and invitation.bytes_for_an_item) == for_an_item
+
+
+def test_an_address_from_another_host_opens_nothing_here(tmp_path):
+    ours = SharedMemory.create(slots=1)
+    with (tmp_path / "notes").open("w") as file:
+        for descriptor in (file.fileno(), ours.address.descriptor, 2**30):
+            address = pb.SharedMemory(pid=os.getpid(), descriptor=descriptor, name="other")
+            assert SharedMemory.open(address) is None
+    assert SharedMemory.open(ours.address)
