@@ -244,7 +244,8 @@ class Exchange:
             return False
         self._deadlock.note_grant(item, overflows)
         intake.grant(keep=verdict is Verdict.GRANT)
-        self.bytes_received += item.size - item.stream_size
+        if item.wants_slot:  # it earns weights their share of the link all the same
+            self.bytes_received += item.size - item.stream_size
         return True
 
     # Time

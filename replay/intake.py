@@ -151,12 +151,13 @@ class Intake:
         start = 0
         while start < len(data):
             item, keep = self.granted[0]
-            end = min(len(data), start + item.stream_size - self._arrived)
+            size = item.stream_size
+            end = min(len(data), start + size - self._arrived)
             if keep:
                 self._keep(bytes(data[start:end]))
             self._arrived += end - start
             start = end
-            if self._arrived == item.stream_size:
+            if self._arrived == size:
                 self._finish()
 
     def _keep(self, chunk: bytes) -> None:
