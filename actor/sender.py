@@ -1,4 +1,4 @@
-"""Compresses and sends one unroll while the next is being stepped."""
+"""Encodes and sends one unroll while the next is being stepped."""
 
 import concurrent.futures
 import contextlib

@@ -3,6 +3,7 @@
 import functools
 import mmap
 import os
+import resource
 import secrets
 import struct
 import weakref
@@ -62,6 +63,8 @@ class SharedMemory:
 
     @functools.cached_property
     def _map(self) -> mmap.mmap:
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            raise OSError("under `ulimit -v`, the holes would use up what the process needs")
         mapping = mmap.mmap(self._descriptor, 0)
         mapping.madvise(mmap.MADV_DONTDUMP)  # a core dump would fill in every hole
         return mapping

@@ -86,8 +86,9 @@ def test_cut_connections_alone_never_lose_repeat_or_reorder(serve, connect, prox
 
 
 @pytest.mark.timeout(180)
+@pytest.mark.parametrize("noise", [1000, pytest.param(50_000, id="shared", marks=pytest.mark.slow)])
 def test_each_accepted_trajectory_is_consumed_once_through_kills_and_cuts(
-    serve, connect, proxy, launch, tmp_path
+    serve, connect, proxy, launch, tmp_path, noise
 ):
     server, rng, serial = serve(max_items=64), random.Random(0), itertools.count()
     line, client = proxy(server), connect(server)
@@ -97,7 +98,8 @@ def test_each_accepted_trajectory_is_consumed_once_through_kills_and_cuts(
         number = next(serial)
         logs[role].append(log := tmp_path / f"{role}-{number}.jsonl")
         script = ROOT / "tests/chaos_worker.py"
-        return role, log, launch(sys.executable, script, role, line.address, log, number * 10**7)
+        arguments = (role, line.address, log, number * 10**7, noise)
+        return role, log, launch(sys.executable, script, *arguments)
 
     workers = [start(role) for role in ("write", "write", "read", "read")]
     for turn in range(12):
@@ -107,6 +109,7 @@ def test_each_accepted_trajectory_is_consumed_once_through_kills_and_cuts(
             time.sleep(rng.uniform(0, 0.2))
             line.cut()
         time.sleep(rng.uniform(0.1, 0.4))
+        assert program.process.poll() is None, program.output
         program.destroy()
         workers[turn % 4] = start(role)
         assert is_balanced(client.stats()["default"])

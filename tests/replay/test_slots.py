@@ -76,6 +76,13 @@ def test_only_a_queue_invites_and_only_what_leaves_it_room_for_as_many(settings,
     assert (invitation and invitation.bytes_for_an_item) == for_an_item
 
 
+def test_a_limit_on_addresses_is_not_spent_on_shared_memory(monkeypatch):
+    ours = SharedMemory.create(slots=1)
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1 << 40, 1 << 40))
+    assert make_table().slots.memory is None
+    assert SharedMemory.open(ours.address).mapped() is None
+
+
 def test_an_address_from_another_host_opens_nothing_here(tmp_path):
     ours = SharedMemory.create(slots=1)
     with (tmp_path / "notes").open("w") as file:
