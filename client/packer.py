@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from numpy.typing import ArrayLike
 
-from ..core.codec import Codec, signature_of
+from ..core.codec import Array, Codec, signature_of
 from ..core.errors import RefusedError
 from ..core.limits import check_offer
 from ..core.machine import process_name
@@ -20,6 +20,10 @@ from .write_link import Parcel
 
 Trajectory = Mapping[str, ArrayLike]
 
+_RATIO_WORTH_ZSTD = 25
+"""Frames that shrink this much, as Atari's do, are quicker to compress than to copy."""
+_RAW_TURNS = 127
+
 
 class Packer:
     """Only its writer holds it. If that is let go unclosed, what it took is still sent."""
@@ -33,6 +37,8 @@ class Packer:
         self.outbox = Outbox(connection.shards, table, buffer_bytes)
         self.table = table
         self._codec: Codec | None = None
+        self._raw_turns = 0
+        """How many more may go uncompressed, before zstd is tried again."""
         connection.outboxes.add(self.outbox)
         exiting.flush_at_exit(self.outbox)
         weakref.finalize(self, connection.shards.finish_later, self.outbox.drain).atexit = False
@@ -52,12 +58,24 @@ class Packer:
             raise
         self._codec = codec
         size = sum(array.nbytes for array in arrays)
-        is_raw = size >= SMALLEST_SHARED and self.outbox.is_invited_raw(size, steps)
-        payload = codec.encode_raw(arrays, self.outbox.spare()) if is_raw else codec.encode(arrays)
+        is_large = size >= SMALLEST_SHARED
+        payload = (
+            self._encode_large(codec, arrays, size, steps) if is_large else codec.encode(arrays)
+        )
         offer = pb.Offer(
             size=len(payload), steps=steps, policy_version=policy_version, priority=priority
         )
         return Parcel(payload, offer, size, codec.signature)
+
+    def _encode_large(
+        self, codec: Codec, arrays: list[Array], size: int, steps: int
+    ) -> bytes | memoryview:
+        if self._raw_turns > 0 and self.outbox.is_invited_raw(size, steps):
+            self._raw_turns -= 1
+            return codec.encode_raw(arrays, self.outbox.spare())
+        payload = codec.encode(arrays)
+        self._raw_turns = _RAW_TURNS if size < _RATIO_WORTH_ZSTD * len(payload) else 0
+        return payload
 
     async def add(self, parcel: Parcel, deadline: Deadline) -> None:
         outbox = self.outbox

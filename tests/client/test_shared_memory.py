@@ -18,9 +18,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 RAW = 200_000
 
 
-def frames(number, steps=4):
-    """They compress to almost nothing."""
-    return {"id": np.full(steps, number), "obs": np.full((steps, RAW // 4), number, np.uint8)}
+def frames(number, steps=4, ratio=20):
+    obs = np.full((steps, RAW // 4), number, np.uint8)
+    noise = obs[:, : obs.shape[1] // ratio]
+    noise[:] = np.random.default_rng(number).integers(0, 256, noise.shape)
+    return {"id": np.full(steps, number), "obs": obs}
 
 
 def whole(batch):
@@ -67,6 +69,18 @@ def test_large_and_small_trajectories_keep_their_order_and_skip_the_connection(
             got = [number for _ in range(3) for number in whole(batches.next())]
             assert got == list(range(first, first + 12))
     assert line.request_bytes - before < RAW
+
+
+def test_frames_that_come_to_shrink_a_lot_are_compressed_again(serve, connect, monkeypatch):
+    monkeypatch.setattr("headrace.client.packer._RAW_TURNS", 3)
+    client, sizes = connect(serve(max_items=16)), []
+    with client.writer("default") as writer, client.batches("default", 1, prefetch=0) as batches:
+        invite(client, writer, batches)
+        for ratio in [100] * 7 + [20] * 2:
+            writer.put(frames(1, ratio=ratio))
+            writer.flush()
+            sizes.append(held(client) - sum(sizes))
+    assert [size > RAW for size in sizes[3:]] == [False] * 5 + [True]
 
 
 def test_a_reader_that_cannot_share_gets_what_is_there_and_then_it_is_compressed(serve, connect):

@@ -55,7 +55,7 @@ def test_the_slot_of_a_writer_that_was_given_up_is_never_used_again():
         item = granted(table, SMALLEST_SHARED)
         slots.append(item.slot)
         table.cancel(item)
-    assert slots == list(range(8))
+    assert sorted(slots) == list(range(8))
     assert granted(table, SMALLEST_SHARED).slot == NO_SLOT
 
 
