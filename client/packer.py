@@ -65,7 +65,7 @@ class Packer:
         offer = pb.Offer(
             size=len(payload), steps=steps, policy_version=policy_version, priority=priority
         )
-        return Parcel(payload, offer, size, codec.signature)
+        return Parcel(payload, offer, size, codec.signature, isinstance(payload, memoryview))
 
     def _encode_large(
         self, codec: Codec, arrays: list[Array], size: int, steps: int

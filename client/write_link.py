@@ -42,13 +42,10 @@ class Parcel:
     offer: pb.Offer
     decoded_bytes: int
     signature: Signature
+    is_raw: bool
+    """It was left uncompressed, to go through shared memory."""
     stream_size: int = 0
     """What it took of the credit."""
-
-    @property
-    def is_raw(self) -> bool:
-        """It was left uncompressed, to go through shared memory."""
-        return isinstance(self.payload, memoryview)
 
 
 class WriteLink(Link[bytes, pb.WriteResponse]):
@@ -196,6 +193,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
             offers.append(parcel.offer)
         self._offered = len(self.parcels)
         self._to_credit.note_request(sum(len(TOKEN) if o.wants_slot else o.size for o in offers))
+        used_before = self._credit_used
         while self._credit_used < self._credit:
             parcel = self.parcels[self._in_doubt]
             wants_slot = parcel.offer.wants_slot
@@ -205,9 +203,9 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
                 return None
             parcel.stream_size = len(payload)
             self._unsent.append(payload)
-            self._to_acknowledgement.note_request(len(payload))
             self._credit_used += len(payload)
             self._in_doubt += 1
+        self._to_acknowledgement.note_request(self._credit_used - used_before)
         data = self._send_data() if self._unsent else []
         return pack(pb.WriteRequest(offers=offers), data) if offers or data else None
 
