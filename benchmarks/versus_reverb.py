@@ -60,8 +60,8 @@ def progress(server, *roles):
 
 
 class System:
-    def __init__(self, name, python):
-        self.name, self.python = name, python
+    def __init__(self, name, python, settings=()):
+        self.name, self.python, self.settings = name, python, settings
 
     def role(self, role, address, data, writers=1, amount=0):
         command = [self.python, HERE / "queue_roles.py", self.name, role, address, data]
@@ -72,6 +72,7 @@ class System:
     def server(self, capacity, is_prioritized=False):
         if self.name == "headrace":
             flags = ["--max-bytes=8GB", f"--set=replay.max_items={capacity}"]
+            flags += [f"--set={setting}" for setting in self.settings]
             with replay_server(*flags, *is_prioritized * PRIORITIZED) as server:
                 yield server
         else:
@@ -154,6 +155,7 @@ def main():
     parser.add_argument("--in-flight", nargs="+", type=int, default=[8])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--set", action="append", default=[], help="for Headrace's server")
     parser.add_argument("--reverb-venv", type=Path, default=HERE.parent / ".cache/reverb")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -166,7 +168,7 @@ def main():
         script = 'ip link set lo up && exec "$@" --isolated'
         os.execvp("unshare", ["unshare", "-rn", "sh", "-c", script, "-", sys.executable, *sys.argv])
 
-    ours, reverb = System("headrace", sys.executable), System("reverb", python)
+    ours, reverb = System("headrace", sys.executable, arguments.set), System("reverb", python)
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.data:
             np.save(data := Path(folder, "data.npy"), record(name))
