@@ -58,10 +58,11 @@ class Packer:
             raise
         self._codec = codec
         size = sum(array.nbytes for array in arrays)
-        is_large = size >= SMALLEST_SHARED
-        payload = (
-            self._encode_large(codec, arrays, size, steps) if is_large else codec.encode(arrays)
-        )
+        payload: bytes | memoryview
+        if size < SMALLEST_SHARED:
+            payload = codec.encode(arrays)
+        else:
+            payload = self._encode_large(codec, arrays, size, int(steps))
         offer = pb.Offer(
             size=len(payload), steps=steps, policy_version=policy_version, priority=priority
         )

@@ -101,8 +101,8 @@ class Outlet:
         if self._table.signature and not self._told_signature:
             response.signature.extend(to_wire(self._table.signature))
             response.max_decoded_bytes = self._table.config.max_decoded_bytes
-            if memory := self._table.slots.memory:
-                response.shared_memory.CopyFrom(memory.address)
+            if invitation := self._table.slots.invitation(self._table.max_steps):
+                response.shared_memory.CopyFrom(invitation.memory)
             self._told_signature = True
         size = sum(map(len, self._unsent_data))
         for _ in range(min(len(self._unsent), _DELIVERIES_PER_RESPONSE)):

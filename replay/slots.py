@@ -27,7 +27,7 @@ class Slots:
 
         Compressing those would make room for nothing more.
         """
-        if not self.memory or not self._free:
+        if not self.memory or not self._free or not (self._max_items or max_steps):
             return None
         return pb.Sharing(
             memory=self.memory.address,

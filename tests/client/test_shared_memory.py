@@ -71,6 +71,16 @@ def test_large_and_small_trajectories_keep_their_order_and_skip_the_connection(
     assert line.request_bytes - before < RAW
 
 
+def test_a_readers_bound_in_steps_lets_a_table_share(serve, connect):
+    client = connect(serve())
+    with client.writer("default") as writer, client.batches("default", 1, max_steps=64) as batches:
+        invite(client, writer, batches)
+        writer.put(frames(1), steps=np.int8(4))  # too narrow a type to count bytes in
+        writer.flush()
+        assert held(client) > RAW
+        assert whole(batches.next()) == [1]
+
+
 def test_frames_that_come_to_shrink_a_lot_are_compressed_again(serve, connect, monkeypatch):
     monkeypatch.setattr("headrace.client.packer._RAW_TURNS", 3)
     client, sizes = connect(serve(max_items=16)), []

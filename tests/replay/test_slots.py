@@ -65,7 +65,7 @@ def test_the_slot_of_a_writer_that_was_given_up_is_never_used_again():
         ({"max_items": 100}, 2_560_000),
         ({"max_items": 100, "max_bytes": "10MB"}, 100_000),
         ({"max_items": 100, "max_bytes": "8GB"}, 2_560_000),
-        ({}, 0),
+        ({}, None),
         ({"max_items": 100, "max_shared_bytes": None}, None),
         ({"max_items": 100, "on_full": "drop-oldest"}, None),
         ({"max_items": 100, "sampler": "uniform"}, None),
