@@ -18,6 +18,8 @@ from .results import Batch
 
 _SHARE_SECONDS = 0.05
 """How long the shards get to supply equal shares of a batch."""
+_QUICK_SECONDS = 0.001
+"""A user who is back so soon would spend more on a request for each batch than on the batch."""
 
 
 class AsyncBatches:
@@ -49,7 +51,7 @@ class AsyncBatches:
         self._timeout = timeout
         self._awaited = f"a batch of {batch_size:,} from table {table!r}"
         self._in_hand: dict[ReadLink, list[int]] = {}
-        self._next_jam_check = 0.0
+        self._next_jam_check = self._quick_until = 0.0
         self._was_jammed = False
         close = functools.partial(self._inbox.close, GRACE_SECONDS)
         weakref.finalize(self, connection.shards.finish_later, close).atexit = False
@@ -60,7 +62,11 @@ class AsyncBatches:
         deadline = Deadline(timeout, self._timeout)
         if self._connection.shards.is_forked:
             raise ForkedError
-        await self.acknowledge()
+        self._let_go()
+        if inbox.ready and time.monotonic() < self._quick_until:
+            inbox.linger()
+        else:
+            inbox.hurry()
         if not self._has_batch():
             await self._wait(deadline)
         batch, self._in_hand = inbox.ready.popleft()
@@ -68,6 +74,7 @@ class AsyncBatches:
             link.taken += len(numbers)
         inbox.want(self._prefetch)
         self._was_jammed = False
+        self._quick_until = time.monotonic() + _QUICK_SECONDS
         return batch
 
     def _has_batch(self) -> bool:
@@ -94,6 +101,10 @@ class AsyncBatches:
 
     async def acknowledge(self) -> None:
         """Marks the last batch as consumed now, which frees its room in the table."""
+        self._let_go()
+        self._inbox.hurry()
+
+    def _let_go(self) -> None:
         for link, numbers in self._in_hand.items():
             link.acknowledge(numbers[-1] + 1)
         self._in_hand = {}

@@ -72,6 +72,14 @@ class Inbox:
         for link in set(links).difference(supplying):
             link.await_next(1)  # which is how it shows that it is back
 
+    def linger(self) -> None:
+        for link in self._links.values():
+            link.linger()
+
+    def hurry(self) -> None:
+        for link in self._links.values():
+            link.hurry()
+
     def reasons(self) -> list[str]:
         return [link.waiting_for for link in self._links.values()] or self._shards.unresolved
 

@@ -1,5 +1,6 @@
 """A reader's stream to one shard: asks for deliveries, reassembles them, and acknowledges."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from .link import Link
 from .shards import Shard
 
 _CORRUPT_PER_REQUEST = 10_000
+_LINGER_SECONDS = 0.002
 
 
 class Arrival(NamedTuple):
@@ -41,6 +43,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         self._template = opening
         self._received = self._demand = self._acknowledged = 0
         self._told = (0, 0, False)
+        self._linger: asyncio.TimerHandle | None = None
         self._memory: SharedMemory | None = None
         self._corrupt: list[int] = []
         self._corrupt_told = self._corrupt_count = 0
@@ -74,6 +77,17 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         self.taken += 1
         self._demand = max(self._demand, self._received) + 1
         self._has_news.set()
+
+    def linger(self) -> None:
+        """Holds its next request back for a moment, so that one covers several batches."""
+        if not self._linger:
+            self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.hurry)
+
+    def hurry(self) -> None:
+        if self._linger:
+            self._linger.cancel()
+            self._linger = None
+            self._has_news.set()
 
     def _call(self) -> Any:
         return self.shard.read(metadata=self.shard.metadata)
@@ -111,7 +125,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         return self._demand, self._acknowledged, bool(self._memory)
 
     def _next_request(self) -> pb.ReadRequest | None:
-        return None if self._told == self._standing() else self._news()
+        return None if self._linger or self._told == self._standing() else self._news()
 
     def _farewell(self) -> pb.ReadRequest:
         request = self._news()

@@ -20,7 +20,7 @@ from .table import Table, Verdict
 log = logging.getLogger(__name__)
 
 _LAG_WARNING_SECONDS = 60
-_ITEMS_PER_TURN = 64
+_ITEMS_PER_TURN = 128
 _CROWD = 32
 _CROWD_MEMORY_SECONDS = 1.0
 

@@ -165,6 +165,28 @@ def test_prefetched_batches_go_back_and_so_does_one_that_raised(serve, connect):
     assert ids(client.sample("default", 8)) == [*range(2, 10)]
 
 
+@pytest.mark.parametrize("ending", ["a pause", "acknowledge", "a wait", "an error"])
+def test_what_a_quick_reader_held_back_reaches_the_server(serve, connect, monkeypatch, ending):
+    monkeypatch.setattr("headrace.client.batches._QUICK_SECONDS", 600)
+    if ending != "a pause":
+        monkeypatch.setattr("headrace.client.read_link._LINGER_SECONDS", 600)
+    client = connect(serve())
+    write(client, range(3))
+    with contextlib.suppress(ZeroDivisionError), client.batches("default", 1) as batches:
+        assert [ids(next(batches)) for _ in range(3)] == [[0], [1], [2]]
+        if ending != "a pause":
+            assert client.stats()["default"].delivered == 0
+        if ending == "an error":
+            raise ZeroDivisionError
+        if ending == "acknowledge":
+            batches.acknowledge()
+        if ending == "a wait":
+            with pytest.raises(TimeoutError):
+                batches.next(timeout=0)
+        wait_until(lambda: client.stats()["default"].delivered == 2 + (ending != "a pause"), 5)
+    assert client.stats()["default"].delivered == 2 + (ending != "an error")
+
+
 def test_a_lag_limit_that_starves_the_reader_is_named_as_the_cause(serve, connect):
     server = serve(max_policy_lag=1)
     client = connect(server)
