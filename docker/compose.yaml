@@ -79,6 +79,7 @@ services:
   replay: &replay
     <<: *role
     build: {<<: *build, target: replay}
+    stop_grace_period: 180s # for the last snapshot
     command:
       - replay
       - /config/experiment.yaml
@@ -110,6 +111,8 @@ services:
       # torchrun reads each of its flags from a PET_ variable.
       PET_MASTER_ADDR: learner
       PET_MASTER_PORT: "29500"
+      TORCH_ELASTIC_SHUTDOWN_TIMEOUT: "180" # for the ranks to save, after SIGTERM
+    stop_grace_period: 190s # longer than torchrun gives its ranks
     volumes: [*experiment, *learner-token, "runs:/runs"]
     depends_on:
       replay: {condition: service_healthy}
