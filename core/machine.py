@@ -7,6 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -17,14 +18,21 @@ _TRIM_SECONDS = 30.0
 _BUSY_KINDS = ("user", "nice", "system", "irq", "softirq", "steal")
 
 
-def core_capacity() -> float:
-    """The cores that affinity and a cgroup quota, v2 or v1, leave us."""
+def _tightest_quota() -> tuple[float, Path | None]:
+    """Returns the cores that affinity and CPU quotas leave us, and the cgroup that limits them."""
     cores: float = len(system.allowed_cores())
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            quota, period = map(int, " ".join(system.read_cgroup(n) for n in names).split())
-            cores = min(cores, quota / period) if quota > 0 else cores
-    return cores
+    tightest = None
+    for cgroup in system.cgroups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+                if 0 < quota / period < cores:
+                    cores, tightest = quota / period, cgroup
+    return cores, tightest
+
+
+def core_capacity() -> float:
+    return _tightest_quota()[0]
 
 
 def usable_cores() -> int:
@@ -33,22 +41,26 @@ def usable_cores() -> int:
 
 def busy_seconds() -> float:
     """How much of `core_capacity` all programs together have used, from some fixed start."""
+    if cgroup := _tightest_quota()[1]:  # only its own programs use up its quota
+        with contextlib.suppress(OSError, ValueError):
+            return (
+                int((cgroup / "cpu.stat").read_text().removeprefix("usage_usec").split()[0]) / 1e6
+            )
+        for accounts in (cgroup, *system.cgroups("cpuacct")):
+            with contextlib.suppress(OSError):
+                return int((accounts / "cpuacct.usage").read_text()) / 1e9
     allowed = system.allowed_cores()
-    if core_capacity() < len(allowed):  # only the container's own programs use up its quota
-        with contextlib.suppress(OSError):
-            return int(system.read_cgroup("cpu.stat").split()[1]) / 1e6
-        with contextlib.suppress(OSError):
-            return int(system.read_cgroup("cpuacct/cpuacct.usage")) / 1e9
     cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
     return math.fsum(getattr(times, kind, 0.0) for times in cores for kind in _BUSY_KINDS)
 
 
 def usable_memory() -> int:
-    """The bytes that the machine and our container's cgroup, v2 or v1, allow."""
+    """Returns the bytes that the machine and each of this process's cgroups allow."""
     limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            limits.append(int(system.read_cgroup(name)))
+    for cgroup in system.cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                limits.append(int((cgroup / name).read_text()))
     return int(min(limits))
 
 

@@ -3,6 +3,7 @@
 `envs/sentry.py` also reads /proc, since it may import nothing of ours.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 _IS_LINUX = sys.platform == "linux"
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -26,9 +28,21 @@ def allowed_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0) if _IS_LINUX else range(os.cpu_count() or 1))
 
 
-def read_cgroup(name: str) -> str:
-    """Raises OSError where there is no such file, as on any other system."""
-    return (_CGROUP / name).read_text()
+def cgroups(controller: str) -> list[Path]:
+    """Returns the folders of this process's cgroup and of those above it, in v2 and in v1.
+
+    Slurm and systemd set their limits in the process's own, and a container in the topmost that it
+    can see. A folder may be missing, as all are on any other system.
+    """
+    folders: list[Path] = []
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                root = _CGROUP / controller if controllers else _CGROUP
+                path = Path(own.lstrip("/"))
+                folders += [root / each for each in (path, *path.parents)]
+    return folders
 
 
 def loopback_interface() -> str:

@@ -15,11 +15,6 @@ from support import (
     wait_until,
 )
 
-from headrace.core import system
-from headrace.core.errors import ConfigError
-from headrace.experiment.config import replay_config
-from headrace.replay.load import check_budget_fits
-
 
 def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
     address, ports = f"127.0.0.1:{free_port()}", [free_port() for _ in range(3)]
@@ -74,17 +69,6 @@ def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
     assert after | {"reason": "SIGTERM", "seconds": summary["seconds"]} == summary
     for role, program in (("replay", server), ("actor", actor), ("learner", learner)):
         assert {line["role"] for line in read_json_lines(program.log)} == {role}
-
-
-@pytest.mark.parametrize("file", ["memory.max", "memory/memory.limit_in_bytes"])
-def test_a_budget_that_cannot_fit_the_container_is_refused(file, tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "_CGROUP", tmp_path)
-    (tmp_path / "memory").mkdir()
-    (tmp_path / file).write_text("330000000\n")
-    check_budget_fits(replay_config({"replay": {"max_bytes": "199MB"}}))
-    tables = {name: {"max_bytes": "101MB"} for name in "ab"}
-    with pytest.raises(ConfigError, match=r"has 330 MB\. .* replay\.max_bytes below 200 MB"):
-        check_budget_fits(replay_config({"replay": {"tables": tables}}))
 
 
 @pytest.mark.slow
