@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import io
+import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from ..core.errors import ConfigError, HeadraceError
 from ..core.stopping import Stop
 from ..launch.child import Child
 from ..launch.display import say
+from ..launch.parent_watch import ASSIGNMENTS_VARIABLE
 from .hooking import Hooks
 
 
@@ -43,20 +45,22 @@ def train(
     Each of `hooks` gets `after_update(metrics)`, which may return True to stop the run, and then
     `close(reason)` if it has that.
 
-    On KeyboardInterrupt the run saves and ends before the exception goes on.
+    On KeyboardInterrupt the run saves and ends before the exception goes on. A second one gives
+    up a save that is slow.
     """
     arguments = ["train", *["--resume"] * resume, *([f"--out={os.fspath(out)}"] if out else [])]
-    arguments += [f"--set={key}={_as_yaml(key, value)}" for key, value in (settings or {}).items()]
+    assignments = [f"{key}={_as_yaml(key, value)}" for key, value in (settings or {}).items()]
     arguments += ["--", os.fspath(source)] if source else []
     stop = Stop()
     hooked = Hooks(hooks)
     reason = "interrupted"
     try:
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            running = thread.submit(asyncio.run, _run(arguments, assignments, stop, hooked))
             try:
-                run = thread.submit(asyncio.run, _run(arguments, stop, hooked)).result()
+                run = running.result()
             finally:
-                stop.request("interrupted")
+                _see_to_its_end(running, stop)
         reason = run.reason
         return run
     except HeadraceError as error:
@@ -64,6 +68,18 @@ def train(
         raise
     finally:
         hooked.close(reason)
+
+
+def _see_to_its_end(running: "concurrent.futures.Future[Run]", stop: Stop) -> None:
+    """Stops a run whose caller was interrupted, and shows any failure to save it."""
+    if running.done():
+        return
+    stop.request("interrupted")
+    try:
+        if error := running.exception():
+            say(f"Error: {error}", error=True)
+    finally:
+        stop.hurry()
 
 
 def _as_yaml(key: str, value: Any) -> str:
@@ -78,7 +94,7 @@ def _as_yaml(key: str, value: Any) -> str:
     return text.getvalue()
 
 
-async def _run(arguments: list[str], stop: Stop, hooks: Hooks) -> Run:
+async def _run(arguments: list[str], assignments: list[str], stop: Stop, hooks: Hooks) -> Run:
     events: dict[str, Any] = {}
 
     def hear(run: Child, kind: str, value: Any) -> None:
@@ -93,8 +109,9 @@ async def _run(arguments: list[str], stop: Stop, hooks: Hooks) -> Run:
 
     # The children must find the modules that the caller can import.
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    variables[ASSIGNMENTS_VARIABLE] = json.dumps(assignments)
     child = Child("run", arguments, variables, hear)
-    await child.see_through(lambda: bool(stop))
+    await child.see_through(stop)
     if failure := events.get("failed"):
         raise (ConfigError if failure["status"] == 2 else HeadraceError)(failure["message"])
     if not (end := events.get("ended")):

@@ -116,6 +116,7 @@ def train(
     """Train on this machine: starts replay, learner ranks and actors."""
     context.obj.show_as("launcher", "text", metrics)
     from ..launch.folders import source_for, working_folder
+    from ..launch.parent_watch import private_assignments
 
     flags = {
         "env.id": env,
@@ -123,8 +124,9 @@ def train(
         "learner.count": _numbers(learners=learners)["learners"],
         **_numbers(steps=steps, seed=seed),
     }
-    with working_folder(out, True, context.obj.stop) as folder:
-        raw = gather(source_for(source, folder, resume), flags, assignments or [])
+    assignments = [*(assignments or []), *private_assignments()]
+    with working_folder(out, True, resume, context.obj.stop) as folder:
+        raw = gather(source_for(source, folder, resume), flags, assignments)
         roles.train(context.obj, raw, folder, resume, bool(metrics))
 
 
@@ -329,7 +331,7 @@ def learner(
     place = find_placement()
     context.obj.show_as("learner", log_format, metrics, place.local_rank)
     flags = {"env.id": env, **_numbers(steps=steps, seed=seed)}
-    with working_folder(out, not (place.rank or check), context.obj.stop) as folder:
+    with working_folder(out, not (place.rank or check), resume, context.obj.stop) as folder:
         resume = resume or (resume_or_start and can_resume(folder))
         raw = gather(source_for(source, folder, resume), flags, assignments or [])
         if check:

@@ -52,8 +52,7 @@ def replay(
 
     config = replay_config(raw)
     ready = functools.partial(_say_listening, process)
-    if config.snapshot_dir is None:  # the last snapshot takes as long as the disk needs
-        process.stop.enforce(_STOP_SECONDS)
+    process.stop.enforce(_STOP_SECONDS)
     uvloop.run(
         serve(config, listen, access, process.stop, ready, process.vitals, exit_when_finished)
     )
@@ -170,7 +169,7 @@ def learner(
     from ..launch.folders import claim_run_folder, record_settings
     from ..learner.distributed.placement import find_placement
     from ..runs.live import Live, showing_live
-    from ..runs.progress import Progress
+    from ..runs.progress import Progress, Summary
 
     process.stop.enforce(_STOP_SECONDS)
     parent = process.parent
@@ -204,12 +203,24 @@ def learner(
             else:
                 stack.enter_context(showing_live(job.folder, Live(addresses, None)))
 
+        def on_saved(summary: Summary) -> None:
+            if parent:
+                parent.send("ended", vars(summary))
+
         with client, display if is_in_charge else contextlib.nullcontext():
             summary = run_learner(
-                job, place, client, process.stop, report, process.vitals, on_start, on_logging
+                job,
+                place,
+                client,
+                process.stop,
+                report,
+                process.vitals,
+                on_start,
+                on_logging,
+                on_saved,
             )
     if summary and parent:
-        parent.send("ended", vars(summary))
+        on_saved(summary)
     elif summary:
         process.say(describe_end(summary, job.folder))
 

@@ -63,6 +63,19 @@ def send_heartbeat(
     run(ask_all(client.connection.shards, send, deadline, "a server to hear a heartbeat"))
 
 
+def request_snapshots(client: Client, seconds: float) -> bool:
+    """Asks every shard for a recent snapshot. Returns whether all that answer now have one."""
+    deadline = Deadline(seconds, seconds)
+
+    async def ask(shard: Shard) -> bool:
+        response = await shard.stub.SaveSnapshot(
+            pb.SaveSnapshotRequest(), metadata=shard.metadata, timeout=deadline.for_rpc()
+        )
+        return bool(response.is_saved)
+
+    return all(run(ask_all(client.connection.shards, ask, deadline, "a snapshot")))
+
+
 def survey(client: Client, seconds: float) -> Fleet:
     shards = client.connection.shards
     deadline = Deadline(seconds, seconds)

@@ -14,7 +14,7 @@ class Sharing:
 
     def __init__(self) -> None:
         self.memory: SharedMemory | None = None
-        self._has_tried = self._has_failed = False
+        self._has_tried = self._has_failed = self._can_check_slots = False
         self._bytes_for_an_item = self._bytes_for_a_step = 0
         self._slots: deque[int] = deque()
 
@@ -27,6 +27,7 @@ class Sharing:
         invitation = response.sharing
         if not self._has_tried and response.HasField("sharing"):
             self._has_tried = True
+            self._can_check_slots = invitation.stamps_granted_slots
             self.memory = SharedMemory.open(invitation.memory)
         self._bytes_for_an_item = invitation.bytes_for_an_item
         self._bytes_for_a_step = invitation.bytes_for_a_step
@@ -40,14 +41,17 @@ class Sharing:
     def place(self, payload: bytes | memoryview) -> bytes | memoryview | None:
         """Writes the next payload that asked for a slot. Returns what is then for the stream.
 
-        None if it could not be written, as under `ulimit -f`. Later streams do not try again.
+        Returns None if the stream must start again: the server has taken the slot back while this
+        process stood still, or it cannot be written, as under `ulimit -f`.
         """
         if (slot := self._slots.popleft()) == NO_SLOT:
             return payload
         assert self.memory
+        if self._can_check_slots and not self.memory.is_stamped(slot):
+            return None
         try:
             self.memory.write(slot, payload)
         except OSError:
-            self._has_failed = True
+            self._has_failed = True  # so later streams do not try again
             return None
         return TOKEN

@@ -24,6 +24,11 @@ TOKEN = b"\0"
 _opened: "weakref.WeakValueDictionary[str, SharedMemory]" = weakref.WeakValueDictionary()
 
 
+def footprint(size: int) -> int:
+    """Returns the bytes of the pages that a payload of `size` takes in its slot."""
+    return -(-(_STAMP.size + size) // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
 class SharedMemory:
     """Each slot has a stamp, which is the key of the trajectory in it, and then its payload."""
 
@@ -84,8 +89,14 @@ class SharedMemory:
     def holds(self, slot: int, key: int) -> bool:
         return bool(_STAMP.unpack_from(self._map, slot * _SLOT_BYTES) == (key,))
 
-    def shrink(self, slot: int, size: int) -> None:
-        """Gives the system back all of a slot that a payload of `size` does not need."""
-        kept = size and -(-(_STAMP.size + size) // mmap.PAGESIZE) * mmap.PAGESIZE
+    def is_stamped(self, slot: int) -> bool:
+        """Returns false for a slot whose pages the server has given back to the system."""
+        return any(os.pread(self._descriptor, _STAMP.size, slot * _SLOT_BYTES))
+
+    def resident_bytes(self) -> int:
+        return 512 * os.fstat(self._descriptor).st_blocks
+
+    def shrink(self, slot: int, kept: int) -> None:
+        """Gives the system back all of a slot but its first `kept` bytes, a number of pages."""
         if kept < _SLOT_BYTES:
             self._map.madvise(mmap.MADV_REMOVE, slot * _SLOT_BYTES + kept, _SLOT_BYTES - kept)

@@ -1,22 +1,62 @@
-"""How a process learns that it should stop, and the guarantee that it then does."""
+"""How a process learns that it should stop, and the guarantee that it then does.
+
+After a request to stop, a process has a few seconds. It gets longer only while it is saving
+something and that save makes progress. A second signal takes that extra time away.
+"""
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 """The longest that a loop may wait before it looks at its `Stop` again."""
+STALLED_SECONDS = 60.0
+"""After a request to stop, a save that makes no progress for this long is given up."""
+_HURRIED_SECONDS = 2.5
+"""How long a process has after a second signal. An ordinary disk needs less."""
+_ECHO_SECONDS = 0.5
+"""Signals this close together count as one: `timeout` and process supervisors send duplicates."""
+_QUIET_SECONDS = 2.0
 _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class Stopped(Exception):
     """Unwinds work that was interrupted by a request to stop."""
+
+
+class _Saves:
+    """The saves that are under way. Like the deadline that they extend, they are the process's."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.last_progress = -math.inf
+
+
+_saves = _Saves()
+
+
+def note_progress() -> None:
+    """Restarts the time that this process has after a request to stop."""
+    _saves.last_progress = time.monotonic()
+
+
+@contextlib.contextmanager
+def saving(what: str) -> Iterator[None]:
+    """Makes a request to stop wait for this block, as long as it calls `note_progress`."""
+    note_progress()
+    _saves.names.append(what)
+    try:
+        yield
+    finally:
+        note_progress()
+        _saves.names.remove(what)
 
 
 class Stop:
@@ -25,18 +65,35 @@ class Stop:
     def __init__(self) -> None:
         self.reason = ""
         self.exit_status = 0
-        self.was_signalled = False
         self.is_end_wished = False
         """A hook of the caller's wants the run to finish, which is less abrupt than a stop."""
+        self.heeds_second_signal = True
+        """A launcher's child does not: it may get one from a job scheduler, and one from us."""
+        self.on_saving: Callable[[str], None] = lambda what: None
+        """Hears, several times a second, what the process is still saving after the request."""
+        self._signalled_at = math.inf
+        self._hurried_at = math.inf
         self._is_lifted = False
 
     def __bool__(self) -> bool:
         return bool(self.reason)
 
+    @property
+    def was_signalled(self) -> bool:
+        return math.isfinite(self._signalled_at)
+
     def request(self, reason: str, exit_status: int = 0) -> None:
         if not self.reason:
             self.exit_status = exit_status
             self.reason = reason
+
+    def hurry(self) -> None:
+        """Stops waiting for saves, as a second signal does."""
+        self._hurried_at = min(self._hurried_at, time.monotonic())
+
+    def is_hurried(self, for_seconds: float = 0) -> bool:
+        """Returns whether a second signal came, at least that long ago."""
+        return time.monotonic() - self._hurried_at >= for_seconds
 
     def check(self) -> None:
         if self.reason:
@@ -50,7 +107,12 @@ class Stop:
         os.register_at_fork(after_in_child=self._give_back_signals)
 
     def _hear(self, number: int, _: object) -> None:
-        self.was_signalled = True
+        now = time.monotonic()
+        self._signalled_at = min(self._signalled_at, now)
+        # The kernel repeats SIGXCPU every second, and a closing terminal may add a SIGHUP.
+        is_deliberate = number in (signal.SIGINT, signal.SIGTERM)
+        if is_deliberate and self.heeds_second_signal and now - self._signalled_at > _ECHO_SECONDS:
+            self.hurry()
         name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         self.request(name, 0 if number in (signal.SIGTERM, signal.SIGHUP) else 128 + number)
 
@@ -61,21 +123,41 @@ class Stop:
                 signal.signal(number, signal.SIG_DFL)
 
     def enforce(self, grace_seconds: float) -> None:
-        """Ends the process if it is still here `grace_seconds` after the request."""
+        """Ends the process `grace_seconds` after the request, or after its last save."""
 
         def watch() -> None:
             while not self:
                 time.sleep(POLL_SECONDS)
-            time.sleep(grace_seconds)
+            complaint = self._wait_until_overdue(grace_seconds)
             if not self._is_lifted:
-                log.error("Still busy %g s after %s: exiting now.", grace_seconds, self.reason)
+                log.error("%s", complaint)
                 time.sleep(POLL_SECONDS)  # for the thread that writes the output
                 os._exit(self.exit_status or 1)
 
         threading.Thread(target=watch, name="stop-deadline", daemon=True).start()
 
+    def _wait_until_overdue(self, grace_seconds: float) -> str:
+        """Returns, in words, what is being given up."""
+        requested_at = time.monotonic()
+        announced = {""}
+        while True:
+            time.sleep(min(grace_seconds, POLL_SECONDS))
+            what = next(iter(_saves.names[:]), "")
+            idle_seconds = time.monotonic() - max(requested_at, _saves.last_progress)
+            if self.is_hurried(_HURRIED_SECONDS):
+                return f"Exiting on a second signal{f', without {what}' if what else ''}."
+            if not what and idle_seconds >= grace_seconds:
+                return f"Still busy {grace_seconds:g} s after {self.reason}: exiting now."
+            if idle_seconds >= STALLED_SECONDS:
+                return f"Exiting without {what}, which made no progress for {STALLED_SECONDS:g} s."
+            if what:
+                self.on_saving(what)
+            if what not in announced and time.monotonic() - requested_at > _QUIET_SECONDS:
+                announced.add(what)
+                log.info("Waiting for %s. A second Ctrl-C or SIGTERM gives it up.", what)
+
     def lift_deadline(self) -> None:
-        """For a last wait that has a deadline of its own."""
+        """Cancels the deadline, for a last wait that has one of its own."""
         self._is_lifted = True
 
 

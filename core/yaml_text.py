@@ -24,6 +24,12 @@ def parse_yaml(text: bytes | str, origin: str) -> Any:
         raise ConfigError(f"Cannot read {origin}: {' '.join(str(error).split())[:200]}.") from None
 
 
+def dump_yaml(values: dict[str, Any]) -> str:
+    text = io.StringIO()
+    YAML().dump(values, text)
+    return text.getvalue()
+
+
 def update_yaml(text: bytes, values: dict[str, Any]) -> str:
     """The document with these values, and with its own comments and order."""
     yaml = YAML()

@@ -14,6 +14,7 @@ from ..agents.local_inference import LocalInference
 from ..agents.runner import PolicyRunner
 from ..agents.spec import RunSpec
 from ..agents.threads import learner_threads
+from ..core.credentials import check_revealed, mask
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError, HeadraceError
 from ..core.machine import usable_cores
@@ -32,7 +33,7 @@ from ..runs.folder import CONFIG
 from .games import play_games
 from .policy import restore_policy
 from .request import MOST_ENVS, Evaluation, Played
-from .video import Video
+from .video import Video, filming
 
 
 class Move(NamedTuple):
@@ -66,7 +67,7 @@ def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
         "episodes": len(returns),
         "cut_short": sum(cut_short),
         "greedy": wanted.greedy,
-        "env": config.model_dump(mode="json", include={"id", "args"}),
+        "env": mask(config.model_dump(mode="json", include={"id", "args"})),
         "checkpoint": str(checkpoint.path),
         "updates": checkpoint.state.counters.updates,
         "stage": checkpoint.state.counters.stage,
@@ -90,7 +91,7 @@ def _play_alone(
             env = stack.enter_context(
                 open_env(config, spec, count, wanted.seed, len(episodes), bool(path))
             )
-            video = stack.enter_context(contextlib.closing(Video(path))) if path else None
+            video = stack.enter_context(filming(path)) if path else None
             runner = PolicyRunner(LocalInference(policy, wanted.seed + len(episodes)), spec, count)
             episodes += _score(env, runner, count, wanted, video, stop)
     return episodes
@@ -100,6 +101,7 @@ def _env_config(wanted: Evaluation, spec: RunSpec) -> EnvConfig:
     if others := wanted.changes.keys() - {"env"}:
         raise ConfigError(f"Here --set changes only the keys under env, not {min(others)!r}.")
     raw = merge({"env": spec.env.model_dump()}, wanted.changes)
+    check_revealed(raw)
     config = validate(EnvConfig, raw["env"], "env")
     if config.frame_stack != spec.env.frame_stack:
         raise ConfigError("env.frame_stack is part of the network, and cannot be changed.")

@@ -31,7 +31,7 @@ from ..runs.folder import CHECKPOINTS
 from ..runs.remote import readable
 from .policy import restore_policy, select_policy
 from .request import MOST_ENVS, Evaluation, Played
-from .video import Video
+from .video import Video, filming
 
 RANDOM = "random"
 _OUTCOMES = {1.0: "wins", 0.5: "draws", 0.0: "losses"}
@@ -149,7 +149,7 @@ class _Table:
             with contextlib.ExitStack() as stack:
                 group = Games(self.config, self.spaces, count, seed, bool(path), plays_on=False)
                 stack.callback(group.close)
-                video = stack.enter_context(contextlib.closing(Video(path))) if path else None
+                video = stack.enter_context(filming(path)) if path else None
                 yield from self._play_out(group, seated, count, seed, video)
 
     def _play_out(

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..agents.local_inference import LocalInference
 from ..agents.runner import PolicyRunner
+from ..core.credentials import check_revealed
 from ..core.errors import ConfigError
 from ..core.stopping import Stop, Stopped
 from ..envs.vector import Arrays, Step, row_of
@@ -43,6 +44,7 @@ def record(wanted: Recording, stop: Stop) -> dict[str, Any]:
     spec = checkpoint.state.spec
     if spec.spaces.policies:
         raise ConfigError("A Minari dataset holds one agent's episodes, and this run is of a game.")
+    check_revealed({"env": spec.env.model_dump()})
     returns = list[float]()
     steps = 0
     with (

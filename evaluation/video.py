@@ -1,11 +1,14 @@
 """Writes frames to a GIF or an MP4 file."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
 from ..core.extras import require_video
+from ..core.files import replacing
 from ..envs.vector import Array
 
 log = logging.getLogger(__name__)
@@ -16,16 +19,23 @@ _MOST_GIF_PIXELS = 250_000_000
 """A GIF is held in memory until it is whole."""
 
 
+@contextlib.contextmanager
+def filming(path: Path) -> Iterator["Video"]:
+    """Gives a video, which takes the place of an earlier one only if the block ends well."""
+    if path.suffix.lower() not in (".gif", ".mp4"):
+        raise ConfigError(f"--video takes a name that ends in .gif or .mp4, not {path.name!r}.")
+    if not path.parent.is_dir():
+        raise ConfigError(f"Cannot write {path}: there is no such folder. Change --video.")
+    require_video()
+    with replacing(path) as partial, contextlib.closing(Video(partial)) as video:
+        yield video
+
+
 class Video:
     def __init__(self, path: Path) -> None:
-        if path.suffix.lower() not in (".gif", ".mp4"):
-            raise ConfigError(f"--video takes a name that ends in .gif or .mp4, not {path.name!r}.")
-        if not path.parent.is_dir():
-            raise ConfigError(f"Cannot write {path}: there is no such folder. Change --video.")
-        self._is_gif = path.suffix.lower() == ".gif"
-        require_video()
         import imageio.v3
 
+        self._is_gif = path.suffix.lower() == ".gif"
         self._pixels = 0
         plugin: Any = "pillow" if self._is_gif else "pyav"
         self._file: Any = imageio.v3.imopen(path, "w", plugin=plugin)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..agents.spec import RunSpec
+from ..core.credentials import mask
 from ..core.errors import ConfigError
 from ..core.spaces import Spaces
 from ..runs.checkpoints import readable_states
@@ -81,7 +82,8 @@ def _of_the_policy(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:
 def _check_same(
     folder: Path, fixed: Mapping[str, tuple[Any, Any]], verb: str, way_out: str
 ) -> None:
-    for setting, (then, now) in fixed.items():
+    for setting, values in fixed.items():
+        then, now = map(mask, values)  # a password may change, or be known only to one side
         if then != now:
             raise ConfigError(
                 f"{folder} was trained with {setting} = {then!r}, so it cannot be {verb} with "

@@ -1,12 +1,10 @@
 """An experiment: every setting of a run, checked before anything starts."""
 
 import functools
-import io
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import create_model, field_validator, model_validator
-from ruamel.yaml import YAML
 
 from ..agents.config import AgentConfig
 from ..agents.format1 import can_hold, spec_fields
@@ -19,6 +17,7 @@ from ..core.env_config import EnvConfig
 from ..core.settings import Count, Extended, Raw, Whole, group_of, merge
 from ..core.spaces import Spaces
 from ..core.validation import validate
+from ..core.yaml_text import dump_yaml
 from ..envs.names import FAMILIES, is_game, split_id
 from ..nets.config import NetworkConfig
 from ..offline.config import DatasetConfig
@@ -173,9 +172,7 @@ class Experiment(Extended):
         return settings
 
     def to_yaml(self) -> str:
-        text = io.StringIO()
-        YAML().dump(self.as_stored(), text)
-        return text.getvalue()
+        return dump_yaml(self.as_stored())
 
     def stage_envs(self) -> list[EnvConfig]:
         curriculum = Curriculum(self.curriculum)

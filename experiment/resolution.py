@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..agents.registry import choose_config
 from ..agents.spec import RunSpec
+from ..core.credentials import check_revealed
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.extras import require_training, require_video
@@ -43,6 +44,7 @@ def resolve(
         read_loosely(raw)  # a misspelt `env` is the likelier mistake
         raise ConfigError("Say what to train: a preset such as cartpole, a YAML file, or --env ID.")
     require_training()
+    check_revealed(raw)
     if resumed:  # settings that are named anew must take the defaults that the run began with
         with contextlib.suppress(ConfigError, KeyError):
             raw = {"format": read_source(str(resumed / CONFIG))["format"]} | raw

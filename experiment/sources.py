@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..core.credentials import reveal
 from ..core.errors import ConfigError
 from ..core.imports import is_import_path
 from ..core.settings import Raw, group_of, merge
@@ -40,7 +41,7 @@ def read_source(source: str) -> Raw:
     raw = parse_yaml(text, source)
     if not isinstance(raw, dict | None):
         raise ConfigError(f"{source} should hold settings, one `key: value` to a line.")
-    return _tidy(raw or {})
+    return _tidy(reveal(raw or {}, Path(source).parent))
 
 
 def _tidy(raw: Raw) -> Raw:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..core.stopping import POLL_SECONDS
+from ..core.stopping import POLL_SECONDS, Stop
 from . import parent_watch
 
 _LONGEST_LINE = 1 << 20
@@ -43,7 +43,7 @@ class Child:
                 start_new_session=True,
             )
         self._events = events
-        self._is_asked_to_end = False
+        self._requests: set[bytes] = set()
         self._readers = [
             asyncio.create_task(_each_line(events, lambda line: on_event(self, *json.loads(line)))),
             asyncio.create_task(_each_line(output, lambda line: on_event(self, "output", line))),
@@ -59,16 +59,24 @@ class Child:
 
     def ask_to_end(self) -> None:
         """Has a run finish in order, with its last evaluation."""
-        if not self._is_asked_to_end:
-            self._is_asked_to_end = True
-            with contextlib.suppress(OSError):
-                self._events.send(b"\n")
+        self._request(parent_watch.END)
 
-    async def see_through(self, should_stop: Callable[[], bool]) -> None:
+    def _request(self, request: bytes) -> None:
+        if request not in self._requests:
+            self._requests.add(request)
+            with contextlib.suppress(OSError):
+                self._events.send(request)
+
+    async def see_through(
+        self, stop: Stop, is_unwanted: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Waits for the child to exit, and passes on a request to stop and a second signal."""
         while self.status is None:
             await asyncio.sleep(POLL_SECONDS)
-            if should_stop():
+            if stop or is_unwanted():
                 self.terminate()
+            if stop.is_hurried():
+                self._request(parent_watch.HURRY)
         await self.drain()
 
     def signal_group(self, number: signal.Signals) -> None:

@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from ..core.credentials import mask
 from ..runs.progress import Progress, Summary
 
 _PLAIN_SECONDS = 5.0
@@ -98,7 +99,7 @@ class Display:
 def say(line: str, error: bool = False) -> None:
     """Prints a line. A closed pipe does not end the run."""
     with contextlib.suppress(OSError):
-        print(line, file=sys.stderr if error else sys.stdout, flush=True)
+        print(mask(line), file=sys.stderr if error else sys.stdout, flush=True)
 
 
 def describe_end(summary: Summary, folder: Path) -> str:

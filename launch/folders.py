@@ -4,34 +4,47 @@ import contextlib
 import dataclasses
 import itertools
 import re
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..core.credentials import hide
 from ..core.errors import ConfigError
-from ..core.files import locked, write_whole
+from ..core.files import locked, unused_name, write_whole
+from ..core.settings import merge
 from ..core.spaces import Spaces
 from ..core.stopping import Stop
-from ..core.yaml_text import update_yaml
+from ..core.yaml_text import dump_yaml, update_yaml
 from ..experiment.compatibility import check_resumable, check_startable, nothing_to_resume
 from ..experiment.config import Experiment
 from ..experiment.job import Job
 from ..experiment.sources import read_source
 from ..learner.distributed.placement import find_placement
-from ..runs.folder import CONFIG, SNAPSHOTS, checkpoints_in, has_trained
+from ..runs.folder import (
+    CONFIG,
+    EVENTS,
+    METRICS,
+    SNAPSHOTS,
+    checkpoints_in,
+    has_trained,
+    run_files_in,
+)
 from ..runs.mirror import mirrored
 from ..runs.remote import Store, fetch, is_url
 
+_SNAPSHOTS_LOCK = f"{SNAPSHOTS}/lock"
+
 
 @contextlib.contextmanager
-def working_folder(out: str | None, is_writer: bool, stop: Stop) -> Iterator[Path | None]:
+def working_folder(
+    out: str | None, is_writer: bool, resume: bool, stop: Stop
+) -> Iterator[Path | None]:
     """What --out names, or for a URL, a local copy. Only the writer's reaches the store."""
     if not (out and is_url(out)):
         yield Path(out) if out else None
     elif is_writer:
-        with mirrored(out, stop) as folder:
+        with mirrored(out, resume, stop) as folder:
             yield folder
     else:
         with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
@@ -90,7 +103,7 @@ def claim_run_folder(
             if is_new:
                 stack.callback(_remove_unless_used, folder)
             if not resume:
-                _check_free(folder, may_start_over)
+                _check_free(folder, experiment, may_start_over)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             is_locked = isinstance(error, BlockingIOError)
@@ -99,33 +112,47 @@ def claim_run_folder(
         yield dataclasses.replace(job, folder=folder)
 
 
-def _check_free(folder: Path, may_start_over: bool) -> None:
-    if checkpoints_in(folder) if may_start_over else has_trained(folder):
-        choice = "Add --resume to go on with it" if checkpoints_in(folder) else "Remove it"
-        raise ConfigError(f"{folder} already holds a run. {choice}, or choose another --out.")
-    config = folder / CONFIG
-    if config.exists() and not re.search(rb"^format:", config.read_bytes(), re.MULTILINE):
-        raise ConfigError(f"{config} would be overwritten. Choose another --out.")
+def _check_free(folder: Path, experiment: Experiment, may_start_over: bool) -> None:
+    """Refuses a folder with a run in it, or with another's file that a run would write over."""
+    if checkpoints_in(folder):
+        raise ConfigError(
+            f"{folder} already holds a run. Add --resume to go on with it, or choose another --out."
+        )
+    written = {}
+    with contextlib.suppress(ConfigError):
+        written = read_source(str(folder / CONFIG))
+    if written.keys() >= {"format", "env", "algorithm", "replay"} and (folder / METRICS).exists():
+        if has_trained(folder) and not may_start_over:
+            raise ConfigError(f"{folder} already holds a run. Remove it, or choose another --out.")
+        return  # a run began here, and ended before it had anything to go on from
+    settings = experiment.as_stored()
+    is_config_kept = "format" in written and merge(settings, written) == settings
+    for name in run_files_in(folder):
+        is_harmless = name.startswith(EVENTS) or name == _SNAPSHOTS_LOCK
+        if not (is_harmless or (name == CONFIG and is_config_kept)):
+            raise ConfigError(f"{folder / name} would be overwritten. Choose another --out.")
 
 
 def _remove_unless_used(folder: Path) -> None:
     if not (folder / CONFIG).exists():
-        shutil.rmtree(folder / SNAPSHOTS, ignore_errors=True)
-        with contextlib.suppress(OSError):  # someone else has put something there
-            folder.rmdir()
+        (folder / _SNAPSHOTS_LOCK).unlink(missing_ok=True)
+        for path in (folder / SNAPSHOTS, folder):
+            with contextlib.suppress(OSError):  # someone else has put something there
+                path.rmdir()
 
 
 def record_settings(folder: Path, experiment: Experiment) -> None:
     """Writes config.yaml. The comments in an earlier one stay, and a damaged one is set aside."""
     path = folder / CONFIG
-    text = experiment.to_yaml()
+    settings = hide(experiment.as_stored(), folder)
+    text = dump_yaml(settings)
     if path.exists():
         try:
             read_source(str(path))
         except ConfigError:
-            path.rename(path.with_name(f"{CONFIG}.damaged"))
+            path.rename(unused_name(path.with_name(f"{CONFIG}.damaged")))
         else:
-            text = update_yaml(path.read_bytes(), experiment.as_stored())
+            text = update_yaml(path.read_bytes(), settings)
     write_whole(path, text)
 
 

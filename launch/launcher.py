@@ -16,6 +16,7 @@ from typing import Any
 from ..actor.imports import actor_modules, policy_modules
 from ..core.errors import ConfigError, HeadraceError
 from ..core.files import write_whole
+from ..core.stopping import note_progress
 from ..core.system import loopback_interface
 from ..core.vitals import Reading
 from ..experiment.config import Experiment
@@ -29,11 +30,11 @@ from .display import Display, describe_end, say
 from .parent_watch import READINGS_VARIABLE
 from .process import Process
 
-# Together these keep the end of a run within 10 s of its cause.
+# Together these keep the end of a run within 10 s of its cause, unless a child is still saving.
 _LEARNER_SECONDS = 7.0
 _REPLAY_SECONDS = 1.5
 _ACTOR_SECONDS = 3.0
-_SNAPSHOT_SECONDS = 600.0
+_HURRIED_SECONDS = 1.5
 _POLL_SECONDS = 0.05
 _INFERENCE = "inference server"
 _DEATHS_FOR_EACH = 3
@@ -62,6 +63,8 @@ class Launcher:
         self._actors: list[Child] = []
         self._inference: list[Child] = []
         self._finished: set[Child] = set()
+        self._saving: dict[Child, tuple[float, str]] = {}
+        """When each child last said that it is still saving, and what."""
         self._address = ""
         self._inference_address = ""
         self._summary: Summary | None = None
@@ -86,9 +89,10 @@ class Launcher:
         summary = self._summary
         if summary:
             reason = str(self._failure).partition(":")[0] if self._failure else self._stop.reason
-            summary = dataclasses.replace(summary, reason=reason)
             recorded = f"failed: {self._failure}" if self._failure else reason
-            write_summary(self._folder, dataclasses.replace(summary, reason=recorded))
+            if recorded != summary.reason:  # the learner has written its own
+                write_summary(self._folder, dataclasses.replace(summary, reason=recorded))
+            summary = dataclasses.replace(summary, reason=reason)
             say(describe_end(summary, self._folder))
         elif not self._failure:
             say(f"Run ended: {self._stop.reason}, before training began.")
@@ -211,6 +215,8 @@ class Launcher:
             case "ended":
                 self._summary = Summary(**value)
                 self._stop.request(self._summary.reason)
+            case "saving":
+                self._saving[child] = (time.monotonic(), value)
             case "finished":
                 self._finished.add(child)
             case "failed" if value["is_crash"] and child.name in (self._role, _INFERENCE):
@@ -249,13 +255,13 @@ class Launcher:
     async def _wind_down(self) -> None:
         stateless = [*self._actors, *self._inference]
         children = [*self._ranks, *stateless, *self._servers]
+        learner = self._ranks[:1]  # the one that saves
         try:
             for child in (*self._ranks, *stateless):  # ranks first, or they would miss actors
                 child.terminate()
             started = time.monotonic()
-            await self._wait_for(self._ranks[:1], _LEARNER_SECONDS)  # the one that saves
-            if self._ranks and self._ranks[0].status is None:
-                self._fail(f"learner did not stop within {_LEARNER_SECONDS:g} s, and was killed")
+            # The buffer must not wait for the loggers, which the learner sees to after its summary.
+            await self._wait_for(learner, _LEARNER_SECONDS, until=lambda: bool(self._summary))
             others = [*self._ranks[1:], *stateless]
             await self._wait_for(others, _ACTOR_SECONDS - (time.monotonic() - started))
             for child in self._servers:
@@ -263,18 +269,40 @@ class Launcher:
                     child.terminate()
                 else:  # it has nothing new, and its last snapshot would change the run folder
                     child.kill()
-            await self._wait_for(self._servers, _REPLAY_SECONDS)
-            if self._snapshots and any(child.status is None for child in self._servers):
-                self._stop.lift_deadline()
-                say(f"Waiting for replay to write its last snapshot in {self._snapshots}.")
-                await self._wait_for(self._servers, _SNAPSHOT_SECONDS)
+            replay_seconds = _LEARNER_SECONDS if self._has_buffer else _REPLAY_SECONDS
+            await self._wait_for(self._servers, replay_seconds)
+            await self._wait_for(learner, _LEARNER_SECONDS - (time.monotonic() - started))
+            unfinished = {child: self._why_unfinished(child) for child in children}
         finally:
             for child in children:
                 child.kill()
         await asyncio.gather(*(child.drain() for child in children))
+        for child in (*learner, *self._servers * self._has_buffer):
+            if unfinished[child]:
+                self._fail(f"{child.name} {unfinished[child]}")
 
-    @staticmethod
-    async def _wait_for(children: list[Child], seconds: float) -> None:
+    @property
+    def _has_buffer(self) -> bool:
+        return self._has_begun and bool(self._snapshots)
+
+    def _why_unfinished(self, child: Child) -> str:
+        """Says how a child that was asked to stop failed to end in order, if it did."""
+        if child.status is not None:
+            return child.describe_exit() if child.status and self._has_begun else ""
+        what = f", without {self._saving[child][1]}" if child in self._saving else ""
+        if self._stop.is_hurried():
+            return f"was killed on a second signal{what}"
+        return f"did not stop within {_LEARNER_SECONDS:g} s, and was killed{what}"
+
+    async def _wait_for(
+        self, children: list[Child], seconds: float, until: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Waits `seconds` for them to exit. One that is saving has a deadline of its own."""
         end = time.monotonic() + seconds
-        while any(child.status is None for child in children) and time.monotonic() < end:
+        while not (until() or self._stop.is_hurried(_HURRIED_SECONDS)):
+            running = [child for child in children if child.status is None]
+            heard = (self._saving[child][0] for child in running if child in self._saving)
+            if not running or time.monotonic() > max([end, *(t + _LEARNER_SECONDS for t in heard)]):
+                return
+            note_progress()
             await asyncio.sleep(_POLL_SECONDS / 2)

@@ -7,6 +7,7 @@ import logging
 import sys
 from collections import Counter
 
+from ..core.credentials import mask
 from .parent_watch import ParentWatch
 
 LONGEST_TEXT = 50_000
@@ -43,6 +44,7 @@ class Log(logging.Handler):
             self.write(record.levelname.lower(), text, count)
 
     def write(self, level: str, text: str, count: int = 1) -> None:
+        text = mask(text)
         if self.json_role:
             now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
             line = {"time": now, "level": level, "role": self.json_role, "message": text}

@@ -15,6 +15,9 @@ from ..core.vitals import Vitals
 
 VARIABLE = "HEADRACE_LAUNCHER_FD"
 READINGS_VARIABLE = "HEADRACE_LAUNCHER_READINGS"
+ASSIGNMENTS_VARIABLE = "HEADRACE_LAUNCHER_ASSIGNMENTS"
+END, HURRY = b"e", b"h"
+"""All that comes down the line: a wish that the run finish, and a second signal."""
 _READINGS_SECONDS = 1.0
 
 
@@ -23,13 +26,19 @@ class ParentWatch:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._lock = threading.Lock()
+        stop.heeds_second_signal = False
+        stop.on_saving = lambda what: self.send("saving", what)
         wake_when_parent_dies()
         threading.Thread(target=self._watch, args=(stop,), name="parent", daemon=True).start()
 
     def _watch(self, stop: Stop) -> None:
         with contextlib.suppress(OSError):
-            while self._socket.recv(1):  # all that ever comes down is a request to end
-                stop.is_end_wished = True
+            while request := self._socket.recv(1):
+                if request == HURRY:
+                    stop.hurry()
+                else:
+                    stop.is_end_wished = True
+        stop.heeds_second_signal = True
         # Our output went to the launcher, and writing to it would now fail.
         nowhere = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nowhere, 1)
@@ -45,6 +54,11 @@ class ParentWatch:
         while True:
             self.send("readings", list(vitals.since_start()))
             time.sleep(_READINGS_SECONDS)
+
+
+def private_assignments() -> list[str]:
+    """Returns the parent's `--set` values. On a command line, every user could read them."""
+    return list(json.loads(os.environ.pop(ASSIGNMENTS_VARIABLE, "[]")))
 
 
 def find_parent(stop: Stop, vitals: Vitals) -> ParentWatch | None:

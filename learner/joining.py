@@ -3,6 +3,7 @@
 import json
 import time
 
+from ..agents.plans import TABLE
 from ..agents.spec import RunSpec
 from ..client import Client
 from ..client.fleet import Fleet, survey
@@ -52,6 +53,8 @@ def choose_first_version(state: RankState, stop: Stop) -> int:
                 fleet = check_no_other_learner(state.client, stop, seconds)
                 _check_tables(state.job.spec, fleet)
                 mine = _next_version(state, fleet, state.client.weights_version(timeout=seconds))
+                is_empty = TABLE in fleet.tables and not fleet.tables[TABLE].queued
+                state.has_lost_buffer = is_empty and state.counters.updates > 0
             except DeadlineError as late:
                 error = late
         if version := state.ranks.vote(mine)[0]:

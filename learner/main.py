@@ -17,6 +17,7 @@ from ..experiment.job import Job
 from ..nets.devices import choose_device, is_apple, make_repeatable, uses_bf16
 from ..runs.progress import Pace, Progress, Summary
 from .announcing import announce
+from .buffer_keeper import BufferKeeper
 from .data.buffer import BufferSource
 from .data.dataset import DatasetSource
 from .data.feeds import Feeds
@@ -65,11 +66,13 @@ def run_learner(
     vitals: Vitals,
     on_start: Callable[[], None] = lambda: None,
     on_logging: Callable[[int], None] = lambda updates: None,
+    on_saved: Callable[[Summary], None] = lambda summary: None,
 ) -> Summary | None:
     """Runs one rank. Only rank 0 has a summary, and only if it got as far as training.
 
     It calls `on_start` once the run can no longer be refused, before it writes anything; and
-    `on_logging`, with the updates made so far, once metrics.jsonl can be followed.
+    `on_logging`, with the updates made so far, once metrics.jsonl can be followed. After a
+    request to stop, it calls `on_saved` before it waits for any logger.
     """
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
@@ -92,7 +95,7 @@ def run_learner(
                     with contextlib.suppress(DeadlineError):  # replay may start later
                         check_no_other_learner(client, stop, _QUICK_SECONDS)
                     on_start()
-                summary = _add_hooks(hooks, state, restored, report, vitals, stop)
+                summary = _add_hooks(hooks, state, restored, report, on_saved, vitals, stop)
                 if summary:
                     on_logging(counters.updates)
                 reason = _train(state, hooks, stop)
@@ -115,6 +118,7 @@ def _add_hooks(
     state: RankState,
     restored: Path | None,
     report: Callable[[Progress], None],
+    on_saved: Callable[[Summary], None],
     vitals: Vitals,
     stop: Stop,
 ) -> SummaryWriter | None:
@@ -132,8 +136,11 @@ def _add_hooks(
         warnings = Warnings(state)
         monitor = Monitor(state, warnings, report, stop)
         telemetry = RankTelemetry(state, monitor)
-        checkpoints = Checkpoints(state, restored)
-        summary = SummaryWriter(state, monitor, checkpoints)
+        buffer = (
+            BufferKeeper(state, warnings, stop) if state.job.algorithm.plan.is_replayed else None
+        )
+        checkpoints = Checkpoints(state, restored, buffer)
+        summary = writer = SummaryWriter(state, monitor, checkpoints)
         if state.models.pool and state.job.spec.self_play:
             hooks.append(SelfPlay(state, state.models.pool, state.job.spec.self_play.every_updates))
         hooks += [TrimHeap(), warnings, EpisodeFigures(state), monitor, telemetry]
@@ -142,7 +149,9 @@ def _add_hooks(
             hooks.insert(hooks.index(metrics), Evaluations(state, checkpoints, metrics, stop))
         elif not (state.job.dataset or state.models.pool):
             hooks.append(BestWeights(state, checkpoints))
-        hooks.append(Loggers(state, stop))
+        hooks.append(
+            Loggers(state, stop, lambda: on_saved(writer.summary) if writer.summary else None)
+        )
     vitals.mark_start(telemetry.readings())
     vitals.read = telemetry.readings
     vitals.is_ready = True
@@ -153,6 +162,8 @@ def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
     job = state.job
     state.first_version = state.version = choose_first_version(state, stop)
     state.counters.origin = state.counters.origin or state.version
+    for hook in hooks:
+        hook.begin()
     with contextlib.closing(Feeds(state, _open_sources(state))) as feeds:
         if job.dataset:
             hooks.insert(0, HeldOutLoss(state, job.dataset, feeds.first))

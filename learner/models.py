@@ -14,7 +14,7 @@ from ..core.stopping import Stop
 from ..experiment.job import Job
 from ..nets.state import pack_state, unpack_state
 from ..nets.tensors import Tensors
-from ..runs.checkpoints import TENSOR_FILES
+from ..runs.folder import TENSOR_FILES
 from .distributed.ranks import Ranks
 from .model import Model
 from .pool import Pool

@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 
 from ..core.errors import ConfigError
 from ..experiment.job import Job
-from ..runs.checkpoints import TENSOR_FILES, find_checkpoint, restore_newest
+from ..runs.checkpoints import find_checkpoint, restore_newest
+from ..runs.folder import TENSOR_FILES
 from ..runs.progress import Counters
 from .distributed.ranks import Ranks
 from .models import Models

@@ -33,6 +33,8 @@ class RankState:
     """Those that came with the last update, on all ranks."""
     policy: str = ""
     """The one that the last update was for."""
+    has_lost_buffer: bool = False
+    """On rank 0: the run is resumed, and replay no longer has its buffer."""
     wished_end: str = ""
     agreed_end: str = ""
 

@@ -14,10 +14,12 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from ..core.credentials import mask
 from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
-from ..core.files import flush_to_disk, put_in_place
+from ..core.files import PARTIAL, flush_to_disk
 from ..core.spaces import Layout, Spaces, mask_name
+from ..core.stopping import saving
 from ..envs.conversion import Conversion
 from ..envs.layout import is_channels_first, leaves, maskable_heads
 from ..envs.masks import MASK_KEY
@@ -52,7 +54,7 @@ class DatasetWriter:
             self._observation_space[MASK_KEY] = MultiBinary(sum(h.size for h in heads.values()))
 
         # Minari joins a relative path to itself.
-        self._partial = folder.resolve().with_name(f"{folder.name}.{os.getpid()}.partial")
+        self._partial = folder.resolve().with_name(f"{folder.name}.{os.getpid()}{PARTIAL}")
         self._partial.mkdir(parents=True)
         try:
             data = self._partial / "data"
@@ -61,7 +63,7 @@ class DatasetWriter:
                 {
                     "dataset_id": _dataset_id(folder),
                     "minari_version": _FORMAT_OF,
-                    ENV_KEY: env.model_dump(mode="json"),
+                    ENV_KEY: mask(env.model_dump(mode="json")),
                     MASK_SOURCE_KEY: spaces.mask_source,
                 }
             )
@@ -93,9 +95,9 @@ class DatasetWriter:
         self._storage.update_episodes([buffer])
 
     def finish(self) -> None:
-        for path in (self._partial / "data").iterdir():
-            flush_to_disk(path)
-        put_in_place(self._partial, self._folder)
+        with saving(f"the dataset {self._folder}"):
+            flush_to_disk(self._partial, *self._partial.rglob("*"))
+            self._partial.rename(self._folder)
 
     def close(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)
@@ -111,7 +113,7 @@ def _spec(env: EnvConfig) -> EnvSpec | None:
     known = gymnasium.registry.get(env.id)
     if not known or env.wrappers or not isinstance(known.entry_point, str):
         return None
-    args: dict[str, Any] = known.kwargs | env.args
+    args: dict[str, Any] = known.kwargs | mask(env.args)
     limit = args.pop("max_episode_steps", known.max_episode_steps)
     return dataclasses.replace(known, kwargs=args, max_episode_steps=limit)
 

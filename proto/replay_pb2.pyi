@@ -142,8 +142,11 @@ class Sharing(google.protobuf.message.Message):
     MEMORY_FIELD_NUMBER: builtins.int
     BYTES_FOR_AN_ITEM_FIELD_NUMBER: builtins.int
     BYTES_FOR_A_STEP_FIELD_NUMBER: builtins.int
+    STAMPS_GRANTED_SLOTS_FIELD_NUMBER: builtins.int
     bytes_for_an_item: builtins.int
     bytes_for_a_step: builtins.int
+    stamps_granted_slots: builtins.bool
+    """A slot's stamp is 0 only if the server has taken the slot back. It must not be written then."""
     @property
     def memory(self) -> Global___SharedMemory: ...
     def __init__(
@@ -152,9 +155,10 @@ class Sharing(google.protobuf.message.Message):
         memory: Global___SharedMemory | None = ...,
         bytes_for_an_item: builtins.int = ...,
         bytes_for_a_step: builtins.int = ...,
+        stamps_granted_slots: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["memory", b"memory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bytes_for_a_step", b"bytes_for_a_step", "bytes_for_an_item", b"bytes_for_an_item", "memory", b"memory"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes_for_a_step", b"bytes_for_a_step", "bytes_for_an_item", b"bytes_for_an_item", "memory", b"memory", "stamps_granted_slots", b"stamps_granted_slots"]) -> None: ...
 
 Global___Sharing: typing_extensions.TypeAlias = Sharing
 
@@ -824,6 +828,32 @@ class SendHeartbeatResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___SendHeartbeatResponse: typing_extensions.TypeAlias = SendHeartbeatResponse
+
+@typing.final
+class SaveSnapshotRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___SaveSnapshotRequest: typing_extensions.TypeAlias = SaveSnapshotRequest
+
+@typing.final
+class SaveSnapshotResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IS_SAVED_FIELD_NUMBER: builtins.int
+    is_saved: builtins.bool
+    """False while the snapshot is still being written: ask again."""
+    def __init__(
+        self,
+        *,
+        is_saved: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_saved", b"is_saved"]) -> None: ...
+
+Global___SaveSnapshotResponse: typing_extensions.TypeAlias = SaveSnapshotResponse
 
 @typing.final
 class ProducerStats(google.protobuf.message.Message):

@@ -79,6 +79,11 @@ class ReplayStub(object):
                 request_serializer=headrace_dot_proto_dot_replay__pb2.Heartbeat.SerializeToString,
                 response_deserializer=headrace_dot_proto_dot_replay__pb2.SendHeartbeatResponse.FromString,
                 _registered_method=True)
+        self.SaveSnapshot = channel.unary_unary(
+                '/headrace.v1.Replay/SaveSnapshot',
+                request_serializer=headrace_dot_proto_dot_replay__pb2.SaveSnapshotRequest.SerializeToString,
+                response_deserializer=headrace_dot_proto_dot_replay__pb2.SaveSnapshotResponse.FromString,
+                _registered_method=True)
 
 
 class ReplayServicer(object):
@@ -145,6 +150,13 @@ class ReplayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SaveSnapshot(self, request, context):
+        """Has the server write a snapshot, unless its last is recent. It answers within a second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReplayServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -192,6 +204,11 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.SendHeartbeat,
                     request_deserializer=headrace_dot_proto_dot_replay__pb2.Heartbeat.FromString,
                     response_serializer=headrace_dot_proto_dot_replay__pb2.SendHeartbeatResponse.SerializeToString,
+            ),
+            'SaveSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveSnapshot,
+                    request_deserializer=headrace_dot_proto_dot_replay__pb2.SaveSnapshotRequest.FromString,
+                    response_serializer=headrace_dot_proto_dot_replay__pb2.SaveSnapshotResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -437,6 +454,33 @@ class Replay(object):
             '/headrace.v1.Replay/SendHeartbeat',
             headrace_dot_proto_dot_replay__pb2.Heartbeat.SerializeToString,
             headrace_dot_proto_dot_replay__pb2.SendHeartbeatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/headrace.v1.Replay/SaveSnapshot',
+            headrace_dot_proto_dot_replay__pb2.SaveSnapshotRequest.SerializeToString,
+            headrace_dot_proto_dot_replay__pb2.SaveSnapshotResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -176,7 +176,23 @@ _ReplaySendHeartbeatType = typing_extensions.TypeVar(
     ],
 )
 
-class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _ReplayReadType, _ReplayUpdatePrioritiesType, _ReplayPublishWeightsType, _ReplayGetWeightsType, _ReplayDrawTicketType, _ReplayGetStatsType, _ReplaySendHeartbeatType]):
+_ReplaySaveSnapshotType = typing_extensions.TypeVar(
+    '_ReplaySaveSnapshotType',
+    grpc.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.SaveSnapshotRequest,
+        headrace.proto.replay_pb2.SaveSnapshotResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.SaveSnapshotRequest,
+        headrace.proto.replay_pb2.SaveSnapshotResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.SaveSnapshotRequest,
+        headrace.proto.replay_pb2.SaveSnapshotResponse,
+    ],
+)
+
+class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _ReplayReadType, _ReplayUpdatePrioritiesType, _ReplayPublishWeightsType, _ReplayGetWeightsType, _ReplayDrawTicketType, _ReplayGetStatsType, _ReplaySendHeartbeatType, _ReplaySaveSnapshotType]):
     @typing.overload
     def __init__(self: ReplayStub[
         grpc.StreamStreamMultiCallable[
@@ -214,6 +230,10 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _Replay
         grpc.UnaryUnaryMultiCallable[
             headrace.proto.replay_pb2.Heartbeat,
             headrace.proto.replay_pb2.SendHeartbeatResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            headrace.proto.replay_pb2.SaveSnapshotRequest,
+            headrace.proto.replay_pb2.SaveSnapshotResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -255,6 +275,10 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _Replay
             headrace.proto.replay_pb2.Heartbeat,
             headrace.proto.replay_pb2.SendHeartbeatResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            headrace.proto.replay_pb2.SaveSnapshotRequest,
+            headrace.proto.replay_pb2.SaveSnapshotResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Write: _ReplayWriteType
@@ -281,6 +305,9 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _Replay
 
     SendHeartbeat: _ReplaySendHeartbeatType
     """Tells how an actor or a learner rank is doing. GetStats passes it on."""
+
+    SaveSnapshot: _ReplaySaveSnapshotType
+    """Has the server write a snapshot, unless its last is recent. It answers within a second."""
 
 ReplayAsyncStub: typing_extensions.TypeAlias = ReplayStub[
     grpc.aio.StreamStreamMultiCallable[
@@ -318,6 +345,10 @@ ReplayAsyncStub: typing_extensions.TypeAlias = ReplayStub[
     grpc.aio.UnaryUnaryMultiCallable[
         headrace.proto.replay_pb2.Heartbeat,
         headrace.proto.replay_pb2.SendHeartbeatResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.SaveSnapshotRequest,
+        headrace.proto.replay_pb2.SaveSnapshotResponse,
     ],
 ]
 
@@ -391,5 +422,13 @@ class ReplayServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[headrace.proto.replay_pb2.SendHeartbeatResponse, collections.abc.Awaitable[headrace.proto.replay_pb2.SendHeartbeatResponse]]:
         """Tells how an actor or a learner rank is doing. GetStats passes it on."""
+
+    @abc.abstractmethod
+    def SaveSnapshot(
+        self,
+        request: headrace.proto.replay_pb2.SaveSnapshotRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[headrace.proto.replay_pb2.SaveSnapshotResponse, collections.abc.Awaitable[headrace.proto.replay_pb2.SaveSnapshotResponse]]:
+        """Has the server write a snapshot, unless its last is recent. It answers within a second."""
 
 def add_ReplayServicer_to_server(servicer: ReplayServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

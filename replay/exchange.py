@@ -88,6 +88,7 @@ class Exchange:
     def hear_writer(self, intake: Intake, offers: Sequence[pb.Offer], data: memoryview) -> None:
         if data:
             self.bytes_received += len(data)
+            self.table.slots.take_back_from(intake.writer_id)
             intake.receive(data)
         if offers:
             in_line = bool(intake.offered)
@@ -230,6 +231,7 @@ class Exchange:
                     break
             if intake.offered:
                 line.append(intake)
+        self.table.slots.make_room_for(self.table.used.bytes)
         if line and self.table.config.full_policy == "block":
             self._full_at = (self.table.used.items, self.table.used.bytes)
 
@@ -264,6 +266,7 @@ class Exchange:
             self._crowded_until = now + _CROWD_MEMORY_SECONDS
         self.backlogged_writers = sum(intake.has_backlog for intake in self._intakes.values())
         self._end_oversized_offers()
+        self.table.slots.sweep()
         self._full_at = None
         self.pump()
         for intake in self._credit_line:

@@ -184,7 +184,7 @@ class Intake:
         """Returns all credit to the table."""
         for item, keep in self.granted:
             if keep:
-                self._table.cancel(item)
+                self._table.cancel(item, self.writer_id)
         self.granted.clear()
         self.offered.clear()
         self._early.clear()

@@ -43,7 +43,8 @@ async def serve(
     allow_many_connections()
     state = State(config)
     server = grpc.aio.server(options=SERVER_OPTIONS)
-    server.add_generic_rpc_handlers([Service(state, config, access).handler()])
+    service = Service(state, config, access)
+    server.add_generic_rpc_handlers([service.handler()])
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     await health_service.set(_SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
@@ -54,6 +55,7 @@ async def serve(
     snapshots = Snapshots(config.snapshot_dir, state) if config.snapshot_dir else None
     if snapshots:
         snapshots.restore()
+        service.snapshots = snapshots
     vitals.mark_start(readings(state))
     await server.start()
     ready(address)
@@ -68,7 +70,7 @@ async def serve(
         await server.stop(grace=None)
     if snapshots and saver:
         await saver
-        await snapshots.save()
+        await snapshots.save_last()
 
 
 async def _keep_time(state: State, stop: Stop, vitals: Vitals, exit_when_finished: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from ..core.errors import RefusedError
+from ..core.errors import HeadraceError, RefusedError
 from ..core.framing import unpack
 from ..core.limits import check_priority
 from ..proto import replay_pb2 as pb
@@ -17,6 +17,7 @@ from .config import ReplayConfig
 from .exchange import Exchange, Interrupted
 from .intake import Intake, write_limits
 from .outlet import Outlet
+from .snapshots import Snapshots
 from .state import State
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -40,6 +41,7 @@ Request = TypeVar("Request", _Written, pb.ReadRequest)
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Replay"]
 _LONGEST_WAIT_SECONDS = 60.0
+_SNAPSHOT_WAIT_SECONDS = 0.5
 
 
 class Service:
@@ -47,6 +49,7 @@ class Service:
         self._state = state
         self._config = config
         self._access = access
+        self.snapshots: Snapshots | None = None
         self._open_calls = 0
         self._writers: dict[int, tuple[Exchange, Intake]] = {}
 
@@ -243,6 +246,18 @@ class Service:
         async with self._call(context, Role.LEARNER if beat.is_rank else Role.ACTOR):
             self._state.heartbeats.hear(beat)
             return pb.SendHeartbeatResponse()
+
+    async def SaveSnapshot(
+        self, _: pb.SaveSnapshotRequest, context: Context
+    ) -> pb.SaveSnapshotResponse:
+        async with self._call(context, Role.LEARNER):
+            if not self.snapshots:
+                raise RefusedError("The server keeps no snapshots. Start it with --snapshot-dir.")
+            try:
+                is_saved = await self.snapshots.save_unless_recent(_SNAPSHOT_WAIT_SECONDS)
+            except HeadraceError as error:
+                raise RefusedError(str(error)) from None
+            return pb.SaveSnapshotResponse(is_saved=is_saved)
 
 
 async def _converse(

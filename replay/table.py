@@ -174,11 +174,11 @@ class Table:
             for victim in reversed(passed):
                 evictor.add(victim)
 
-    def cancel(self, item: Item) -> None:
+    def cancel(self, item: Item, writer_id: str = "") -> None:
         self.used.remove(item)
         self.reserved.remove(item)
         if item.slot != NO_SLOT:
-            self.slots.retire(item)
+            self.slots.retire(item, writer_id)
 
     def commit(self, item: Item) -> None:
         """Queues a reserved item, whose payload has arrived."""

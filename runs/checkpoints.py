@@ -5,29 +5,37 @@ import hashlib
 import json
 import logging
 import math
-import shutil
 import statistics
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import ValidationError
-
 from ..agents.spec import RunSpec
+from ..core.credentials import hide, reveal
 from ..core.errors import ConfigError, CorruptError
-from ..core.files import naming, put_in_place
+from ..core.files import flush_to_disk, naming, unused_name, write_in_slices
 from ..core.settings import Extended
-from .folder import CHECKPOINTS, EVALUATIONS, OWN_RETURNS, SUMS, checkpoints_in
+from ..core.stopping import saving
+from .folder import (
+    CHECKPOINT_FILES,
+    CHECKPOINTS,
+    EVALUATIONS,
+    OWN_RETURNS,
+    REPLACED,
+    STATE,
+    SUMS,
+    TENSOR_FILES,
+    checkpoints_by_steps,
+    checkpoints_in,
+    steps_of_replaced,
+)
 from .progress import Counters
 from .scores import OWN_EPISODES, read_scores
 
 log = logging.getLogger(__name__)
 
 FORMAT = 2
-TENSOR_FILES = ("policy", "algorithm", "optimizer")
-_STATE = "state.json"
 _PARTIAL = "partial"
-_REPLACED = "replaced"
 
 
 class CheckpointState(Extended):
@@ -62,45 +70,99 @@ def path_for(folder: Path, steps: int) -> Path:
 
 
 def write_checkpoint(checkpoint: Checkpoint) -> None:
-    files = {f"{name}.safetensors": data for name, data in checkpoint.tensors.items()}
-    files[_STATE] = checkpoint.state.model_dump_json(indent=2).encode()
-    partial = checkpoint.path.with_name(_PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
-    replaced = checkpoint.path.with_name(_REPLACED)
-    try:
-        with naming(checkpoint.path):
-            partial.mkdir(parents=True)
+    """Writes a checkpoint so that a kill at any moment leaves it whole or absent.
+
+    Off-policy updates need not bring new steps, so its folder may exist. A folder cannot be
+    renamed over another. The old one therefore moves to `replaced`, where readers still find it.
+    """
+    path = checkpoint.path
+    folder = path.parent.parent
+    with saving(f"the checkpoint {path}"), naming(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files = {f"{name}.safetensors": data for name, data in checkpoint.tensors.items()}
+        state = hide(json.loads(checkpoint.state.model_dump_json()), folder)
+        files[STATE] = json.dumps(state, indent=2).encode()
+        _tidy_up(folder)
+        partial = new_partial(folder)
+        try:
+            partial.mkdir()
             for name, data in (files | {SUMS: _sums(files)}).items():
-                (partial / name).write_bytes(data)
-            shutil.rmtree(replaced, ignore_errors=True)
-            if checkpoint.path.exists():  # off-policy updates need not bring new steps
-                checkpoint.path.rename(replaced)
-            put_in_place(partial, checkpoint.path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        if replaced.exists() and not checkpoint.path.exists():
-            replaced.rename(checkpoint.path)
-    shutil.rmtree(replaced, ignore_errors=True)
+                with (partial / name).open("wb") as file:
+                    write_in_slices(file, data)
+            flush_to_disk(partial, *partial.iterdir())
+            if path.exists():
+                if (replaced := path.with_name(REPLACED)).exists():  # it is no checkpoint
+                    replaced.rename(unused_name(replaced.with_suffix(".damaged")))
+                path.rename(replaced)
+            partial.rename(path)
+            flush_to_disk(path.parent)  # before any predecessor is removed
+        finally:
+            _tidy_up(folder)
+
+
+def new_partial(folder: Path) -> Path:
+    """Returns a path for a checkpoint that is on its way in or out, which readers pass over."""
+    return unused_name(folder / CHECKPOINTS / _PARTIAL)
+
+
+def _tidy_up(folder: Path) -> None:
+    """Completes or undoes whatever a writer left unfinished, and removes none of the user's."""
+    replaced = folder / CHECKPOINTS / REPLACED
+    if (steps := steps_of_replaced(folder)) is not None:
+        if not (successor := path_for(folder, steps)).exists():
+            replaced.rename(successor)
+        else:
+            for path in _foreign_files(replaced):
+                path.rename(unused_name(successor / path.name))
+            replaced.rename(new_partial(folder))
+    for partial in (folder / CHECKPOINTS).glob(f"{_PARTIAL}*"):
+        remove_checkpoint_files(partial)
+
+
+def _foreign_files(checkpoint: Path) -> list[Path]:
+    return [path for path in checkpoint.iterdir() if path.name not in CHECKPOINT_FILES]
+
+
+def remove_checkpoint_files(path: Path) -> None:
+    """Removes a checkpoint's own files, and its folder if that leaves it empty."""
+    with contextlib.suppress(OSError):
+        for name in reversed(CHECKPOINT_FILES):
+            (path / name).unlink(missing_ok=True)
+        path.rmdir()
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    files = _read_checked(path, [STATE])
+    if (found := json.loads(files[STATE])["format"]) not in range(1, FORMAT + 1):
+        raise ConfigError(f"{path} has format {found}, which needs a newer Headrace.")
+    files |= _read_checked(path, [f"{name}.safetensors" for name in TENSOR_FILES])
+    tensors = {name: files[f"{name}.safetensors"] for name in TENSOR_FILES}
+    return Checkpoint(path, _parse_state(files[STATE], path.parent.parent), tensors)
+
+
+def is_whole(path: Path) -> bool:
+    """Returns whether all of a checkpoint's files are there and match their checksums."""
     try:
-        text = (path / _STATE).read_bytes()
+        _read_checked(path, CHECKPOINT_FILES[:-1])
+    except CorruptError:
+        return False
+    return True
+
+
+def _parse_state(text: bytes, folder: Path) -> CheckpointState:
+    return CheckpointState.model_validate_json(json.dumps(reveal(json.loads(text), folder)))
+
+
+def _read_checked(path: Path, names: Iterable[str]) -> dict[str, bytes]:
+    try:
+        files = {name: (path / name).read_bytes() for name in names}
         sums = (path / SUMS).read_bytes()
-        _check(_STATE, text, sums)
-        if (found := json.loads(text)["format"]) not in range(1, FORMAT + 1):
-            raise ConfigError(f"{path} has format {found}, which needs a newer Headrace.")
-        tensors = {name: (path / f"{name}.safetensors").read_bytes() for name in TENSOR_FILES}
     except FileNotFoundError as error:
         raise CorruptError(f"{Path(error.filename).name} is missing") from None
-    for name, data in tensors.items():
-        _check(f"{name}.safetensors", data, sums)
-    return Checkpoint(path, CheckpointState.model_validate_json(text), tensors)
-
-
-def _check(name: str, data: bytes, sums: bytes) -> None:
-    if _sums({name: data}).rstrip() not in sums:  # an editor may have changed the line ends
-        raise CorruptError(f"{name} does not match its checksum")
+    for name, data in files.items():
+        if _sums({name: data}).rstrip() not in sums:  # an editor may have changed the line ends
+            raise CorruptError(f"{name} does not match its checksum")
+    return files
 
 
 def first_good(candidates: Iterable[Path], folder: Path) -> Checkpoint:
@@ -117,13 +179,13 @@ def restore_newest(folder: Path) -> Checkpoint:
 
     Sets aside any newer, damaged ones, whose names the resumed run will need.
     """
-    if (partial := folder / CHECKPOINTS / _PARTIAL).exists():
+    for partial in (folder / CHECKPOINTS).glob(f"{_PARTIAL}*"):
         log.warning("Passing over the half-written checkpoint %s.", partial)
+    _tidy_up(folder)
     found = checkpoints_in(folder)
     checkpoint = first_good(reversed(found), folder)
     for damaged in found[found.index(checkpoint.path) + 1 :]:
-        shutil.rmtree(aside := damaged.with_suffix(".damaged"), ignore_errors=True)
-        damaged.rename(aside)
+        damaged.rename(unused_name(damaged.with_suffix(".damaged")))
     return checkpoint
 
 
@@ -131,8 +193,8 @@ def readable_states(folder: Path) -> dict[Path, CheckpointState]:
     """Each checkpoint's state, oldest first. Its tensors are not checked."""
     states = {}
     for path in checkpoints_in(folder):
-        with contextlib.suppress(OSError, ValidationError):
-            states[path] = CheckpointState.model_validate_json((path / _STATE).read_bytes())
+        with contextlib.suppress(OSError, ValueError):
+            states[path] = _parse_state((path / STATE).read_bytes(), folder)
     return states
 
 
@@ -164,7 +226,7 @@ def find_checkpoint(folder: Path, which: str) -> Checkpoint:
         raise ConfigError(f"There are no checkpoints in {folder / CHECKPOINTS}. Name a run folder.")
     if which in ("last", "best"):
         return first_good(best_first(folder) if which == "best" else reversed(found), folder)
-    by_steps = {path.name.lstrip("0"): path for path in found}
+    by_steps = {str(steps): path for steps, path in checkpoints_by_steps(folder).items()}
     if not (path := by_steps.get(which.lstrip("0"))):
         raise ConfigError(
             f"No checkpoint {which!r}. Choose from: last, best, {', '.join(by_steps)}."
@@ -176,6 +238,12 @@ def find_checkpoint(folder: Path, which: str) -> Checkpoint:
 
 
 def prune(folder: Path, keep: int, pinned: Collection[Path] = ()) -> None:
-    for old in set(checkpoints_in(folder)[:-keep]) - {*best_first(folder)[:1], *pinned}:
-        # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
-        shutil.rmtree(old.rename(old.with_name(_PARTIAL)))
+    """Removes all but the newest `keep` checkpoints, the best and the pinned.
+
+    One into which the user has put a file stays. So does a folder that is no readable checkpoint.
+    """
+    for old in set(list(readable_states(folder))[:-keep]) - {*best_first(folder)[:1], *pinned}:
+        if not _foreign_files(old):
+            with saving(f"the removal of {old}"):
+                # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
+                remove_checkpoint_files(old.rename(new_partial(folder)))

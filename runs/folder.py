@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import TypeAdapter
+from pydantic import AfterValidator, BaseModel, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from ..core.files import append_line, naming, replacing, write_whole
+from ..core.credentials import mask
+from ..core.files import append_line, flush_to_disk, naming, replacing, write_whole
 from .progress import Summary
 
 FORMAT = 1
@@ -18,22 +21,83 @@ CONFIG_FORMAT = 2
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 CHECKPOINTS = "checkpoints"
+REPLACED = "replaced"
+"""Holds a whole checkpoint while the folder of the same steps is being replaced."""
+STATE = "state.json"
 SUMS = "SHA256SUMS"
+TENSOR_FILES = ("policy", "algorithm", "optimizer")
+CHECKPOINT_FILES = (*(f"{name}.safetensors" for name in TENSOR_FILES), STATE, SUMS)
+"""In the order in which they are written. A checkpoint is whole once the last is there."""
 WARNINGS = "warnings.jsonl"
 SNAPSHOTS = "snapshots"
 EVALUATIONS = "evaluations.jsonl"
 OWN_RETURNS = "own-returns.jsonl"
 VIDEOS = "videos"
+LIVE = "live.json"
+LOGGER_WARNING = "logger"
+"""The kind of warning that says that a logger or a hook failed."""
+EVENTS = "events.out.tfevents."
 
+_RUN_FILE = re.compile(
+    r"config\.yaml|summary\.json|live\.json|(mlflow|wandb)-run-id|events\.out\.tfevents\.[^/]*"
+    r"|(metrics|warnings|evaluations|own-returns)(-undone)?\.jsonl"
+    r"|snapshots/(\d{10}\.snapshot|lock)|videos/\d{12}\.mp4"
+    rf"|checkpoints/(\d{{12}}|{REPLACED})/({'|'.join(map(re.escape, CHECKPOINT_FILES))})"
+)
 _LONGEST_LINE = 1 << 20
 _LARGEST = 1e100  # leaves out NaN and infinity, and lets no sum overflow
 
 Row = dict[str, float]
 
 
+class RunWarning(BaseModel):
+    steps: float | None = None
+    seconds: float | None = None
+    kind: str | None = None
+    message: Annotated[str, AfterValidator(mask)]
+
+
+def is_run_file(name: str) -> bool:
+    """Returns whether a run writes this path of its folder. No other file is ever deleted."""
+    return bool(_RUN_FILE.fullmatch(name))
+
+
+def run_files_in(folder: Path) -> list[str]:
+    """Returns the paths in `folder` that a run would write, whoever wrote these."""
+    patterns = ("*", f"{SNAPSHOTS}/*", f"{VIDEOS}/*", f"{CHECKPOINTS}/*/*")
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    return sorted(filter(is_run_file, (path.relative_to(folder).as_posix() for path in paths)))
+
+
+def remove_run_files(folder: Path) -> None:
+    """Removes a run that has no checkpoint, and its folders if nothing else is in them."""
+    for name in sorted(run_files_in(folder), key=lambda name: name in (METRICS, CONFIG)):
+        (folder / name).unlink()
+    for path in (folder / SNAPSHOTS, folder / VIDEOS, folder / CHECKPOINTS, folder):
+        with contextlib.suppress(OSError):
+            path.rmdir()
+
+
+def checkpoints_by_steps(folder: Path) -> dict[int, Path]:
+    """Returns the checkpoints' folders, oldest first."""
+    paths = (folder / CHECKPOINTS).glob("[0-9]" * 12)
+    found = {int(path.name): path for path in paths if path.is_dir()}
+    if (steps := steps_of_replaced(folder)) is not None:
+        found.setdefault(steps, folder / CHECKPOINTS / REPLACED)
+    return dict(sorted(found.items()))
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
-    """The checkpoints' folders, oldest first."""
-    return sorted(path for path in (folder / CHECKPOINTS).glob("[0-9]" * 12) if path.is_dir())
+    return list(checkpoints_by_steps(folder).values())
+
+
+def steps_of_replaced(folder: Path) -> int | None:
+    """Returns the steps of the checkpoint whose replacement was cut short, if there is one."""
+    try:
+        state = json.loads((folder / CHECKPOINTS / REPLACED / STATE).read_bytes())
+        return int(state["counters"]["steps"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def has_trained(folder: Path) -> bool:
@@ -47,10 +111,12 @@ def set_aside_undone(folder: Path, steps: int, updates: int) -> None:
         if all(_is_kept(line, steps, updates) and line.endswith(b"\n") for line in _lines(path)):
             continue
         aside = path.with_stem(f"{path.stem}-undone")
-        with replacing(path) as kept, naming(aside), aside.open("ab") as undone:
-            for line in _lines(path):
-                file = kept if _is_kept(line, steps, updates) else undone
-                file.write(line if line.endswith(b"\n") else line + b"\n")
+        with replacing(path) as partial, naming(aside):
+            with partial.open("wb") as kept, aside.open("ab") as undone:
+                for line in _lines(path):
+                    file = kept if _is_kept(line, steps, updates) else undone
+                    file.write(line if line.endswith(b"\n") else line + b"\n")
+            flush_to_disk(aside)
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -85,8 +151,14 @@ def parse_rows(lines: Iterable[bytes]) -> Iterator[Row]:
 
 
 def append_warning(folder: Path, steps: int, seconds: float, kind: str, message: str) -> None:
-    line = json.dumps({"steps": steps, "seconds": seconds, "kind": kind, "message": message})
-    append_line(folder / WARNINGS, line)
+    row = {"steps": steps, "seconds": seconds, "kind": kind, "message": mask(message)}
+    append_line(folder / WARNINGS, json.dumps(row))
+
+
+def read_warnings(folder: Path) -> Iterator[RunWarning]:
+    for line in _lines(folder / WARNINGS):
+        with contextlib.suppress(ValidationError):  # it may still be being written
+            yield RunWarning.model_validate_json(line)
 
 
 def read_summary(folder: Path) -> Summary | None:
@@ -98,4 +170,4 @@ def read_summary(folder: Path) -> Summary | None:
 
 def write_summary(folder: Path, summary: Summary) -> None:
     values = {"format": FORMAT, **dataclasses.asdict(summary)}
-    write_whole(folder / SUMMARY, json.dumps(values, indent=2) + "\n")
+    write_whole(folder / SUMMARY, json.dumps(mask(values), indent=2) + "\n")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-_LIVE = "live.json"
+from .folder import LIVE
 
 
 class Live(NamedTuple):
@@ -20,7 +20,7 @@ class Live(NamedTuple):
 @contextlib.contextmanager
 def showing_live(folder: Path, live: Live) -> Iterator[None]:
     """Only the run's owner can read the file, since it may hold a token."""
-    path = folder / _LIVE
+    path = folder / LIVE
     process = psutil.Process()
     values = {"format": 1, "pid": process.pid, "started": process.create_time(), **live._asdict()}
     with contextlib.suppress(OSError):  # a full disk is told of by those that need it
@@ -37,7 +37,7 @@ def showing_live(folder: Path, live: Live) -> Iterator[None]:
 def find_live(folder: Path) -> Live | None:
     """A killed run leaves its file behind, and another program may have its port by now."""
     try:
-        values = json.loads((folder / _LIVE).read_bytes())
+        values = json.loads((folder / LIVE).read_bytes())
         is_alive = abs(psutil.Process(values["pid"]).create_time() - values["started"]) < 2
     except (FileNotFoundError, ValueError, psutil.Error):
         return None

@@ -1,21 +1,40 @@
-"""Keeps a run folder on object storage in step with the local copy that a run trains in."""
+"""Keeps a run folder on object storage in step with the local copy that a run trains in.
 
+The store's `owner` holds the token of the learner that may write. While a copy may hold something
+that the store lacks, it has an `owner` file too, whose lines are the store's tokens under which
+that copy is the newer of the two.
+"""
+
+import concurrent.futures
 import contextlib
 import io
 import logging
-import re
+import os
 import secrets
-import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
+from ..core.credentials import SECRETS
 from ..core.errors import ConfigError, HeadraceError
-from ..core.files import locked, write_whole
-from ..core.stopping import Stop
-from .folder import CONFIG, SUMS, checkpoints_in
-from .remote import OWNER, Store, checkpoint_of, fetch, is_in_both
+from ..core.files import PARTIAL, locked, unused_name, write_whole
+from ..core.stopping import POLL_SECONDS, Stop
+from .checkpoints import is_whole
+from .folder import (
+    CHECKPOINT_FILES,
+    CHECKPOINTS,
+    CONFIG,
+    LIVE,
+    REPLACED,
+    SNAPSHOTS,
+    SUMS,
+    checkpoints_by_steps,
+    checkpoints_in,
+    is_run_file,
+)
+from .remote import OWNER, Store, checkpoint_of, fetch, is_in_both, whole_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +43,17 @@ _LOG_SECONDS = 10.0
 _PAUSE_FOR_AN_UPLOAD = 10
 """Times as long as it took, since logs are sent whole however long they grow."""
 _LAST_SECONDS = 120.0
-_UNFINISHED = re.compile(r"live\.json|snapshots/lock|.*\.partial|checkpoints/(?!\d{12}/).*")
+"""The last upload is given up once it has got no further for this long."""
+_REFUSED_SECONDS = 20.0
+"""Or sooner, if the store refuses our keys. This is time enough to renew those that can be."""
+_RETRY_SECONDS = 2.0
+_STAND_IN = f"{CHECKPOINTS}/{REPLACED}"
+_LOCK = ".lock"
+"""Ends the name of the folder beside a copy by which that is locked."""
+_NEVER_SENT = (OWNER, LIVE, SECRETS, f"{SNAPSHOTS}/lock")
 
 Stamp = tuple[int, int]
+"""A file's time of modification and its size."""
 
 
 class TakenOverError(HeadraceError):
@@ -34,34 +61,88 @@ class TakenOverError(HeadraceError):
 
 
 class Mirror:
-    def __init__(self, store: Store, folder: Path) -> None:
-        """A copy that the store still names is at least as new as the store, and is kept."""
+    """Uploads what a run writes. In the store, it deletes only pruned checkpoints and snapshots."""
+
+    def __init__(self, store: Store, folder: Path, resume: bool = False) -> None:
+        """Makes `folder` ready to train in: the newer of itself and the store."""
+        self.last_progress = time.monotonic()
+        """When an upload last got further than any attempt before it."""
+        self.is_closing = False
+        """Makes a periodic upload give way to the last one."""
         self._store = store
         self._folder = folder
-        owner = folder / OWNER
-        self._token = secrets.token_hex(16).encode()
-        self._earlier_owner = store.read(OWNER)
-        if is_stale := not owner.exists() or owner.read_bytes() != self._earlier_owner:
-            shutil.rmtree(folder, ignore_errors=True)
-            fetch(store, folder, everything=True)
-            owner.unlink(missing_ok=True)
+        self._token = secrets.token_hex(16)
+        self._earlier_owner = self._stored_owner()
         self._is_claimed = False
-        self._first_stamps = stamps = self._stamps()
-        checkpoints = filter(None, set(map(checkpoint_of, stamps)))
-        there = {each for each in checkpoints if is_in_both(store, folder, each)}
-        self._sent: dict[str, Stamp | None] = {
-            name: stamps[name] for name in stamps if is_stale or checkpoint_of(name) in there
-        }
-        """What the store has of each file. None: something, or perhaps nothing."""
         self._lock = threading.Lock()
+        self._furthest: dict[str, int] = {}
+        self._is_last = False
+        names = store.names()
+        is_newer = self._is_newer(whole_checkpoints(names), resume)
+        if not is_newer:
+            self._set_aside_unsent_work()
+            names = fetch(store, folder, everything=True)
+        self._first_stamps = stamps = self._stamps()
+        self._sent: dict[str, Stamp | None] = {
+            name: None if is_newer and is_run_file(name) else stamps.get(name)
+            for name in names
+            if not checkpoint_of(name)
+        }
+        """The store's files, each with the stamp of the local one that it equals, if known."""
+        self._checkpoints = {
+            checkpoint: store.read(f"{checkpoint}/{SUMS}")
+            for checkpoint in set(filter(None, map(checkpoint_of, names)))
+        }
+        """The store's checkpoints, each with its checksums if it is whole."""
+
+    def _stored_owner(self) -> str:
+        return (self._store.read(OWNER) or b"").decode(errors="replace")
+
+    def _is_newer(self, stored: list[str], resume: bool) -> bool:
+        """Returns whether the run goes on from the copy, rather than from the store."""
+        mine = checkpoints_by_steps(self._folder)
+        newest = next((_name(steps) for steps in reversed(mine) if is_whole(mine[steps])), "")
+        if resume and newest and not stored:
+            return True
+        owner = self._folder / OWNER
+        is_owner = owner.exists() and self._earlier_owner in owner.read_text().split("\n")
+        return is_owner and newest >= max(set(stored) - {_STAND_IN}, default="")
+
+    def _set_aside_unsent_work(self) -> None:
+        """Moves the copy away if it may hold anything that the store lacks."""
+        folder = self._folder
+        mine = (f"{CHECKPOINTS}/{path.name}" for path in checkpoints_in(folder))
+        if not (folder / OWNER).exists() and all(is_in_both(self._store, folder, c) for c in mine):
+            return
+        aside = unused_name(folder.with_name(f"{folder.name}.earlier"))
+        aside.mkdir()
+        aside.with_name(aside.name + _LOCK).mkdir(exist_ok=True)
+        # Checkpoints go last, so that a start that is killed here is followed by the same choice.
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == CHECKPOINTS):
+            if path.name == SECRETS:
+                write_whole(aside / SECRETS, path.read_text(), mode=0o600)
+            elif not (_is_of_another_run(path) or any(map(Path.is_dir, path.rglob(f"*{_LOCK}")))):
+                path.rename(aside / path.name)
+        log.warning(
+            "%s no longer has the run that was trained on this machine. That is now in %s.",
+            self._store.url,
+            aside,
+        )
 
     def _stamps(self) -> dict[str, Stamp]:
+        """Returns the stamps of the copy's files, other than its checkpoints."""
         stamps = {}
-        with contextlib.suppress(FileNotFoundError):  # a folder was renamed while it was listed
-            for path in list(self._folder.rglob("*")):
+        for parent, folders, files in os.walk(self._folder):
+            folders[:] = [
+                name
+                for name in folders
+                if Path(parent, name) != self._folder / CHECKPOINTS
+                and not _is_of_another_run(Path(parent, name))
+            ]
+            for path in (Path(parent, name) for name in files if PARTIAL not in name):
                 name = path.relative_to(self._folder).as_posix()
                 with contextlib.suppress(FileNotFoundError):
-                    if name != OWNER and not _UNFINISHED.fullmatch(name) and path.is_file():
+                    if name not in _NEVER_SENT and path.is_file():
                         stamps[name] = ((found := path.stat()).st_mtime_ns, found.st_size)
         return stamps
 
@@ -70,67 +151,115 @@ class Mirror:
         """A run that was refused has written no settings, and must leave the store as it is."""
         return self._is_claimed or self._stamps().get(CONFIG) != self._first_stamps.get(CONFIG)
 
-    def push(self) -> None:
-        """Logs go first, so that they hold all that led to a checkpoint, and deletions last."""
+    def push(self, is_last: bool = False) -> None:
+        """Uploads what has changed, and then deletes what it supersedes.
+
+        Logs and the buffer go before the checkpoints that they led to. The last upload may be cut
+        short, so there the newest checkpoint goes before them.
+        """
         with self._lock:
             if not self.has_begun:
                 return
+            self._is_last = is_last
             self._claim()
+            checkpoints = list(checkpoints_by_steps(self._folder).items())[::-1]
             stamps = self._stamps()
-            changed = [name for name, stamp in stamps.items() if stamp != self._sent.get(name)]
-            for name in changed:
-                if not checkpoint_of(name):
-                    self._send({name: stamps[name]})
-            are_all_sent = True
-            for checkpoint in sorted(filter(None, set(map(checkpoint_of, changed))), reverse=True):
-                own = {name: stamps[name] for name in stamps if checkpoint_of(name) == checkpoint}
-                are_all_sent &= self._send(own, marker=f"{checkpoint}/{SUMS}")
-            # Otherwise the last whole one might go, with its successor not yet there.
-            if are_all_sent and stamps:
-                self._delete(self._sent.keys() - stamps.keys(), stamps)
+            self._send_file(CONFIG, stamps)
+            if is_last and checkpoints:
+                self._send_checkpoint(*checkpoints[0])
+            for name in sorted(stamps, key=lambda name: not is_run_file(name)):
+                self._send_file(name, stamps)
+            are_sent = [self._send_checkpoint(steps, path) for steps, path in checkpoints]
+            if are_sent and all(are_sent):
+                self._delete_checkpoints_but([_name(steps) for steps, _ in checkpoints])
+            self._delete_old_snapshots(stamps)
+            if is_last:
+                (self._folder / OWNER).unlink(missing_ok=True)
 
     def _claim(self) -> None:
-        if (owner := self._store.read(OWNER)) != self._token:
+        if not self._is_claimed:  # first, since the store may never answer
+            write_whole(self._folder / OWNER, f"{self._earlier_owner}\n{self._token}")
+        if (owner := self._stored_owner()) != self._token:
             if self._is_claimed or owner != self._earlier_owner:
                 raise TakenOverError(f"Another learner has taken over {self._store.url}.")
-            self._store.upload(io.BytesIO(self._token), OWNER)
+            self._store.upload(io.BytesIO(self._token.encode()), OWNER)
         if not self._is_claimed:
-            write_whole(self._folder / OWNER, self._token.decode())
-            self._sent = dict.fromkeys(set(self._store.names()) - {OWNER}) | self._sent
+            write_whole(self._folder / OWNER, self._token)
             self._is_claimed = True
 
-    def _send(self, stamps: dict[str, Stamp], marker: str | None = None) -> bool:
-        """Returns false if the files were pruned first. Once they are open, that does no harm."""
+    def _upload(self, file: BinaryIO, name: str) -> None:
+        def on_progress() -> None:
+            if self.is_closing and not self._is_last:
+                raise InterruptedError
+            if file.tell() > self._furthest.get(name, 0):
+                self._furthest[name] = file.tell()
+                self.last_progress = time.monotonic()
+
+        file.seek(0)
+        self._store.upload(file, name, on_progress)
+        self._furthest.pop(name, None)
+
+    def _send_file(self, name: str, stamps: Mapping[str, Stamp]) -> None:
+        if stamps.get(name) != self._sent.get(name):
+            with contextlib.ExitStack() as stack:
+                try:
+                    file = stack.enter_context((self._folder / name).open("rb"))
+                except FileNotFoundError:
+                    return
+                self._sent[name] = None
+                self._upload(file, name)
+                self._sent[name] = stamps.get(name)
+
+    def _send_checkpoint(self, steps: int, path: Path) -> bool:
+        """Returns false if it was pruned first. Once its files are open, that does no harm."""
         with contextlib.ExitStack() as stack:
             try:
-                names = sorted({*stamps, *filter(None, [marker])}, key=lambda name: name == marker)
-                files = {n: stack.enter_context((self._folder / n).open("rb")) for n in names}
+                files = stack.enter_context(_opened_together(path))
             except FileNotFoundError:
                 return False
-            if marker in self._sent:
-                self._store.delete(str(marker))
-            self._sent |= dict.fromkeys(files)
-            for name, file in files.items():
-                self._store.upload(file, name)
-        self._sent |= stamps
+            sums = files[SUMS].read()
+            checkpoint = _name(steps)
+            if self._checkpoints.get(checkpoint) != sums:
+                if self._checkpoints.get(checkpoint):  # it is about to be written over
+                    self._upload_checkpoint(_STAND_IN, files, sums)
+                self._upload_checkpoint(checkpoint, files, sums)
         return True
 
-    def _delete(self, names: set[str], stamps: dict[str, Stamp]) -> None:
-        has_checkpoint = any(map(checkpoint_of, stamps))
-        for name in sorted(names, key=lambda name: not name.endswith(SUMS)):
-            if (has_checkpoint or not checkpoint_of(name)) and not (self._folder / name).exists():
+    def _upload_checkpoint(self, checkpoint: str, files: dict[str, BinaryIO], sums: bytes) -> None:
+        was_there = checkpoint in self._checkpoints
+        self._checkpoints[checkpoint] = None
+        if was_there:
+            self._store.delete(f"{checkpoint}/{SUMS}")
+        for name, file in files.items():
+            self._upload(file, f"{checkpoint}/{name}")
+        self._checkpoints[checkpoint] = sums
+
+    def _delete_checkpoints_but(self, kept: list[str]) -> None:
+        for checkpoint in sorted(self._checkpoints.keys() - kept):
+            if checkpoint == _STAND_IN or checkpoint < max(kept):
+                self._checkpoints[checkpoint] = None
+                for name in reversed(CHECKPOINT_FILES):
+                    self._store.delete(f"{checkpoint}/{name}")
+                del self._checkpoints[checkpoint]
+
+    def _delete_old_snapshots(self, stamps: Mapping[str, Stamp]) -> None:
+        stored = [name for name in self._sent if name.startswith(SNAPSHOTS) and is_run_file(name)]
+        newest = max((name for name in stored if name in stamps and self._sent[name]), default="")
+        for name in stored:
+            if name not in stamps and name < newest:
                 self._store.delete(name)
                 del self._sent[name]
 
-    def follow(self, closed: threading.Event, stop: Stop) -> None:
+    def follow(self, stop: Stop) -> None:
         """Pushes each new checkpoint at once, and the logs now and then."""
         seen: list[Path] = []
         next_time = 0.0
-        while not closed.wait(_LOOK_SECONDS):
+        while not self.is_closing:
+            time.sleep(_LOOK_SECONDS)
             started = time.monotonic()
             if (found := checkpoints_in(self._folder)) == seen and started < next_time:
                 continue
-            if not self.has_begun:
+            if self.is_closing or not self.has_begun:
                 continue
             seen = found
             try:
@@ -138,58 +267,107 @@ class Mirror:
             except TakenOverError as error:
                 stop.request(f"failed: {error}", exit_status=1)
                 return
+            except InterruptedError:
+                return
             except OSError as error:
-                log.warning("Cannot upload to %s, and will try again: %s", self._store.url, error)
+                self._prepare_to_try_again(error)
             took = time.monotonic() - started
             next_time = time.monotonic() + max(_LOG_SECONDS, _PAUSE_FOR_AN_UPLOAD * took)
 
+    def _prepare_to_try_again(self, error: OSError) -> None:
+        log.warning("Cannot upload to %s, and will try again: %s", self._store.url, error)
+        with self._lock, contextlib.suppress(OSError):
+            self._store.reconnect()
+
+    def finish(self, stop: Stop) -> None:
+        """Makes the last upload, and tries again for as long as that is allowed to take."""
+        self.is_closing = True
+        self.last_progress = started = time.monotonic()
+        outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+        is_given_up = threading.Event()
+        errors = [OSError("the store does not answer")]
+
+        def push_until_done() -> None:
+            while not (outcome.done() or is_given_up.is_set()):
+                try:
+                    self.push(is_last=True)
+                    outcome.set_result(None)
+                except OSError as error:
+                    errors[0] = error
+                    self._prepare_to_try_again(error)
+                    time.sleep(_RETRY_SECONDS)
+                except Exception as error:
+                    outcome.set_exception(error)
+
+        threading.Thread(target=push_until_done, daemon=True).start()
+        is_announced = False
+        while not concurrent.futures.wait([outcome], POLL_SECONDS).done:
+            waited = time.monotonic() - started
+            if stop.is_hurried() and waited > _RETRY_SECONDS:
+                is_given_up.set()
+                raise HeadraceError("a second signal cut it short")
+            allowed = _REFUSED_SECONDS if isinstance(errors[0], PermissionError) else _LAST_SECONDS
+            if time.monotonic() - self.last_progress > allowed:
+                is_given_up.set()
+                raise HeadraceError(f"it got no further for {allowed:g} s: {errors[0]}")
+            if waited > _RETRY_SECONDS and not is_announced:
+                is_announced = True
+                log.info("Waiting for the last upload. A second Ctrl-C or SIGTERM gives it up.")
+        outcome.result()
+
+
+def _name(steps: int) -> str:
+    return f"{CHECKPOINTS}/{steps:012}"
+
+
+def _is_of_another_run(path: Path) -> bool:
+    """Returns whether this is the copy of a run whose URL lies under ours."""
+    return path.with_name(path.name + _LOCK).is_dir()
+
 
 @contextlib.contextmanager
-def mirrored(url: str, stop: Stop) -> Iterator[Path]:
-    """The local folder to train in. What is written there reaches `url`."""
+def _opened_together(checkpoint: Path) -> Iterator[dict[str, BinaryIO]]:
+    """Opens the files of one checkpoint, even if another takes its folder's name meanwhile."""
+    with contextlib.ExitStack() as stack:
+        folder = os.open(checkpoint, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        yield {
+            name: stack.enter_context(os.fdopen(os.open(name, os.O_RDONLY, dir_fd=folder), "rb"))
+            for name in CHECKPOINT_FILES
+        }
+
+
+@contextlib.contextmanager
+def mirrored(url: str, resume: bool, stop: Stop) -> Iterator[Path]:
+    """Gives the local folder to train in. What is written there reaches `url`."""
     store = Store(url)
     folder = store.local_copy("train")
-    lock = folder.with_name(f"{folder.name}.lock")
+    lock = folder.with_name(folder.name + _LOCK)
     with contextlib.ExitStack() as stack:
         with store.explaining():
             lock.mkdir(parents=True, exist_ok=True)
             try:
                 stack.enter_context(locked(lock))
             except BlockingIOError:
-                raise ConfigError(f"Another run is using {url}. Change --out.") from None
-            mirror = Mirror(store, folder)
+                raise ConfigError(f"Another run is using {store.url}. Change --out.") from None
+            mirror = Mirror(store, folder, resume)
             # Now, so that a run does not learn only at its end that it may not write.
-            store.upload(io.BytesIO(), f"{OWNER}.partial")
-            store.delete(f"{OWNER}.partial")
-        closed = threading.Event()
-        threading.Thread(target=mirror.follow, args=(closed, stop), daemon=True).start()
+            store.upload(io.BytesIO(), OWNER + PARTIAL)
+            store.delete(OWNER + PARTIAL)
+        threading.Thread(target=mirror.follow, args=(stop,), daemon=True).start()
         try:
             yield folder
         except ConfigError as error:
             raise ConfigError(str(error).replace(str(folder), store.url)) from None
         finally:
-            closed.set()
             stop.lift_deadline()
-            _push_last(mirror, store, folder)
-
-
-def _push_last(mirror: Mirror, store: Store, folder: Path) -> None:
-    outcome: list[Exception | None] = []
-
-    def push() -> None:
-        try:
-            mirror.push()
-            outcome.append(None)
-        except Exception as error:
-            outcome.append(error)
-
-    thread = threading.Thread(target=push, daemon=True)
-    thread.start()
-    thread.join(_LAST_SECONDS)
-    if outcome != [None]:
-        why = outcome[0] if outcome else f"it took over {_LAST_SECONDS:g} s"
-        raise HeadraceError(
-            f"The last upload to {store.url} failed: {why}\nThe run is in {folder}."
-        )
-    if mirror.has_begun:
-        log.info("Uploaded the run to %s.", store.url)
+            try:
+                mirror.finish(stop)
+            except HeadraceError as error:
+                advice = "" if isinstance(error, TakenOverError) else " --resume here uploads it."
+                raise HeadraceError(
+                    f"The last upload to {store.url} failed: {str(error).rstrip('.')}.\n"
+                    f"The run is in {folder}.{advice}"
+                ) from None
+            if mirror.has_begun:
+                log.info("Uploaded the run to %s.", store.url)

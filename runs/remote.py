@@ -5,20 +5,37 @@ once its list of checksums is there: that is uploaded last, and deleted first.
 """
 
 import contextlib
+import errno
 import os
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from ..core.credentials import SECRETS, mask
 from ..core.errors import ConfigError
 from ..core.extras import require_extra
-from ..core.files import replacing
-from .folder import CHECKPOINTS, CONFIG, SNAPSHOTS, SUMS, VIDEOS
+from ..core.files import PARTIAL, locked, replacing, write_whole
+from .checkpoints import is_whole, new_partial, remove_checkpoint_files
+from .folder import (
+    CHECKPOINT_FILES,
+    CHECKPOINTS,
+    CONFIG,
+    EVENTS,
+    SNAPSHOTS,
+    STATE,
+    SUMS,
+    VIDEOS,
+    is_run_file,
+    run_files_in,
+)
 
 OWNER = "owner"
 """Names the copy that may write. Objects have no locks, so the newest learner wins."""
+_BLOCK_BYTES = 5 << 20
+"""The smallest part that S3 takes. An upload shows its progress once for each."""
+_FETCH_ATTEMPTS = 4
+_SMB_PORT = 445
 
 
 def is_url(location: object) -> bool:
@@ -26,32 +43,52 @@ def is_url(location: object) -> bool:
 
 
 def checkpoint_of(name: str) -> str | None:
-    """The folder of the checkpoint that a file belongs to."""
-    return name.rpartition("/")[0] if name.startswith(f"{CHECKPOINTS}/") else None
+    """Returns the folder of the checkpoint that a file belongs to, if it belongs to one."""
+    is_of_one = name.startswith(f"{CHECKPOINTS}/") and is_run_file(name)
+    return name.rpartition("/")[0] if is_of_one else None
+
+
+def whole_checkpoints(names: Iterable[str]) -> list[str]:
+    """Returns the checkpoints in a store's listing whose upload is complete, oldest first."""
+    return sorted(filter(None, (checkpoint_of(name) for name in names if name.endswith(SUMS))))
 
 
 class Store:
-    """Files go by their path in the run folder. Every failure is an OSError."""
+    """A place that fsspec opens. Files go by their path in the run, and failures are OSErrors."""
 
     def __init__(self, url: str) -> None:
         require_extra("s3", "fsspec", *["s3fs"] * url.startswith("s3://"))
+        self._location = url.rstrip("/")
+        self.url: str = mask(self._location)
+        """The URL for messages, without its password."""
+        try:
+            with self.explaining():
+                self.reconnect()
+        except (ImportError, ValueError) as error:
+            raise ConfigError(f"Cannot open {self.url}: {error}") from None
+
+    def reconnect(self) -> None:
+        """Opens the store anew. One such as sftp never mends a broken connection by itself."""
+        from fsspec import AbstractFileSystem
         from fsspec.core import url_to_fs
 
-        self.url = url.rstrip("/")
-        try:
-            self._files, self._root = url_to_fs(self.url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise ConfigError(f"Cannot open {url}: {error}") from None
+        with _as_os_error(ImportError, ValueError):
+            files, self._root = url_to_fs(self._location, skip_instance_cache=True)
+        files.dircache.use_listings_cache = False
+        self._files: Any = files
+        self._has_folders = not files.async_impl  # all of fsspec's buckets are asynchronous
+        self._can_rename = self._has_folders and type(files).mv is not AbstractFileSystem.mv
 
     def local_copy(self, purpose: str) -> Path:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        parts = (part for part in re.split(r":?/+", self.url) if part not in (".", ".."))
-        return cache.absolute().joinpath("headrace", purpose, *parts)
+        parts = re.split(r":?/+", self.url.replace(":***@", "@"))
+        return cache.absolute().joinpath("headrace", purpose, *(p for p in parts if p.strip(".")))
 
     def names(self) -> list[str]:
         with _as_os_error():
-            found = (PurePosixPath(each) for each in self._files.find(self._root))
-            names = [each.relative_to(self._root) for each in found]
+            options = {"on_error": _raise_unless_missing} if self._has_folders else {}
+            found = self._files.find(self._root, **options)
+            names = [PurePosixPath(each).relative_to(self._root) for each in found]
         return [str(name) for name in names if name.parts and ".." not in name.parts]
 
     def read(self, name: str) -> bytes | None:
@@ -60,64 +97,128 @@ class Store:
         return None
 
     def download(self, name: str, path: Path) -> None:
+        """Copies a file in one request, so that it may be replaced in the store meanwhile."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        remote = f"{self._root}/{name}"
-        with _as_os_error(), self._files.open(remote) as source, replacing(path) as file:
-            shutil.copyfileobj(source, file)
+        options = {"max_concurrency": 1} if "s3" in self._files.protocol else {}
+        with _as_os_error(), replacing(path) as partial:
+            self._files.get_file(f"{self._root}/{name}", str(partial), **options)
 
-    def upload(self, source: BinaryIO, name: str) -> None:
+    def upload(
+        self, source: BinaryIO, name: str, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        """Replaces a file in the store. If that fails, or `on_progress` raises, the old stays."""
         path = f"{self._root}/{name}"
+        target = path + PARTIAL if self._can_rename else path
         with _as_os_error():
-            if self._files.root_marker:  # it has real folders, as buckets do not
+            if self._has_folders:
                 self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
-            with self._files.open(path, "wb") as file:
-                shutil.copyfileobj(source, file)
+            with self._files.open(target, "wb", block_size=_BLOCK_BYTES) as file:
+                try:
+                    while block := source.read(_BLOCK_BYTES):
+                        file.write(block)
+                        on_progress()
+                except BaseException:
+                    if not self._has_folders:  # closing it would publish what has been written
+                        file.closed = True
+                        file.discard()
+                    raise
+            if self._can_rename:
+                self._rename_over(target, path)
+
+    def _rename_over(self, source: str, target: str) -> None:
+        if self._files.protocol != "smb":
+            self._files.mv(source, target)
+            return
+        import smbclient  # fsspec's own `mv` refuses to replace a file there
+
+        paths = (f"//{self._files.host}{path}".replace("/", "\\") for path in (source, target))
+        smbclient.replace(*paths, port=self._files.port or _SMB_PORT)
 
     def delete(self, name: str) -> None:
+        path = f"{self._root}/{name}"
         with contextlib.suppress(FileNotFoundError), _as_os_error():
-            self._files.rm_file(f"{self._root}/{name}")
+            self._files.rm_file(path)
+        if self._has_folders and checkpoint_of(name):
+            with contextlib.suppress(OSError), _as_os_error():  # unless it still has files
+                self._files.rmdir(path.rpartition("/")[0])
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise ConfigError(
-                f"Cannot use {self.url}: {error}. Check the bucket, and for S3, AWS_ENDPOINT_URL, "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            ) from None
+            advice = "Check the URL, and that you may use it"
+            if self.url.startswith("s3://"):
+                advice = (
+                    "Check the bucket, AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and "
+                    "AWS_SECRET_ACCESS_KEY"
+                )
+            raise ConfigError(f"Cannot use {self.url}: {error}. {advice}.") from None
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    """Keeps fsspec from listing a folder that it cannot read as an empty one."""
+    if not _is_missing(error):
+        raise error
+
+
+def _is_missing(error: Exception) -> bool:
+    """The SMB library has an error class of its own, which has only the usual number."""
+    return isinstance(error, FileNotFoundError) or getattr(error, "errno", 0) == errno.ENOENT
 
 
 @contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
+def _as_os_error(*others: type[Exception]) -> Iterator[None]:
+    """Turns the errors of each store's own library into OSErrors. `others` pass as they are."""
     try:
         yield
-    except OSError:
-        raise
-    except Exception as error:  # each store's library has errors of its own
+    except Exception as error:
+        if _is_missing(error):
+            raise FileNotFoundError(str(error)) from error
+        if isinstance(error, (OSError, *others)):
+            raise
         raise OSError(f"{type(error).__name__}: {error}") from error
 
 
-def fetch(store: Store, folder: Path, weights: bool = True, everything: bool = False) -> None:
-    """Makes `folder` a copy of the run, less the checkpoints that are not whole.
+def fetch(store: Store, folder: Path, weights: bool = True, everything: bool = False) -> list[str]:
+    """Makes the run's files in `folder` those of the store, and returns the store's listing.
 
-    `everything` adds what only training needs, or adds to.
+    `everything` adds what only training needs, and the files that a user's logger may add to.
     """
-    names = store.names()
-    if names and CONFIG not in names and not any(name.startswith(OWNER) for name in names):
-        raise ConfigError(f"{store.url} holds other files than a run's. Name another place.")
-    whole = {checkpoint_of(name) for name in names if name.endswith(f"/{SUMS}")} - {None}
-    for path in folder.glob(f"{CHECKPOINTS}/*"):
-        if f"{CHECKPOINTS}/{path.name}" not in whole:
-            shutil.rmtree(path)
+    for _ in range(_FETCH_ATTEMPTS):  # a live run may prune a checkpoint while it is being read
+        names = store.names()
+        _check_is_run(store, names)
+        stored = whole_checkpoints(names)
+        are_fetched = [_fetch_checkpoint(store, folder, each, weights) for each in stored]
+        if all(are_fetched):
+            break
+    for name in run_files_in(folder):
+        if checkpoint := checkpoint_of(name):
+            if checkpoint not in stored:
+                remove_checkpoint_files(folder / checkpoint)
+        elif name not in names:
+            (folder / name).unlink()
+    # A folder with settings of its own is another run's, which has its own copy.
+    not_copied = (
+        f"{CHECKPOINTS}/",
+        *(n[: -len(CONFIG)] for n in names if n.endswith(f"/{CONFIG}")),
+    )
     for name in names:
-        is_extra = name.startswith((f"{SNAPSHOTS}/", f"{VIDEOS}/", "events."))
-        if not checkpoint_of(name) and (everything or not is_extra):
+        is_read = is_run_file(name) and not name.startswith((SNAPSHOTS, VIDEOS, EVENTS))
+        is_skipped = name == OWNER or name.startswith(not_copied) or PARTIAL in name
+        if (is_read or everything) and not is_skipped:
             with contextlib.suppress(FileNotFoundError):  # the run may be going on
                 store.download(name, folder / name)
-    for checkpoint in sorted(filter(None, whole)):
-        own = [name for name in names if checkpoint_of(name) == checkpoint]
-        _fetch_checkpoint(store, folder, checkpoint, own, weights)
+    secrets = store.local_copy("train") / SECRETS  # they are never uploaded
+    if secrets.exists() and secrets.parent != folder:
+        write_whole(folder / SECRETS, secrets.read_text(), mode=0o600)
+    return names
+
+
+def _check_is_run(store: Store, names: list[str]) -> None:
+    others = (n for n in names if not (is_run_file(n) or n.startswith(OWNER) or PARTIAL in n))
+    if CONFIG not in names and any(others):
+        raise ConfigError(f"{store.url} holds other files than a run's. Name another place.")
 
 
 def is_in_both(store: Store, folder: Path, checkpoint: str) -> bool:
@@ -125,31 +226,38 @@ def is_in_both(store: Store, folder: Path, checkpoint: str) -> bool:
     return sums.exists() and sums.read_bytes() == store.read(f"{checkpoint}/{SUMS}")
 
 
-def _fetch_checkpoint(
-    store: Store, folder: Path, checkpoint: str, names: list[str], weights: bool
-) -> None:
-    if is_in_both(store, folder, checkpoint):
-        return
-    (folder / checkpoint / SUMS).unlink(missing_ok=True)
+def _fetch_checkpoint(store: Store, folder: Path, checkpoint: str, weights: bool) -> bool:
+    """Returns whether it came whole. One that is damaged in the store is kept, to be named."""
+    path = folder / checkpoint
+    if is_in_both(store, folder, checkpoint) and (not weights or is_whole(path)):
+        return True
+    partial = new_partial(folder)
     try:
-        for name in sorted(names, key=lambda name: name.endswith(SUMS)):
-            if weights or name.endswith(".json"):
-                store.download(name, folder / name)
-    except FileNotFoundError:  # it was pruned meanwhile
-        shutil.rmtree(folder / checkpoint, ignore_errors=True)
+        for name in CHECKPOINT_FILES if weights else [STATE]:
+            store.download(f"{checkpoint}/{name}", partial / name)
+        remove_checkpoint_files(path)
+        if path.exists():  # the user has put a file there
+            for file in sorted(partial.iterdir(), key=lambda file: file.name == SUMS):
+                file.rename(path / file.name)
+        else:
+            partial.rename(path)
+    except FileNotFoundError:
+        return False
+    finally:
+        remove_checkpoint_files(partial)
+    return not weights or is_whole(path)
 
 
 def readable(location: str | os.PathLike[str], weights: bool = True) -> Path:
-    """A run's folder, or for a URL, an up-to-date copy of it."""
+    """Returns a run's folder, or for a URL, an up-to-date copy of it."""
     if not is_url(location):
         return Path(location)
     store = Store(str(location))
     folder = store.local_copy("read")
     with store.explaining():
-        if not (names := set(store.names())):
+        if not store.names():
             raise ConfigError(f"There is no run in {store.url}.")
-        for path in folder.glob("*"):  # of an earlier run in the same place
-            if path.is_file() and path.name not in names:
-                path.unlink()
-        fetch(store, folder, weights)
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder, wait=True):
+            fetch(store, folder, weights)
     return folder

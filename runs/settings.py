@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core.credentials import mask
 from ..core.yaml_text import parse_yaml
 from .folder import CONFIG
 
 
 def read_settings(folder: Path) -> Any:
-    return parse_yaml((folder / CONFIG).read_bytes(), str(folder / CONFIG))
+    """Returns the run's settings for showing to others, so with their secrets masked."""
+    return mask(parse_yaml((folder / CONFIG).read_bytes(), str(folder / CONFIG)))
 
 
 def flat_settings(folder: Path) -> dict[str, str]:

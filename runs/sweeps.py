@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
-
+from ..core.credentials import hide, mask, reveal
 from ..core.errors import ConfigError
 from ..core.files import append_line
 from ..core.settings import Raw, Settings
-from .folder import EVALUATIONS, read_summary
+from .folder import EVALUATIONS, LOGGER_WARNING, read_summary, read_warnings
 from .intervals import Estimate, difference, estimate
 from .labels import figure
 from .scores import read_scores
@@ -44,15 +43,15 @@ class SweepRun(Settings):
 
 def read_plan(folder: Path) -> SweepPlan | None:
     try:
-        return SweepPlan.model_validate_json((folder / SWEEP).read_bytes())
+        return SweepPlan.model_validate(reveal(json.loads((folder / SWEEP).read_bytes()), folder))
     except FileNotFoundError:
         return None
-    except ValidationError:
+    except ValueError:
         raise ConfigError(f"{folder / SWEEP} is damaged, or needs a newer Headrace.") from None
 
 
 def note_run(folder: Path, run: SweepRun) -> None:
-    append_line(folder / _RUNS, run.model_dump_json())
+    append_line(folder / _RUNS, json.dumps(hide(run.model_dump(mode="json"), folder)))
 
 
 def read_sweep_runs(folder: Path) -> dict[str, SweepRun]:
@@ -60,8 +59,8 @@ def read_sweep_runs(folder: Path) -> dict[str, SweepRun]:
     runs = {}
     with contextlib.suppress(FileNotFoundError), (folder / _RUNS).open("rb") as lines:
         for line in lines:
-            with contextlib.suppress(ValidationError):
-                run = SweepRun.model_validate_json(line)
+            with contextlib.suppress(ValueError):
+                run = SweepRun.model_validate(reveal(json.loads(line), folder))
                 runs[run.name] = run
     return runs
 
@@ -69,6 +68,13 @@ def read_sweep_runs(folder: Path) -> dict[str, SweepRun]:
 def describe_changes(changes: Raw) -> str:
     texts = (f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in changes.items())
     return ", ".join(texts) or "as given"
+
+
+def logger_failures(run_folder: Path) -> list[str]:
+    """Returns the first and last line of each warning that one of the run's loggers failed."""
+    warnings = (each for each in read_warnings(run_folder) if each.kind == LOGGER_WARNING)
+    messages = (warning.message.strip().splitlines() for warning in warnings)
+    return [" ".join(dict.fromkeys((lines[0], lines[-1]))) for lines in messages if lines]
 
 
 def score_of(run_folder: Path) -> float | None:
@@ -105,9 +111,16 @@ def read_groups(folder: Path) -> list[Group]:
                 (run, score, summary.steps, summary.seconds)
             )
     groups = []
-    for name, rows in members.items():
+    for rows in members.values():
         runs, scores, *costs = map(list, zip(*rows, strict=True))
-        groups.append(Group(name, runs, scores, *map(statistics.median, costs)))
+        groups.append(
+            Group(
+                describe_changes(mask(runs[0].changes)),
+                runs,
+                scores,
+                *map(statistics.median, costs),
+            )
+        )
     return sorted(groups, key=lambda group: -group.score.value)
 
 

@@ -15,6 +15,7 @@ class Copying:
             print(json.dumps(metrics), file=file)
 
     def close(self, reason):
+        time.sleep(4)  # as W&B uploads: for longer than a logger may take over a row
         self.path.with_suffix(".reason").write_text(reason)
 
 

@@ -34,8 +34,8 @@ def export_onnx(folder: Path, which: str, path: Path, name: str | None = None) -
     _label(model, spec, checkpoint.state.counters.steps)
     data = model.SerializeToString()
     checked = check_model(data, policy, spec, ports)
-    with replacing(path) as file:
-        file.write(data)
+    with replacing(path) as partial:
+        partial.write_bytes(data)
     inputs = (
         f"  {name}: {port.dtype} {['batch', *port.shape]}" for name, port in ports.inputs.items()
     )

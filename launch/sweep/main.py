@@ -17,7 +17,7 @@ from ...experiment.resolution import resolve
 from ...experiment.sources import assign
 from ...runs.labels import figure
 from ...runs.report import write_report
-from ...runs.sweeps import SweepPlan, compare, read_groups
+from ...runs.sweeps import SweepPlan, compare, logger_failures, read_groups, read_sweep_runs
 from ..display import say
 from .planning import claim_sweep_folder
 from .runner import Runner
@@ -58,7 +58,7 @@ def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> No
         _sum_up(folder)
     if stop:
         say(f"Sweep ended: {stop.reason}. The same command goes on with it.")
-    elif runner.failures:
+    if runner.failures:
         raise HeadraceError(f"{runner.failures} of the runs failed. The same command tries again.")
 
 
@@ -96,4 +96,11 @@ def _sum_up(folder: Path) -> None:
         say(f"{group.name}: {value}{seeds}")
     if len(groups) > 1:
         say(f"The best two: {compare(*groups[:2])}")
+    failures = [
+        f"{n}: {text}" for n in read_sweep_runs(folder) for text in logger_failures(folder / n)
+    ]
+    for line in failures[:_MOST_LISTED]:
+        say(line, error=True)
+    if (more := len(failures) - _MOST_LISTED) > 0:
+        say(f"The report lists {more} more failures of loggers.", error=True)
     say(f"Wrote {write_report([folder])}.")

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ...core.credentials import SECRETS, hide, mask
 from ...core.errors import ConfigError
-from ...core.files import locked, write_whole
+from ...core.files import PARTIAL, locked, write_whole
 from ...core.settings import Raw
 from ...core.yaml_text import parse_yaml
 from ...runs.sweeps import SWEEP, SweepPlan, read_plan
@@ -55,7 +56,7 @@ def make_plan(
 
 
 def _kind(plan: SweepPlan) -> object:
-    return (plan.settings, list(plan.grid), list(plan.search.items()))
+    return (mask(plan.settings), list(plan.grid), list(plan.search.items()))
 
 
 def _by_key(flag: str, texts: Sequence[str]) -> dict[str, str]:
@@ -74,10 +75,12 @@ def claim_sweep_folder(folder: Path, plan: SweepPlan) -> Iterator[None]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder))
-            if any(folder.iterdir()) and not (folder / SWEEP).exists():
+            others = (p for p in folder.iterdir() if p.name != SECRETS and PARTIAL not in p.name)
+            if any(others) and not (folder / SWEEP).exists():
                 raise ConfigError(f"{folder} is not empty, and holds no sweep. Change --out.")
-            write_whole(folder / SWEEP, plan.model_dump_json(indent=2) + "\n")
-            write_whole(folder / BASE, json.dumps(plan.settings, indent=2) + "\n")
+            hidden = hide(plan.model_dump(mode="json"), folder)
+            write_whole(folder / SWEEP, json.dumps(hidden, indent=2) + "\n")
+            write_whole(folder / BASE, json.dumps(hidden["settings"], indent=2) + "\n")
         except OSError as error:
             why = "it is in use" if isinstance(error, BlockingIOError) else error.strerror
             raise ConfigError(f"Cannot write to {folder}: {why}. Change --out.") from None

@@ -4,20 +4,22 @@ import asyncio
 import hashlib
 import json
 import re
-import shutil
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...core.credentials import mask
 from ...core.files import append_line, locked
 from ...core.settings import Raw
 from ...core.stopping import POLL_SECONDS, Stop
-from ...runs.folder import METRICS, checkpoints_in, read_rows
+from ...runs.folder import METRICS, checkpoints_in, read_rows, remove_run_files
 from ...runs.labels import figure, or_dash
 from ...runs.progress import is_finish
 from ...runs.sweeps import SweepRun, describe_changes, note_run, read_sweep_runs, score_of
 from ..child import Child
 from ..display import say
+from ..parent_watch import ASSIGNMENTS_VARIABLE
 
 BASE = "settings.yaml"
 _LONGEST_NAME = 80
@@ -28,11 +30,15 @@ Watch = Callable[[float, float], bool]
 
 def name_for(changes: Raw, seed: int) -> str:
     """Where the name cannot spell the changes out, a digest keeps it apart from others."""
-    text = describe_changes(changes).replace(", ", ",") if changes else ""
-    name = re.sub(r"[^\w.,=+-]", "_", text)[:_LONGEST_NAME]
+    text = _spell(changes)
+    name = re.sub(r"[^\w.,=+-]", "_", _spell(mask(changes)))[:_LONGEST_NAME]
     if name != text:
         name += "-" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
     return ",".join(filter(None, (name, f"seed={seed}")))
+
+
+def _spell(changes: Raw) -> str:
+    return describe_changes(changes).replace(", ", ",") if changes else ""
 
 
 class Runner:
@@ -43,7 +49,9 @@ class Runner:
         self._stop = stop
 
     async def run(self, changes: Raw, seed: int, watch: Watch = lambda *_: False) -> SweepRun:
-        run = SweepRun(name=name_for(changes, seed), changes=changes, seed=seed)
+        text = _spell(changes)
+        names = (r.name for r in self.runs.values() if r.seed == seed and _spell(r.changes) == text)
+        run = SweepRun(name=next(names, name_for(changes, seed)), changes=changes, seed=seed)
         out = self.folder / run.name
         if (earlier := self.runs.get(run.name)) and earlier.state in ("finished", "pruned"):
             for row in read_rows(out / METRICS):
@@ -55,15 +63,16 @@ class Runner:
         if self._stop:
             return run
         flags = ["--resume"]
+        assignments = []
         if not checkpoints_in(out):
-            if earlier:  # so the folder is ours, and holds nothing to go on from
-                shutil.rmtree(out, ignore_errors=True)
-            flags = [f"--set={key}={json.dumps(value)}" for key, value in changes.items()]
-            flags += [f"--seed={seed}", "--", str(self.folder / BASE)]
+            if earlier:  # so the run is ours, and has nothing to go on from
+                remove_run_files(out)
+            assignments = [f"{key}={json.dumps(value)}" for key, value in changes.items()]
+            flags = [f"--seed={seed}", "--", str(self.folder / BASE)]
         self._note(run)
         say(f"{'Resuming' if flags == ['--resume'] else 'Starting'} {run.name}.")
         run = run.model_copy(
-            update=await self._train(run, ["train", f"--out={out}", *flags], watch)
+            update=await self._train(run, ["train", f"--out={out}", *flags], assignments, watch)
         )
         self._note(run)
         self.failures += run.state == "failed"
@@ -75,7 +84,9 @@ class Runner:
         self.runs[run.name] = run
         note_run(self.folder, run)
 
-    async def _train(self, run: SweepRun, arguments: list[str], watch: Watch) -> dict[str, str]:
+    async def _train(
+        self, run: SweepRun, arguments: list[str], assignments: list[str], watch: Watch
+    ) -> dict[str, str]:
         events: dict[str, Any] = {}
 
         def hear(_: Child, kind: str, value: Any) -> None:
@@ -86,13 +97,13 @@ class Runner:
             elif kind == "progress" and value["mean_return"] is not None:
                 events["prune"] = events.get("prune") or watch(value["steps"], value["mean_return"])
 
-        child = Child(run.name, arguments, {}, hear)
-        await child.see_through(lambda: bool(self._stop or events.get("prune")))
+        child = Child(run.name, arguments, {ASSIGNMENTS_VARIABLE: json.dumps(assignments)}, hear)
+        await child.see_through(self._stop, lambda: bool(events.get("prune")))
         if failure := events.get("failed"):
-            return {"state": "failed", "error": failure["message"]}
+            return {"state": "failed", "error": mask(failure["message"])}
         if "ended" in events and is_finish(events["ended"]["reason"]):
             return {"state": "finished"}
-        if events.get("prune") or self._stop:
+        if (events.get("prune") or self._stop) and child.status not in (1, -signal.SIGKILL):
             return {"state": "pruned" if events.get("prune") else "unfinished"}
         return {"state": "failed", "error": f"It {child.describe_exit()} before it had finished."}
 

@@ -10,8 +10,10 @@ import time
 from pathlib import Path
 
 from ...agents.format1 import stored_settings
+from ...core.stopping import saving
 from ...runs.checkpoints import Checkpoint, CheckpointState, path_for, prune, write_checkpoint
 from ...runs.progress import Counters
+from ..buffer_keeper import BufferKeeper
 from ..snapshot import Snapshot
 from ..state import RankState
 from .hook import Hook, Metrics
@@ -23,12 +25,16 @@ _REPORT_SECONDS = 30.0
 
 
 class Checkpoints(Hook):
-    def __init__(self, state: RankState, restored: Path | None) -> None:
+    def __init__(
+        self, state: RankState, restored: Path | None, buffer: BufferKeeper | None = None
+    ) -> None:
         self.newest = restored
         self.pinned: frozenset[Path] = frozenset()
         """Those that must not be pruned yet."""
         self._state = state
         self._job = state.job
+        self._buffer = buffer
+        self._is_closing = False
         self._saved = copy.deepcopy(state.counters)
         self._captured = self._saved
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
@@ -37,6 +43,11 @@ class Checkpoints(Hook):
         self._folder_lock = threading.Lock()
         ranks = state.ranks
         self._standby = Standby(self.capture, ranks.clock) if ranks.queues_collectives else None
+
+    def begin(self) -> None:
+        is_over = self._job.limit_reached(self._state.counters)
+        if self._buffer and self._state.has_lost_buffer and not is_over:
+            self._buffer.note_missing()
 
     def after_update(self, metrics: Metrics) -> None:
         if self._standby:
@@ -51,6 +62,7 @@ class Checkpoints(Hook):
 
     def close(self, reason: str) -> None:
         """Saves the last checkpoint, even if the one before could not be written."""
+        self._is_closing = True
         with contextlib.suppress(OSError):  # it was logged when it failed
             self.wait()
         if self._standby:
@@ -104,9 +116,11 @@ class Checkpoints(Hook):
     def _write(
         self, state: CheckpointState, snapshots: dict[str, Snapshot], is_kept_late: bool
     ) -> None:
-        tensors = {name: snapshots.pop(name).to_bytes() for name in list(snapshots)}
+        if self._buffer and not self._is_closing:  # replay saves by itself as it stops
+            self._buffer.save()
         path = path_for(self._job.folder, state.counters.steps)
-        with self._folder_lock:
+        with saving(f"the checkpoint {path}"), self._folder_lock:
+            tensors = {name: snapshots.pop(name).to_bytes() for name in list(snapshots)}
             is_overtaken = state.counters.updates < self._saved.updates
             if is_overtaken and (path.exists() or not is_kept_late):
                 return

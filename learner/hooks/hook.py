@@ -13,6 +13,9 @@ class Hook:
     Hooks are called in their order. One that is on every rank may use collectives.
     """
 
+    def begin(self) -> None:
+        """Is called once replay has answered, before the first update."""
+
     def after_update(self, metrics: Metrics) -> None:
         """Is called after each update. Later hooks see what it adds to `metrics`."""
 

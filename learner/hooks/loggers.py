@@ -1,34 +1,38 @@
 """Runs each of `loggers` in a process of its own, where it cannot harm the run."""
 
+import contextlib
 import logging
-import time
+from collections.abc import Callable
 
+from ...core.credentials import mask_message
 from ...core.sidecar import Sidecar
-from ...core.stopping import POLL_SECONDS, Stop
+from ...core.stopping import POLL_SECONDS, Stop, saving
+from ...runs.folder import LOGGER_WARNING, append_warning
 from ...runs.loggers.config import LoggerConfig
-from ...runs.loggers.following import LONGEST_WAIT_SECONDS, STOPPED_BY_A_HOOK, STUCK_SECONDS
+from ...runs.loggers.following import STOPPED_BY_A_HOOK, Patience
 from ..state import RankState
 from .hook import Hook, Metrics
 
 log = logging.getLogger(__name__)
-
-_HURRIED_SECONDS = 3.0
 
 
 class _Logger:
     def __init__(self, state: RankState, config: LoggerConfig) -> None:
         self.name = config.type
         self.is_over = False
-        self.last_heard = time.monotonic()
+        self.patience = Patience()
         self.process = Sidecar("headrace.runs.loggers.main")
         self._state = state
+        self._args = config.args
         settings = config.model_dump(mode="json")
         self.process.send([str(state.job.folder.absolute()), state.counters.updates, settings])
 
     def hear(self, seconds: float = 0) -> None:
         for answer in self.process.answers(seconds):
-            self.last_heard = time.monotonic()
-            self.is_over = "stop" not in answer
+            if "activity" in answer:
+                self.patience.note(answer["activity"])
+            else:
+                self.is_over = True
             if answer.get("stop"):
                 self._state.ask_to_end(STOPPED_BY_A_HOOK)
             elif "error" in answer:
@@ -38,14 +42,21 @@ class _Logger:
 
     def give_up(self, why: str) -> None:
         self.is_over = True
-        log.warning("The logger %s %s\nThe run's metrics.jsonl has all its rows.", self.name, why)
+        state = self._state
+        message = f"The logger {self.name} {mask_message(why, self._args)}"
+        log.warning("%s\nThe run's metrics.jsonl has all its rows.", message)
+        when = (state.counters.steps, state.pace.seconds())
+        with contextlib.suppress(OSError):  # a full disk is told of by those that need it
+            append_warning(state.job.folder, *when, LOGGER_WARNING, message)
 
 
 class Loggers(Hook):
-    def __init__(self, state: RankState, stop: Stop) -> None:
+    def __init__(self, state: RankState, stop: Stop, on_saved: Callable[[], None]) -> None:
+        """`on_saved` is called if, after a request to stop, only loggers keep the learner alive."""
         self._loggers = [_Logger(state, config) for config in state.job.loggers]
         self._state = state
         self._stop = stop
+        self._on_saved = on_saved
 
     def after_update(self, metrics: Metrics) -> None:
         for logger in self._loggers:
@@ -54,18 +65,20 @@ class Loggers(Hook):
             self._state.ask_to_end(STOPPED_BY_A_HOOK)
 
     def close(self, reason: str) -> None:
-        """It comes last, so that nothing of the run's own waits for a logger."""
-        end = time.monotonic() + LONGEST_WAIT_SECONDS
+        """Waits for the loggers. It comes last, so that nothing of the run's own waits for them."""
+        has_failed = reason.startswith("failed")
+        has_told = has_failed
         for logger in self._loggers:
             logger.process.send(reason[:1000] or "the run ended")
-            logger.last_heard = time.monotonic()
         while busy := [logger for logger in self._loggers if not logger.is_over]:
-            if self._stop or reason.startswith("failed"):
-                end = min(end, time.monotonic() + _HURRIED_SECONDS)
+            if self._stop and not has_told:
+                has_told = True
+                self._on_saved()
             for logger in busy:
-                logger.hear(POLL_SECONDS / len(busy))
-                is_late = time.monotonic() > min(end, logger.last_heard + STUCK_SECONDS)
-                if is_late and not logger.is_over:
+                with saving(f"the logger {logger.name}"):
+                    logger.hear(POLL_SECONDS / len(busy))
+                is_late = logger.patience.has_run_out(bool(self._stop) or has_failed)
+                if (is_late or self._stop.is_hurried()) and not logger.is_over:
                     logger.give_up("did not finish in time.")
         for logger in self._loggers:
             logger.process.kill()

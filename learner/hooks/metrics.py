@@ -2,33 +2,34 @@
 
 import json
 import math
+import socket
+import struct
 import time
 from pathlib import Path
+from typing import Any
 
-from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
 
-from ...core.files import append_line, naming
-from ...runs.folder import METRICS, set_aside_undone
+from ...core.files import append_bytes, append_line, unused_name
+from ...runs.folder import EVENTS, METRICS, set_aside_undone
 from ...runs.progress import Counters
 from .hook import Hook, Metrics
 
 
 class MetricsLog(Hook):
-    """Uses tensorboardX's plain file writer: the usual one needs a multiprocessing queue."""
+    """Frames TensorBoard's records itself, since tensorboardX syncs the disk for each flush."""
 
     def __init__(self, folder: Path, counters: Counters) -> None:
         """A resumed run goes on from `counters`, and what was logged after them is set aside."""
         set_aside_undone(folder, counters.steps, counters.updates)
         self._lines = folder / METRICS
         self._lines.touch()
-        self._prefix = folder.resolve() / "events"
+        name = f"{EVENTS}{int(time.time())}.{socket.gethostname()}"
+        self._events = unused_name(folder.resolve() / name)
+        self._add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
         restart = SessionLog(status=SessionLog.START)
-        with naming(self._prefix):
-            self._events = EventsWriter(str(self._prefix))
-            self._events.write_event(
-                Event(step=counters.steps + 1, wall_time=time.time(), session_log=restart)
-            )
+        self._add_event(Event(step=counters.steps + 1, wall_time=time.time(), session_log=restart))
 
     def after_update(self, metrics: Metrics) -> None:
         steps = metrics["steps"]
@@ -39,10 +40,10 @@ class MetricsLog(Hook):
         for name, value in values.items():
             if value is not None:
                 event.summary.value.add(tag=name, simple_value=value)
-        with naming(self._prefix):
-            self._events.write_event(event)
-            self._events.flush()
+        self._add_event(event)
 
-    def close(self, reason: str) -> None:
-        with naming(self._prefix):
-            self._events.close()
+    def _add_event(self, event: Any) -> None:
+        data = event.SerializeToString()
+        length = struct.pack("<Q", len(data))
+        checked = (part + struct.pack("<I", masked_crc32c(part)) for part in (length, data))
+        append_bytes(self._events, b"".join(checked))

@@ -43,8 +43,9 @@ class Monitor(Hook):
         self._actor_metrics: Metrics = {}
         self._seconds = state.ranks.clock.seconds()
         self._health = ProcessHealth()
-        self._votes: Counter[str] = Counter()
-        self._texts: dict[str, str] = {}
+        self._votes: Counter[tuple[str, bool]] = Counter()
+        """By limit, and by whether any actor was running: all leave a moment before a run ends."""
+        self._texts: dict[tuple[str, bool], str] = {}
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._note_counters(policy_lag=0.0)
@@ -66,8 +67,8 @@ class Monitor(Hook):
     def usual_limit(self) -> tuple[str | None, str | None]:
         """The limit that held for the longest, and the last that was said of it."""
         with self._lock:
-            limit = max(self._votes, key=self._votes.__getitem__, default=None)
-            return limit, self._texts[limit] if limit else None
+            usual = max(self._votes, key=self._votes.__getitem__, default=None)
+            return (usual[0], self._texts[usual]) if usual else (None, None)
 
     def _note(self, **values: Any) -> None:
         with self._lock:
@@ -115,8 +116,9 @@ class Monitor(Hook):
         with self._lock:
             self.diagnosis = found
             if found.limit and self._progress.steps:
-                self._votes[found.limit] += 1
-                self._texts[found.limit] = found.text
+                kind = (found.limit, bool(self._actor_metrics.get("actors")))
+                self._votes[kind] += 1
+                self._texts[kind] = found.text
                 self._note(limit=found.limit, diagnosis=found.text)
 
     def close(self, reason: str) -> None:

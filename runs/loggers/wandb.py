@@ -23,6 +23,7 @@ class WandbLogger:
             "id": (folder / _RUN_ID).read_text(),
             "resume": "allow",
             "config": flat_settings(folder),
+            "allow_val_change": True,  # a resume may change settings
         }
         self._run = wandb.init(**usual | options)
         # W&B's own step must rise with each row, and off-policy updates need not bring new steps.

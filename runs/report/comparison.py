@@ -6,10 +6,11 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from ...core.credentials import mask
 from ..folder import METRICS
 from ..intervals import estimate
 from ..labels import duration, figure, or_dash, whole
-from ..sweeps import Group, compare, read_groups, read_sweep_runs
+from ..sweeps import Group, compare, logger_failures, read_groups, read_sweep_runs
 from .charts import Chart, Series, card
 from .history import Point, read_history
 from .markup import colour, swatched, tag
@@ -30,7 +31,10 @@ _GUIDE = (
 def render_sweep(folder: Path) -> str:
     groups = read_groups(folder)
     shown = groups[:_MOST_SHOWN]
-    runs = [(r.name, r.state, r.error.strip()[-300:]) for r in read_sweep_runs(folder).values()]
+    runs = []
+    for run in read_sweep_runs(folder).values():
+        errors = (mask(run.error).strip(), *logger_failures(folder / run.name))
+        runs.append((run.name, run.state, " ".join(text[-300:] for text in errors).strip()))
     sections = {
         "Scores": [_scores(groups)] if groups else [tag("p.note", "No run has finished yet.")],
         "Returns": _curves(folder, shown),

@@ -1,6 +1,5 @@
 """Reads run folders, finished or not."""
 
-import contextlib
 import json
 import logging
 from collections import Counter, deque
@@ -9,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
+from ...core.credentials import mask
 from ...core.errors import ConfigError
-from ..folder import CONFIG, CONFIG_FORMAT, FORMAT, METRICS, SUMMARY, WARNINGS
+from ..folder import CONFIG, CONFIG_FORMAT, FORMAT, METRICS, SUMMARY, RunWarning, read_warnings
 from ..settings import flatten, read_settings
 from .history import History, read_history
 
@@ -33,13 +33,6 @@ class Outcome(BaseModel):
     rating: float | None = None
     limit: str | None = None
     diagnosis: str | None = None
-
-
-class RunWarning(BaseModel):
-    steps: float | None = None
-    seconds: float | None = None
-    kind: str | None = None
-    message: str
 
 
 @dataclass(frozen=True)
@@ -81,7 +74,7 @@ def _read_run(folder: Path, name: str, index: int) -> RunRecord:
         raise ConfigError(f"{folder} is not a run folder: {why}.")
     config = _checked(read_settings(folder), folder, CONFIG_FORMAT)
     history = read_history(folder / METRICS)
-    numbered = deque(enumerate(_read_warnings(folder / WARNINGS), 1), _MOST_WARNINGS)
+    numbered = deque(enumerate(read_warnings(folder), 1), _MOST_WARNINGS)
     return RunRecord(
         name=name,
         index=index,
@@ -109,7 +102,7 @@ def _read_outcome(folder: Path, history: History) -> Outcome:
     so_far = {name: history.latest.get(name) for name in _RUNNING_FIGURES}
     try:
         summary = _checked(json.loads((folder / SUMMARY).read_bytes()), folder, FORMAT)
-        outcome = Outcome.model_validate(so_far | summary)
+        outcome = Outcome.model_validate(so_far | mask(summary))
     except FileNotFoundError:
         return Outcome.model_validate(so_far)
     except ValueError:
@@ -118,10 +111,3 @@ def _read_outcome(folder: Path, history: History) -> Outcome:
     # A resumed run keeps its old summary until it ends again.
     is_stale = (outcome.steps or 0) < history.latest.get("steps", 0)
     return Outcome.model_validate(so_far) if is_stale else outcome
-
-
-def _read_warnings(path: Path) -> Iterator[RunWarning]:
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
-        for line in lines:
-            with contextlib.suppress(ValidationError):  # it may still be being written
-                yield RunWarning.model_validate_json(line)

@@ -1,5 +1,6 @@
 """Whole runs: that they learn, what they leave behind, and every way in which they end."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import time
 import pytest
 import safetensors.torch
 from support import free_port, is_balanced, read_json_lines, wait_until
+from tensorboardX.record_writer import RecordWriter
 
 from headrace.runs.checkpoints import read_checkpoint
 from headrace.runs.folder import checkpoints_in
@@ -60,7 +62,10 @@ def test_cartpole_is_solved_and_leaves_a_whole_run_folder(headrace, folder):
     assert max(row["policy_lag"] for row in rows) < 5
     assert "CartPole-v1" in (folder / "config.yaml").read_text()
     (events,) = folder.glob("events.out.tfevents.*")
-    assert b"mean_return" in events.read_bytes()
+    with contextlib.closing(RecordWriter(str(folder / "first-record"))) as reference:
+        reference.write(events.read_bytes()[12:][: events.read_bytes()[0]])
+    assert events.read_bytes().startswith((folder / "first-record").read_bytes())
+    assert events.read_bytes().count(b"\x0bmean_return") == len(rows)
     assert_saved(folder)
 
 

@@ -96,6 +96,9 @@ def test_a_watched_run_outlives_its_bad_loggers(headrace, tmp_path):
     assert run.stop() == 0
     assert "toy_loggers:Hanging did not finish" in run.output
     assert not run.leftovers()
+    warnings = read_json_lines(tmp_path / "run/warnings.jsonl")
+    failed = {row["message"].split()[2] for row in warnings if row["kind"] == "logger"}
+    assert failed == {f"toy_loggers:{name}" for name in names[1:]}
     assert status()["diagnosis"] == "The run has ended: SIGTERM."
     rows = read_json_lines(tmp_path / "run/metrics.jsonl")
     assert read_json_lines(tmp_path / "run/copy.jsonl") == rows
@@ -143,6 +146,7 @@ def test_a_hook_object_sees_each_row_and_can_stop_the_run(tmp_path, capsys):
     assert json.loads((run.folder / "summary.json").read_text())["reason"] == run.reason
     assert rows == read_json_lines(run.folder / "metrics.jsonl")
     assert "ZeroDivisionError" in capsys.readouterr().err
+    assert "ZeroDivisionError" in (run.folder / "warnings.jsonl").read_text()
 
     # A run that was stopped before its last evaluation makes up for it.
     scores = run.folder / "evaluations.jsonl"

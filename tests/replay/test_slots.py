@@ -1,6 +1,5 @@
-"""A table's shared memory: its bound, who is invited to it, and what is never used again."""
+"""A table's shared memory: its bound, who is invited to it, and writers that were paused."""
 
-import mmap
 import os
 import sys
 
@@ -9,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tables import make_table
 
-from headrace.core.shared_memory import NO_SLOT, SMALLEST_SHARED, SharedMemory
+from headrace.client.sharing import Sharing
+from headrace.core.shared_memory import NO_SLOT, SMALLEST_SHARED, TOKEN, SharedMemory, footprint
 from headrace.proto import replay_pb2 as pb
 from headrace.replay.item import Item
 from headrace.replay.ledger import Author
@@ -35,7 +35,7 @@ def test_payloads_of_any_sizes_stay_intact_and_their_pages_within_the_bound(move
             memory.write(item.slot, held[item])
             table.commit(item)
         elif size:
-            assert sum(map(len, held.values())) + size > 2_000_000
+            assert sum(map(footprint, [*map(len, held.values()), size])) > 2_000_000
             table.cancel(item)
         elif held:
             item = table.draw().item
@@ -45,18 +45,56 @@ def test_payloads_of_any_sizes_stay_intact_and_their_pages_within_the_bound(move
             table.note_sent(item)
             table.acknowledge(item)
             assert not memory.holds(slot, item.key)
-        resident = 512 * os.fstat(memory.address.descriptor).st_blocks
-        assert resident <= 2_000_000 + 16 * mmap.PAGESIZE
+        assert memory.resident_bytes() <= 2_000_000
 
 
-def test_the_slot_of_a_writer_that_was_given_up_is_never_used_again():
+def test_the_slots_of_a_writer_that_was_given_up_are_not_used_until_it_is_back():
     table, slots = make_table(max_shared_bytes=4 * SMALLEST_SHARED), []
     while table.slots.invitation(max_steps=1):
         item = granted(table, SMALLEST_SHARED)
         slots.append(item.slot)
-        table.cancel(item)
+        table.cancel(item, "paused")
     assert sorted(slots) == list(range(8))
+    table.slots.take_back_from("another")
     assert granted(table, SMALLEST_SHARED).slot == NO_SLOT
+    table.slots.take_back_from("paused")
+    assert granted(table, SMALLEST_SHARED).slot != NO_SLOT
+
+
+def test_a_writer_that_wakes_up_writes_no_slot_that_was_taken_back():
+    table, sharing = make_table(), Sharing()
+    items = [granted(table, SMALLEST_SHARED) for _ in range(2)]
+    invitation = table.slots.invitation(max_steps=1)
+    sharing.hear(pb.WriteResponse(sharing=invitation, slots=[item.slot for item in items]))
+    assert sharing.place(bytes(SMALLEST_SHARED)) == TOKEN
+    for item in items:
+        table.cancel(item)
+    assert sharing.place(bytes(SMALLEST_SHARED)) is None
+    assert table.slots.memory.resident_bytes() == 0
+
+
+def test_what_a_client_writes_after_it_was_given_up_is_given_back():
+    table = make_table()
+    late, live = (granted(table, 1_000_000) for _ in range(2))
+    memory, slot = table.slots.memory, late.slot
+    table.cancel(late)
+    for each in (slot, live.slot):
+        memory.write(each, b"x" * 1_000_000)
+    table.commit(live)
+    table.slots.sweep()
+    assert memory.resident_bytes() == footprint(1_000_000)
+    assert bytes(live.chunks[0]) == b"x" * 1_000_000
+
+
+def test_idle_pages_give_way_to_payloads_that_come_in_the_stream():
+    table = make_table(max_bytes="4MB")
+    for item in [granted(table, 1_000_000) for _ in range(3)]:
+        table.slots.memory.write(item.slot, bytes(1_000_000))
+        table.commit(item)
+        table.note_sent(table.draw().item)
+        table.acknowledge(item)
+    table.slots.make_room_for(2_500_000)
+    assert table.slots.memory.resident_bytes() == footprint(1_000_000)
 
 
 @pytest.mark.parametrize(

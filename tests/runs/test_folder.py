@@ -6,17 +6,32 @@ import shutil
 import tracemalloc
 from dataclasses import replace
 
+import imageio.v3
+import numpy as np
 import pytest
 from support import ROOT
 
 from headrace.cli.status import show_ended
 from headrace.core.errors import ConfigError
 from headrace.core.files import append_line, write_whole
+from headrace.evaluation.video import filming
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.launch.folders import claim_run_folder, record_settings
-from headrace.runs.checkpoints import best_first, read_checkpoint, restore_newest, write_checkpoint
-from headrace.runs.folder import read_summary, set_aside_undone, write_summary
+from headrace.runs.checkpoints import (
+    best_first,
+    prune,
+    read_checkpoint,
+    restore_newest,
+    write_checkpoint,
+)
+from headrace.runs.folder import (
+    checkpoints_in,
+    read_summary,
+    remove_run_files,
+    set_aside_undone,
+    write_summary,
+)
 from headrace.runs.scores import append_score
 
 
@@ -80,9 +95,11 @@ def test_only_a_run_that_came_to_its_end_has_finished(folder, reason, capsys):
 
 def test_a_damaged_config_is_set_aside(folder):
     experiment = resolve(gather(str(folder / "config.yaml"), {}, []))[0]
-    (folder / "config.yaml").write_text("{ # my notes")
-    record_settings(folder, experiment)
+    for notes in ("{ # my notes", "{ # more notes"):
+        (folder / "config.yaml").write_text(notes)
+        record_settings(folder, experiment)
     assert (folder / "config.yaml.damaged").read_text() == "{ # my notes"
+    assert (folder / "config.yaml.damaged-2").read_text() == "{ # more notes"
     assert (folder / "config.yaml").read_text() == experiment.to_yaml()
 
 
@@ -121,3 +138,64 @@ def test_a_failed_write_names_its_path_and_leaves_no_part(folder, what):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert str(path) in str(caught.value)
     assert contents() == before
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("summary.json", "evaluations.jsonl", "metrics.jsonl", "live.json", "config.yaml"),
+        *("snapshots/0000000001.snapshot", "videos/000000002048.mp4", "mlflow-run-id"),
+    ],
+)
+@pytest.mark.parametrize("may_start_over", [False, True])
+def test_a_folder_is_refused_if_a_run_would_write_over_a_file_in_it(name, may_start_over, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("format: 2\nsteps: 7\n")
+    resolved = resolve(gather("cartpole", {}, []))
+    claim = claim_run_folder(tmp_path, *resolved, False, may_start_over)
+    with pytest.raises(ConfigError, match=f"{name} would be overwritten"), claim:
+        pass
+
+
+def test_a_run_may_begin_beside_other_files_and_from_a_copy_of_its_settings(tmp_path):
+    resolved = resolve(gather("cartpole", {}, []))
+    (tmp_path / "config.yaml").write_text(resolved[0].to_yaml())
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / "train.log").touch()
+    with claim_run_folder(tmp_path, *resolved, resume=False) as job:
+        assert job.folder == tmp_path
+
+
+def test_starting_over_removes_only_the_runs_own_files(folder):
+    shutil.rmtree(folder / "checkpoints")
+    (folder / "notes.md").touch()
+    remove_run_files(folder)
+    assert {path.name for path in folder.iterdir()} == {"notes.md", "expected.json"}
+
+
+def test_a_folder_that_only_looks_like_a_checkpoint_costs_no_real_one(folder):
+    (real,) = checkpoints_in(folder)
+    (folder / "checkpoints/999999999999").mkdir()
+    prune(folder, keep=1)
+    assert checkpoints_in(folder)[0] == real
+
+
+def test_a_file_that_is_replaced_keeps_its_permissions(folder):
+    (folder / "config.yaml").chmod(0o600)
+    write_whole(folder / "config.yaml", "new")
+    assert (folder / "config.yaml").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("name", ["episode.gif", "episode.mp4"])
+def test_a_video_replaces_an_earlier_one_only_once_it_is_whole(name, tmp_path):
+    def film(frames):
+        with filming(tmp_path / name) as video:
+            for frame in frames:
+                video.add(np.full((64, 64, 3), 255 // frame, np.uint8))
+
+    film([1, 2, 3])
+    earlier = (tmp_path / name).read_bytes()
+    assert len(imageio.v3.imread(tmp_path / name, plugin="pyav")) == 3
+    with pytest.raises(ZeroDivisionError):
+        film([4, 0])
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [(name, earlier)]
