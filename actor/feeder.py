@@ -6,14 +6,12 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..agents.plans import ORDERS, TABLE
+from ..agents.config import ORDERS, TABLE
 from ..client import Client, DeadlineError, Writer
 from ..core.errors import ConfigError, CorruptError
-from ..core.retry import retry
-from ..core.stopping import POLL_SECONDS, Stop, Stopped
+from ..core.stopping import POLL_SECONDS, Stop, Stopped, retry
 from ..core.vitals import Vitals
-from ..offline.dataset import Dataset
-from ..offline.pieces import cut, mark_of_damage
+from ..offline.dataset import Dataset, cut, mark_of_damage
 from .sender import REPORT_AFTER_SECONDS, abandon
 from .telemetry import ActorTelemetry
 from .watcher import FINISHED, Publication, Superseded, Watcher

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..agents.episodes import Figures
+from ..agents.fields import Figures
 from ..agents.seats import SeatRunner
 from ..agents.spec import RunSpec
 from ..core.spaces import Spaces
-from ..core.time_split import TimeSplit
+from ..core.vitals import TimeSplit
 from ..envs.games.rounds import Result, Round
 from ..envs.games.vector import Games
 from ..envs.vector import Arrays
-from ..runs.episodes import LENGTH, POLICY_RETURN, returns_by_policy
+from ..runs.progress import LENGTH, POLICY_RETURN, returns_by_policy
 from .lineup import CHANCE, CURRENT, Lineup
 from .seat_recorder import SeatRecorder
 

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from ..agents.episodes import OPPONENT, POOL_SCORE, Figures
+from ..agents.fields import OPPONENT, POOL_SCORE, Figures
 from ..agents.inference import Inference
-from ..agents.self_play import OFFERED, Sides
-from ..agents.spec import RunSpec
+from ..agents.spec import OFFERED, RunSpec, Sides
 from ..core.state_names import under
 from ..envs.games.chance import random_actions
 from ..envs.games.rounds import Asked, Result

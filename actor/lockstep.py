@@ -11,11 +11,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ..agents.plans import table_of_rank
+from ..agents.config import table_of_rank
 from ..agents.spec import Lockstep
 from ..client import Client, Writer
-from ..core.retry import retry
-from ..core.stopping import Stop
+from ..core.stopping import Stop, retry
 from ..envs.vector import Arrays
 from .rollout import Rollout
 from .sender import REPORT_AFTER_SECONDS, abandon

@@ -12,14 +12,12 @@ from ..agents.spec import RunSpec
 from ..client import Client
 from ..client.inference import InferenceClient
 from ..core.errors import ConfigError
-from ..core.retry import retry
-from ..core.stopping import Stop, Stopped
-from ..core.time_split import ACTOR_ACTIVITIES, TimeSplit
-from ..core.vitals import Vitals
+from ..core.stopping import Stop, Stopped, retry
+from ..core.vitals import ACTOR_ACTIVITIES, TimeSplit, Vitals
 from ..envs.games.rounds import Round
 from ..envs.games.vector import Games
+from ..envs.names import derive_seed
 from ..envs.registry import make_env
-from ..envs.seeds import derive_seed
 from ..envs.vector import Step, VectorEnv
 from .games import roll_out_games
 from .imports import actor_modules, check_allowed

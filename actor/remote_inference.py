@@ -10,8 +10,7 @@ from ..agents.inference import Answer, Arrays, Briefing
 from ..client import DeadlineError
 from ..client.inference import InferenceClient, Reply
 from ..core.codec import Array
-from ..core.retry import retry
-from ..core.stopping import POLL_SECONDS, Stop
+from ..core.stopping import POLL_SECONDS, Stop, retry
 from .watcher import Superseded, Watcher
 
 _RETRY_SECONDS = 0.05

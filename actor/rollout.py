@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ..agents.runner import PolicyRunner
-from ..core.limits import MAX_PRIORITY
-from ..core.time_split import TimeSplit
+from ..core.protocol import MAX_PRIORITY
+from ..core.vitals import TimeSplit
 from ..envs.vector import Array, Arrays, Step, VectorEnv
 from .unroll import Recorder, Unroll
 

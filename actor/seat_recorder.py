@@ -9,8 +9,7 @@ import math
 import numpy as np
 
 from ..agents.config import Extra
-from ..agents.episodes import Figures
-from ..agents.fields import final_name
+from ..agents.fields import Figures, final_name
 from ..agents.seats import Moves
 from ..agents.spec import RunSpec
 from ..envs.games.rounds import Asked, Outcome

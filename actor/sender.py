@@ -7,11 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..agents.plans import REPORTS
+from ..agents.config import REPORTS
 from ..agents.spec import RunSpec
 from ..client import Client, DeadlineError, Writer
-from ..core.retry import retry
-from ..core.stopping import POLL_SECONDS, Stop
+from ..core.stopping import POLL_SECONDS, Stop, retry
 from ..envs.vector import Arrays
 from .unroll import Unroll
 

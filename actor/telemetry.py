@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from ..client import Client
-from ..client.heartbeat import HeartbeatSender
+from ..client.fleet import HeartbeatSender
 from ..core.machine import process_name
-from ..core.time_split import ACTOR_ACTIVITIES, TimeSplit
-from ..core.vitals import Reading
+from ..core.vitals import ACTOR_ACTIVITIES, Reading, TimeSplit
 from ..envs.games.rounds import Round
 from ..envs.vector import Step
 

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..agents.config import Extra
-from ..agents.episodes import Figures, pack_figures
-from ..agents.fields import final_name, trajectory_fields
+from ..agents.fields import Figures, final_name, pack_figures, trajectory_fields
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError
 from ..envs.vector import Array, Arrays, Step
-from ..runs.episodes import LENGTH
+from ..runs.progress import LENGTH
 
 _LARGEST_SCALE_DISCOUNT = 0.99
 """As in the published Procgen baseline. A longer sum would shrink rewards, and the value loss."""

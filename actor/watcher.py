@@ -9,12 +9,10 @@ import numpy as np
 
 from ..agents.spec import RunSpec, is_finished
 from ..client import Client, DeadlineError
-from ..client.background import run
-from ..client.deadline import Deadline
+from ..client.deadline import Deadline, run
 from ..client.weights import Fetcher
 from ..core.machine import HeapTrimmer
-from ..core.retry import retry
-from ..core.stopping import POLL_SECONDS, Stop
+from ..core.stopping import POLL_SECONDS, Stop, retry
 
 FINISHED = "the run has finished"
 _GONE_SECONDS = 5.0

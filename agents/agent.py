@@ -4,13 +4,13 @@ import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..nets.inputs import Inputs
 from ..nets.tensors import Tensors
-from .config import AgentConfig
+from .config import AgentConfig, Schedule
 from .optimizers import make_optimizer
-from .schedule import Schedule
 from .spec import RunSpec
 from .trajectories import Steps, Trajectories
 
@@ -152,3 +152,26 @@ class Agent(nn.Module, abc.ABC, Generic[PolicyT, ConfigT]):
         """What a checkpoint calls one of its parameters or buffers."""
         is_policy = name.startswith("policy.")
         return name.replace("policy", "network", 1) if is_policy else f"algorithm.{name}"
+
+
+def fit(
+    context: UpdateContext,
+    config: AgentConfig,
+    loss: Loss,
+    max_kl: float | None = None,
+    whole_trajectories: bool = False,
+) -> None:
+    """A step on each minibatch of each epoch, until the mean of the term `kl` passes `max_kl`."""
+    has_gone_too_far: Tensor | bool = False
+
+    def veto(means: Tensors) -> Tensor:
+        nonlocal has_gone_too_far
+        kl = means.get("kl", torch.zeros_like(means["loss"]))
+        has_gone_too_far |= kl > (max_kl or 0)  # in place, which a CUDA graph repeats
+        return has_gone_too_far
+
+    for count, steps in enumerate(context.minibatches(whole_trajectories), start=1):
+        context.step("main", loss, steps, veto if max_kl else None)
+        # Reading it waits for the GPU, so that is done once an epoch.
+        if count % config.minibatches == 0 and has_gone_too_far:
+            break

@@ -5,16 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..core.arguments import check_arguments
-from ..core.imports import import_class
-from .actor_critic import ActorCritic
-from .agent import Agent, Loss, UpdateContext
-from .dqn.action_values import ActionValues
-from .dqn.policy import action_values
-from .fitting import fit
+from ..core.imports import check_arguments, import_class
+from .actor_critic import ActorCritic, Frozen, Prediction, Predictor, forget_stale_values
+from .agent import Agent, Loss, UpdateContext, fit
+from .dqn.policy import ActionValues, action_values
 from .format1 import AlgorithmConfig
-from .frozen import Frozen
-from .prediction import Prediction, Predictor, forget_stale_values
 from .trajectories import Steps, Trajectories
 
 

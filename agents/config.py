@@ -1,14 +1,85 @@
 """What every agent's settings have. This module does not import torch."""
 
-from typing import ClassVar, Literal, NamedTuple, Self
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_serializer, model_validator
 
 from ..core.settings import Count, Fraction, NotNegative, Positive, Raw, Settings, merge
 from ..core.spaces import Spaces
 from ..nets.config import NetworkConfig
-from .plans import QUEUE, DataPlan
-from .schedule import NumberOrSchedule, Schedule
+
+TABLE = "default"
+REPORTS = "reports"
+"""Where trajectories are sampled many times or never, actors count steps and episodes here."""
+ORDERS = "orders"
+"""The episodes of a dataset that the learner wants, for whichever feeder is free."""
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    name: str
+    is_on_policy: bool = False
+    """Its data must be fresh, so old trajectories and a confident policy are faults."""
+    is_replayed: bool = False
+    """Trajectories stay in the table, are drawn many times, and outlast a resume."""
+
+
+QUEUE = DataPlan("queue", is_on_policy=True)
+BUFFER = DataPlan("buffer", is_replayed=True)
+DATASET = DataPlan("dataset")
+
+
+def table_of_rank(rank: int) -> str:
+    """In lockstep each rank has a table, so that chance does not decide which trains on what."""
+    return f"rank-{rank}" if rank else TABLE
+
+
+def table_of_policy(name: str) -> str:
+    """In a game with several, each has its own."""
+    return f"policy-{name}"
+
+
+class Schedule(Settings):
+    start: NotNegative
+    end: NotNegative | None = None
+    steps: Count | None = None
+    """When it reaches `end`. Unset: at the run's step limit."""
+    shape: Literal["linear", "cosine", "exponential"] = "linear"
+
+    @model_validator(mode="after")
+    def _can_be_followed(self) -> Self:
+        if self.end is None and (self.steps or self.shape != "linear"):
+            raise ValueError("a schedule needs an end")
+        if self.shape == "exponential" and not (self.start and self.end):
+            raise ValueError("an exponential schedule cannot start or end at 0")
+        return self
+
+    @model_serializer
+    def _as_written(self) -> Any:
+        return self.start if self.end is None else dict(self)
+
+    @property
+    def peak(self) -> float:
+        return max(self.start, self.end or 0)
+
+    def at(self, steps: int, limit: int) -> float:
+        if self.end is None:
+            return self.start
+        done = min(1.0, steps / (self.steps or limit))
+        if self.shape == "exponential":
+            return self.start * math.pow(self.end / self.start, done)
+        if self.shape == "cosine":
+            done = (1 - math.cos(math.pi * done)) / 2
+        return self.start * (1 - done) + self.end * done
+
+
+def _constant(value: Any) -> Any:
+    return value if isinstance(value, dict | Schedule) else {"start": value}
+
+
+NumberOrSchedule = Annotated[Schedule, BeforeValidator(_constant)]
 
 
 class Extra(NamedTuple):

@@ -20,14 +20,28 @@ place                 1       in lockstep: the batches that its actor sent befor
 ...                   T       the extras that the agent's config names
 """
 
+import json
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from ..core.codec import Array
 from ..core.errors import ConfigError
 from .config import Extra
 from .spec import RunSpec
 
 _RESERVED = ("key", "frequency")
 """The learner adds these to what it draws from a buffer."""
+
+_MOST_EPISODES = 100
+"""Of one message. The learner's means cover no more."""
+
+OPPONENT = "opponent"
+POOL_SCORE = "pool_score"
+"""The figures of a game against the pool: the member's number, and 1, 0.5 or 0 for the learner."""
+
+Figures = Mapping[str, float]
 
 
 class FieldSpec(NamedTuple):
@@ -96,3 +110,24 @@ def trajectory_fields(
 def extra_fields(spec: RunSpec) -> dict[str, Extra]:
     """A dataset has none, since no policy acted."""
     return {} if spec.dataset else spec.agent_config().extras(spec.spaces)
+
+
+class EndedEpisode(NamedTuple):
+    stage: int
+    total: float
+    """Its return."""
+    figures: Figures = {}
+    """`episode_length`, and `info/NAME`."""
+
+
+def pack_figures(episodes: Sequence[Figures]) -> Array:
+    """A line of JSON for each, with the newline first so that it can follow the actor's name."""
+    text = "".join(f"\n{json.dumps(figures)}" for figures in episodes[-_MOST_EPISODES:])
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def unpack_episodes(stage: int, returns: Array, packed: Array) -> list[EndedEpisode]:
+    """The figures are those of the last of `returns`."""
+    figures = [json.loads(line) for line in packed.tobytes().split(b"\n")[1:]]
+    figures = [{}] * (len(returns) - len(figures)) + figures
+    return [EndedEpisode(stage, *pair) for pair in zip(returns.tolist(), figures, strict=False)]

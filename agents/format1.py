@@ -9,16 +9,14 @@ from typing import Any
 
 from pydantic import create_model
 
-from ..core.env_config import EnvConfig
 from ..core.imports import is_import_path
 from ..core.settings import Arguments, Raw, Settings
-from ..core.spaces import Spaces
+from ..core.spaces import EnvConfig, Spaces
 from ..nets.config import NetworkConfig
 from .bc.config import BcConfig
-from .config import AgentConfig
+from .config import DATASET, AgentConfig
 from .dqn.config import DqnConfig
 from .impala.config import ImpalaConfig
-from .plans import DATASET
 from .ppo.config import PpoConfig
 
 CONFIGS: dict[str, type[AgentConfig]] = {

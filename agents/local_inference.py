@@ -16,12 +16,11 @@ from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.machine import usable_cores
 from ..nets.devices import choose_device, is_apple, make_repeatable
-from ..nets.state import unpack_state
+from ..nets.tensors import unpack_state
 from .agent import Policy
 from .factory import make_policy
 from .inference import Answer, Arrays, Briefing
-from .spec import RunSpec
-from .threads import actor_threads
+from .spec import RunSpec, actor_threads
 
 
 def decode_weights(data: bytes) -> dict[str, Any]:

@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import ConfigError
 from ..core.imports import import_class, is_import_path
-from ..core.settings import Raw
-from ..core.validation import validate
+from ..core.settings import Raw, validate
 from . import format1
-from .config import AgentConfig
-from .plans import DATASET, QUEUE, DataPlan
+from .config import DATASET, QUEUE, AgentConfig, DataPlan
 
 if TYPE_CHECKING:
     from .agent import Agent

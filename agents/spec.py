@@ -1,20 +1,66 @@
 """The run spec: all that an actor needs to join a run. It travels with the weights."""
 
-from typing import Literal, Self
+import statistics
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
-from ..core.env_config import EnvConfig
-from ..core.errors import HeadraceError
-from ..core.metadata import FINISHED, RUN_SPEC
-from ..core.settings import Count, Extended, Few, Raw, Settings
-from ..core.spaces import Spaces
+from ..core.errors import ConfigError, HeadraceError
+from ..core.protocol import FINISHED, RUN_SPEC
+from ..core.settings import Count, Extended, Few, Fraction, Raw, Settings
+from ..core.spaces import EnvConfig, Spaces
+from ..envs.names import assign_agents
 from ..nets.config import Device, NetworkConfig
 from . import format1
-from .config import AgentConfig
-from .plans import TABLE, DataPlan, table_of_policy
+from .config import TABLE, AgentConfig, DataPlan, table_of_policy
 from .registry import config_class, nearest_built_in
-from .self_play import SelfPlayConfig
+
+Patterns = Annotated[tuple[str, ...], Field(min_length=1)]
+"""Names of agents, in which * and ? stand for any characters, as in a shell."""
+
+OFFERED = ":opponent"
+"""Among the published weights: the member of the pool that new games are played against."""
+
+
+class SelfPlayConfig(Settings):
+    enabled: bool | None = None
+    """Unset: if the returns of a few random games sum to zero, or any key below is set."""
+    pool_size: Annotated[Few, Field(ge=2)] = 16
+    every_updates: Count = 16
+    """How often the current weights join the pool."""
+    current_share: Annotated[Fraction, Field(lt=1)] = 0.5
+    """Of games, those in which the current weights play every side."""
+    random_opening: Annotated[Fraction, Field(lt=1)] = 0.5
+    """The chance that a game's first turn is random, and after each random one, the next."""
+    sides: tuple[Patterns, ...] = ()
+    """Agents that win or lose together. Unset: each policy's, or with one policy, each alone."""
+
+
+class Sides:
+    def __init__(self, spaces: Spaces, config: SelfPlayConfig | None) -> None:
+        groups = [group.agents for group in spaces.policies.values()]
+        usual = groups if len(groups) > 1 else [(agent,) for agent in spaces.agents]
+        sides = (config and config.sides) or usual
+        patterns = {f"side {number}": side for number, side in enumerate(sides)}
+        found = assign_agents(patterns, spaces.agents, "self_play.sides")
+        if left := [agent for agent in spaces.agents if agent not in found]:
+            raise ConfigError(f"self_play.sides: {left[0]!r} is on no side. Add it to one.")
+        if len(sides) < 2:
+            raise ConfigError("This game has only one side, so there is nobody to play against.")
+        self.count = len(sides)
+        self.of_agent = {agent: list(patterns).index(found[agent]) for agent in spaces.agents}
+
+    def returns(self, by_agent: Mapping[str, float], side: int) -> tuple[float, float]:
+        """The mean return of a side's agents, and of all the others."""
+        own = [total for agent, total in by_agent.items() if self.of_agent[agent] == side]
+        others = [total for agent, total in by_agent.items() if self.of_agent[agent] != side]
+        return statistics.fmean(own or [0]), statistics.fmean(others or [0])
+
+    def score(self, by_agent: Mapping[str, float], side: int) -> float:
+        """1 for a win, 0.5 for a draw and 0 for a loss."""
+        own, others = self.returns(by_agent, side)
+        return 0.5 if own == others else float(own > others)
 
 
 class ActorConfig(Extended):
@@ -136,3 +182,25 @@ class RunSpec(Extended):
 
 def is_finished(metadata: dict[str, str]) -> bool:
     return FINISHED in metadata
+
+
+def actor_threads(spec: RunSpec, cores: int) -> int:
+    """Threads for each process that runs the policy. Acting is about a quarter of a run's work."""
+    if spec.actor.threads or spec.network.type == "mlp":
+        return spec.actor.threads or 1
+    return max(1, cores // (4 * (spec.actor.count if spec.actor.inference == "local" else 1)))
+
+
+def learner_threads(
+    spec: RunSpec, cores: int, ranks_here: int, epochs: int | None = None, bf16: bool = False
+) -> int:
+    """The most threads for each rank.
+
+    Actors that wait for the learner leave their cores free, so a small machine gives it all. But
+    in bf16 one pass of the Nature CNN costs no more than acting, and the actor stays busy.
+    """
+    if spec.network.type == "mlp":
+        return 1
+    if spec.network.type == "nature" and epochs == 1 and bf16 and spec.plan.is_on_policy:
+        return max(1, cores // 2 // ranks_here)
+    return max(1, (cores if cores <= 4 else cores - cores // 4) // ranks_here)

@@ -2,10 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import io
 import json
 import os
 import sys
+import threading
+import traceback
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +19,57 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from ..core.errors import ConfigError, HeadraceError
-from ..core.stopping import Stop
+from ..core.stopping import POLL_SECONDS, Stop
 from ..launch.child import Child
 from ..launch.display import say
 from ..launch.parent_watch import ASSIGNMENTS_VARIABLE
-from .hooking import Hooks
+from ..runs.folder import LOGGER_WARNING, METRICS, append_warning, read_rows
+from ..runs.loggers import Activity, Patience, follow
+
+
+class Hooks:
+    def __init__(self, hooks: Sequence[Any]) -> None:
+        for hook in hooks:
+            if isinstance(hook, type) or not hasattr(hook, "after_update"):
+                raise ConfigError(f"A hook is an object with after_update(metrics), not {hook!r}.")
+        self._hooks = hooks
+        self.want_the_end = False
+        self._threads: dict[threading.Thread, Patience] = {}
+        self._folder = Path()
+        self._reason = ""
+
+    def start(self, folder: str, updates: int) -> None:
+        self._folder = Path(folder)
+        for hook in self._hooks:
+            patience = Patience()
+            thread = threading.Thread(target=self._run, args=(hook, updates, patience), daemon=True)
+            self._threads[thread] = patience
+            thread.start()
+
+    def close(self, reason: str) -> None:
+        self._reason = reason
+        for thread, patience in self._threads.items():
+            while thread.is_alive() and not patience.has_run_out(is_stopping=False):
+                thread.join(POLL_SECONDS)
+            if thread.is_alive():
+                self._warn("A hook did not finish in time, and is left behind.")
+
+    def _run(self, hook: Any, updates: int, patience: Patience) -> None:
+        def report(activity: Activity, asks_to_stop: bool) -> None:
+            patience.note(activity)
+            self.want_the_end = self.want_the_end or asks_to_stop
+
+        try:
+            follow(hook, self._folder, updates, lambda: self._reason, report)
+        except Exception:
+            self._warn(f"A hook failed, and the run goes on:\n{traceback.format_exc()}")
+
+    def _warn(self, message: str) -> None:
+        say(message, error=True)
+        with contextlib.suppress(OSError):
+            (last,) = deque(read_rows(self._folder / METRICS), maxlen=1) or [{}]
+            when = (int(last.get("steps", 0)), last.get("seconds", 0))
+            append_warning(self._folder, *when, LOGGER_WARNING, message)
 
 
 @dataclass(frozen=True, kw_only=True)

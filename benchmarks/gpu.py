@@ -28,11 +28,11 @@ from headrace.core.machine import reuse_freed_memory
 from headrace.core.stopping import Stop
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
-from headrace.learner.data.validator import HostBatch, placeholder
-from headrace.learner.distributed.placement import Placement
-from headrace.learner.distributed.ranks import Ranks
+from headrace.learner.batches import HostBatch, placeholder
 from headrace.learner.main import most_threads
 from headrace.learner.model import Model
+from headrace.learner.placement import Placement
+from headrace.learner.ranks import Ranks
 from headrace.nets.devices import choose_device
 from headrace.runs.progress import Counters
 

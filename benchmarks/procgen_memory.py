@@ -14,7 +14,7 @@ import multiprocessing
 import numpy as np
 import psutil
 
-from headrace.core.env_config import EnvConfig
+from headrace.core.spaces import EnvConfig
 from headrace.core.system import trim_heap
 from headrace.envs.registry import make_env
 

@@ -29,9 +29,9 @@ from harness import peak_rss_mb, replay_server, rss_mb
 
 from headrace.client import AsyncClient
 from headrace.core.codec import Codec, signature_of
-from headrace.core.env_config import EnvConfig
+from headrace.core.spaces import EnvConfig
 from headrace.envs.registry import make_env
-from headrace.replay.load import allow_many_connections
+from headrace.replay.config import allow_many_connections
 
 TABLE, BUDGET_MB, WEIGHTS_BYTES = "default", 64, 2_500_000
 ENVS, UNROLL, RECORDED_UNROLLS, BATCH = 16, 32, 16, 64

@@ -13,8 +13,7 @@ import statistics
 import time
 
 from headrace.replay.config import TableConfig
-from headrace.replay.item import Item
-from headrace.replay.ledger import Author, Ledger
+from headrace.replay.ledger import Author, Item, Ledger
 from headrace.replay.table import Table
 
 SIZES, CYCLES, ROUNDS = (100_000, 1_000_000), 10_000, 9

@@ -24,7 +24,7 @@ from pathlib import Path
 import numpy as np
 from harness import replay_server, rss_mb, started
 
-from headrace.core.env_config import EnvConfig
+from headrace.core.spaces import EnvConfig
 from headrace.envs.registry import make_env
 
 HERE = Path(__file__).parent

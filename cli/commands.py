@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from ..core.errors import ConfigError
-from ..core.tokens import read_token_files
-from ..core.yaml_text import parse_yaml
+from ..core.protocol import read_token_files
+from ..core.settings import parse_yaml
 from ..experiment.sources import gather, presets
 from . import roles
 
@@ -154,8 +154,7 @@ def sweep(
     resume: Annotated[bool, _option("resume", None, "Refuse to start a new sweep.")] = False,
 ) -> None:
     """Train over seeds and settings, and compare them. The same command resumes a sweep."""
-    from ..launch.sweep.main import run_sweep
-    from ..launch.sweep.planning import make_plan
+    from ..launch.sweep import make_plan, run_sweep
     from ..runs.remote import is_url
     from ..runs.sweeps import read_plan
 
@@ -326,7 +325,7 @@ def learner(
 ) -> None:
     """Train on batches from replay, and publish weights. Under torchrun, be one rank."""
     from ..launch.folders import can_resume, source_for, working_folder
-    from ..learner.distributed.placement import find_placement
+    from ..learner.placement import find_placement
 
     place = find_placement()
     context.obj.show_as("learner", log_format, metrics, place.local_rank)
@@ -357,7 +356,7 @@ def status(
     tls_key: TlsKey = None,
 ) -> None:
     """Show the tables, actors and ranks of a running system, and what limits it."""
-    from ..runs.live import find_live
+    from ..runs.folder import find_live
     from .status import show_ended, show_status
 
     folder = _readable(run, weights=False) if run else None

@@ -27,8 +27,8 @@ _SERVER_HEAP_SLACK = 64 << 20
 def train(process: Process, raw: Raw, out: Path | None, resume: bool, has_endpoint: bool) -> None:
     import uvloop
 
+    from ..experiment.checks import check_processes
     from ..experiment.resolution import resolve
-    from ..experiment.sizes import check_processes
     from ..launch.folders import claim_run_folder
     from ..launch.launcher import Launcher
 
@@ -88,8 +88,8 @@ def actor(
     exit_when_finished: bool,
     inference: str | None,
 ) -> None:
-    from ..core.extras import require_environments, require_training
-    from ..core.transport import split_address
+    from ..core.imports import require_environments, require_training
+    from ..core.protocol import split_address
 
     if inference:
         split_address(inference)
@@ -121,9 +121,9 @@ def inference(
 ) -> None:
     import uvloop
 
-    from ..core.extras import require_training
-    from ..core.validation import validate
-    from ..inference.config import InferenceConfig
+    from ..core.imports import require_training
+    from ..core.settings import validate
+    from ..inference.main import InferenceConfig
 
     config = validate(InferenceConfig, settings)
     require_training()
@@ -167,8 +167,8 @@ def learner(
     from ..experiment.resolution import resolve
     from ..launch.display import Display, describe_end
     from ..launch.folders import claim_run_folder, record_settings
-    from ..learner.distributed.placement import find_placement
-    from ..runs.live import Live, showing_live
+    from ..learner.placement import find_placement
+    from ..runs.folder import Live, showing_live
     from ..runs.progress import Progress, Summary
 
     process.stop.enforce(_STOP_SECONDS)
@@ -227,7 +227,7 @@ def learner(
 
 def check_learner(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
     """Fails with status 2 for a mistake, which torchrun would pass on as any other failure."""
-    from ..experiment.compatibility import check_resumable
+    from ..experiment.checks import check_resumable
     from ..experiment.resolution import resolve
 
     experiment, spaces = resolve(raw, out if resume else None, process.stop)
@@ -247,7 +247,7 @@ def _fail_if_cut_short(process: Process) -> None:
 
 
 def evaluate(process: Process, as_json: bool, **options: Any) -> None:
-    from ..core.extras import require_training
+    from ..core.imports import require_training
     from ..evaluation.request import Evaluation
     from ..launch.display import describe_evaluation
 
@@ -264,19 +264,19 @@ def evaluate(process: Process, as_json: bool, **options: Any) -> None:
 
 
 def export(process: Process, folder: Path, checkpoint: str, path: Path, policy: str | None) -> None:
-    from ..core.extras import require_extra, require_training
+    from ..core.imports import require_extra, require_training
 
     require_training()
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     process.stop.enforce(0.1)  # tracing looks at no request to stop, and there is nothing to save
     with importing():
-        from ..evaluation.export.main import export_onnx
+        from ..evaluation.export import export_onnx
 
     process.say(export_onnx(folder, checkpoint, path, policy))
 
 
 def record(process: Process, **options: Any) -> None:
-    from ..core.extras import require_training
+    from ..core.imports import require_training
     from ..launch.display import describe_recording
 
     require_training()

@@ -15,14 +15,12 @@ from rich.text import Text
 
 from ..client import Client, DeadlineError
 from ..client.fleet import Fleet, Member, survey
-from ..core.errors import ConfigError
-from ..core.limits import fill_of
+from ..core.errors import ConfigError, format_bytes
+from ..core.protocol import fill_of
 from ..core.stopping import POLL_SECONDS, Stop
-from ..core.time_split import ACTOR_ACTIVITIES, RANK_ACTIVITIES
-from ..core.units import format_bytes
+from ..core.vitals import ACTOR_ACTIVITIES, RANK_ACTIVITIES
 from ..learner.diagnosis import diagnose
-from ..runs.folder import CONFIG, METRICS, Row, read_rows, read_summary
-from ..runs.live import find_live
+from ..runs.folder import CONFIG, METRICS, Row, find_live, read_rows, read_summary
 from ..runs.progress import is_finish
 
 _PERIOD_SECONDS = 2.0

@@ -11,17 +11,15 @@ from numpy.typing import ArrayLike
 
 from ..core.codec import as_bytes
 from ..core.errors import RefusedError
-from ..core.limits import check_priority
+from ..core.protocol import check_priority
 from ..proto import replay_pb2 as pb
 from .batches import AsyncBatches
-from .calls import ask_all
 from .connection import Connection
 from .deadline import GRACE_SECONDS, Deadline
-from .packer import Packer
 from .results import Batch, TableStats, Weights, sum_tables
-from .shards import Shard, Tls
+from .shards import Shard, Tls, ask_all
 from .weights import Fetcher, Publisher
-from .writer import AsyncWriter
+from .writer import AsyncWriter, Packer
 
 DEFAULT_TIMEOUT = 60.0
 _KEYS_PER_REQUEST = 10_000

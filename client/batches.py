@@ -6,15 +6,14 @@ import time
 import weakref
 from typing import Self
 
-from ..core.limits import check_integer
+from ..core.protocol import check_integer
 from ..proto import replay_pb2 as pb
-from .background import ForkedError
-from .calls import STRAGGLER_SECONDS
 from .connection import Connection
-from .deadline import GRACE_SECONDS, Deadline
+from .deadline import GRACE_SECONDS, Deadline, ForkedError
 from .inbox import Inbox
 from .read_link import ReadLink
 from .results import Batch
+from .shards import STRAGGLER_SECONDS
 
 _SHARE_SECONDS = 0.05
 """How long the shards get to supply equal shares of a batch."""

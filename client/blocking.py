@@ -7,14 +7,11 @@ from typing import Self
 from numpy.typing import ArrayLike
 
 from .async_client import DEFAULT_TIMEOUT, AsyncClient
-from .background import run
 from .batches import AsyncBatches
-from .cutter import Cut, Cutter
-from .deadline import Deadline
-from .packer import Packer, Trajectory
+from .deadline import Deadline, run
 from .results import Batch, TableStats, Weights, WriterStats
 from .shards import Tls
-from .writer import AsyncWriter
+from .writer import AsyncWriter, Cut, Cutter, Packer, Trajectory
 
 
 class Writer:

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import functools
 import math
+import multiprocessing.util
 import os
+import time
 import weakref
 from collections.abc import Sequence
 
@@ -52,3 +54,23 @@ async def _close(
         await asyncio.gather(*(inbox.close(GRACE_SECONDS, "client") for inbox in list(inboxes)))
     finally:
         await shards.close()
+
+
+def flush_at_exit(outbox: Outbox) -> None:
+    _outboxes_of(os.getpid()).add(outbox)
+
+
+@functools.cache
+def _outboxes_of(pid: int) -> weakref.WeakSet[Outbox]:
+    outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
+    # Unlike atexit, this also runs in a child of multiprocessing, and never in another process.
+    multiprocessing.util.Finalize(None, _flush, (outboxes,), exitpriority=0)
+    return outboxes
+
+
+def _flush(outboxes: weakref.WeakSet[Outbox]) -> None:
+    end = time.monotonic() + LAST_FLUSH_SECONDS
+    for outbox in list(outboxes):
+        while outbox.is_sending and time.monotonic() < end:
+            time.sleep(0.005)
+        outbox.report_loss()

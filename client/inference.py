@@ -1,18 +1,42 @@
-"""Internal: an actor's calls to the inference role."""
+"""Internal: an actor's calls to the inference role, and the arrays in their messages."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import grpc
+import numpy as np
 
 from ..core.codec import Array
 from ..core.errors import DeadlineError, RefusedError
-from ..core.tensor_messages import to_array, to_arrays, to_message, to_messages
-from ..core.transport import CHANNEL_OPTIONS, join_address, split_address
+from ..core.protocol import CHANNEL_OPTIONS, join_address, split_address
 from ..proto import inference_pb2 as pb
+from ..proto.inference_pb2 import Tensor
 from ..proto.inference_pb2_grpc import InferenceStub
 from .blocking import Client
 from .shards import PASSING, bearer
+
+
+def to_message(array: Array) -> Tensor:
+    return Tensor(dtype=array.dtype.name, shape=array.shape, data=array.tobytes())
+
+
+def to_array(message: Tensor) -> Array:
+    try:
+        dtype = np.dtype(message.dtype)
+        if dtype.kind not in "biuf":
+            raise TypeError(f"{message.dtype} is no number")
+        # A copy, since torch and environments may write to what they are given.
+        return np.frombuffer(message.data, dtype).reshape(message.shape).copy()
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise RefusedError(f"A tensor does not match its dtype and shape: {error}.") from None
+
+
+def to_messages(arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+    return {name: to_message(array) for name, array in arrays.items()}
+
+
+def to_arrays(messages: Mapping[str, Tensor]) -> dict[str, Array]:
+    return {name: to_array(message) for name, message in messages.items()}
 
 
 class Reply(NamedTuple):

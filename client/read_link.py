@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..core.framing import unpack
+from ..core.protocol import unpack
 from ..core.shared_memory import SharedMemory
 from ..core.signature import Signature, from_wire
 from ..proto import replay_pb2 as pb

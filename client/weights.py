@@ -7,13 +7,19 @@ import zlib
 from collections.abc import Iterator, Mapping
 
 from ..core.errors import HeadraceError, RefusedError
-from ..core.limits import check_integer
-from ..core.transport import CHUNK_BYTES, MAX_REQUEST_BYTES
+from ..core.protocol import CHUNK_BYTES, MAX_REQUEST_BYTES, check_integer
 from ..proto import replay_pb2 as pb
-from .calls import RETRY_SECONDS, STRAGGLER_SECONDS, ask_all, known_shards
 from .deadline import Deadline, Signal
 from .results import Weights
-from .shards import CALL_ERRORS, Shard, Shards
+from .shards import (
+    CALL_ERRORS,
+    RETRY_SECONDS,
+    STRAGGLER_SECONDS,
+    Shard,
+    Shards,
+    ask_all,
+    known_shards,
+)
 
 _CHECK_SECONDS = 1.0
 """How often a publisher looks for a shard that has lost the weights."""

@@ -1,5 +1,6 @@
-"""A writer's stream to one shard: offers parcels, sends them within credit, and resends."""
+"""A writer's stream to one shard: it offers trajectories, sends them within credit, and resends."""
 
+import asyncio
 import itertools
 import math
 import time
@@ -9,16 +10,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.framing import pack, take_bytes
-from ..core.shared_memory import TOKEN
+from ..core.protocol import CHUNK_BYTES, Bytes, pack, take_bytes
+from ..core.shared_memory import LARGEST_SHARED, NO_SLOT, SMALLEST_SHARED, TOKEN, SharedMemory
 from ..core.signature import Signature
-from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
 from .link import Link
-from .pieces import Pieces
-from .round_trip import RoundTrip
-from .shards import Shard
-from .sharing import Sharing
+from .shards import CALL_ERRORS, Shard
+
+_MOST_CALLS = 128
+
+_ITEM_OVERHEAD = 8192
+"""More than a payload's header and the server's bookkeeping take."""
 
 _STUCK_MEMORY_SECONDS = 1.0
 """Keeps parcels from being passed back and forth between shards that are all full."""
@@ -34,6 +36,120 @@ _BYTES_FOR_RAW = 12_000_000
 _BYTES_WORTH_PIECES = 4 * CHUNK_BYTES
 _WITHOUT_PIECES_SECONDS = 5.0
 """After one has failed, since a proxy may send them to another server than their stream."""
+
+
+class RoundTrip:
+    """The quickest that the server has answered for bytes that it was told of."""
+
+    def __init__(self) -> None:
+        self.seconds = math.inf
+        self._asked_at = math.inf
+        self._asked = self._asked_before = 0
+
+    def begin_stream(self) -> None:
+        self._asked_at = math.inf
+        self._asked = 0
+
+    def note_request(self, size: int) -> None:
+        if size and math.isinf(self._asked_at):
+            self._asked_at = time.monotonic()
+            self._asked_before = self._asked
+        self._asked += size
+
+    def note_answer(self, total: int) -> None:
+        """`total` counts from the start of the stream."""
+        if total > self._asked_before and math.isfinite(self._asked_at):
+            self.seconds = min(self.seconds, time.monotonic() - self._asked_at)
+            self._asked_at = math.inf
+
+
+class Pieces:
+    """Sends the data of a Write stream as many calls at once.
+
+    The server keeps gRPC's window shut, to bound its memory, so a stream moves one message in a
+    round trip. Calls side by side have a window each, and credit says how many there may be.
+    """
+
+    def __init__(self, shard: Shard, on_answer: Callable[[bool], None]) -> None:
+        """`on_answer` is told whether a call succeeded."""
+        self._shard = shard
+        self._on_answer = on_answer
+        self._calls: set[asyncio.Task[None]] = set()
+
+    def __len__(self) -> int:
+        """The calls that are unanswered."""
+        return len(self._calls)
+
+    def send(self, unsent: deque[Bytes], stream: int, offset: int, window_end: int) -> int:
+        """Takes what the window allows from `unsent`, which starts at `offset`. Returns its end."""
+        while unsent and offset < window_end and len(self._calls) < _MOST_CALLS:
+            data = take_bytes(unsent, min(CHUNK_BYTES, window_end - offset))
+            request = pack(pb.Piece(stream=stream, offset=offset), data)
+            self._calls.add(asyncio.create_task(self._call(request)))
+            offset += sum(map(len, data))
+        return offset
+
+    async def _call(self, request: bytes) -> None:
+        has_arrived = True
+        try:
+            await self._shard.write_piece(request, metadata=self._shard.metadata)
+        except CALL_ERRORS:
+            has_arrived = False
+        self._calls.discard(asyncio.current_task())
+        self._on_answer(has_arrived)
+
+    def cancel(self) -> None:
+        for call in self._calls:
+            call.cancel()
+        self._calls.clear()
+
+
+class Sharing:
+    """`invites` may be called from any thread."""
+
+    def __init__(self) -> None:
+        self.memory: SharedMemory | None = None
+        self._has_tried = self._has_failed = self._can_check_slots = False
+        self._bytes_for_an_item = self._bytes_for_a_step = 0
+        self._slots: deque[int] = deque()
+
+    def begin_stream(self) -> None:
+        self.memory = None
+        self._has_tried = self._has_failed
+        self._slots.clear()
+
+    def hear(self, response: pb.WriteResponse) -> None:
+        invitation = response.sharing
+        if not self._has_tried and response.HasField("sharing"):
+            self._has_tried = True
+            self._can_check_slots = invitation.stamps_granted_slots
+            self.memory = SharedMemory.open(invitation.memory)
+        self._bytes_for_an_item = invitation.bytes_for_an_item
+        self._bytes_for_a_step = invitation.bytes_for_a_step
+        self._slots.extend(response.slots)
+
+    def invites(self, size: int, steps: int) -> bool:
+        """Whether arrays of this size are to go uncompressed."""
+        most = min(max(self._bytes_for_an_item, steps * self._bytes_for_a_step), LARGEST_SHARED)
+        return bool(self.memory) and SMALLEST_SHARED <= size <= most - _ITEM_OVERHEAD
+
+    def place(self, payload: bytes | memoryview) -> bytes | memoryview | None:
+        """Writes the next payload that asked for a slot. Returns what is then for the stream.
+
+        Returns None if the stream must start again: the server has taken the slot back while this
+        process stood still, or it cannot be written, as under `ulimit -f`.
+        """
+        if (slot := self._slots.popleft()) == NO_SLOT:
+            return payload
+        assert self.memory
+        if self._can_check_slots and not self.memory.is_stamped(slot):
+            return None
+        try:
+            self.memory.write(slot, payload)
+        except OSError:
+            self._has_failed = True  # so later streams do not try again
+            return None
+        return TOKEN
 
 
 @dataclass(slots=True, eq=False)

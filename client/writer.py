@@ -1,19 +1,158 @@
-"""Writers for asyncio. The blocking ones wrap these."""
+"""The asynchronous writer, which checks, cuts and encodes trajectories."""
 
 import asyncio
 import contextlib
+import logging
+import os
+import weakref
 from collections.abc import Mapping
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.codec import BYTES_WORTH_A_THREAD
-from ..core.errors import HeadraceError
-from .connection import LAST_FLUSH_SECONDS
-from .cutter import Cut, Cutter
+from ..core.codec import BYTES_WORTH_A_THREAD, Array, Codec, as_array, signature_of
+from ..core.errors import HeadraceError, RefusedError
+from ..core.machine import process_name
+from ..core.protocol import check_offer
+from ..core.shared_memory import SMALLEST_SHARED
+from ..core.signature import Signature, check_match, check_name, to_wire
+from ..proto import replay_pb2 as pb
+from .connection import LAST_FLUSH_SECONDS, Connection, flush_at_exit
 from .deadline import GRACE_SECONDS, Deadline
-from .packer import Packer, Trajectory
+from .outbox import Outbox
 from .results import WriterStats
+from .write_link import Parcel
+
+Trajectory = Mapping[str, ArrayLike]
+
+_RATIO_WORTH_ZSTD = 25
+"""Frames that shrink this much, as Atari's do, are quicker to compress than to copy."""
+_RAW_TURNS = 127
+
+log = logging.getLogger(__name__)
+
+
+class Packer:
+    """Only its writer holds it. If that is let go unclosed, what it took is still sent."""
+
+    def __init__(
+        self, connection: Connection, table: str, producer: str | None, buffer_bytes: int | None
+    ) -> None:
+        self._producer = producer or process_name()
+        check_name("A producer's name", self._producer)
+        self.connection = connection
+        self.outbox = Outbox(connection.shards, table, buffer_bytes)
+        self.table = table
+        self._codec: Codec | None = None
+        self._raw_turns = 0
+        """How many more may go uncompressed, before zstd is tried again."""
+        connection.outboxes.add(self.outbox)
+        flush_at_exit(self.outbox)
+        weakref.finalize(self, connection.shards.finish_later, self.outbox.drain).atexit = False
+
+    def pack(
+        self, trajectory: Trajectory, policy_version: int, priority: float, steps: int | None
+    ) -> Parcel:
+        try:
+            if not isinstance(trajectory, Mapping):
+                raise RefusedError("A trajectory must be a dict of arrays by name.")
+            codec = self._codec or Codec(signature_of(trajectory))
+            arrays = codec.arrays(trajectory)
+            steps = min(filter(None, map(len, arrays)), default=0) if steps is None else steps
+            check_offer(steps, policy_version, priority)
+        except RefusedError:
+            self.outbox.refused["invalid"] += 1
+            raise
+        self._codec = codec
+        size = sum(array.nbytes for array in arrays)
+        payload: bytes | memoryview
+        if size < SMALLEST_SHARED:
+            payload = codec.encode(arrays)
+        else:
+            payload = self._encode_large(codec, arrays, size, int(steps))
+        offer = pb.Offer(
+            size=len(payload), steps=steps, policy_version=policy_version, priority=priority
+        )
+        return Parcel(payload, offer, size, codec.signature, isinstance(payload, memoryview))
+
+    def _encode_large(
+        self, codec: Codec, arrays: list[Array], size: int, steps: int
+    ) -> bytes | memoryview:
+        if self._raw_turns > 0 and self.outbox.is_invited_raw(size, steps):
+            self._raw_turns -= 1
+            return codec.encode_raw(arrays, self.outbox.spare())
+        payload = codec.encode(arrays)
+        self._raw_turns = _RAW_TURNS if size < _RATIO_WORTH_ZSTD * len(payload) else 0
+        return payload
+
+    async def add(self, parcel: Parcel, deadline: Deadline) -> None:
+        outbox = self.outbox
+        if outbox.try_add(parcel):
+            return
+        signature = to_wire(parcel.signature)
+        outbox.connect(pb.WriteOpen(table=self.table, producer=self._producer, signature=signature))
+        outbox.hurry()
+        try:
+            added = await outbox.changed.until(lambda: outbox.try_add(parcel), deadline.left())
+        except RefusedError:
+            if outbox.start_over():  # the next trajectory may well have another shape
+                self._codec = None
+            raise
+        if not added:
+            raise deadline.error(f"room to write to table {self.table!r}", outbox.reasons())
+
+
+class HeldStep(NamedTuple):
+    rows: dict[str, Array]
+    policy_version: int
+
+
+class Cut(NamedTuple):
+    trajectory: dict[str, Array]
+    policy_version: int
+
+
+class Cutter:
+    """Holds steps until they make a trajectory.
+
+    Changes nothing until `clear`, so a step whose `put` timed out can be appended again.
+    """
+
+    def __init__(self, length: int) -> None:
+        if length < 1:
+            raise RefusedError(f"A trajectory's length must be at least 1, not {length}.")
+        self._length = length
+        self._owner = os.getpid()
+        self._steps: list[HeldStep] = []
+        self._signature: Signature | None = None
+
+    def append(self, step: Mapping[str, ArrayLike], policy_version: int, last: bool) -> Cut | None:
+        """Holds the step, or returns the trajectory that it completes."""
+        # Copied, since environments reuse their buffers.
+        rows = {name: as_array(name, value)[np.newaxis].copy() for name, value in step.items()}
+        signature = signature_of(rows)
+        self._signature = self._signature or signature
+        check_match(self._signature, signature)
+        if last or len(self._steps) + 1 == self._length:
+            return _join([*self._steps, HeldStep(rows, policy_version)])
+        self._steps.append(HeldStep(rows, policy_version))
+        return None
+
+    def rest(self) -> Cut | None:
+        return _join(self._steps) if self._steps else None
+
+    def clear(self) -> None:
+        self._steps.clear()
+
+    def __del__(self) -> None:
+        if getattr(self, "_steps", None) and os.getpid() == self._owner:
+            log.warning("A step writer was let go with %d steps. Call cut().", len(self._steps))
+
+
+def _join(steps: list[HeldStep]) -> Cut:
+    trajectory = {name: np.concatenate([s.rows[name] for s in steps]) for name in steps[0].rows}
+    return Cut(trajectory, min(step.policy_version for step in steps))
 
 
 class AsyncWriter:

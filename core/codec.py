@@ -15,10 +15,9 @@ import zstandard
 from numpy.typing import ArrayLike, NDArray
 from zlib_ng.zlib_ng import crc32
 
-from .errors import CorruptError, HeadraceError, RefusedError
+from .errors import CorruptError, HeadraceError, RefusedError, format_bytes
 from .machine import usable_cores
 from .signature import Field, Signature, check_match, make_signature
-from .units import format_bytes
 
 Array = NDArray[Any]
 Decoded = tuple[dict[str, Array], dict[str, NDArray[np.int64]]]

@@ -1,7 +1,11 @@
-"""The errors that Headrace raises on purpose. Each message is written for the user."""
+"""The errors that Headrace raises on purpose, and the wording that their messages share."""
 
+import difflib
 import traceback
+from collections.abc import Iterable
 from typing import Self
+
+_MOST_LISTED = 20
 
 
 class HeadraceError(Exception):
@@ -41,3 +45,20 @@ def describe(error: Exception) -> str:
     if is_crash(error):
         return "\n" + "".join(traceback.format_exception(error)).rstrip()
     return str(error)
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or all of them if none is near."""
+    by_lower = {name.lower(): name for name in known}
+    few = len(by_lower) <= _MOST_LISTED
+    nearest = difflib.get_close_matches(wrong.lower(), by_lower, n=1, cutoff=0.6 if few else 0)
+    if nearest:
+        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(by_lower.values())}."
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{size:.0f} B"

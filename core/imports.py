@@ -1,17 +1,24 @@
-"""Finds the user's own code by its import path, `module:Class`."""
+"""Imports the user's own code and the optional dependencies, with errors that say what to do."""
 
 import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import json
 import re
+import shlex
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from pydantic import AfterValidator
 
-from .errors import ConfigError
+from .errors import ConfigError, suggest
 from .stopping import keeping_handlers
-from .suggest import suggest
 
 Base = TypeVar("Base")
 
@@ -66,3 +73,50 @@ def import_class(path: str, base: type[Base] | tuple[type[Base], ...], setting: 
     kinds = " or ".join(kind.__name__ for kind in (base if isinstance(base, tuple) else (base,)))
     hint = suggest(name, known) if known else ""
     raise ConfigError(f"{setting}: {module_name} has no {kinds} named {name!r}. {hint}")
+
+
+def check_arguments(own: type, arguments: Mapping[str, Any], setting: str) -> None:
+    """The class is to be called with one argument of ours, and then these."""
+    try:
+        inspect.signature(own).bind(None, **arguments)
+    except TypeError as error:
+        raise ConfigError(f"{setting} do not suit {own.__name__}: {error}.") from None
+
+
+def install_command(extra: str) -> str:
+    """Names the place that this copy came from, since Headrace is not in a package index."""
+    origin = json.loads(
+        importlib.metadata.distribution("headrace").read_text("direct_url.json") or "{}"
+    )
+    url = origin.get("url", "")
+    target = [f".[{extra}]"]
+    if "vcs_info" in origin:
+        target = [f"headrace[{extra}] @ {origin['vcs_info']['vcs']}+{url}"]
+    elif origin.get("dir_info", {}).get("editable"):
+        target = ["-e", f"{url2pathname(urlparse(url).path)}[{extra}]"]
+    elif url:
+        target = [f"headrace[{extra}] @ {url}"]
+    return shlex.join([sys.executable, "-m", "pip", "install", *target])
+
+
+def require(module: str, purpose: str, command: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise ConfigError(f"{purpose} is not installed. Install it with: {command}")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            require(module, f"The {extra!r} extra ({module})", install_command(extra))
+
+
+def require_environments() -> None:
+    require_extra("actor", "gymnasium")
+
+
+def require_video() -> None:
+    require_extra("video", "imageio", "av")
+
+
+def require_training() -> None:
+    require_extra("train", "torch", "gymnasium", "safetensors", "tensorboardX")

@@ -1,8 +1,11 @@
-"""The base of every typed group of settings, and the kinds of value that they share."""
+"""Typed groups of settings: their base class, the reading of YAML, and the errors for mistakes."""
 
+import io
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+import types
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -12,8 +15,20 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
+    ValidationError,
     model_serializer,
 )
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from .errors import ConfigError, suggest
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_LONGEST_SHOWN = 120
+
+MOST_BYTES = 250_000
+MOST_LEVELS = 32
 
 
 class Settings(BaseModel):
@@ -86,3 +101,150 @@ def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Raw:
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merge(merged[key], value) if both else value
     return merged
+
+
+def validate(model: type[Model], values: Any, prefix: str = "") -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as failure:
+        # A misspelt key also makes the real one missing, and is the better thing to report.
+        error = min(failure.errors(), key=lambda e: e["type"] != "extra_forbidden")
+    path = [str(part) for part in error["loc"] if part != "[key]"]
+    name = ".".join(filter(None, [prefix, *path]))
+    message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    match error["type"]:
+        case "extra_forbidden":
+            raise ConfigError(f"Unknown setting {name!r}. {_nearest_key(model, path)}")
+        case "missing":
+            raise ConfigError(f"The setting {name!r} is missing.")
+        case "literal_error":
+            choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+            hint = suggest(str(error["input"]), choices)
+            raise ConfigError(f"Bad value {_brief(error['input'])} for {name!r}. {hint}")
+        case "byte_size" | "byte_size_unit":
+            message = "should be a size such as 64MB or 1GiB"
+        case "tuple_type":
+            message = "should be a list"
+        case "model_type" | "dict_type":
+            message = "should be a group of settings"
+            if keys := list(_group(model, path).model_fields):
+                message += f", such as {name}.{keys[0]}"
+        case "value_error" if isinstance(error["input"], dict) and "args" not in path:
+            raise ConfigError(f"Bad settings{f' in {name!r}' if name else ''}: {message}.")
+    raise ConfigError(f"Bad value {_brief(error['input'])} for {name!r}: {message}.")
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+
+
+class _NoSettings(BaseModel):
+    pass
+
+
+def _group(model: type[BaseModel], path: Sequence[str]) -> type[BaseModel]:
+    kind: Any = model
+    for part in path:
+        if typing.get_origin(kind) is dict:
+            kind = typing.get_args(kind)[1]
+        elif typing.get_origin(kind) is tuple:
+            kind = typing.get_args(kind)[0]
+        else:
+            kind = _unless_none(kind.model_fields[part].annotation)
+    return kind if _is_group(kind) else _NoSettings
+
+
+def _unless_none(kind: Any) -> Any:
+    return typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+
+
+def _is_group(kind: Any) -> typing.TypeGuard[type[BaseModel]]:
+    return isinstance(kind, type) and issubclass(kind, BaseModel)
+
+
+def setting_names(model: type[BaseModel]) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield name
+        if _is_group(kind := _unless_none(field.annotation)):
+            yield from (f"{name}.{inner}" for inner in setting_names(kind))
+
+
+def _nearest_key(model: type[BaseModel], path: Sequence[str]) -> str:
+    """A key that is spelt right but stands in the wrong group is shown its place."""
+    elsewhere = [name for name in setting_names(model) if name.rpartition(".")[2] == path[-1]]
+    return (
+        suggest(elsewhere[0], elsewhere)
+        if elsewhere
+        else suggest(path[-1], _group(model, path[:-1]).model_fields)
+    )
+
+
+def parse_yaml(text: bytes | str, origin: str) -> Any:
+    """YAML 1.2, in which 5e-4 is a number and a repeated key is an error."""
+    try:
+        _check_size(text)
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"Cannot read {origin}{line}: {error.problem}.") from None
+    except (YAMLError, ValueError, TypeError, OverflowError) as error:
+        raise ConfigError(f"Cannot read {origin}: {' '.join(str(error).split())[:200]}.") from None
+
+
+def dump_yaml(values: dict[str, Any]) -> str:
+    text = io.StringIO()
+    YAML().dump(values, text)
+    return text.getvalue()
+
+
+def update_yaml(text: bytes, values: dict[str, Any]) -> str:
+    """The document with these values, and with its own comments and order."""
+    yaml = YAML()
+    updated = io.StringIO()
+    yaml.dump(_update(yaml.load(text), values), updated)
+    return updated.getvalue()
+
+
+def _update(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return old if repr(old) == repr(new) else new
+    old = old.copy()  # an alias may share it
+    for key in old.keys() - new.keys():
+        del old[key]
+    for key, value in new.items():
+        old[key] = _update(old[key], value) if key in old else value
+    return old
+
+
+def _check_size(text: bytes | str) -> None:
+    """Measures the document as it would be with every alias written out, without building it."""
+    too_large = f"settings may come to {MOST_BYTES:,} bytes, with each alias written out"
+    if len(text) > MOST_BYTES:
+        raise ValueError(too_large)
+    size = 0
+    opened: list[tuple[str | None, int, int]] = []  # each one's anchor, start and deepest level
+    named: dict[str | None, tuple[int, int]] = {}  # by anchor: its size and its levels
+    for event in YAML(typ="safe", pure=True).parse(text):
+        level = len(opened)
+        if isinstance(event, events.CollectionStartEvent):
+            opened.append((event.anchor, size, level := level + 1))
+            size += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, start, level = opened.pop()
+            named[anchor] = (size - start, level - len(opened))
+        elif isinstance(event, events.ScalarEvent):
+            named[event.anchor] = (1 + len(event.value), 0)
+            size += 1 + len(event.value)
+        elif isinstance(event, events.AliasEvent):
+            if any(event.anchor == anchor for anchor, _, _ in opened):
+                raise ValueError(f"the alias *{event.anchor} stands inside what it names")
+            more, levels = named.get(event.anchor, (0, 0))
+            size += more
+            level += levels
+        if opened:
+            opened[-1] = (*opened[-1][:2], max(opened[-1][2], level))
+        if level > MOST_LEVELS:
+            raise ValueError(f"settings may be nested {MOST_LEVELS} deep at most")
+        if size > MOST_BYTES:
+            raise ValueError(too_large)

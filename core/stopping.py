@@ -12,6 +12,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from .errors import DeadlineError
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +28,11 @@ _ECHO_SECONDS = 0.5
 """Signals this close together count as one: `timeout` and process supervisors send duplicates."""
 _QUIET_SECONDS = 2.0
 _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+Result = TypeVar("Result")
+
+_FIRST_REPORT_SECONDS = 10.0
+_LONGEST_SILENCE_SECONDS = 600.0
 
 
 class Stopped(Exception):
@@ -173,3 +181,21 @@ def keeping_handlers(*others: signal.Signals) -> Iterator[None]:
             for number, handler in before.items():
                 if handler is not None:
                     signal.signal(number, handler)
+
+
+def retry(
+    attempt: Callable[[float], Result],
+    stop: Stop,
+    seconds: float = POLL_SECONDS,
+    report_after: float = _FIRST_REPORT_SECONDS,
+) -> Result:
+    """Calls `attempt` with a timeout of `seconds` until it does not time out."""
+    started = time.monotonic()
+    while True:
+        stop.check()
+        try:
+            return attempt(seconds)
+        except DeadlineError as error:
+            if (waited := time.monotonic() - started) >= report_after:
+                log.info("Waited %.0f s for %s.", waited, error.awaited)
+                report_after += min(2 * report_after, _LONGEST_SILENCE_SECONDS)

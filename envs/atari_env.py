@@ -5,12 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
-from ..core.env_config import EnvConfig
-from ..core.errors import ConfigError
-from ..core.extras import install_command, require
-from ..core.settings import Count, Fraction, Settings, Whole
-from ..core.suggest import suggest
-from ..core.validation import validate
+from ..core.errors import ConfigError, suggest
+from ..core.imports import install_command, require
+from ..core.settings import Count, Fraction, Settings, Whole, validate
+from ..core.spaces import EnvConfig
 from .batched import BatchedEnvs
 from .describe import describe
 from .lives import AtariRules

@@ -5,14 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.env_config import EnvConfig
-from ..core.spaces import Spaces
-from .conversion import Conversion
-from .infos import numbers_in
+from ..core.spaces import EnvConfig, Spaces
+from .conversion import Conversion, numbers_in
+from .failures import Watchdog
 from .lives import AtariRules
 from .pictures import picture_of
 from .vector import Array, Arrays, Step, row_of
-from .watchdog import Watchdog
 
 
 class BatchedEnvs:

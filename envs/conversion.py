@@ -1,17 +1,72 @@
-"""Between an environment's own values and the named arrays of `Spaces`. Needs no environment."""
+"""Converts between an environment's own values and the named arrays of `Spaces`."""
 
 import functools
+import itertools
+import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.spaces import Layout, Part, Spaces
+from ..core.spaces import Layout, Part, Spaces, mask_name
 from .failures import MismatchError
-from .layout import Leaf, heads_of, is_channels_first, leaves
-from .masks import MASK_KEY, MaskReader
+from .layout import Leaf, heads_of, is_channels_first, leaves, maskable_heads
 from .vector import Array, Arrays
+
+MASK_KEY = "action_mask"
+
+MOST_NAMES = 64
+_MOST_LEVELS = 4
+_LONGEST_NAME = 100
+
+Numbers = dict[str, float]
+
+
+class MaskReader:
+    def __init__(self, layout: Layout, name: str = "action") -> None:
+        self._name = name
+        self._type = layout.type
+        self._inner = {c.key: MaskReader(c, f"{name}.{c.key}") for c in layout.children}
+        self._sizes = {mask_name(n): head.size for n, head in maskable_heads(layout).items()}
+        heads = maskable_heads(layout)
+        self._choices = [mask_name(n) for n, head in heads.items() if head.kind == "choice"]
+        self._width = sum(self._sizes.values())
+
+    def by_head(self, masks: Iterable[Any]) -> Arrays:
+        rows = np.stack([self.flatten(mask) for mask in masks])
+        ends = np.cumsum(list(self._sizes.values()))
+        by_head = dict(zip(self._sizes, np.split(rows, ends[:-1], axis=1), strict=True))
+        for name in self._choices:  # one must be taken, so a mask that forbids all forbids none
+            by_head[name] |= ~by_head[name].any(1, keepdims=True)
+        return by_head
+
+    def flatten(self, mask: Any) -> Array:
+        if mask is None or not self._width:
+            return np.ones(self._width, np.bool_)
+        if self._type == "Tuple" and _is_nested(mask) and len(mask) == len(self._inner):
+            mask = dict(enumerate(mask))
+        if isinstance(mask, Mapping):
+            for key in mask.keys() - self._inner.keys():
+                raise MismatchError(f"The action mask has {key!r}, which {self._name!r} lacks.")
+            return np.concatenate([inner.flatten(mask.get(k)) for k, inner in self._inner.items()])
+        flat = _joined(mask)
+        if len(flat) != self._width:
+            raise MismatchError(
+                f"The action mask for {self._name!r} has {len(flat)} entries, but needs "
+                f"{self._width}: one for each choice and each bit."
+            )
+        return flat
+
+
+def _is_nested(mask: Any) -> bool:
+    return isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
+
+
+def _joined(mask: Any) -> Array:
+    if _is_nested(mask):  # MultiDiscrete's entries may differ in size
+        return np.concatenate([_joined(inner) for inner in mask])
+    return np.asarray(mask, np.bool_).ravel()
 
 
 class Conversion:
@@ -160,3 +215,40 @@ def _action_writer(layout: Layout, name: str) -> Callable[[Arrays], Any]:
         case _:
             middle, reach = (high + low) / 2, (high - low) / 2
             return lambda arrays: shaped(np.clip(middle + reach * arrays[name], low, high))
+
+
+def numbers_in(info: Any, row: int | None = None) -> Numbers:
+    """With `row`, each value is an array over environments, as a vector environment gives it."""
+    found = _walk(info, "", row, _MOST_LEVELS) if isinstance(info, Mapping) else ()
+    return dict(itertools.islice(found, MOST_NAMES + 1))  # one more lets the learner warn
+
+
+def _walk(
+    group: Mapping[Any, Any], prefix: str, row: int | None, levels: int
+) -> Iterator[tuple[str, float]]:
+    for key, value in group.items():
+        name = f"{prefix}{key}"
+        if len(name) > _LONGEST_NAME or not name.isprintable():
+            continue
+        if row is not None and not _is_in_row(group, str(key), row):
+            continue
+        if isinstance(value, Mapping):
+            yield from _walk(value, f"{name}/", row, levels - 1) if levels > 1 else ()
+        elif (number := _as_number(value, row)) is not None:
+            yield name, number
+
+
+def _is_in_row(group: Mapping[Any, Any], key: str, row: int) -> bool:
+    """Beside `KEY`, Gymnasium's `_KEY` says which environments gave one."""
+    is_flags = key.startswith("_") and key[1:] in group
+    return not is_flags and (f"_{key}" not in group or bool(group[f"_{key}"][row]))
+
+
+def _as_number(value: Any, row: int | None) -> float | None:
+    if row is not None and isinstance(value, np.ndarray) and value.ndim and row < len(value):
+        value = value[row]
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    if not isinstance(value, int | float) or abs(value) > 1e100 or math.isnan(value):
+        return None
+    return float(value)

@@ -10,9 +10,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from ..core.errors import ConfigError
 from ..core.signature import MAX_FIELDS, MAX_NAME_LENGTH
 from ..core.spaces import Interpretation, Layout, MaskSource, Part, Spaces, mask_name
-from .interpretation import interpret
-from .layout import heads_of, leaves, maskable_heads, part_of
-from .masks import MASK_KEY
+from .conversion import MASK_KEY
+from .layout import heads_of, interpret, leaves, maskable_heads, part_of
 
 Named = TypeVar("Named")
 

@@ -4,17 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ..core.env_config import EnvConfig
-from ..core.errors import ConfigError
-from ..core.extras import require
-from ..core.spaces import MaskSource
-from ..core.suggest import suggest
+from ..core.errors import ConfigError, suggest
+from ..core.imports import require
+from ..core.spaces import EnvConfig, MaskSource
 from .batched import BatchedEnvs, indices
+from .conversion import MASK_KEY, numbers_in
 from .describe import describe
 from .failures import explaining
-from .infos import numbers_in
 from .lives import AtariRules
-from .masks import MASK_KEY
 from .vector import Array, Arrays, Step, VectorEnv, row_of
 
 _POOL_KEYS = ("env_id", "players", "elapsed_step")

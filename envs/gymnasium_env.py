@@ -14,11 +14,9 @@ from typing import Any, Self, TypeVar
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from ..core.env_config import EnvConfig
-from ..core.errors import ConfigError
-from ..core.extras import require_extra
-from ..core.imports import import_class, import_module
-from ..core.suggest import suggest
+from ..core.errors import ConfigError, suggest
+from ..core.imports import import_class, import_module, require_extra
+from ..core.spaces import EnvConfig
 from .atari_env import import_ale
 from .failures import explaining
 from .names import FAMILIES, GAMES, PROCGEN_GAMES, split_id

@@ -1,7 +1,14 @@
-"""What an environment's settings say, without importing any environment."""
+"""The names of environments, agents and policies, and their seeds. It imports no environment."""
 
-from ..core.env_config import EnvConfig
+import fnmatch
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from ..core.errors import ConfigError, suggest
 from ..core.imports import module_of
+from ..core.spaces import EnvConfig
 
 FAMILIES = ("procgen", "atari", "envpool")
 """The prefixes of ids that name a back end rather than a module."""
@@ -12,6 +19,8 @@ PROCGEN_GAMES = (
     *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball"),
     *("fruitbot", "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
 )
+
+_LONGEST_NAME = 32
 
 
 def split_id(env_id: str) -> tuple[str, str]:
@@ -29,3 +38,34 @@ def user_modules(config: EnvConfig) -> set[str]:
     prefix, name = split_id(config.id)
     from_id = {name.partition(":")[0]} if prefix == GAMES else {prefix} - {"", *FAMILIES}
     return from_id | {module_of(wrapper.type) for wrapper in config.wrappers}
+
+
+def derive_seed(*sources: int) -> int:
+    """Mixed, so that actors with neighbouring seeds share no episodes. Fits native libraries."""
+    return int(np.random.SeedSequence(sources).generate_state(1)[0]) % 2**30
+
+
+def name_for(agents: Collection[str], taken: Collection[str]) -> str:
+    """A policy's name: what its agents' names have before their numbers, if that is the same."""
+    stems = {re.sub(r"[\W_]*\d+$", "", agent) for agent in agents}
+    stem = re.sub(r"[^\w-]", "_", stems.pop() if len(stems) == 1 else "", flags=re.ASCII)
+    stem = stem[:_LONGEST_NAME] or "shared"
+    names = (f"{stem}-{number}" for number in range(2, len(taken) + 3))
+    return next(name for name in (stem, *names) if name not in taken)
+
+
+def assign_agents(
+    patterns: Mapping[str, Sequence[str]], agents: Sequence[str], setting: str
+) -> dict[str, str]:
+    """The key whose patterns each agent matches, for those that match any."""
+    keys: dict[str, str] = {}
+    for key, own in patterns.items():
+        for pattern in own:
+            matched = [pattern] if pattern in agents else fnmatch.filter(agents, pattern)
+            if not matched:
+                hint = suggest(pattern, agents)
+                raise ConfigError(f"{setting}: the game has no agent like {pattern!r}. {hint}")
+            for agent in matched:
+                if keys.setdefault(agent, key) != key:
+                    raise ConfigError(f"{setting}: {agent!r} is in {keys[agent]}, and in {key}.")
+    return keys

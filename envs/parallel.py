@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError, HeadraceError
-from ..core.spaces import Spaces
+from ..core.spaces import EnvConfig, Spaces
 from . import sentry
 from .failures import FAIR_STEPS, Failure, Report, Strikes
-from .seeds import derive_seed
+from .names import derive_seed
 from .vector import Array, Arrays, Step, row_of
 
 _TICK_SECONDS = 0.2

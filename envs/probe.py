@@ -8,9 +8,8 @@ import sys
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
-from ..core.env_config import EnvConfig
 from ..core.errors import HeadraceError, describe
-from ..core.spaces import Spaces
+from ..core.spaces import EnvConfig, Spaces
 from ..core.stopping import POLL_SECONDS, Stop
 
 _SECONDS_TO_EXIT = 2.0

@@ -6,25 +6,22 @@ import logging
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
-from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.seeding import seeded
-from ..core.spaces import Spaces
+from ..core.spaces import EnvConfig, Spaces
 from .atari_env import make_atari
 from .batched import BatchedEnvs
 from .describe import describe
 from .envpool_env import make_envpool
-from .failures import FailureLog, explaining
+from .failures import FailureLog, Watchdog, explaining
 from .games.probing import find_game_spaces
 from .gymnasium_env import find_spec
-from .names import FAMILIES, GAMES, split_id
+from .names import FAMILIES, GAMES, derive_seed, split_id
 from .parallel import ParallelEnvs
 from .pictures import pictured_part
-from .procgen_env import PROCGEN_SPACES, check_procgen, make_procgen
-from .seeds import derive_seed
+from .procgen import PROCGEN_SPACES, check_procgen, make_procgen
 from .serial import SerialEnvs
 from .vector import VectorEnv
-from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 

@@ -9,23 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
-from ..core.extras import install_command
+from ..core.imports import install_command
 from ..core.seeding import seed_everything
-from ..core.spaces import MaskSource, Spaces
+from ..core.spaces import EnvConfig, MaskSource, Spaces
 from ..core.stopping import keeping_handlers
 from . import sentry
-from .conversion import Conversion
+from .conversion import MASK_KEY, Conversion, numbers_in
 from .describe import describe
-from .failures import FAILURES, FAIR_STEPS, Report, Strikes, explaining, raise_unless_failure
+from .failures import (
+    FAILURES,
+    FAIR_STEPS,
+    Report,
+    Strikes,
+    Watchdog,
+    explaining,
+    raise_unless_failure,
+)
 from .gymnasium_env import Env, OldGymError, build, find_spec
-from .infos import numbers_in
-from .masks import MASK_KEY
+from .names import derive_seed
 from .pictures import picture_of
-from .seeds import derive_seed
 from .vector import Array, Arrays, Step, row_of
-from .watchdog import Watchdog
 from .wrapper_state import wrapper_warnings
 
 

@@ -7,9 +7,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ..core.errors import HeadraceError
-from .failures import Failure
+from .failures import Failure, Watchdog
 from .serial import SerialEnvs
-from .watchdog import Watchdog
 
 
 def serve(connection: Connection) -> None:

@@ -12,24 +12,22 @@ import torch
 from ..agents.agent import Policy
 from ..agents.local_inference import LocalInference
 from ..agents.runner import PolicyRunner
-from ..agents.spec import RunSpec
-from ..agents.threads import learner_threads
+from ..agents.spec import RunSpec, learner_threads
 from ..core.credentials import check_revealed, mask
-from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError, HeadraceError
 from ..core.machine import usable_cores
-from ..core.settings import merge
+from ..core.settings import merge, validate
+from ..core.spaces import EnvConfig
 from ..core.stopping import Stop
-from ..core.validation import validate
-from ..envs.procgen_env import held_out
+from ..envs.names import derive_seed
+from ..envs.procgen import held_out
 from ..envs.registry import find_spaces, make_env
-from ..envs.seeds import derive_seed
 from ..envs.vector import Array, Arrays, Step, VectorEnv
 from ..experiment.config import read_loosely
 from ..experiment.sources import read_source
 from ..runs.checkpoints import Checkpoint, find_checkpoint
-from ..runs.episodes import EpisodeMeans
 from ..runs.folder import CONFIG
+from ..runs.progress import EpisodeMeans
 from .games import play_games
 from .policy import restore_policy
 from .request import MOST_ENVS, Evaluation, Played

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.errors import describe
 from ..core.sidecar import serve
 from ..core.stopping import Stop
-from ..envs.seeds import derive_seed
+from ..envs.names import derive_seed
 from ..experiment.job import EvalConfig
 from ..runs.folder import VIDEOS
 from .request import Evaluation

@@ -13,21 +13,19 @@ import torch
 
 from ..agents.local_inference import LocalInference
 from ..agents.seats import SeatRunner
-from ..agents.self_play import Sides
-from ..agents.threads import learner_threads
-from ..core.env_config import EnvConfig
+from ..agents.spec import Sides, learner_threads
 from ..core.errors import ConfigError, CorruptError, HeadraceError
 from ..core.machine import usable_cores
-from ..core.spaces import GLOBAL_STATE, Spaces
+from ..core.spaces import GLOBAL_STATE, EnvConfig, Spaces
 from ..core.stopping import Stop
 from ..envs.games.chance import random_actions
 from ..envs.games.rounds import Asked, Result
 from ..envs.games.vector import Games
-from ..envs.seeds import derive_seed
+from ..envs.names import derive_seed
 from ..envs.vector import Array, Arrays
 from ..runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
-from ..runs.episodes import EpisodeMeans, returns_by_policy
 from ..runs.folder import CHECKPOINTS
+from ..runs.progress import EpisodeMeans, returns_by_policy
 from ..runs.remote import readable
 from .policy import restore_policy, select_policy
 from .request import MOST_ENVS, Evaluation, Played

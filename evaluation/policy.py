@@ -14,7 +14,7 @@ from ..agents.spec import RunSpec
 from ..core.errors import ConfigError
 from ..core.state_names import under
 from ..envs.conversion import Conversion
-from ..nets.state import pack_state
+from ..nets.tensors import pack_state
 from ..runs.checkpoints import Checkpoint
 
 

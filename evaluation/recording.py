@@ -15,7 +15,7 @@ from ..core.credentials import check_revealed
 from ..core.errors import ConfigError
 from ..core.stopping import Stop, Stopped
 from ..envs.vector import Arrays, Step, row_of
-from ..offline.episode import Episode
+from ..offline.dataset import Episode
 from ..offline.writing import DatasetWriter
 from ..runs.checkpoints import Checkpoint, find_checkpoint
 from .episodes import Move, open_env, play, prepare_policy

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
-from ..core.extras import require_video
 from ..core.files import replacing
+from ..core.imports import require_video
 from ..envs.vector import Array
 
 log = logging.getLogger(__name__)

@@ -2,15 +2,13 @@
 
 import math
 
-from ..agents.config import AgentConfig
-from ..agents.schedule import Schedule
+from ..agents.config import AgentConfig, Schedule
 from ..agents.spec import ActorConfig
 from ..core.imports import is_import_path
-from ..core.settings import Raw, group_of, merge
+from ..core.settings import Raw, group_of, merge, validate
 from ..core.spaces import Spaces
-from ..core.validation import validate
+from .config import table_defaults
 from .job import LearnerConfig
-from .tables import table_defaults
 
 _LEAST_GAMMA = 0.9
 

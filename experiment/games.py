@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BeforeValidator, Field
 
-from ..agents.self_play import Patterns, SelfPlayConfig, Sides
+from ..agents.spec import Patterns, SelfPlayConfig, Sides
 from ..core.errors import ConfigError
-from ..core.settings import Raw, Settings
+from ..core.settings import Raw, Settings, validate
 from ..core.spaces import Group, Spaces
-from ..core.validation import validate
-from ..envs.games.naming import assign_agents, name_for
+from ..envs.names import assign_agents, name_for
 
 if TYPE_CHECKING:
     from .config import Experiment

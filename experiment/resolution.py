@@ -7,26 +7,23 @@ from pathlib import Path
 from ..agents.registry import choose_config
 from ..agents.spec import RunSpec
 from ..core.credentials import check_revealed
-from ..core.env_config import EnvConfig
-from ..core.errors import ConfigError
-from ..core.extras import require_training, require_video
-from ..core.settings import Raw, group_of, merge
-from ..core.spaces import Spaces
+from ..core.errors import ConfigError, suggest
+from ..core.imports import require_training, require_video
+from ..core.settings import Raw, group_of, merge, validate
+from ..core.spaces import EnvConfig, Spaces
 from ..core.stopping import Stop
-from ..core.suggest import suggest
-from ..core.validation import validate
-from ..envs.interpretation import grids_of, guess, interpret
+from ..envs.layout import grids_of, guess, interpret
 from ..envs.names import is_game, user_modules
 from ..envs.probe import find_spaces_apart
 from ..nets.config import CNNS
-from ..offline.config import DatasetConfig
+from ..offline.coverage import DatasetConfig
 from ..offline.dataset import Dataset
 from ..runs.checkpoints import readable_states
 from ..runs.folder import CONFIG
+from .checks import check_sizes
 from .config import NO_ENV, Experiment, experiment_class, read_loosely
 from .defaults import with_defaults
 from .games import arrange_game
-from .sizes import check_sizes
 from .sources import read_source
 
 log = logging.getLogger(__name__)
@@ -88,7 +85,7 @@ def _check_evaluation(experiment: Experiment, spaces: Spaces, stop: Stop | None)
     if config.video:
         require_video()
     if config.held_out:
-        from ..envs.procgen_env import held_out
+        from ..envs.procgen import held_out
 
         held_out([*experiment.stage_envs(), env])
     try:

@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.credentials import reveal
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, suggest
 from ..core.imports import is_import_path
-from ..core.settings import Raw, group_of, merge
-from ..core.suggest import suggest
-from ..core.yaml_text import MOST_BYTES, MOST_LEVELS, parse_yaml
+from ..core.settings import MOST_BYTES, MOST_LEVELS, Raw, group_of, merge, parse_yaml
 
 _SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type", "dataset": "path"}
 _HEADINGS = (

@@ -8,26 +8,33 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import grpc
+from pydantic import ByteSize
 
 from ..actor.imports import check_allowed, policy_modules
 from ..actor.watcher import FINISHED, Publication, Watcher
 from ..agents.local_inference import LocalInference, decode_weights
 from ..client import Client
-from ..core.errors import ConfigError
-from ..core.retry import retry
-from ..core.stopping import Stop, Stopped
-from ..core.transport import SERVER_OPTIONS
-from ..core.units import format_bytes
+from ..core.errors import ConfigError, format_bytes
+from ..core.protocol import SERVER_OPTIONS
+from ..core.settings import Count, NotNegative, Settings, Size
+from ..core.stopping import Stop, Stopped, retry
 from ..core.vitals import Reading, Vitals
 from ..replay.access import Access
-from ..replay.load import allow_many_connections
-from .batcher import Batcher
-from .checks import RequestLayout
-from .config import InferenceConfig
+from ..replay.config import allow_many_connections
+from .batcher import Batcher, RequestLayout
 from .service import Run, Service
 
 _COPIES = 3
 """Of a request while it is served: the message, its arrays, and its rows of the batch."""
+
+
+class InferenceConfig(Settings):
+    batch_size: Count = 1024
+    """Observations. One actor's request is never split."""
+    deadline_seconds: NotNegative = 0.002
+    """The longest that a request waits for others to join it."""
+    max_bytes: Size = ByteSize(256_000_000)
+    """For the requests in memory. Actors beyond it wait their turn, with theirs unsent."""
 
 
 @dataclass

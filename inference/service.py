@@ -10,12 +10,11 @@ import grpc
 import numpy as np
 
 from ..agents.inference import Inference
+from ..client.inference import to_array, to_arrays, to_message, to_messages
 from ..core.errors import RefusedError
-from ..core.tensor_messages import to_array, to_arrays, to_message, to_messages
 from ..proto import inference_pb2 as pb
 from ..replay.access import Access, Role
-from .batcher import Batcher, Request
-from .checks import RequestLayout
+from .batcher import Batcher, Request, RequestLayout
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Metric, MetricsHandler, Process
 from prometheus_client.registry import Collector
 
 from ..core.errors import ConfigError
-from ..core.transport import split_address
+from ..core.protocol import split_address
 from ..core.vitals import Vitals
 
 

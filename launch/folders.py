@@ -12,15 +12,14 @@ from pathlib import Path
 from ..core.credentials import hide
 from ..core.errors import ConfigError
 from ..core.files import locked, unused_name, write_whole
-from ..core.settings import merge
+from ..core.settings import dump_yaml, merge, update_yaml
 from ..core.spaces import Spaces
 from ..core.stopping import Stop
-from ..core.yaml_text import dump_yaml, update_yaml
-from ..experiment.compatibility import check_resumable, check_startable, nothing_to_resume
+from ..experiment.checks import check_resumable, check_startable, nothing_to_resume
 from ..experiment.config import Experiment
 from ..experiment.job import Job
 from ..experiment.sources import read_source
-from ..learner.distributed.placement import find_placement
+from ..learner.placement import find_placement
 from ..runs.folder import (
     CONFIG,
     EVENTS,

@@ -21,9 +21,8 @@ from ..core.system import loopback_interface
 from ..core.vitals import Reading
 from ..experiment.config import Experiment
 from ..experiment.job import Job
-from ..learner.distributed.placement import Placement
-from ..runs.folder import CONFIG, SNAPSHOTS, write_summary
-from ..runs.live import Live, showing_live
+from ..learner.placement import Placement
+from ..runs.folder import CONFIG, SNAPSHOTS, Live, showing_live, write_summary
 from ..runs.progress import Progress, Summary
 from .child import Child
 from .display import Display, describe_end, say

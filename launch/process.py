@@ -1,16 +1,145 @@
-"""What every command's process has: a stop request, a log, and one way to report a failure."""
+"""What every command's process has: a stop request, a log, and output that never blocks it."""
 
 import contextlib
+import datetime
+import io
+import json
 import logging
 import os
+import queue
 import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import TextIO
 
+from ..core.credentials import mask
 from ..core.errors import ConfigError, describe, is_crash
 from ..core.stopping import Stop
 from ..core.vitals import Vitals
-from .logs import LONGEST_TEXT, Log
-from .output import BackgroundOutput, open_closed_streams
-from .parent_watch import find_parent
+from .parent_watch import ParentWatch, find_parent
+
+_MOST_WAITING_BYTES = 1_000_000
+
+LONGEST_TEXT = 50_000
+_MOST_COUNTED = 1024
+
+
+def open_closed_streams() -> None:
+    """Otherwise the next file or socket would get a stream's number, and its output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+        name, mode = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))[descriptor]
+        setattr(sys, name, os.fdopen(descriptor, mode, closefd=False))
+    os.close(descriptor)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a path may not be UTF-8
+
+
+class BackgroundOutput:
+    """Takes over stdout and stderr. A thread writes them, and drops what has no room."""
+
+    def __init__(self) -> None:
+        self._waiting: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._waiting_bytes = 0
+        self._dropped_bytes = 0
+        self._owner = os.getpid()
+        sys.stdout = self._wrap(sys.stdout)
+        sys.stderr = self._wrap(sys.stderr)
+        threading.Thread(target=self._write_all, name="output", daemon=True).start()
+
+    def _wrap(self, stream: TextIO) -> TextIO:
+        stream.flush()
+        raw = _Raw(stream.fileno(), self._put)
+        return io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True)
+
+    def _put(self, descriptor: int, data: bytes) -> None:
+        if os.getpid() != self._owner:  # a forked child has no such thread
+            _write(descriptor, data)
+            return
+        with self._lock:
+            if self._waiting_bytes > _MOST_WAITING_BYTES:
+                self._dropped_bytes += len(data)
+                return
+            self._waiting_bytes += len(data)
+        self._waiting.put((descriptor, data))
+
+    def _write_all(self) -> None:
+        while True:
+            descriptor, data = self._waiting.get()
+            _write(descriptor, data)
+            if self._dropped_bytes and self._waiting.empty():
+                with self._lock:
+                    dropped, self._dropped_bytes = self._dropped_bytes, 0
+                _write(2, f"{dropped:,} bytes of output were dropped unread.\n".encode())
+            with self._lock:
+                self._waiting_bytes -= len(data)
+
+    def drain(self, is_hurried: Callable[[], bool], least_seconds: float = 0.5) -> None:
+        """Waits for the reader, as any program does, unless the process was told to end."""
+        end = time.monotonic() + least_seconds
+        while self._waiting_bytes and not (is_hurried() and time.monotonic() > end):
+            time.sleep(0.005)
+
+
+class _Raw(io.FileIO):
+    def __init__(self, descriptor: int, put: Callable[[int, bytes], None]) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._put = put
+
+    def write(self, data: bytes) -> int:  # type: ignore[override]
+        self._put(self.fileno(), bytes(data))
+        return len(data)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # the reader has gone
+        while data:
+            data = data[os.write(descriptor, data) :]
+
+
+class Log(logging.Handler):
+    """The handler of a process's log.
+
+    A warning is shown the 1st, 10th, 100th... time. Those with one `kind` count as the same.
+
+    A record with a `once` key is one that several children may have. The launcher shows it once.
+    """
+
+    def __init__(self, parent: ParentWatch | None) -> None:
+        super().__init__()
+        self.json_role = ""
+        """Lines are JSON if it is set."""
+        self._parent = parent
+        self._counts: Counter[str] = Counter()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        count = 1
+        if record.levelno == logging.WARNING:
+            if len(self._counts) > _MOST_COUNTED:
+                self._counts.clear()
+            self._counts[key := getattr(record, "kind", text)] += 1
+            if str(count := self._counts[key]).rstrip("0") != "1":
+                return
+        if self._parent and (once := getattr(record, "once", None)):
+            self._parent.send("once", {"key": once, "text": text[-LONGEST_TEXT:]})
+        else:
+            self.write(record.levelname.lower(), text, count)
+
+    def write(self, level: str, text: str, count: int = 1) -> None:
+        text = mask(text)
+        if self.json_role:
+            now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+            line = {"time": now, "level": level, "role": self.json_role, "message": text}
+            text = json.dumps(line | {"count": count})
+        elif count > 1:
+            text += f" ({count:,} times so far)"
+        with contextlib.suppress(OSError):  # stderr is looked up anew: a live display replaces it
+            print(text, file=sys.stderr, flush=True)
 
 
 class Process:

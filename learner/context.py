@@ -10,20 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from ..agents.agent import Loss
-from ..agents.schedule import Schedule
-from ..agents.trajectories import Steps, Trajectories, whole
-from ..core.errors import ConfigError
+from ..agents.config import Schedule
+from ..agents.trajectories import BatchSlice, Steps, Trajectories, whole
+from ..core.errors import ConfigError, suggest
 from ..core.stopping import Stop
-from ..core.suggest import suggest
 from ..experiment.job import Job
 from ..nets.devices import widest_float
-from ..nets.modes import evaluating
+from ..nets.layers import evaluating
 from ..nets.tensors import Tensors
 from ..runs.progress import Counters
-from . import minibatches
-from .distributed.ranks import Ranks
-from .graphs import Outcome, StepGraphs
-from .optimization import Optimization
+from .optimization import Optimization, Outcome, StepGraphs
+from .ranks import Ranks
 from .thread_tuner import ThreadTuner
 
 
@@ -75,7 +72,7 @@ class RankContext:
         job = self._parts.job
         in_order = whole_trajectories or job.algorithm.whole_trajectories
         in_order = in_order or job.spec.network.state_size > 0
-        cut = minibatches.of_trajectories if in_order else minibatches.of_steps
+        cut = of_trajectories if in_order else of_steps
         return iter(cut(batch.place, job.algorithm.minibatches, self._generator))
 
     def standardize(self, values: Tensor, floor: float = 0.0) -> Tensor:
@@ -189,3 +186,33 @@ def _by_step(name: str, values: Tensor, steps: Steps) -> Tensor:
             f"for {shape.numel()} steps. Look for an (N, 1) tensor that met an (N,) one."
         )
     return values
+
+
+def of_trajectories(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:
+    """Of every `count` trajectories in a row, each minibatch gets one at random."""
+    device = generator.device
+    groups = layout.size // count
+    draws = torch.rand(layout.total, generator=generator, device=device)
+    draws = draws[layout.offset : layout.offset + groups * count].view(groups, count)
+    rows = torch.arange(layout.size, device=device)
+    parts = list((draws.argsort(1) + rows[: groups * count : count, None]).unbind(1))
+    for row in range(groups * count, layout.size):  # the ranks' leftovers go to different ones
+        turn = (layout.offset + row) % count
+        parts[turn] = torch.cat((parts[turn], rows[row : row + 1]))
+    return [whole(part, layout.length) for part in parts]
+
+
+def of_steps(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:
+    """Each trajectory gives every minibatch an equal, random part of its steps.
+
+    All ranks draw for the whole batch, so where the minibatches divide a trajectory evenly,
+    they are the same with any number of ranks.
+    """
+    device = generator.device
+    draws = torch.rand(layout.total, layout.length + 1, generator=generator, device=device)
+    draws = draws[layout.offset : layout.offset + layout.size]
+    order = draws[:, 0].argsort()
+    times = draws[order, 1:].argsort(1).T.reshape(-1, 1)
+    rows = order.repeat(layout.length)[:, None]
+    parts = zip(rows.tensor_split(count), times.tensor_split(count), strict=True)
+    return [Steps(*part) for part in parts]

@@ -1,22 +1,21 @@
-"""A rank's loop: agree on a batch, update, count, and call the hooks."""
+"""A rank's loop: agree on a batch, update, count, and call the callbacks."""
 
 from collections.abc import Sequence
 
 import torch
 
-from ..agents.episodes import EndedEpisode
+from ..agents.fields import EndedEpisode
 from ..agents.spec import RunSpec
-from .data.batch import RankBatch, make_rank_batch
-from .data.feeds import Feeds
-from .data.source import Source
-from .data.validator import placeholder
-from .hooks.hook import Hook, Metrics
+from .batches import RankBatch, make_rank_batch, placeholder
+from .callbacks.base import Callback, Metrics
+from .feeds import Feeds
+from .sources import Source
 from .state import RankState
 
 _OF_ANY_POLICY = ("optimizer_steps", "skipped_steps", "threads")
 
 
-def run_loop(state: RankState, feeds: Feeds, hooks: Sequence[Hook]) -> str:
+def run_loop(state: RankState, feeds: Feeds, callbacks: Sequence[Callback]) -> str:
     """Returns why the run is over, unless it is stopped first."""
     clock = state.ranks.clock
     while not (reason := feeds.first.why_over()):
@@ -32,10 +31,10 @@ def run_loop(state: RankState, feeds: Feeds, hooks: Sequence[Hook]) -> str:
         del batch
         state.version += 1
         if metrics:
-            for hook in hooks:
-                hook.after_update(metrics)
-    for hook in hooks:
-        hook.finish()
+            for callback in callbacks:
+                callback.after_update(metrics)
+    for callback in callbacks:
+        callback.finish()
     return reason
 
 

@@ -1,52 +1,39 @@
 """The life of a rank: it joins the others, restores, trains, and on rank 0 always sums up."""
 
 import contextlib
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
-from ..agents.plans import BUFFER, DATASET, QUEUE, DataPlan
-from ..agents.threads import learner_threads
+from ..agents.config import BUFFER, DATASET, QUEUE, DataPlan
+from ..agents.spec import RunSpec, learner_threads
 from ..client import Client
 from ..core.errors import ConfigError, DeadlineError, HeadraceError
 from ..core.machine import usable_cores
 from ..core.stopping import Stop, Stopped
 from ..core.vitals import Vitals
+from ..envs.layout import describe_choices
 from ..experiment.job import Job
 from ..nets.devices import choose_device, is_apple, make_repeatable, uses_bf16
 from ..runs.progress import Pace, Progress, Summary
-from .announcing import announce
-from .buffer_keeper import BufferKeeper
-from .data.buffer import BufferSource
-from .data.dataset import DatasetSource
-from .data.feeds import Feeds
-from .data.lockstep import LockstepSource
-from .data.queue import QueueSource
-from .data.source import Source
-from .distributed.placement import Placement
-from .distributed.ranks import Ranks
-from .hooks.best import BestWeights
-from .hooks.checkpoints import Checkpoints
-from .hooks.curriculum import Stages
-from .hooks.episodes import EpisodeFigures
-from .hooks.evaluation import Evaluations
-from .hooks.guard import GradientGuard
-from .hooks.heap import TrimHeap
-from .hooks.held_out import HeldOutLoss
-from .hooks.hook import Hook, close_all
-from .hooks.loggers import Loggers
-from .hooks.metrics import MetricsLog
-from .hooks.monitor import Monitor
-from .hooks.publisher import WeightsPublisher
-from .hooks.self_play import SelfPlay
-from .hooks.summary import SummaryWriter
-from .hooks.telemetry import RankTelemetry
-from .hooks.warnings import Warnings
-from .joining import check_no_other_learner, choose_first_version
+from .callbacks.base import Callback, GradientGuard, SelfPlay, Stages, TrimHeap, close_all
+from .callbacks.best import BestWeights
+from .callbacks.checkpoints import BufferKeeper, Checkpoints
+from .callbacks.evaluation import Evaluations
+from .callbacks.loggers import Loggers
+from .callbacks.metrics import EpisodeFigures, MetricsLog, Warnings
+from .callbacks.monitor import Monitor, RankTelemetry, SummaryWriter
+from .callbacks.publisher import WeightsPublisher
+from .dataset import DatasetSource, HeldOutLoss
+from .feeds import Feeds
 from .loop import run_loop
-from .models import Models
-from .restore import restore
+from .model import Models
+from .placement import Placement
+from .ranks import Ranks
+from .sources import BufferSource, LockstepSource, QueueSource, Source
+from .startup import check_no_other_learner, choose_first_version, restore
 from .state import RankState
 
 _QUICK_SECONDS = 0.5
@@ -55,6 +42,10 @@ _SOURCES: dict[DataPlan, Callable[[RankState], Source]] = {
     BUFFER: BufferSource,
     DATASET: DatasetSource,
 }
+
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 4
 
 
 def run_learner(
@@ -79,7 +70,7 @@ def run_learner(
     if job.spec.lockstep:
         make_repeatable(device)
     torch.set_num_threads(most_threads(job, device, place.local_size))
-    hooks: list[Hook] = []
+    callbacks: list[Callback] = []
     summary = None
     reason = ""
     try:
@@ -95,15 +86,15 @@ def run_learner(
                     with contextlib.suppress(DeadlineError):  # replay may start later
                         check_no_other_learner(client, stop, _QUICK_SECONDS)
                     on_start()
-                summary = _add_hooks(hooks, state, restored, report, on_saved, vitals, stop)
+                summary = _add_callbacks(callbacks, state, restored, report, on_saved, vitals, stop)
                 if summary:
                     on_logging(counters.updates)
-                reason = _train(state, hooks, stop)
+                reason = _train(state, callbacks, stop)
     except Exception as error:
         with contextlib.suppress(HeadraceError, OSError):  # the first failure is the cause
-            close_all(hooks, f"failed: {error}")
+            close_all(callbacks, f"failed: {error}")
         raise
-    close_all(hooks, reason or stop.reason)
+    close_all(callbacks, reason or stop.reason)
     return summary.summary if summary else None
 
 
@@ -113,8 +104,8 @@ def most_threads(job: Job, device: torch.device, ranks_here: int = 1) -> int:
     return job.learner.threads or usual
 
 
-def _add_hooks(
-    hooks: list[Hook],
+def _add_callbacks(
+    callbacks: list[Callback],
     state: RankState,
     restored: Path | None,
     report: Callable[[Progress], None],
@@ -122,14 +113,14 @@ def _add_hooks(
     vitals: Vitals,
     stop: Stop,
 ) -> SummaryWriter | None:
-    """Adds the hooks that need no answer from replay.
+    """Adds the callbacks that need no answer from replay.
 
-    An update is logged before a later hook can end the run.
+    An update is logged before a later callback can end the run.
     """
     if state.ranks.rank:
         summary = None
         telemetry = RankTelemetry(state, None)
-        hooks += [TrimHeap(), telemetry, GradientGuard(state), Stages(state)]
+        callbacks += [TrimHeap(), telemetry, GradientGuard(state), Stages(state)]
     else:
         announce(state)
         metrics = MetricsLog(state.job.folder, state.counters)
@@ -142,14 +133,18 @@ def _add_hooks(
         checkpoints = Checkpoints(state, restored, buffer)
         summary = writer = SummaryWriter(state, monitor, checkpoints)
         if state.models.pool and state.job.spec.self_play:
-            hooks.append(SelfPlay(state, state.models.pool, state.job.spec.self_play.every_updates))
-        hooks += [TrimHeap(), warnings, EpisodeFigures(state), monitor, telemetry]
-        hooks += [metrics, GradientGuard(state), Stages(state), checkpoints, summary]
+            callbacks.append(
+                SelfPlay(state, state.models.pool, state.job.spec.self_play.every_updates)
+            )
+        callbacks += [TrimHeap(), warnings, EpisodeFigures(state), monitor, telemetry]
+        callbacks += [metrics, GradientGuard(state), Stages(state), checkpoints, summary]
         if state.job.evaluation.every_steps:
-            hooks.insert(hooks.index(metrics), Evaluations(state, checkpoints, metrics, stop))
+            callbacks.insert(
+                callbacks.index(metrics), Evaluations(state, checkpoints, metrics, stop)
+            )
         elif not (state.job.dataset or state.models.pool):
-            hooks.append(BestWeights(state, checkpoints))
-        hooks.append(
+            callbacks.append(BestWeights(state, checkpoints))
+        callbacks.append(
             Loggers(state, stop, lambda: on_saved(writer.summary) if writer.summary else None)
         )
     vitals.mark_start(telemetry.readings())
@@ -158,18 +153,20 @@ def _add_hooks(
     return summary
 
 
-def _train(state: RankState, hooks: list[Hook], stop: Stop) -> str:
+def _train(state: RankState, callbacks: list[Callback], stop: Stop) -> str:
     job = state.job
     state.first_version = state.version = choose_first_version(state, stop)
     state.counters.origin = state.counters.origin or state.version
-    for hook in hooks:
-        hook.begin()
+    for callback in callbacks:
+        callback.begin()
     with contextlib.closing(Feeds(state, _open_sources(state))) as feeds:
         if job.dataset:
-            hooks.insert(0, HeldOutLoss(state, job.dataset, feeds.first))
+            callbacks.insert(0, HeldOutLoss(state, job.dataset, feeds.first))
         if state.ranks.rank == 0:
-            hooks.insert(-1, WeightsPublisher(state, feeds.first, feeds.fail))  # loggers stay last
-        return run_loop(state, feeds, hooks)
+            callbacks.insert(
+                -1, WeightsPublisher(state, feeds.first, feeds.fail)
+            )  # loggers stay last
+        return run_loop(state, feeds, callbacks)
 
 
 def _open_sources(state: RankState) -> dict[str, Source]:
@@ -209,3 +206,49 @@ def _check_same_job(job: Job, ranks: Ranks) -> None:
                 f"Ranks 0 and {rank} have different settings. Give all the same, and on a resume, "
                 "the `format` of the run's config.yaml too."
             )
+
+
+def announce(state: RankState) -> None:
+    job = state.job
+    device = state.models.device
+    policies = [model.policy for model in state.models.by_policy.values()]
+    log.info(
+        "Training %s with %s: the %s network (%s parameters) on %s, in %s.",
+        f"on {job.dataset.path}" if job.dataset else job.spec.env.id,
+        job.algorithm.type,
+        job.spec.network.type,
+        f"{sum(weight.numel() for own in policies for weight in own.parameters()):,}",
+        device.type + (f" with {state.ranks.size} ranks" if state.ranks.size > 1 else ""),
+        "bf16" if uses_bf16(job.spec.network, device) else "fp32",
+    )
+    normalized = ["observations"] * any(policy.inputs.moments for policy in policies)
+    normalized += ["rewards"] * job.algorithm.normalize_rewards
+    log.info("%s Normalised: %s.", _describe_update(job), " and ".join(normalized) or "nothing")
+    choices = (line for spaces in job.spec.spaces.each for line in describe_choices(spaces))
+    for line in (*dict.fromkeys(choices), *_describe_game(job.spec)):
+        log.info("%s", line)
+
+
+def _describe_game(spec: RunSpec) -> Iterator[str]:
+    for name, group in spec.spaces.policies.items():
+        more = len(group.agents) - _MOST_NAMED
+        agents = ", ".join(group.agents[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+        yield f"The policy {name!r} plays {agents} (policies)."
+    if config := spec.self_play:
+        yield (
+            f"Self-play: {1 - config.current_share:.0%} of games are against a pool of up to "
+            f"{config.pool_size} past versions, by which the policy is rated (self_play)."
+        )
+    elif spec.spaces.policies:
+        yield "All agents learn together, with no pool of past versions (self_play)."
+
+
+def _describe_update(job: Job) -> str:
+    config = job.algorithm
+    rate = config.learning_rate
+    epochs = f"{config.epochs} epochs" if config.epochs > 1 else "1 epoch"
+    return (
+        f"An update takes {config.batch_steps:,} steps, for {epochs} in minibatches of "
+        f"{config.minibatch_steps:,}, with {config.optimizer} at a learning rate of {rate.start:g}"
+        + ("." if rate.end is None else f" that moves to {rate.end:g}.")
+    )

@@ -1,36 +1,87 @@
-"""All that a rank learns: the agent, its optimisers and the normalisers, and one update of them."""
+"""All that a rank learns: each policy's agent, optimisers and normalisers, as one state."""
 
+import copy
+import random
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..agents.adam import Adam
 from ..agents.agent import Agent
+from ..agents.config import Schedule
 from ..agents.factory import make_agent
-from ..agents.muon import Muon
-from ..agents.schedule import Schedule
+from ..agents.optimizers import Adam, Muon
+from ..agents.spec import OFFERED
 from ..agents.trajectories import BatchSlice, Trajectories
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, HeadraceError
 from ..core.seeding import seed_everything
+from ..core.state_names import ASIDE, under
 from ..core.stopping import Stop
 from ..experiment.job import Job
 from ..nets.devices import move_to
-from ..nets.normalization import RunningMeanVariance
-from ..nets.state import pack_state, unpack_state
-from ..nets.tensors import Tensors
+from ..nets.inputs import RunningMeanVariance
+from ..nets.tensors import Tensors, pack_state, unpack_state
+from ..runs.folder import TENSOR_FILES
 from ..runs.progress import Counters
 from .context import RankContext, RankParts
-from .distributed.ranks import Ranks
-from .graphs import StepGraphs
-from .optimization import Optimization
+from .optimization import Optimization, StepGraphs
+from .pool import Pool
+from .ranks import Ranks
 from .thread_tuner import ThreadTuner
 
 # On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
 _CPU_CHUNKS = {"mlp": 8192, "impala": 128, "impoola": 128}
 _CPU_CHUNK = 256
 _GPU_CHUNK = 4096
+
+_POOL = ":pool"
+
+
+class NonFiniteError(HeadraceError):
+    pass
+
+
+class FiniteCheck:
+    """Finds weights that have diverged. A buffer may be infinite, as a mask or a bound is."""
+
+    def __init__(self, initial: Tensors, buffers: Collection[str] = ()) -> None:
+        self._buffers = buffers
+        self._exempt: set[str] = set()
+        self._exempt = {name for name in initial if self.has_diverged(name, initial[name])}
+
+    def has_diverged(self, name: str, tensor: Tensor) -> bool:
+        is_old = name.startswith(ASIDE)  # the pool's weights were checked when they were new
+        if is_old or name in self._exempt or not tensor.is_floating_point():
+            return False
+        values = tensor.float() if tensor.element_size() == 1 else tensor  # float8 has few kernels
+        return bool(values.isnan().any() if name in self._buffers else not values.isfinite().all())
+
+
+class Snapshot:
+    def __init__(self, tensors: Tensors, check: FiniteCheck | None = None) -> None:
+        self._tensors = {
+            name: tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
+            for name, tensor in tensors.items()
+        }
+        self._check = check
+        self._copied = None
+        if any(tensor.is_cuda for tensor in tensors.values()):
+            self._copied = torch.cuda.current_stream().record_event()
+
+    def to_bytes(self) -> bytes:
+        """Serialises the tensors, and refuses any that fails the check."""
+        if self._copied:
+            self._copied.synchronize()
+        for name, tensor in self._tensors.items():
+            if self._check and self._check.has_diverged(name, tensor):
+                raise NonFiniteError(
+                    f"{name!r} is no longer finite, so these weights were neither published nor "
+                    "saved. Lower algorithm.learning_rate, and resume from the last checkpoint."
+                )
+        return safetensors.torch.save({name: t.contiguous() for name, t in self._tensors.items()})
 
 
 class Model:
@@ -183,3 +234,75 @@ def _take(tensors: Tensors, prefix: str) -> Tensors:
     """Removes those with the prefix, and returns them without it."""
     names = [name for name in tensors if name.startswith(prefix)]
     return {name.removeprefix(prefix): tensors.pop(name) for name in names}
+
+
+def published_state(policy: nn.Module, is_rounded: bool) -> Tensors:
+    """Vectors and buffers are never rounded: they are small, and may hold means or counts."""
+    tensors = pack_state(policy.state_dict())
+    for name, weight in policy.named_parameters():
+        if is_rounded and weight.ndim > 1 and weight.dtype == torch.float32 and name in tensors:
+            tensors[name] = tensors[name].bfloat16()
+    return tensors
+
+
+class Models:
+    def __init__(self, job: Job, ranks: Ranks, device: torch.device, stop: Stop) -> None:
+        self.device = device
+        self.by_policy = {k: Model(own, ranks, device, stop) for k, own in job.policies.items()}
+        self.pool = Pool(job.spec.self_play.pool_size) if job.spec.self_play else None
+        """Only rank 0 keeps it current."""
+        self._job = job
+        self._prefix = job.spec.prefix_of
+        initial = self.state()
+        buffers = {self._prefix(k) + name for k, m in self.by_policy.items() for name in m.buffers}
+        self.finite_check = FiniteCheck(initial["policy"] | initial["algorithm"], buffers)
+
+    @property
+    def rating(self) -> float | None:
+        return self.pool.rating if self.pool else None
+
+    def state(self) -> dict[str, Tensors]:
+        """Every tensor, by the file that holds it in a checkpoint."""
+        states = {name: model.state() for name, model in self.by_policy.items()}
+        files = {f: self._join({k: own[f] for k, own in states.items()}) for f in TENSOR_FILES}
+        if self.pool:
+            files["algorithm"] |= pack_state({_POOL: self.pool.state()})
+        return files
+
+    def load(self, state: dict[str, Tensors]) -> None:
+        files = {file: unpack_state(tensors) for file, tensors in state.items()}
+        for name, model in self.by_policy.items():
+            model.load({f: pack_state(under(self._prefix(name), files[f])) for f in files})
+        if self.pool:
+            self.pool.load(files["algorithm"][_POOL])
+
+    def join_pool(self, updates: int) -> None:
+        assert self.pool
+        weights = {
+            self._prefix(name) + key: _copied(value)
+            for name, model in self.by_policy.items()
+            for key, value in model.policy.state_dict().items()
+        }
+        self.pool.add(updates, weights)
+
+    def published(self, updates: int) -> Tensors:
+        """What actors get. One member of the pool goes along, and so the size stays bounded."""
+        is_rounded = self._job.learner.publish_bf16
+        own = {k: published_state(model.policy, is_rounded) for k, model in self.by_policy.items()}
+        tensors = self._join(own)
+        if self.pool:
+            number = self.pool.draw(random.Random(f"{self._job.spec.seed} {updates}"))
+            offer = {"number": number, "weights": self.pool.members[number].weights}
+            tensors |= pack_state({OFFERED: offer})
+        return tensors
+
+    def _join(self, by_policy: Mapping[str, Tensors]) -> Tensors:
+        if len(by_policy) == 1:
+            return next(iter(by_policy.values()))
+        # Packed again, since extra state refers to its tensors by name.
+        states = ((self._prefix(name), unpack_state(own)) for name, own in by_policy.items())
+        return pack_state({start + k: v for start, own in states for k, v in own.items()})
+
+
+def _copied(value: Any) -> Any:
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)

@@ -1,14 +1,14 @@
-"""What a rank's loop, its source and its hooks share."""
+"""What a rank's loop, its source and its callbacks share."""
 
 from dataclasses import dataclass, field
 
-from ..agents.episodes import EndedEpisode
+from ..agents.fields import EndedEpisode
 from ..agents.spec import RunSpec
 from ..client import Client
 from ..experiment.job import Job
 from ..runs.progress import Counters, Pace
-from .distributed.ranks import Ranks
-from .models import Models
+from .model import Models
+from .ranks import Ranks
 
 
 @dataclass

@@ -11,7 +11,6 @@ from ..core.errors import ConfigError
 from ..core.spaces import SMALLEST_PICTURE
 from .config import NetworkConfig
 from .layers import ContrastConv, glorot, orthogonal, unit_orthogonal
-from .pooling import Pool
 from .tensors import Tensors
 
 _GRID_CHANNELS = 16
@@ -21,6 +20,22 @@ _MOST_PATCH_CELLS = 36
 
 Shape = tuple[int, ...]
 Initializer = Callable[[Any], nn.Module]
+
+
+class Pool(nn.Module):
+    """Max pooling that is faster where no gradient is needed.
+
+    On a CPU, torch always finds each maximum's index too, which takes half of its time.
+    """
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if maps.requires_grad or not maps.is_cpu or maps.shape[2] % 2 or maps.shape[3] % 2:
+            return nn.functional.max_pool2d(maps, 3, 2, 1)
+        rows = torch.maximum(maps[:, :, 0::2], maps[:, :, 1::2])
+        rows[:, :, 1:].clamp_min_(maps[:, :, 1:-1:2])
+        pooled = torch.maximum(rows[..., 0::2], rows[..., 1::2])
+        pooled[..., 1:].clamp_min_(rows[..., 1:-1:2])
+        return pooled
 
 
 class Design(NamedTuple):

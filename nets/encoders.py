@@ -5,15 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..core.arguments import check_arguments
 from ..core.errors import ConfigError
-from ..core.imports import import_class
+from ..core.imports import check_arguments, import_class
 from ..core.spaces import SMALLEST_PICTURE
 from .config import CNNS, NetworkConfig
 from .convolutions import Cnn
 from .devices import uses_bf16
-from .layers import orthogonal
-from .modes import evaluating
+from .layers import evaluating, orthogonal
 from .tensors import Shapes, Tensors
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .scan import linear_scan
+from .tensors import linear_scan
 
 _SHUT = -1e9
 """Added to a gate, it makes the sigmoid and its gradient exactly 0."""

@@ -15,17 +15,14 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from ..core.credentials import mask
-from ..core.env_config import EnvConfig
 from ..core.errors import ConfigError
 from ..core.files import PARTIAL, flush_to_disk
-from ..core.spaces import Layout, Spaces, mask_name
+from ..core.spaces import EnvConfig, Layout, Spaces, mask_name
 from ..core.stopping import saving
-from ..envs.conversion import Conversion
+from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import is_channels_first, leaves, maskable_heads
-from ..envs.masks import MASK_KEY
 from ..envs.vector import Array, Arrays
-from .dataset import ENV_KEY, MASK_SOURCE_KEY, require_minari
-from .episode import Episode
+from .dataset import ENV_KEY, MASK_SOURCE_KEY, Episode, require_minari
 
 _FORMAT_OF = "0.5.3"  # the last Minari for NumPy 1, which refuses the datasets of later ones
 _MOST_PNG_CHANNELS = 4

@@ -11,8 +11,7 @@ from pathlib import Path
 import grpc
 
 from ..core.errors import ConfigError
-from ..core.tokens import PUBLIC_TOKENS, check_token
-from ..core.transport import join_address, split_address
+from ..core.protocol import PUBLIC_TOKENS, check_token, join_address, split_address
 
 
 class Role(enum.IntEnum):

@@ -1,13 +1,20 @@
 """The replay server's settings. Those that can only deadlock are refused here."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import ByteSize, Field, model_validator
 
+from ..core.errors import ConfigError, format_bytes
+from ..core.machine import usable_memory
 from ..core.settings import Count, NotNegative, Positive, Settings, Size, Whole
+from ..core.system import raise_file_limit
 
 OnFull = Literal["block", "drop-oldest", "drop-newest", "drop-lowest-priority", "fair-share"]
+
+_BYTES_BESIDE_BUDGET, _BUDGET_FACTOR = 110_000_000, 1.1
+"""The bound of docs/replay.md, with no connections and no weights."""
 
 
 class TableConfig(Settings):
@@ -102,3 +109,24 @@ class ReplayConfig(TableConfig):
     @property
     def all_tables(self) -> dict[str, TableConfig]:
         return self.tables or {"default": self}
+
+
+def check_budget_fits(config: ReplayConfig) -> None:
+    budget = sum(table.max_bytes for table in config.all_tables.values())
+    limit = usable_memory()
+    if (needed := _BYTES_BESIDE_BUDGET + _BUDGET_FACTOR * budget) > limit:
+        most = max(0, limit - _BYTES_BESIDE_BUDGET) / _BUDGET_FACTOR
+        raise ConfigError(
+            f"A replay budget of {format_bytes(budget)} needs {format_bytes(needed)} of memory, "
+            f"and this container or machine has {format_bytes(limit)}. Raise that limit, or set "
+            f"replay.max_bytes below {format_bytes(most)}."
+        )
+
+
+def allow_many_connections() -> None:
+    """Raises the limit on open files.
+
+    Each takes a descriptor, and the usual soft limit of 1,024 is far below `max_streams`.
+    """
+    with contextlib.suppress(ValueError, OSError):
+        raise_file_limit()

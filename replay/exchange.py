@@ -6,15 +6,19 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 
 from ..core.errors import HeadraceError, RefusedError
+from ..core.protocol import CHUNK_BYTES
 from ..core.signature import check_name
-from ..core.transport import CHUNK_BYTES
 from ..proto import replay_pb2 as pb
-from . import waits
 from .config import ReplayConfig
-from .deadlock import DeadlockCheck, check_batch_fits
-from .intake import Intake, agreed_signature
+from .deadlock import (
+    DeadlockCheck,
+    check_batch_fits,
+    why_batch_never_fits,
+    why_reader_waits,
+    why_writer_waits,
+)
 from .ledger import Author
-from .outlet import MAX_LEASES, Outlet
+from .streams import MAX_LEASES, Intake, Outlet, agreed_signature
 from .table import Table, Verdict
 
 log = logging.getLogger(__name__)
@@ -270,7 +274,7 @@ class Exchange:
         self._full_at = None
         self.pump()
         for intake in self._credit_line:
-            why = waits.why_writer_waits(self.table, intake.offered[0])
+            why = why_writer_waits(self.table, intake.offered[0])
             if not intake.granted and why != intake.waiting_for:
                 intake.waiting_for = why
                 intake.wake()
@@ -294,9 +298,9 @@ class Exchange:
             return
         offer = self._credit_line[0].offered[0] if self._credit_line else None
         if bound := self._deadlock.impossible_bound(outlet, self._outlets.values(), offer):
-            self._end_reader(outlet, RefusedError(waits.why_batch_never_fits(table, count, bound)))
+            self._end_reader(outlet, RefusedError(why_batch_never_fits(table, count, bound)))
             return
-        why = waits.why_reader_waits(table, count, len(self._intakes), self._lag_drops)
+        why = why_reader_waits(table, count, len(self._intakes), self._lag_drops)
         outlet.explain(why, self._deadlock.is_jammed(offer))
         if self._lag_drops >= count and table.clock() >= self._next_lag_warning:
             self._next_lag_warning = table.clock() + _LAG_WARNING_SECONDS

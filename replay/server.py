@@ -10,16 +10,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from ..core.protocol import SERVER_OPTIONS
 from ..core.stopping import Stop
-from ..core.transport import SERVER_OPTIONS
 from ..core.vitals import Vitals
 from .access import Access
-from .config import ReplayConfig
-from .load import allow_many_connections, check_budget_fits
-from .readings import readings
+from .config import ReplayConfig, allow_many_connections, check_budget_fits
 from .service import DESCRIPTOR, Service
 from .snapshots import Snapshots
-from .state import State
+from .state import State, readings
 
 _SERVICE_NAME = DESCRIPTOR.full_name
 _TICK_SECONDS = 0.1

@@ -9,16 +9,14 @@ from typing import Any, TypeVar
 import grpc
 
 from ..core.errors import HeadraceError, RefusedError
-from ..core.framing import unpack
-from ..core.limits import check_priority
+from ..core.protocol import check_priority, unpack
 from ..proto import replay_pb2 as pb
 from .access import Access, Role
 from .config import ReplayConfig
 from .exchange import Exchange, Interrupted
-from .intake import Intake, write_limits
-from .outlet import Outlet
 from .snapshots import Snapshots
 from .state import State
+from .streams import Intake, Outlet, write_limits
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

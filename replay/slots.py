@@ -3,7 +3,7 @@
 from ..core.shared_memory import LARGEST_SHARED, NO_SLOT, SMALLEST_SHARED, SharedMemory, footprint
 from ..proto import replay_pb2 as pb
 from .config import TableConfig
-from .item import Item
+from .ledger import Item
 
 
 class Slots:

@@ -1,22 +1,41 @@
-"""A folder of snapshots: when they are written, which are kept, and which one is restored."""
+"""Snapshots: the file of format 1, when one is written, which are kept and which is restored."""
 
 import asyncio
 import fcntl
+import json
 import logging
 import math
+import struct
 import time
 import zlib
+from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ..core.errors import ConfigError, CorruptError, HeadraceError
 from ..core.files import flush_to_disk, write_in_slices
+from ..core.protocol import CHUNK_BYTES
+from ..core.signature import Field
 from ..core.stopping import POLL_SECONDS, Stop, saving
-from . import snapshot_format
+from ..proto import replay_pb2 as pb
+from .exchange import Exchange
+from .ledger import DELIVERED, Author, Item
 from .state import State
+from .table import Table
+from .weights import Version
 
 log = logging.getLogger(__name__)
+
+VERSION = 1
+CHECKSUM = struct.Struct("<I")
+_MAGIC = b"HEADRACE"
+_PREAMBLE = struct.Struct("<8sIQ")  # magic, version, length of the JSON header
+# key, size, steps, policy version, priority, age, acknowledged draws, redelivered, author, fate
+_ITEM = struct.Struct("<QQIQddQ?IB")
+_FATES = ("", DELIVERED, "evicted", "age", "lag", "corrupt")
+# A crash loses the keys that were issued after the snapshot. Readers may still hold some.
+_KEYS_SKIPPED = 1 << 36
 
 _KEPT = 2
 _PAUSE_FOR_A_SNAPSHOT = 10
@@ -24,6 +43,177 @@ _PAUSE_FOR_A_SNAPSHOT = 10
 # The event loop gathers this much at a time, and a thread writes it.
 _SLICE_BYTES = 2_000_000
 _SLICE_PIECES = 2_000
+
+
+def dump(state: State) -> Iterator[bytes]:
+    """The file without its checksum, in pieces, between which the server may go on working.
+
+    The first piece fixes the moment that the snapshot describes. An item that leaves before its
+    turn is written as its fate alone, so the snapshot keeps no payload alive.
+    """
+    tables = [_TableDump(exchange) for exchange in state.exchanges.values()]
+    weights = state.weights.newest
+    chunks = list(weights.chunks) if weights else []
+    header = {
+        "saved_at": time.time(),
+        "tickets": state.tickets,
+        "weights": weights.header.SerializeToString().hex() if weights else None,
+        "tables": [table.header for table in tables],
+    }
+    text = json.dumps(header).encode()
+    yield _PREAMBLE.pack(_MAGIC, VERSION, len(text)) + text
+    yield from chunks
+    for table in tables:
+        yield from table.records()
+
+
+class _TableDump:
+    def __init__(self, exchange: Exchange) -> None:
+        table = exchange.table
+        self._items = deque(table.items.values())
+        self._now = table.clock()
+        # Items name their author by its place in the header. Those of writers that have closed
+        # need only a producer, and follow the writers in the same numbering.
+        self._writers = {author: n for n, author in enumerate(exchange.authors.values())}
+        producers = (table.ledger.former, *table.ledger.producers.values())
+        self._producers = {p: n for n, p in enumerate(producers, start=len(self._writers))}
+        self.header = {
+            "name": table.name,
+            "items": len(self._items),
+            "signature": table.signature,
+            "next_key": table.next_key,
+            "inserts": table.limiter.inserts,
+            "sampled": table.ledger.sampled,
+            "refused": table.ledger.refused,
+            "writers": [
+                [writer_id, a.producer.name, a.accepted, a.dropped]
+                for writer_id, a in exchange.authors.items()
+            ],
+            "producers": [
+                [p.name, p.account.accepted, p.account.delivered, p.account.dropped]
+                for p in producers
+            ],
+        }
+
+    def records(self) -> Iterator[bytes]:
+        former = len(self._writers)
+        while self._items:
+            item = self._items.popleft()
+            author = self._writers.get(item.author)
+            if author is None:
+                author = self._producers.get(item.author.producer, former)
+            chunks = () if item.fate else tuple(map(bytes, item.chunks))  # a slot is used again
+            yield _ITEM.pack(
+                *(item.key, item.size if chunks else 0, item.steps, item.policy_version),
+                *(item.priority, self._now - item.born, item.draws - item.leases),
+                *(item.redelivered or item.leases > 0, author, _FATES.index(item.fate)),
+            )
+            yield from chunks
+
+
+def verify(path: Path) -> None:
+    with path.open("rb") as file:
+        preamble = file.read(_PREAMBLE.size)
+        left = path.stat().st_size - _PREAMBLE.size - CHECKSUM.size
+        if left < 0 or not preamble.startswith(_MAGIC):
+            raise CorruptError("it is not a snapshot, or is cut short")
+        checksum = zlib.crc32(preamble)
+        for chunk in _read_chunks(file, left):
+            checksum = zlib.crc32(chunk, checksum)
+        if file.read() != CHECKSUM.pack(checksum):
+            raise CorruptError("it does not match its checksum")
+    if (version := _PREAMBLE.unpack(preamble)[1]) > VERSION:
+        raise ConfigError(
+            f"{path} has format {version}, and this release reads up to {VERSION}. "
+            "Upgrade Headrace, or change replay.snapshot_dir."
+        )
+
+
+def load(path: Path, state: State) -> None:
+    """Fills a new `state` from a verified file, one item at a time."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(_PREAMBLE.unpack(file.read(_PREAMBLE.size))[2]))
+        state.tickets = header["tickets"]
+        if header["weights"] is not None:
+            weights = pb.WeightsHeader.FromString(bytes.fromhex(header["weights"]))
+            state.weights.install(Version(weights, [*_read_chunks(file, weights.size)] or [b""]))
+        downtime = max(0.0, time.time() - header["saved_at"])
+        for saved in header["tables"]:
+            if saved["name"] in state.exchanges:
+                _load_table(file, saved, state.exchanges[saved["name"]], downtime)
+            elif saved["items"]:
+                raise ConfigError(
+                    f"{path} holds {saved['items']:,} trajectories of table {saved['name']!r}, "
+                    "which is not configured. Add the table, or change replay.snapshot_dir."
+                )
+    state.note_new_weights()
+
+
+def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downtime: float) -> None:
+    table = exchange.table
+    ledger = exchange.table.ledger
+    if saved["signature"]:
+        table.signature = tuple(Field(n, t, tuple(shape)) for n, t, shape in saved["signature"])
+    table.next_key = saved["next_key"] + _KEYS_SKIPPED
+    # Draws that were never acknowledged are undone, so only the acknowledged ones count.
+    table.limiter.inserts = saved["inserts"]
+    table.limiter.samples = saved["sampled"]
+    ledger.sampled = saved["sampled"]
+    ledger.refused = Counter(saved["refused"])
+    producers = {}
+    for name, accepted, delivered, dropped in saved["producers"]:
+        producer = producers[name] = ledger.producer(name)
+        producer.account.accepted += accepted
+        producer.account.delivered += delivered
+        producer.account.dropped.update(dropped)
+    for writer_id, name, accepted, dropped in saved["writers"]:
+        author = exchange.authors[writer_id] = Author(producers[name])
+        author.accepted = accepted
+        author.dropped = dropped
+    authors = [*exchange.authors.values(), *map(Author, producers.values())]
+
+    then = table.clock() - downtime
+    evicted_before = ledger.total().dropped["evicted"]
+    for _ in range(saved["items"]):
+        record = _ITEM.unpack(file.read(_ITEM.size))
+        key, size, steps, version, priority, age, draws, redelivered, author_number, fate = record
+        item = Item(authors[author_number], size, steps, version, priority)
+        item.key = key
+        item.born = then - age
+        item.draws = draws
+        item.redelivered = redelivered
+        if fate:
+            _settle_departed(table, item, _FATES[fate])
+        else:
+            item.chunks = tuple(_read_chunks(file, size))
+            _restore_item(table, item, saved["items"])
+    if evicted := ledger.total().dropped["evicted"] - evicted_before:
+        log.warning("Restoring table %r: %d trajectories count as evicted.", table.name, evicted)
+
+
+def _settle_departed(table: Table, item: Item, fate: str) -> None:
+    table.ledger.settle(item.author, fate)
+    if fate == DELIVERED:
+        table.ledger.sampled += 1
+        table.limiter.samples += 1
+
+
+def _restore_item(table: Table, item: Item, saved_count: int) -> None:
+    limit = table.config.sample_limit
+    if limit and item.draws >= limit:  # the limit is lower than when it was saved
+        table.ledger.settle(item.author, DELIVERED)
+    elif (bound := table.exceeded(table.used, item)) and not table.config.evicts:
+        raise ConfigError(
+            f"The snapshot has {saved_count:,} trajectories for table {table.name!r}, and only "
+            f"{table.used.items:,} fit. Raise its {bound}, or change replay.snapshot_dir."
+        )
+    else:
+        table.restore(item)
+
+
+def _read_chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    for start in range(0, size, CHUNK_BYTES):
+        yield file.read(min(CHUNK_BYTES, size - start))
 
 
 class Snapshots:
@@ -51,12 +241,12 @@ class Snapshots:
         damaged = []
         for path in reversed(files):
             try:
-                snapshot_format.verify(path)
+                verify(path)
             except (CorruptError, OSError) as error:
                 log.warning("Snapshot %s is damaged: %s.", path, error)
                 damaged.append(path)
                 continue
-            snapshot_format.load(path, self._state)
+            load(path, self._state)
             log.info("Restored %s.", path)
             for bad in damaged:  # so that it never counts as one of those that are kept
                 bad.rename(bad.with_name(f"{bad.name}.damaged"))
@@ -101,11 +291,11 @@ class Snapshots:
         try:
             with saving(f"the snapshot in {self._folder}"):
                 with partial.open("wb") as file:
-                    pieces = snapshot_format.dump(self._state)
+                    pieces = dump(self._state)
                     checksum = 0
                     while gathered := _gather(pieces):
                         checksum = await asyncio.to_thread(_write, file, gathered, checksum)
-                    file.write(snapshot_format.CHECKSUM.pack(checksum))
+                    file.write(CHECKSUM.pack(checksum))
                 await asyncio.to_thread(self._finish, partial, number)
         except OSError as error:
             partial.unlink(missing_ok=True)

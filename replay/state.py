@@ -1,21 +1,94 @@
-"""Everything that one replay server holds."""
+"""Everything that one replay server holds, and the statistics that it gives of it."""
 
+import math
 import random
 import time
+from collections.abc import Callable, Iterator
 
-from ..core.errors import RefusedError
+from ..core.errors import RefusedError, suggest
 from ..core.machine import resident_bytes
-from ..core.metadata import FINISHED
-from ..core.suggest import suggest
+from ..core.protocol import FINISHED, MAX_HEARTBEAT_BYTES, SILENT_SECONDS, fill_of
+from ..core.signature import check_name
+from ..core.vitals import Reading
 from ..proto import replay_pb2 as pb
-from .busy import BusyMeter
 from .config import ReplayConfig
 from .exchange import Exchange
-from .heartbeats import Heartbeats
-from .ledger import Ledger
+from .ledger import DROP_REASONS, Ledger
 from .table import Table
-from .turns import Turns
-from .weights import WeightStore
+from .weights import Turns, WeightStore
+
+_MEMORY_SECONDS = 5.0
+
+_FORGOTTEN_SECONDS = 120.0
+
+_TABLE_FIGURES = {
+    "accepted_total": "Trajectories accepted.",
+    "delivered_total": "Trajectories acknowledged by a reader.",
+    "queued": "Trajectories waiting.",
+    "out_with_readers": "Trajectories sent and not yet acknowledged.",
+    "used_bytes": "What counts against the budget.",
+    "max_bytes": "The budget.",
+}
+
+
+class BusyMeter:
+    """The share of time in which the event loop was not idle, smoothed over a few seconds."""
+
+    def __init__(self) -> None:
+        self.share = 0.0
+        self._time = time.monotonic()
+        self._cpu = time.thread_time()
+
+    def note_tick(self, asked_seconds: float) -> None:
+        """Measures the time since the last tick.
+
+        A late tick counts as work: under a CPU quota, a full loop uses little of a core.
+        """
+        now = time.monotonic()
+        cpu = time.thread_time()
+        passed = now - self._time
+        latest = min(1.0, max(cpu - self._cpu, passed - asked_seconds) / passed)
+        self.share += (latest - self.share) * min(1.0, passed / _MEMORY_SECONDS)
+        self._time = now
+        self._cpu = cpu
+
+
+class Heartbeats:
+    """At most `most` of each role, so that no crowd of actors can push out a rank."""
+
+    def __init__(self, most: int, clock: Callable[[], float]) -> None:
+        self._most = most
+        self._clock = clock
+        self._by_role: dict[bool, dict[str, tuple[float, bytes]]] = {False: {}, True: {}}
+
+    def hear(self, beat: pb.Heartbeat) -> None:
+        check_name("A heartbeat's name", beat.name)
+        if beat.ByteSize() > MAX_HEARTBEAT_BYTES:
+            raise RefusedError(f"A heartbeat may be {MAX_HEARTBEAT_BYTES:,} bytes at most.")
+        if not all(map(math.isfinite, beat.values.values())):
+            raise RefusedError("A heartbeat's values must be finite.")
+        known = self._by_role[beat.is_rank]
+        known.pop(beat.name, None)  # so that they stay in order of age
+        if not beat.is_leaving:
+            known[beat.name] = (self._clock(), beat.SerializeToString())
+        if len(known) > self._most:
+            del known[next(iter(known))]
+
+    def recent(self) -> list[pb.Heartbeat]:
+        beats = []
+        now = self._clock()
+        for known in self._by_role.values():
+            for heard, data in known.values():
+                if now - heard < _FORGOTTEN_SECONDS:
+                    beats.append(pb.Heartbeat.FromString(data))
+                    beats[-1].age_seconds = now - heard
+        return beats
+
+    def count_actors(self) -> tuple[int, int]:
+        """How many are active, and how many silent."""
+        ages = [self._clock() - heard for heard, _ in self._by_role[False].values()]
+        active = sum(age < SILENT_SECONDS for age in ages)
+        return active, sum(age < _FORGOTTEN_SECONDS for age in ages) - active
 
 
 class State:
@@ -91,3 +164,19 @@ def _table_stats(table: Table, by_producer: bool) -> pb.TableStats:
             for name, a in accounts.items()
         },
     )
+
+
+def readings(state: State) -> Iterator[Reading]:
+    for name, table in state.stats().tables.items():
+        labels = {"table": name}
+        for figure, meaning in _TABLE_FIGURES.items():
+            value = getattr(table, figure.removesuffix("_total"))
+            yield Reading(f"headrace_table_{figure}", meaning, value, labels)
+        yield Reading("headrace_table_fill_ratio", "Of its tightest bound.", fill_of(table), labels)
+        for reason in DROP_REASONS:  # all from 0, or `rate` would miss the first drops
+            dropped = table.dropped.get(reason, 0)
+            both = labels | {"reason": reason}
+            yield Reading("headrace_table_dropped_total", "Trajectories dropped.", dropped, both)
+    for kind, count in zip(("active", "silent"), state.heartbeats.count_actors(), strict=True):
+        yield Reading("headrace_actors", "By their heartbeats.", count, {"state": kind})
+    yield Reading("headrace_run_finished", "1 if the weights are final.", state.is_finished)

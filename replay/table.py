@@ -10,17 +10,12 @@ import random
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, format_bytes
 from ..core.shared_memory import NO_SLOT
 from ..core.signature import Signature
-from ..core.units import format_bytes
 from .config import TableConfig
-from .evictors import Evictor, make_evictor
-from .item import Item, Load
-from .ledger import DELIVERED, Ledger
-from .limiter import RatioLimiter
-from .ranking import Index, Ordered
-from .samplers import make_sampler
+from .ledger import DELIVERED, Item, Ledger, Load
+from .sampling import Evictor, Index, Ordered, RatioLimiter, make_evictor, make_sampler
 from .slots import Slots
 
 # Bytes that an item costs beside its payload. A test holds these above what is measured.

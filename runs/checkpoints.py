@@ -20,6 +20,7 @@ from .folder import (
     CHECKPOINT_FILES,
     CHECKPOINTS,
     EVALUATIONS,
+    OWN_EPISODES,
     OWN_RETURNS,
     REPLACED,
     STATE,
@@ -27,10 +28,10 @@ from .folder import (
     TENSOR_FILES,
     checkpoints_by_steps,
     checkpoints_in,
+    read_scores,
     steps_of_replaced,
 )
 from .progress import Counters
-from .scores import OWN_EPISODES, read_scores
 
 log = logging.getLogger(__name__)
 

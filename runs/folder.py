@@ -3,17 +3,20 @@
 import contextlib
 import dataclasses
 import json
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
+import psutil
 from pydantic import AfterValidator, BaseModel, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from ..core.credentials import mask
 from ..core.files import append_line, flush_to_disk, naming, replacing, write_whole
-from .progress import Summary
+from ..core.settings import parse_yaml
+from .progress import Counters, Summary
 
 FORMAT = 1
 CONFIG = "config.yaml"
@@ -48,6 +51,9 @@ _LONGEST_LINE = 1 << 20
 _LARGEST = 1e100  # leaves out NaN and infinity, and lets no sum overflow
 
 Row = dict[str, float]
+
+OWN_EPISODES = 32
+"""How many episodes of training score one set of weights."""
 
 
 class RunWarning(BaseModel):
@@ -171,3 +177,65 @@ def read_summary(folder: Path) -> Summary | None:
 def write_summary(folder: Path, summary: Summary) -> None:
     values = {"format": FORMAT, **dataclasses.asdict(summary)}
     write_whole(folder / SUMMARY, json.dumps(mask(values), indent=2) + "\n")
+
+
+class Live(NamedTuple):
+    replay: str
+    token: str | None
+
+
+@contextlib.contextmanager
+def showing_live(folder: Path, live: Live) -> Iterator[None]:
+    """Only the run's owner can read the file, since it may hold a token."""
+    path = folder / LIVE
+    process = psutil.Process()
+    values = {"format": 1, "pid": process.pid, "started": process.create_time(), **live._asdict()}
+    with contextlib.suppress(OSError):  # a full disk is told of by those that need it
+        path.unlink(missing_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            json.dump(values, file)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def find_live(folder: Path) -> Live | None:
+    """A killed run leaves its file behind, and another program may have its port by now."""
+    try:
+        values = json.loads((folder / LIVE).read_bytes())
+        is_alive = abs(psutil.Process(values["pid"]).create_time() - values["started"]) < 2
+    except (FileNotFoundError, ValueError, psutil.Error):
+        return None
+    return Live(values["replay"], values["token"]) if is_alive else None
+
+
+def read_settings(folder: Path) -> Any:
+    """Returns the run's settings for showing to others, so with their secrets masked."""
+    return mask(parse_yaml((folder / CONFIG).read_bytes(), str(folder / CONFIG)))
+
+
+def flat_settings(folder: Path) -> dict[str, str]:
+    return dict(flatten(read_settings(folder)))
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, str):
+            yield f"{prefix}{key}", value
+        else:
+            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False, default=str)
+
+
+def append_score(path: Path, counters: Counters, score: Mapping[str, Any]) -> None:
+    place = {"steps": counters.steps, "updates": counters.updates, "stage": counters.stage}
+    append_line(path, json.dumps({"format": 1, **place, **score}))
+
+
+def read_scores(path: Path) -> dict[tuple[float, float], float]:
+    """Mean returns, by stage and updates. A stage may begin between two updates."""
+    rows = (row for row in read_rows(path) if row.keys() >= {"updates", "mean_return"})
+    return {(row.get("stage", 0), row["updates"]): row["mean_return"] for row in rows}

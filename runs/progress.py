@@ -1,11 +1,25 @@
-"""How far a run has come."""
+"""How far a run has come: its counters, its recent episodes, its summary, and their display."""
 
+import logging
+import math
+import statistics
 import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from ..core.spaces import Spaces
+from ..envs.conversion import MOST_NAMES
 from ..offline.coverage import Coverage
 
 RECENT_EPISODES = 100
+
+log = logging.getLogger(__name__)
+
+LENGTH = "episode_length"
+POLICY_RETURN = "return/"
+
+Label = Callable[[float], str]
 
 
 def is_finish(reason: str) -> bool:
@@ -119,3 +133,77 @@ class Summary:
     diagnosis: str | None = None
     held_out_loss: float | None = None
     rating: float | None = None
+
+
+def returns_by_policy(by_agent: Mapping[str, float], spaces: Spaces) -> dict[str, float]:
+    """Where a game has several policies: the mean over each one's agents that took part."""
+    groups = spaces.policies if len(spaces.policies) > 1 else {}
+    columns = {k: [by_agent[a] for a in g.agents if a in by_agent] for k, g in groups.items()}
+    return {name: statistics.fmean(values) for name, values in columns.items() if values}
+
+
+class EpisodeMeans:
+    """Each figure's mean is over those of the last `window` episodes that had it."""
+
+    def __init__(self, window: int | None = RECENT_EPISODES) -> None:
+        self._recent: deque[Mapping[str, float]] = deque(maxlen=window)
+        self._names: set[str] = set()
+        self._is_full = False
+
+    def add(self, episodes: Iterable[Mapping[str, float]]) -> None:
+        for figures in episodes:
+            self._recent.append({k: value for k, value in figures.items() if self._admit(k)})
+
+    def clear(self) -> None:
+        self._recent.clear()
+
+    def means(self) -> dict[str, float]:
+        columns = defaultdict(list)
+        for figures in self._recent:
+            for name, value in figures.items():
+                columns[name].append(value)
+        return {name: statistics.fmean(values) for name, values in columns.items()}
+
+    def _admit(self, name: str) -> bool:
+        if name in self._names or name == LENGTH or name.startswith(POLICY_RETURN):
+            return True
+        if len(self._names) < MOST_NAMES:
+            self._names.add(name)
+            return True
+        if not self._is_full:
+            self._is_full = True
+            log.warning("Only %d names from `info` are kept, so %r is not.", MOST_NAMES, name)
+        return False
+
+
+def short(value: float, digits: int = 4) -> str:
+    size = abs(value)
+    if 0 < size < 1e-4 or size >= 1e12:
+        return f"{value:.{digits}g}".replace("e-0", "e-")
+    for suffix, scale in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if size >= scale:
+            return f"{value / scale:.{digits}g}{suffix}"
+    return f"{value + 0.0:.{digits}g}"  # adding zero turns -0 into 0
+
+
+def whole(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def figure(value: float) -> str:
+    return whole(value) if 1e3 <= abs(value) < 1e9 else short(value)
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * scale:
+            return f"{short(seconds / scale, 3)} {unit}"
+    return f"{short(seconds, 3)} s"
+
+
+def or_dash(label: Label, value: float | None) -> str:
+    return "\N{EN DASH}" if value is None or not math.isfinite(value) else label(value)

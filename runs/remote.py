@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 from ..core.credentials import SECRETS, mask
 from ..core.errors import ConfigError
-from ..core.extras import require_extra
 from ..core.files import PARTIAL, locked, replacing, write_whole
+from ..core.imports import require_extra
 from .checkpoints import is_whole, new_partial, remove_checkpoint_files
 from .folder import (
     CHECKPOINT_FILES,

@@ -7,20 +7,53 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from ..core.credentials import hide, mask, reveal
 from ..core.errors import ConfigError
 from ..core.files import append_line
 from ..core.settings import Raw, Settings
-from .folder import EVALUATIONS, LOGGER_WARNING, read_summary, read_warnings
-from .intervals import Estimate, difference, estimate
-from .labels import figure
-from .scores import read_scores
+from .folder import EVALUATIONS, LOGGER_WARNING, read_scores, read_summary, read_warnings
+from .progress import figure
+
+_RESAMPLES = 50_000
+_ENDS = (2.5, 97.5)
 
 SWEEP = "sweep.json"
 _RUNS = "runs.jsonl"
 _FEWEST_SEEDS = 3
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def iqm(scores: ArrayLike) -> NDArray[np.float64]:
+    """Along the last axis. A quarter, rounded down, is cut from each end."""
+    ordered = np.sort(np.asarray(scores, np.float64))
+    cut = ordered.shape[-1] // 4
+    return np.asarray(ordered[..., cut : ordered.shape[-1] - cut].mean(-1))
+
+
+def estimate(scores: ArrayLike, resamples: int = _RESAMPLES) -> Estimate:
+    resampled = _resample(scores, resamples, np.random.default_rng(0))
+    return Estimate(float(iqm(scores)), *np.percentile(resampled, _ENDS).tolist())
+
+
+def difference(scores: ArrayLike, others: ArrayLike) -> Estimate:
+    random = np.random.default_rng(0)
+    gaps = _resample(scores, _RESAMPLES, random) - _resample(others, _RESAMPLES, random)
+    return Estimate(float(iqm(scores) - iqm(others)), *np.percentile(gaps, _ENDS).tolist())
+
+
+def _resample(scores: ArrayLike, count: int, random: np.random.Generator) -> NDArray[np.float64]:
+    values = np.asarray(scores, np.float64)
+    return iqm(random.choice(values, (count, len(values))))
 
 
 class SweepPlan(Settings):

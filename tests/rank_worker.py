@@ -10,11 +10,10 @@ from rollouts import flat_weights, make_job, make_model, play, through_codec
 
 from headrace.agents.factory import make_policy
 from headrace.core.stopping import Stop
-from headrace.learner.data.batch import make_rank_batch
-from headrace.learner.data.validator import Validator, placeholder
-from headrace.learner.distributed.barrier import StragglerBarrier
-from headrace.learner.distributed.placement import find_placement
-from headrace.learner.distributed.ranks import Ranks
+from headrace.learner.batches import Validator, make_rank_batch, placeholder
+from headrace.learner.feeds import StragglerBarrier
+from headrace.learner.placement import find_placement
+from headrace.learner.ranks import Ranks
 from headrace.nets.devices import choose_device
 from headrace.runs.progress import Counters
 

@@ -10,22 +10,21 @@ import torch
 
 from headrace.actor.rollout import roll_out
 from headrace.actor.unroll import Recorder
+from headrace.agents.actor_critic import Predictor
 from headrace.agents.fields import extra_fields
 from headrace.agents.local_inference import LocalInference
-from headrace.agents.prediction import Predictor
 from headrace.agents.runner import PolicyRunner
 from headrace.core.codec import Codec, signature_of
 from headrace.core.stopping import Stop
-from headrace.core.time_split import ACTOR_ACTIVITIES, TimeSplit
+from headrace.core.vitals import ACTOR_ACTIVITIES, TimeSplit
 from headrace.envs.registry import make_env
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
-from headrace.learner.data.batch import make_rank_batch
-from headrace.learner.data.validator import Validator
-from headrace.learner.distributed.placement import Placement
-from headrace.learner.distributed.ranks import Ranks
+from headrace.learner.batches import Validator, make_rank_batch
 from headrace.learner.model import Model
-from headrace.nets.state import pack_state
+from headrace.learner.placement import Placement
+from headrace.learner.ranks import Ranks
+from headrace.nets.tensors import pack_state
 from headrace.runs.progress import Counters
 
 CPU = torch.device("cpu")

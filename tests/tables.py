@@ -3,8 +3,7 @@
 import random
 
 from headrace.replay.config import TableConfig
-from headrace.replay.item import Item
-from headrace.replay.ledger import Author, Ledger
+from headrace.replay.ledger import Author, Item, Ledger
 from headrace.replay.table import Table, Verdict
 
 

@@ -3,10 +3,8 @@
 from torch import Tensor
 
 from ...nets.tensors import Tensors
-from ..actor_critic import ActorCritic
-from ..agent import Agent, UpdateContext
-from ..fitting import fit
-from ..prediction import Predictor
+from ..actor_critic import ActorCritic, Predictor
+from ..agent import Agent, UpdateContext, fit
 from ..trajectories import Steps, Trajectories
 from .config import BcConfig
 

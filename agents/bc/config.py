@@ -6,8 +6,7 @@ from pydantic import model_validator
 
 from ...core.settings import Raw, merge
 from ...core.spaces import Spaces
-from ..config import ActorCriticConfig
-from ..plans import DATASET
+from ..config import DATASET, ActorCriticConfig
 
 
 class BcConfig(ActorCriticConfig):

@@ -3,15 +3,12 @@
 from torch.nn.functional import huber_loss
 
 from ...nets.tensors import Tensors
-from ..agent import Agent, UpdateContext
-from ..fitting import fit
-from ..frozen import Frozen
+from ..actor_critic import Frozen, Predictor
+from ..agent import Agent, UpdateContext, fit
 from ..losses import value_loss
-from ..prediction import Predictor
 from ..trajectories import Steps, Trajectories
 from .config import DqnConfig
-from .policy import EpsilonGreedy, action_values
-from .targets import n_step_targets, priorities_of
+from .policy import EpsilonGreedy, action_values, n_step_targets, priorities_of
 
 
 class Dqn(Agent[EpsilonGreedy, DqnConfig]):

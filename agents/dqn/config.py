@@ -8,9 +8,7 @@ from ...core.errors import ConfigError
 from ...core.settings import Count, Fraction, Raw, Settings, merge
 from ...core.spaces import Spaces
 from ...nets.config import NetworkConfig
-from ..config import ActorCriticConfig
-from ..plans import BUFFER
-from ..schedule import NumberOrSchedule, Schedule
+from ..config import BUFFER, ActorCriticConfig, NumberOrSchedule, Schedule
 
 
 class Exploration(Settings):

@@ -1,23 +1,82 @@
-"""Acts by action values, with a chance of a random action that differs by environment."""
+"""DQN's policy: duelling action values, n-step targets, and epsilon-greedy exploration."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ...nets.tensors import Tensors
-from ..actor_critic import ActorCritic, Features
+from ...core.spaces import mask_name
+from ...nets.distributions import Categorical, Distribution
+from ...nets.tensors import Tensors, check_same_shape
+from ..actor_critic import ActorCritic, Features, Predictor
 from ..agent import Decision
-from ..prediction import Predictor
 from ..spec import RunSpec
 from ..trajectories import Steps, Trajectories
-from .action_values import ActionValues
 from .config import DqnConfig, Exploration
-from .targets import n_step_targets, priorities_of
+
+_SHARE_OF_LARGEST = 0.9
+_LEAST_PRIORITY = 1e-6
 
 _TANH_VALUE_SCALE = 10.0
 """Action values are not normalised. To reach 100 from small weights, tanh units would saturate."""
 _GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+class ActionValues:
+    """The state's value, plus each head's advantage less its mean over all choices."""
+
+    def __init__(self, values: Tensor, advantages: Tensors, masks: Tensors) -> None:
+        self._values = values
+        self._advantages = {name: a - a.mean(-1, keepdim=True) for name, a in advantages.items()}
+        self._masks = {name: masks.get(mask_name(name)) for name in advantages}
+
+    def of(self, actions: Tensors) -> Tensor:
+        parts = (a.gather(-1, actions[name][..., None]) for name, a in self._advantages.items())
+        return sum((part[..., 0] for part in parts), self._values)
+
+    def best(self) -> Tensors:
+        """By head, among the choices that its mask allows."""
+        return {
+            name: Categorical(a, self._masks[name]).mode() for name, a in self._advantages.items()
+        }
+
+    def exploring(self, epsilons: Tensor) -> Distribution:
+        """Each head takes its best choice, or with a chance of epsilon any that is allowed."""
+        heads = {}
+        epsilons = epsilons[..., None]
+        for name, best in self.best().items():
+            anything = Categorical(torch.zeros_like(self._advantages[name]), self._masks[name])
+            chances = epsilons * anything.logits.softmax(-1)
+            heads[name] = Categorical(
+                chances.scatter_add(-1, best[..., None], 1 - epsilons).log(), None
+            )
+        return Distribution(dict(heads))
+
+
+def n_step_targets(
+    rewards: Tensor, following: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, n: int
+) -> Tensor:
+    """Sums n rewards and bootstraps, or fewer where the episode or the trajectory ends first.
+
+    Every tensor is (B, T). `following` is the value of what came after each step, which for a
+    truncated one is its episode's own last observation.
+    """
+    check_same_shape(
+        rewards=rewards, following=following, terminated=terminated, truncated=truncated
+    )
+    following = following.masked_fill(terminated, 0)
+    ended = terminated | truncated
+    targets = rewards + gamma * following
+    for _ in range(min(n, rewards.shape[1]) - 1):
+        onward = torch.cat((targets[:, 1:], following[:, -1:]), 1)
+        targets = rewards + gamma * following.where(ended, onward)
+    return targets
+
+
+def priorities_of(errors: Tensor) -> Tensor:
+    """(B, T) to (B,): mostly the largest error, as in R2D2 (Kapturowski et al., 2019)."""
+    sizes = errors.detach().abs()
+    return sizes.mean(1).lerp(sizes.amax(1), _SHARE_OF_LARGEST) + _LEAST_PRIORITY
 
 
 class EpsilonGreedy(ActorCritic):

@@ -1,12 +1,9 @@
 """IMPALA (Espeholt et al., 2018): an actor-critic with V-trace, on whole trajectories."""
 
 from ...nets.tensors import Tensors
-from ..actor_critic import ActorCritic
-from ..agent import Agent, UpdateContext
-from ..fitting import fit
-from ..losses import approximate_kl, value_loss
-from ..prediction import Predictor
-from ..returns import advantages_and_targets
+from ..actor_critic import ActorCritic, Predictor
+from ..agent import Agent, UpdateContext, fit
+from ..losses import advantages_and_targets, approximate_kl, value_loss
 from ..trajectories import Steps, Trajectories
 from .config import ImpalaConfig
 

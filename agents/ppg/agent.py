@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 
 from ...nets.distributions import Distribution
-from ...nets.layers import OutputLayer, orthogonal
-from ...nets.modes import evaluating
+from ...nets.layers import OutputLayer, evaluating, orthogonal
 from ...nets.tensors import Tensors
-from ..actor_critic import ActorCritic
+from ..actor_critic import ActorCritic, Predictor
 from ..agent import Agent, Loss, Optimizer, UpdateContext
 from ..losses import value_loss
 from ..ppo.agent import improve
-from ..prediction import Predictor
 from ..trajectories import Steps, Trajectories
 from .config import PpgConfig
 

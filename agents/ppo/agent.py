@@ -4,12 +4,9 @@ import torch
 from torch import Tensor
 
 from ...nets.tensors import Tensors
-from ..actor_critic import ActorCritic
-from ..agent import Agent, UpdateContext
-from ..fitting import fit
-from ..losses import approximate_kl, clipped_policy_loss, value_loss
-from ..prediction import Prediction, Predictor, forget_stale_values
-from ..returns import advantages_and_targets
+from ..actor_critic import ActorCritic, Prediction, Predictor, forget_stale_values
+from ..agent import Agent, UpdateContext, fit
+from ..losses import advantages_and_targets, approximate_kl, clipped_policy_loss, value_loss
 from ..trajectories import Steps, Trajectories
 from .config import PpoConfig
 

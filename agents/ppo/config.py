@@ -4,8 +4,7 @@ from typing import Literal
 
 from ...core.settings import NotNegative, Positive, Raw, merge
 from ...core.spaces import Spaces
-from ..config import PolicyGradientConfig
-from ..schedule import Schedule
+from ..config import PolicyGradientConfig, Schedule
 
 _FALLING = Schedule(start=1e-3, end=0)
 """At a constant rate, a good policy is often lost again."""

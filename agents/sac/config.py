@@ -4,8 +4,7 @@ from ...core.errors import ConfigError
 from ...core.settings import Count, Fraction, Positive, Raw, merge
 from ...core.spaces import Spaces
 from ...nets.config import NetworkConfig
-from ..config import AgentConfig
-from ..plans import BUFFER
+from ..config import BUFFER, AgentConfig
 
 
 class SacConfig(AgentConfig):

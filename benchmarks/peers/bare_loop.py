@@ -19,13 +19,13 @@ from headrace.agents.runner import PolicyRunner
 from headrace.agents.trajectories import to_device
 from headrace.core.machine import reuse_freed_memory, usable_cores
 from headrace.core.stopping import Stop
-from headrace.core.time_split import ACTOR_ACTIVITIES, TimeSplit
+from headrace.core.vitals import ACTOR_ACTIVITIES, TimeSplit
 from headrace.envs.registry import make_env
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
-from headrace.learner.distributed.placement import Placement
-from headrace.learner.distributed.ranks import Ranks
 from headrace.learner.model import Model
+from headrace.learner.placement import Placement
+from headrace.learner.ranks import Ranks
 from headrace.runs.progress import Counters
 
 CPU = torch.device("cpu")

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ...core.env_config import EnvConfig
 from ...core.errors import ConfigError
-from ...core.extras import require_extra
-from ...core.imports import import_class, import_module, is_import_path
+from ...core.imports import import_class, import_module, is_import_path, require_extra
+from ...core.spaces import EnvConfig
 from ..failures import explaining
 from ..gymnasium_env import call_with
 from ..names import split_id

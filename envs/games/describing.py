@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ...core.env_config import EnvConfig
 from ...core.errors import ConfigError
-from ...core.spaces import GLOBAL_STATE, Group, Part, Spaces
+from ...core.spaces import GLOBAL_STATE, EnvConfig, Group, Part, Spaces
 from ..describe import describe
 from ..failures import explaining
-from ..interpretation import interpret
-from .naming import name_for
+from ..layout import interpret
+from ..names import name_for
 from .turns import Game
 
 _LARGEST_STATE = 10_000

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...core.env_config import EnvConfig
 from ...core.errors import HeadraceError
-from ...core.spaces import Spaces
+from ...core.spaces import EnvConfig, Spaces
 from .chance import random_actions
 from .rounds import Result
 from .vector import Games

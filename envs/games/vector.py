@@ -10,27 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from ...core.env_config import EnvConfig
 from ...core.errors import ConfigError
 from ...core.seeding import seed_everything
-from ...core.spaces import GLOBAL_STATE, Spaces
+from ...core.spaces import GLOBAL_STATE, EnvConfig, Spaces
 from ...core.stopping import keeping_handlers
 from .. import sentry
-from ..conversion import Conversion
+from ..conversion import MASK_KEY, Conversion, numbers_in
 from ..failures import (
     FAILURES,
     FAIR_STEPS,
     FailureLog,
     MismatchError,
     Strikes,
+    Watchdog,
     explaining,
     raise_unless_failure,
 )
-from ..infos import numbers_in
-from ..masks import MASK_KEY
-from ..seeds import derive_seed
+from ..names import derive_seed
 from ..vector import Array, Arrays, row_of
-from ..watchdog import Watchdog
 from .building import build_game, find_maker
 from .describing import describe_game
 from .rounds import Asked, Outcome, Result, Round

@@ -9,16 +9,16 @@ from statistics import median
 from typing import Any, Literal, NamedTuple
 from xml.etree.ElementTree import Element
 
-from ...core.units import format_bytes
-from .. import labels
+from ...core.errors import format_bytes
+from .. import progress
 from .history import RATE, Point
 from .markup import colour, swatched, tag
 from .run import RunRecord
 
 _MOST_COLUMNS = 48
-_LABELS: dict[str, labels.Label] = {
-    "number": labels.figure,
-    "share": labels.percent,
+_LABELS: dict[str, progress.Label] = {
+    "number": progress.figure,
+    "share": progress.percent,
     "bytes": format_bytes,
 }
 # By figure: its name, and the class of its colour. Work is at the bottom, waiting above it.
@@ -117,7 +117,7 @@ def _marks(chart: Chart, run: RunRecord) -> Iterator[Element]:
         )
 
     for row in run.history.stage_ends * chart.shows_stages:
-        tooltip = f"stage {row['stage']:g} from step {labels.whole(row['steps'])}"
+        tooltip = f"stage {row['stage']:g} from step {progress.whole(row['steps'])}"
         yield mark(row.get(chart.against, 0), f"{row['stage']:g}", tooltip)
     for warning in run.warnings:
         if warning.kind == chart.warning and warning.steps:

@@ -8,9 +8,8 @@ import numpy as np
 
 from ...core.credentials import mask
 from ..folder import METRICS
-from ..intervals import estimate
-from ..labels import duration, figure, or_dash, whole
-from ..sweeps import Group, compare, logger_failures, read_groups, read_sweep_runs
+from ..progress import duration, figure, or_dash, whole
+from ..sweeps import Group, compare, estimate, logger_failures, read_groups, read_sweep_runs
 from .charts import Chart, Series, card
 from .history import Point, read_history
 from .markup import colour, swatched, tag

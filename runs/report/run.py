@@ -12,8 +12,17 @@ from pydantic import BaseModel
 
 from ...core.credentials import mask
 from ...core.errors import ConfigError
-from ..folder import CONFIG, CONFIG_FORMAT, FORMAT, METRICS, SUMMARY, RunWarning, read_warnings
-from ..settings import flatten, read_settings
+from ..folder import (
+    CONFIG,
+    CONFIG_FORMAT,
+    FORMAT,
+    METRICS,
+    SUMMARY,
+    RunWarning,
+    flatten,
+    read_settings,
+    read_warnings,
+)
 from .history import History, read_history
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
-from ...agents.episodes import POOL_SCORE
-from ..episodes import LENGTH, POLICY_RETURN
+from ...agents.fields import POOL_SCORE
 from ..folder import METRICS
-from ..progress import RECENT_EPISODES
+from ..progress import LENGTH, POLICY_RETURN, RECENT_EPISODES
 from .charts import ACTORS, LEARNER, Chart, line_chart, time_chart
 from .history import RATE
 from .markup import tag

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
 from ..folder import WARNINGS
-from ..labels import duration, figure, or_dash, whole
+from ..progress import duration, figure, or_dash, whole
 from .markup import colour, swatched, tag
 from .run import RunRecord
 

@@ -4,8 +4,8 @@ from rollouts import CPU, make_job
 from support import wait_until
 
 from headrace.agents.factory import make_policy
-from headrace.core.env_config import EnvConfig
-from headrace.learner.snapshot import Snapshot
+from headrace.core.spaces import EnvConfig
+from headrace.learner.model import Snapshot
 from headrace.nets.config import NetworkConfig
 
 

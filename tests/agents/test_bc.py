@@ -21,7 +21,7 @@ from headrace.agents.bc.config import BcConfig
 from headrace.agents.fields import Piece
 from headrace.agents.spec import DatasetSpec
 from headrace.core.errors import ConfigError
-from headrace.experiment.compatibility import check_startable
+from headrace.experiment.checks import check_startable
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.offline.coverage import Coverage, split

@@ -18,12 +18,10 @@ from rollouts import (
     through_codec,
 )
 
-from headrace.agents.dqn.action_values import ActionValues
 from headrace.agents.dqn.config import Exploration
-from headrace.agents.dqn.policy import spread_epsilons
-from headrace.agents.dqn.targets import n_step_targets
+from headrace.agents.dqn.policy import ActionValues, n_step_targets, spread_epsilons
 from headrace.agents.trajectories import to_device
-from headrace.learner.data.validator import Validator
+from headrace.learner.batches import Validator
 from headrace.runs.progress import Counters
 
 

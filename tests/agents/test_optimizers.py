@@ -4,8 +4,7 @@ import pytest
 import torch
 from rollouts import CPU, SMALL, flat_weights, make_job, make_model, play, update
 
-from headrace.agents.adam import Adam
-from headrace.agents.muon import Muon, orthogonalize
+from headrace.agents.optimizers import Adam, Muon, orthogonalize
 from headrace.core.errors import ConfigError
 from headrace.nets import devices
 

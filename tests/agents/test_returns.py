@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.agents.returns import advantages_and_targets, next_values
+from headrace.agents.losses import advantages_and_targets, next_values
 
 
 def literal(rewards, values, finals, terminated, truncated, rho, gamma, lam):

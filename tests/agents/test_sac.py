@@ -8,7 +8,7 @@ from rollouts import flat_weights, make_job, make_model, play, update
 from support import read_json_lines
 from torch import distributions
 
-from headrace.agents.sac.policy import squashed_gaussian
+from headrace.agents.sac.agent import squashed_gaussian
 from headrace.api import load_policy
 from headrace.core.errors import ConfigError
 from headrace.runs.checkpoints import restore_newest

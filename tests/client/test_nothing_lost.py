@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from support import ids, is_balanced, numbered, wait_until
 
-from headrace.client import AsyncClient, Client, background
+from headrace.client import AsyncClient, Client
+from headrace.client import deadline as background
 
 
 async def interrupted(call, chance):

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from support import HEADRACE, free_port, ids, is_balanced, numbered, wait_until, write
 
-from headrace.client import AsyncClient, Client, HeadraceError, RefusedError, background
+from headrace.client import AsyncClient, Client, HeadraceError, RefusedError
+from headrace.client import deadline as background
 
 
 def test_trajectories_come_out_in_order_and_the_ledger_says_so(serve, connect):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import ids, wait_until
 
-from headrace.client import assembly
+from headrace.client import inbox as assembly
 from headrace.core.codec import Codec, signature_of
 from headrace.proto import replay_pb2 as pb
 from headrace.proto.replay_pb2_grpc import ReplayStub
@@ -82,7 +82,7 @@ def test_a_readers_bound_in_steps_lets_a_table_share(serve, connect):
 
 
 def test_frames_that_come_to_shrink_a_lot_are_compressed_again(serve, connect, monkeypatch):
-    monkeypatch.setattr("headrace.client.packer._RAW_TURNS", 3)
+    monkeypatch.setattr("headrace.client.writer._RAW_TURNS", 3)
     client, sizes = connect(serve(max_items=16)), []
     with client.writer("default") as writer, client.batches("default", 1, prefetch=0) as batches:
         invite(client, writer, batches)

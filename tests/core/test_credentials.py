@@ -11,11 +11,11 @@ from headrace.core.errors import ConfigError
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.launch.folders import record_settings
-from headrace.launch.sweep.planning import claim_sweep_folder, make_plan
-from headrace.launch.sweep.runner import name_for
+from headrace.launch.sweep import claim_sweep_folder, make_plan
+from headrace.launch.sweep_runner import name_for
 from headrace.runs.checkpoints import find_checkpoint, write_checkpoint
+from headrace.runs.folder import flat_settings
 from headrace.runs.report import write_report
-from headrace.runs.settings import flat_settings
 from headrace.runs.sweeps import SweepRun, note_run, read_sweep_runs
 
 URL = "https://me:made-up-secret@tracker.invalid"

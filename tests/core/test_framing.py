@@ -5,7 +5,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.core.framing import pack, unpack
+from headrace.core.protocol import pack, unpack
 from headrace.proto import replay_pb2 as pb
 
 

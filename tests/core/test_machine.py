@@ -7,10 +7,10 @@ import pytest
 from support import wait_until
 
 from headrace.core import machine, system
-from headrace.core.cpu_load import CpuLoad
 from headrace.core.errors import ConfigError
+from headrace.core.machine import CpuLoad
 from headrace.experiment.config import replay_config
-from headrace.replay.load import check_budget_fits
+from headrace.replay.config import check_budget_fits
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from headrace.core.env_config import EnvConfig
+from headrace.core.spaces import EnvConfig
 from headrace.envs.registry import make_env
 
 

@@ -9,8 +9,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support import act
 from toy_envs import Counting
 
-from headrace.core.env_config import EnvConfig
 from headrace.core.errors import ConfigError
+from headrace.core.spaces import EnvConfig
 from headrace.envs.names import user_modules
 from headrace.envs.registry import find_spaces
 

@@ -16,7 +16,7 @@ FINE, TROUBLE, END = range(3)
 
 ONE_TROUBLED_STEP = """
 import sys, numpy
-from headrace.core.env_config import EnvConfig
+from headrace.core.spaces import EnvConfig
 from headrace.envs.registry import make_env
 trouble, processes, seconds = sys.argv[1:]
 settings = {"args": {"trouble": trouble}, "processes": processes, "timeout_seconds": seconds}

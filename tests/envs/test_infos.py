@@ -3,10 +3,10 @@ import contextlib
 import numpy as np
 import pytest
 
-from headrace.core.env_config import EnvConfig
-from headrace.envs.infos import numbers_in
+from headrace.core.spaces import EnvConfig
+from headrace.envs.conversion import numbers_in
 from headrace.envs.registry import make_env
-from headrace.runs.episodes import EpisodeMeans
+from headrace.runs.progress import EpisodeMeans
 
 
 @pytest.mark.parametrize("processes", [0, 2])

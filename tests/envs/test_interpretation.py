@@ -14,14 +14,14 @@ from headrace.core.stopping import Stop
 from headrace.envs.conversion import Conversion
 from headrace.envs.describe import describe
 from headrace.envs.failures import MismatchError
-from headrace.envs.interpretation import describe_choices
+from headrace.envs.layout import describe_choices
+from headrace.envs.names import derive_seed
 from headrace.envs.registry import find_spaces
-from headrace.envs.seeds import derive_seed
 from headrace.evaluation.recording import Recording, record
-from headrace.experiment.compatibility import check_resumable
+from headrace.experiment.checks import check_resumable
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
-from headrace.learner.snapshot import Snapshot
+from headrace.learner.model import Snapshot
 from headrace.offline.dataset import Dataset
 from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, write_checkpoint
 from headrace.runs.progress import Counters

@@ -10,8 +10,8 @@ from support import act
 from headrace.agents.factory import make_policy
 from headrace.agents.local_inference import LocalInference
 from headrace.agents.runner import PolicyRunner
-from headrace.core.env_config import EnvConfig
 from headrace.core.errors import ConfigError
+from headrace.core.spaces import EnvConfig
 from headrace.envs.registry import find_spaces
 
 

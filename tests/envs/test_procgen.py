@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from support import act
 
-from headrace.core.env_config import EnvConfig
 from headrace.core.errors import ConfigError
+from headrace.core.spaces import EnvConfig
 from headrace.envs.names import PROCGEN_GAMES
-from headrace.envs.procgen_env import held_out
+from headrace.envs.procgen import held_out
 from headrace.envs.registry import find_spaces
 
 

@@ -6,9 +6,8 @@ import pytest
 from gymnasium import spaces as gym
 from toy_envs import Scripted
 
-from headrace.core.env_config import EnvConfig
 from headrace.core.errors import ConfigError, HeadraceError
-from headrace.core.spaces import Head, Spaces
+from headrace.core.spaces import EnvConfig, Head, Spaces
 from headrace.envs.conversion import Conversion
 from headrace.envs.registry import find_spaces
 

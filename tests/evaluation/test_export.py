@@ -9,9 +9,9 @@ from rollouts import make_job, make_model, scramble
 
 from headrace.api import load_policy
 from headrace.core.errors import HeadraceError
-from headrace.evaluation.export import graph
-from headrace.evaluation.export.main import export_onnx
-from headrace.learner.snapshot import Snapshot
+from headrace.evaluation import export as graph
+from headrace.evaluation.export import export_onnx
+from headrace.learner.model import Snapshot
 from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, write_checkpoint
 from headrace.runs.progress import Counters
 

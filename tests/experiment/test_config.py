@@ -8,7 +8,7 @@ from support import ROOT
 from headrace.agents.registry import BUILT_IN, config_class
 from headrace.agents.spec import RunSpec
 from headrace.core.errors import ConfigError
-from headrace.core.validation import setting_names
+from headrace.core.settings import setting_names
 from headrace.experiment.config import experiment_class, replay_config
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather, presets

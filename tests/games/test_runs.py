@@ -19,8 +19,7 @@ from headrace.evaluation.recording import Recording, record
 from headrace.evaluation.request import Evaluation
 from headrace.launch.display import describe_evaluation
 from headrace.runs.checkpoints import find_checkpoint, readable_states
-from headrace.runs.folder import checkpoints_in
-from headrace.runs.live import find_live
+from headrace.runs.folder import checkpoints_in, find_live
 from headrace.runs.report import write_report
 
 SMALL = ("--set=actor={envs: 8, unroll: 8}", "--set=algorithm={batch_steps: 256}")

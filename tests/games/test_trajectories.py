@@ -14,13 +14,13 @@ from toy_games import Nim, Skirmish
 
 from headrace.actor.games import roll_out_games
 from headrace.actor.lineup import Lineup
-from headrace.agents.episodes import unpack_episodes
 from headrace.agents.factory import make_policy
+from headrace.agents.fields import unpack_episodes
 from headrace.agents.inference import Answer, Briefing
 from headrace.agents.local_inference import LocalInference
-from headrace.agents.self_play import OFFERED
+from headrace.agents.spec import OFFERED
 from headrace.core.errors import HeadraceError
-from headrace.core.time_split import ACTOR_ACTIVITIES, TimeSplit
+from headrace.core.vitals import ACTOR_ACTIVITIES, TimeSplit
 from headrace.envs.games.vector import Games
 
 SKIRMISH = "pettingzoo:toy_games"

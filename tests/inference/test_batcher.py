@@ -11,8 +11,7 @@ from headrace.agents.factory import make_policy
 from headrace.agents.inference import Answer
 from headrace.agents.local_inference import LocalInference
 from headrace.core.errors import RefusedError
-from headrace.inference.batcher import Batcher, Request, act_at_once
-from headrace.inference.checks import RequestLayout
+from headrace.inference.batcher import Batcher, Request, RequestLayout, act_at_once
 
 
 class Echo:

@@ -15,7 +15,7 @@ from support import free_port, get, listed_metrics, read_json_lines, scrape, wai
 from headrace.client import DeadlineError, RefusedError, Tls
 from headrace.client.inference import InferenceClient
 from headrace.core.errors import ConfigError
-from headrace.learner.snapshot import Snapshot
+from headrace.learner.model import Snapshot
 
 CENTRAL = "actor={envs: 2, unroll: 4, inference: central}"
 

@@ -7,9 +7,9 @@ import pytest
 from support import read_json_lines, wait_until
 
 from headrace.core.errors import ConfigError
-from headrace.launch.sweep import search
-from headrace.launch.sweep.planning import claim_sweep_folder, make_plan
-from headrace.launch.sweep.runner import name_for
+from headrace.launch import search
+from headrace.launch.sweep import claim_sweep_folder, make_plan
+from headrace.launch.sweep_runner import name_for
 from headrace.runs.sweeps import SweepRun, read_sweep_runs
 
 

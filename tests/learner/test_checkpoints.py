@@ -17,12 +17,12 @@ from headrace.api import load_policy
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.core.stopping import Stop
 from headrace.core.vitals import Vitals
-from headrace.learner.distributed.placement import Placement
-from headrace.learner.distributed.ranks import Ranks
-from headrace.learner.hooks import checkpoints as saver
-from headrace.learner.hooks import standby
+from headrace.learner.callbacks import checkpoints
+from headrace.learner.callbacks import checkpoints as saver
 from headrace.learner.main import run_learner
 from headrace.learner.model import Model
+from headrace.learner.placement import Placement
+from headrace.learner.ranks import Ranks
 from headrace.runs.checkpoints import find_checkpoint, read_checkpoint, restore_newest
 from headrace.runs.folder import append_warning, checkpoints_in
 
@@ -157,7 +157,7 @@ def test_a_resumed_run_keeps_its_best_beside_one_that_only_looks_better(learn):
 def test_a_peak_between_checkpoints_is_saved_if_the_return_falls(
     learn, monkeypatch, returns, saved
 ):
-    monkeypatch.setattr("headrace.learner.hooks.best._PAUSE_FOR_A_COPY", 0)
+    monkeypatch.setattr("headrace.learner.callbacks.best._PAUSE_FOR_A_COPY", 0)
     spoil = played_by_the_newest(*returns)
     folder = learn("run", 6, "checkpoint.every_updates=null", spoil=spoil)
     assert steps_saved(folder) == saved
@@ -285,7 +285,7 @@ def test_rank_0_saves_without_its_gpu_when_a_peer_has_died(learn, monkeypatch, t
 
     monkeypatch.setattr(Ranks, "__init__", join_over_nccl)
     monkeypatch.setattr(Model, "update", update_until_death)
-    monkeypatch.setattr(standby, "_REFRESH_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "_REFRESH_SECONDS", 0)
     with pytest.raises(HeadraceError, match="lost touch"):
         learn("cut", 3, "checkpoint.every_updates=null")
     assert bool(saved_while_blocked) == (ending == "blocks")

@@ -9,8 +9,8 @@ import pytest
 from rollouts import cartpole, make_job, update
 from support import read_json_lines
 
-from headrace.learner.collapse import ReturnWatch, StepWatch
-from headrace.learner.hooks.warnings import Warnings
+from headrace.learner.callbacks.metrics import Warnings
+from headrace.learner.health import ReturnWatch, StepWatch
 from headrace.runs.progress import Counters, Pace
 
 HEALTHY = {"optimizer_steps": 1, "skipped_steps": 0, "learning_rate": 1e-3, "policy_lag": 1}
@@ -63,14 +63,14 @@ def test_a_resumed_run_remembers_its_best_and_a_new_stage_forgets_it(tmp_path, c
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     counters = Counters(steps=11, episodes=200, recent_returns=[90, 110] * 50)
     job = make_job("CartPole-v1", folder=tmp_path)
-    hook = Warnings(SimpleNamespace(job=job, counters=counters, pace=Pace(0, 0)))
+    callback = Warnings(SimpleNamespace(job=job, counters=counters, pace=Pace(0, 0)))
     with caplog.at_level(logging.WARNING):
-        hook.after_update(HEALTHY)
+        callback.after_update(HEALTHY)
     assert "The mean return fell from 500 at step 10 to 100." in caplog.text
     assert [row["kind"] for row in read_json_lines(tmp_path / "warnings.jsonl")] == ["collapse"]
     counters.stage = 1
-    hook.after_update(HEALTHY)
-    assert not hook.current
+    callback.after_update(HEALTHY)
+    assert not callback.current
 
 
 @pytest.mark.parametrize(
@@ -100,11 +100,11 @@ def test_updates_that_take_no_step_say_why(setting, cause):
 )
 def test_a_first_rare_reward_is_no_spike_once_normalised(tmp_path, normalize, warned, remedy):
     job = make_job("CartPole-v1", f"algorithm.normalize_rewards={normalize}", folder=tmp_path)
-    hook = Warnings(SimpleNamespace(job=job, counters=Counters(), pace=Pace(0, 0)))
+    callback = Warnings(SimpleNamespace(job=job, counters=Counters(), pace=Pace(0, 0)))
     found = {}
     for loss in [*[0.006] * 10, 1.5, 60]:
-        hook.after_update(HEALTHY | {"value_loss": loss})
-        found[loss] = hook.current.get("value_loss")
+        callback.after_update(HEALTHY | {"value_loss": loss})
+        found[loss] = callback.current.get("value_loss")
     assert [loss for loss, warning in found.items() if warning] == warned
     assert remedy in found[60]
 
@@ -112,8 +112,8 @@ def test_a_first_rare_reward_is_no_spike_once_normalised(tmp_path, normalize, wa
 def test_quick_wins_that_end_before_the_first_timeouts_are_no_best(tmp_path):
     counters = Counters(episodes=30, recent_returns=[0.9] * 30)
     job = make_job("CartPole-v1", "actor.envs=256", folder=tmp_path)
-    hook = Warnings(SimpleNamespace(job=job, counters=counters, pace=Pace(0, 0)))
-    hook.after_update(HEALTHY)
+    callback = Warnings(SimpleNamespace(job=job, counters=counters, pace=Pace(0, 0)))
+    callback.after_update(HEALTHY)
     counters.note_batch(0, [(0, 0.9)] * 5 + [(0, 0.0)] * 500 + [(0, 0.9)] * 5, 0, 0)
-    hook.after_update(HEALTHY)
-    assert not hook.current
+    callback.after_update(HEALTHY)
+    assert not callback.current

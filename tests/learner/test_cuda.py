@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from rollouts import as_batch, make_job, make_model, play, update
 
-from headrace.learner.snapshot import Snapshot
+from headrace.learner.model import Snapshot
 from headrace.nets.devices import choose_device
 from headrace.runs.progress import Counters
 

@@ -12,7 +12,7 @@ from rollouts import as_batch, make_job, make_model, play
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from headrace.learner.context import RankContext
-from headrace.learner.snapshot import FiniteCheck
+from headrace.learner.model import FiniteCheck
 from headrace.runs.progress import Counters
 
 META = torch.device("meta")

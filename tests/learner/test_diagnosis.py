@@ -5,9 +5,9 @@ import logging
 import pytest
 
 from headrace.client.fleet import Fleet, Member, ShardView
-from headrace.core import time_split
+from headrace.core import vitals as time_split
 from headrace.core.spaces import Head, Spaces
-from headrace.launch.logs import Log
+from headrace.launch.process import Log
 from headrace.learner.diagnosis import diagnose
 from headrace.learner.health import LearningHealth, ProcessHealth
 

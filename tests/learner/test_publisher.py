@@ -2,8 +2,7 @@ import torch
 from rollouts import make_job, make_model
 
 from headrace.agents.local_inference import decode_weights
-from headrace.learner.models import published_state
-from headrace.learner.snapshot import Snapshot
+from headrace.learner.model import Snapshot, published_state
 
 
 def test_rounded_weights_are_half_the_size_and_keep_vectors_and_moments_exact():

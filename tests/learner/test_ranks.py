@@ -13,9 +13,9 @@ from support import HEADRACE, ROOT, free_port, read_json_lines, wait_until
 
 from headrace.core.errors import HeadraceError
 from headrace.core.stopping import Stop
-from headrace.learner.distributed.barrier import StragglerBarrier
-from headrace.learner.distributed.placement import Placement
-from headrace.learner.distributed.ranks import Ranks
+from headrace.learner.feeds import StragglerBarrier
+from headrace.learner.placement import Placement
+from headrace.learner.ranks import Ranks
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 

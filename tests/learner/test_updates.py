@@ -15,7 +15,7 @@ from rollouts import (
 )
 
 from headrace.learner import model as model_module
-from headrace.learner.minibatches import BatchSlice, of_steps, of_trajectories
+from headrace.learner.context import BatchSlice, of_steps, of_trajectories
 from headrace.runs.progress import Counters
 
 

@@ -9,7 +9,7 @@ from rollouts import (
 )
 
 from headrace.core.errors import HeadraceError
-from headrace.learner.data.validator import Validator
+from headrace.learner.batches import Validator
 
 
 def test_episode_returns_are_raw_and_span_unrolls():

@@ -12,9 +12,9 @@ from rollouts import (
 from headrace.agents.factory import make_policy
 from headrace.envs.describe import describe
 from headrace.nets.config import NetworkConfig
+from headrace.nets.convolutions import Pool
 from headrace.nets.encoders import make_encoder
 from headrace.nets.layers import ContrastConv
-from headrace.nets.pooling import Pool
 
 
 @pytest.mark.parametrize("size", [(2, 2), (8, 6), (7, 8), (1, 1)])

@@ -19,11 +19,10 @@ from headrace.agents.factory import make_policy
 from headrace.agents.local_inference import LocalInference, decode_weights
 from headrace.core.errors import ConfigError
 from headrace.core.stopping import Stop
-from headrace.learner.distributed.placement import Placement
-from headrace.learner.distributed.ranks import Ranks
-from headrace.learner.models import Models
-from headrace.learner.snapshot import NonFiniteError, Snapshot
-from headrace.nets.state import pack_state
+from headrace.learner.model import Models, NonFiniteError, Snapshot
+from headrace.learner.placement import Placement
+from headrace.learner.ranks import Ranks
+from headrace.nets.tensors import pack_state
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala"])

@@ -16,8 +16,8 @@ from minari_files import damage, open_file, write_dataset
 
 from headrace.agents.factory import make_policy
 from headrace.agents.spec import ActorConfig, RunSpec
-from headrace.core.env_config import EnvConfig
 from headrace.core.errors import ConfigError, CorruptError
+from headrace.core.spaces import EnvConfig
 from headrace.core.stopping import Stop, Stopped
 from headrace.envs.conversion import Conversion
 from headrace.envs.describe import describe
@@ -25,8 +25,7 @@ from headrace.envs.registry import find_spaces
 from headrace.evaluation.episodes import Evaluation, evaluate
 from headrace.evaluation.recording import Recording, record
 from headrace.nets.config import NetworkConfig
-from headrace.offline.dataset import Dataset
-from headrace.offline.episode import Episode
+from headrace.offline.dataset import Dataset, Episode
 from headrace.offline.writing import DatasetWriter
 from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, write_checkpoint
 from headrace.runs.progress import Counters

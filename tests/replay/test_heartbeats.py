@@ -6,7 +6,7 @@ from support import wait_until
 from headrace.client import RefusedError
 from headrace.client.fleet import send_heartbeat, survey
 from headrace.proto import replay_pb2 as pb
-from headrace.replay.heartbeats import Heartbeats
+from headrace.replay.state import Heartbeats
 
 
 def test_heartbeats_need_their_roles_token_and_stay_text(serve, connect, headrace):

@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tables import fill, make_table
 
-from headrace.replay.item import Item
-from headrace.replay.ledger import Author
-from headrace.replay.ranking import Ranking
+from headrace.replay.ledger import Author, Item
+from headrace.replay.sampling import Ranking
 
 DRAWS = 40_000
 CHI_SQUARED_19_AT_ONE_IN_A_THOUSAND = 43.82

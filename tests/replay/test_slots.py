@@ -8,11 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tables import make_table
 
-from headrace.client.sharing import Sharing
+from headrace.client.write_link import Sharing
 from headrace.core.shared_memory import NO_SLOT, SMALLEST_SHARED, TOKEN, SharedMemory, footprint
 from headrace.proto import replay_pb2 as pb
-from headrace.replay.item import Item
-from headrace.replay.ledger import Author
+from headrace.replay.ledger import Author, Item
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 

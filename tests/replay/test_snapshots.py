@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, ids, is_balanced, numbered, wait_until, write
 from tables import fill
 
-from headrace.replay import snapshot_format
+from headrace.replay import snapshots as snapshot_format
 from headrace.replay.config import ReplayConfig
 from headrace.replay.state import State
 

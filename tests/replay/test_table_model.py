@@ -16,8 +16,7 @@ from hypothesis.stateful import (
 )
 from tables import make_table
 
-from headrace.replay.item import Item
-from headrace.replay.ledger import Author
+from headrace.replay.ledger import Author, Item
 from headrace.replay.table import Verdict
 
 POLICIES = ["block", "drop-oldest", "drop-newest", "drop-lowest-priority", "fair-share"]

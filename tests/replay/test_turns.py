@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from types import SimpleNamespace
 
-from headrace.replay import turns
+from headrace.replay import weights as turns
 
 
 @contextlib.asynccontextmanager

@@ -26,13 +26,13 @@ from headrace.runs.checkpoints import (
     write_checkpoint,
 )
 from headrace.runs.folder import (
+    append_score,
     checkpoints_in,
     read_summary,
     remove_run_files,
     set_aside_undone,
     write_summary,
 )
-from headrace.runs.scores import append_score
 
 
 @pytest.fixture

@@ -3,8 +3,7 @@ import pytest
 from scipy import stats
 from support import ROOT
 
-from headrace.runs.intervals import difference, estimate
-from headrace.runs.sweeps import Group, compare, read_groups, read_plan
+from headrace.runs.sweeps import Group, compare, difference, estimate, read_groups, read_plan
 
 
 def iqm(scores, axis):

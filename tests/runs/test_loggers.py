@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT
 
-from headrace.launch.sweep.main import _sum_up
+from headrace.launch.sweep import _sum_up
+from headrace.runs import loggers
 from headrace.runs.folder import append_warning
-from headrace.runs.loggers import following
-from headrace.runs.loggers.mlflow import MlflowLogger
 from headrace.runs.sweeps import read_sweep_runs
+from headrace.runs.trackers import MlflowLogger
 
 LOG_ONE_ROW = """
 import pathlib, sys, time, mlflow
-from headrace.runs.loggers.mlflow import MlflowLogger
+from headrace.runs.trackers import MlflowLogger
 folder = pathlib.Path(sys.argv[1])
 folder.mkdir()
 (folder / "config.yaml").write_text("seed: 1")
@@ -107,9 +107,9 @@ def test_a_logger_that_uploads_as_it_closes_gets_minutes(
     activity, is_stopping, seconds, monkeypatch
 ):
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(following, "time", clock)
+    monkeypatch.setattr(loggers, "time", clock)
     now = 0
-    patience = following.Patience()
+    patience = loggers.Patience()
     patience.note(activity)
     now = 1000
     while not patience.has_run_out(is_stopping):

@@ -1,0 +1,181 @@
+"""What server and clients must agree on: gRPC options, tokens, limits and framing."""
+
+import os
+import re
+from collections import deque
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..proto import replay_pb2 as pb
+from .errors import ConfigError, RefusedError, format_bytes
+
+MAX_REQUEST_BYTES = 256 * 1024
+"""gRPC holds a whole message for each stream before we see it, outside any budget."""
+CHUNK_BYTES = MAX_REQUEST_BYTES - 16 * 1024
+"""Leaves room in a request for a full window of offers."""
+
+Options = list[tuple[str, int | str]]
+
+# A peer that is frozen or cut off is noticed within 20 s.
+_KEEPALIVE: Options = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+SERVER_OPTIONS: Options = [
+    *_KEEPALIVE,
+    ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Otherwise gRPC buffers megabytes for each stream that we are not reading.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 64 * 1024),
+    ("grpc.experimental.tcp_max_read_buffer_size", 64 * 1024),
+    # Otherwise a second server on a taken port starts, and gets half of the clients.
+    ("grpc.so_reuseport", 0),
+]
+
+CHANNEL_OPTIONS: Options = [
+    *_KEEPALIVE,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+PUBLIC_TOKENS = ("public-learner-token", "public-actor-token")
+"""The first release's compose file had these as its defaults."""
+
+RUN_SPEC = "headrace.run"
+FINISHED = "headrace.finished"
+
+MAX_PRIORITY = 1e30
+"""Far below the largest float, so that a table's sum of priorities stays finite."""
+_UNITS = ("bytes", "steps", "items")
+MAX_HEARTBEAT_BYTES = 2048
+SILENT_SECONDS = 15.0
+"""A member with no heartbeat for this long is silent. They come every 2 s."""
+
+Message = TypeVar("Message", pb.WriteRequest, pb.Piece, pb.ReadResponse)
+Bytes = bytes | memoryview
+
+_DATA_TAG = b"\x0a"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise ConfigError(f"{address!r} is not an address. Write HOST:PORT, as in 127.0.0.1:50051.")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def read_token_files() -> None:
+    """`NAME_FILE` stands in for a variable that is not set, as is usual in containers."""
+    for name in ("HEADRACE_TOKEN", "HEADRACE_ACTOR_TOKEN"):
+        if (path := os.environ.get(f"{name}_FILE")) and not os.environ.get(name):
+            try:
+                token = Path(path).read_text(errors="replace").strip()
+            except OSError as error:
+                raise ConfigError(f"Cannot read {name}_FILE, {path}: {error.strerror}.") from None
+            check_token(token)
+            os.environ[name] = token
+
+
+def check_token(token: str | None) -> None:
+    """Refuses a token that cannot be sent.
+
+    gRPC metadata carries only printable ASCII. The message leaves the secret out.
+    """
+    if token is not None and not re.fullmatch(r"[!-~]{1,1024}", token):
+        raise ConfigError("A token must be printable ASCII, with no spaces or line breaks.")
+
+
+def fill_of(table: Any) -> float:
+    """How full a table is, by the tightest of the bounds in its stats."""
+    bounds = [(getattr(table, f"used_{unit}"), getattr(table, f"max_{unit}")) for unit in _UNITS]
+    return float(max(used / bound for used, bound in bounds if bound))
+
+
+def check_fits(table: str, limits: pb.WriteLimits, size: int, steps: int) -> None:
+    cost = size + limits.item_overhead
+    if cost > limits.max_bytes:
+        raise RefusedError(
+            f"A trajectory of {format_bytes(cost)} ({cost:,} bytes as stored) can never fit table "
+            f"{table!r}, which holds {format_bytes(limits.max_bytes)}. Raise the table's max_bytes "
+            "(--max-bytes), or write shorter trajectories."
+        )
+    if 0 < limits.max_steps < steps:
+        raise RefusedError(
+            f"A trajectory of {steps:,} steps can never fit table {table!r}, which holds "
+            f"{limits.max_steps:,}. Raise the table's max_steps, or write shorter trajectories."
+        )
+
+
+def check_integer(what: str, value: int, lowest: int, bits: int = 63) -> None:
+    if not hasattr(value, "__index__") or not lowest <= value < 1 << bits:
+        raise RefusedError(
+            f"{what} must be an integer from {lowest} to 2**{bits}-1, not {value!r}."
+        )
+
+
+def check_offer(steps: int, policy_version: int, priority: float) -> None:
+    check_integer("A trajectory's steps", steps, lowest=1, bits=32)
+    check_integer("A policy version", policy_version, lowest=0)
+    check_priority(priority)
+
+
+def check_priority(priority: float) -> None:
+    if not 0 <= priority <= MAX_PRIORITY:  # false for NaN too
+        raise RefusedError(f"A priority must be between 0 and {MAX_PRIORITY:g}, not {priority}.")
+
+
+def take_bytes(parts: deque[Bytes], most: int) -> list[Bytes]:
+    """Removes up to `most` bytes from the front of `parts`."""
+    taken = []
+    while parts and most:
+        part = parts.popleft()
+        if len(part) > most:
+            parts.appendleft(memoryview(part)[most:])
+            part = memoryview(part)[:most]
+        taken.append(part)
+        most -= len(part)
+    return taken
+
+
+def pack(message: Message, data: list[Bytes]) -> bytes:
+    """Protobuf would copy payload bytes two or three times each way, which is half of a server's
+    work. The result is ordinary protobuf: `data` is field 1 of these messages, and a message's
+    fields may simply be laid one after another.
+    """
+    size = sum(map(len, data))
+    prefix = bytearray(_DATA_TAG)
+    while size >= 0x80:
+        prefix.append(size & 0x7F | 0x80)
+        size >>= 7
+    prefix.append(size)
+    return b"".join((prefix, *data, message.SerializeToString()))
+
+
+def unpack(kind: type[Message], raw: bytes) -> tuple[Message, memoryview]:
+    """The message and its data, which the message itself then lacks or repeats."""
+    start = end = 0
+    if raw.startswith(_DATA_TAG):
+        size = 0
+        for place, byte in enumerate(raw[1:6]):
+            size |= (byte & 0x7F) << 7 * place
+            if byte < 0x80:
+                if place + 2 + size <= len(raw):
+                    start = place + 2
+                    end = place + 2 + size
+                break
+    message = kind.FromString(raw[end:])
+    return message, memoryview(message.data) if message.HasField("data") else memoryview(raw)[
+        start:end
+    ]

@@ -1,0 +1,169 @@
+"""Procgen, from the `procgen` module where it is installed and otherwise from EnvPool."""
+
+import contextlib
+import importlib.util
+import io
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from ..core.errors import ConfigError, suggest
+from ..core.imports import install_command, require
+from ..core.settings import Settings, Whole, validate
+from ..core.spaces import EnvConfig
+from .batched import BatchedEnvs, indices
+from .describe import describe
+from .envpool_env import make_envpool
+from .names import PROCGEN_GAMES, split_id
+from .vector import Array, Arrays, Step, VectorEnv
+
+LEVEL_COUNT = 2**31 - 1
+
+_EXPLORATION_LEVELS = {
+    "caveflyer": 1259048185,
+    "climber": 1561126160,
+    "coinrun": 1949448038,
+    "heist": 876640971,
+    "jumper": 1434825276,
+    "leaper": 1318677581,
+    "maze": 158988835,
+    "ninja": 1123500215,
+}
+_GAMES_WITH_MODE = {
+    "easy": PROCGEN_GAMES,
+    "hard": PROCGEN_GAMES,
+    "extreme": ("chaser", "dodgeball", "leaper", "starpilot"),
+    "memory": ("caveflyer", "dodgeball", "heist", "jumper", "maze", "miner"),
+    "exploration": tuple(_EXPLORATION_LEVELS),
+}
+
+PROCGEN_SPACES = describe(Box(0, 255, (64, 64, 3), np.uint8), Discrete(15), action_masks=False)
+
+# With use_sequential_levels, each level won leads to the one 997 further on.
+_SEQUENTIAL_REACH = 997 * 100_000
+
+
+class ProcgenArgs(Settings):
+    distribution_mode: Literal["easy", "hard", "extreme", "memory", "exploration"] = "easy"
+    num_levels: Whole = 0
+    """0 means all."""
+    start_level: Whole = 0
+    use_sequential_levels: bool = False
+    center_agent: bool = True
+    paint_vel_info: bool = False
+    use_backgrounds: bool = True
+    restrict_themes: bool = False
+    use_monochrome_assets: bool = False
+    use_generated_assets: bool = False
+
+
+def check_procgen_args(game: str, args: dict[str, Any]) -> ProcgenArgs:
+    """Exploration comes back as what it is, one level of the hard mode, which EnvPool has too."""
+    if game not in PROCGEN_GAMES:
+        raise ConfigError(f"Unknown environment 'procgen:{game}'. {suggest(game, PROCGEN_GAMES)}")
+    checked = validate(ProcgenArgs, args, "env.args")
+    mode = checked.distribution_mode
+    if game not in _GAMES_WITH_MODE[mode]:
+        modes = ", ".join(name for name, games in _GAMES_WITH_MODE.items() if game in games)
+        raise ConfigError(
+            f"Bad value {mode!r} for 'env.args.distribution_mode': {game} has {modes}."
+        )
+    if checked.start_level + checked.num_levels > LEVEL_COUNT:
+        raise ConfigError(f"env.args.start_level plus num_levels may be at most {LEVEL_COUNT}.")
+    if mode != "exploration":
+        return checked
+    if checked.num_levels or checked.start_level:
+        raise ConfigError(
+            "Exploration plays one fixed level: remove env.args.num_levels and start_level."
+        )
+    level = {"num_levels": 1, "start_level": _EXPLORATION_LEVELS[game]}
+    return checked.model_copy(update={"distribution_mode": "hard", **level})
+
+
+def check_procgen(game: str, config: EnvConfig) -> ProcgenArgs:
+    args = check_procgen_args(game, config.args)
+    if not importlib.util.find_spec("procgen"):
+        require("envpool", "Procgen", install_command("procgen"))
+    return args
+
+
+def make_procgen(game: str, config: EnvConfig, count: int, seed: int, rendering: bool) -> VectorEnv:
+    args = check_procgen(game, config)
+    options = args.model_dump()
+    try:
+        if importlib.util.find_spec("procgen"):
+            with contextlib.redirect_stderr(io.StringIO()):  # Gym's notice that it is unmaintained
+                import procgen
+            options["render_mode"] = "rgb_array" if rendering else None
+            env = procgen.ProcgenGym3Env(count, game, rand_seed=seed, num_threads=0, **options)
+            return _ProcgenModule(env, PROCGEN_SPACES, config, seed)
+        task = f"{game.capitalize()}{options.pop('distribution_mode').capitalize()}-v0"
+        pooled = config.model_copy(update={"args": options | {"channel_first": False}})
+        return make_envpool(task, pooled, count, seed, rendering)
+    except (OSError, ImportError) as error:
+        if "cannot open shared object file" not in str(error):
+            raise
+        library = str(error).partition(": cannot open shared")[0].rpartition(" ")[2]
+        raise ConfigError(
+            f"Procgen needs the system library {library}. On Debian and Ubuntu: "
+            "sudo apt-get install libgl1 libglib2.0-0"
+        ) from None
+
+
+def held_out(configs: Sequence[EnvConfig]) -> EnvConfig:
+    """The last of `configs`, changed to play the longest run of levels that none of them plays."""
+    gaps = []
+    first_free = 0
+    stages = [_with_limited_levels(config) for config in configs]
+    for args in sorted(stages, key=lambda args: args.start_level):
+        reach = _SEQUENTIAL_REACH if args.use_sequential_levels else 0
+        gaps.append(range(first_free, args.start_level))
+        first_free = max(first_free, args.start_level + args.num_levels + reach)
+    levels = max([*gaps, range(first_free, LEVEL_COUNT)], key=len)
+    count = len(levels) - (_SEQUENTIAL_REACH if stages[-1].use_sequential_levels else 0)
+    if count <= 0:
+        raise ConfigError("No levels are held out: env.args.num_levels covers them all.")
+    changes = {
+        "distribution_mode": stages[-1].distribution_mode,
+        "start_level": levels.start,
+        "num_levels": count,
+    }
+    return configs[-1].model_copy(update={"args": configs[-1].args | changes})
+
+
+def _with_limited_levels(config: EnvConfig) -> ProcgenArgs:
+    family, game = split_id(config.id)
+    if family != "procgen":
+        raise ConfigError(f"Only Procgen has held-out levels, and env.id is {config.id!r}.")
+    args = check_procgen_args(game, config.args)
+    if not args.num_levels:
+        raise ConfigError("No levels are held out: env.args.num_levels is 0, which trains on all.")
+    return args
+
+
+class _ProcgenModule(BatchedEnvs):
+    """Environments from the `procgen` module.
+
+    It never shows a final frame or tells a time-out from a death: every end is terminal.
+
+    Nor can it be told to reset, so `reset` starts new episodes only before the first step.
+    """
+
+    def render(self) -> Array:
+        picture: Array = self._env.get_info()[0]["rgb"]
+        return picture
+
+    def _reset(self) -> Arrays:
+        return {"observation": self._env.observe()[1]["rgb"]}
+
+    def _step(self, actions: Any) -> tuple[Step, dict[str, Any]]:
+        self._env.act(actions)
+        rewards, batch, first = self._env.observe()
+        step = Step({"observation": batch["rgb"]}, rewards, first, np.zeros_like(first), {})
+        if ended := indices(first):
+            info = self._env.get_info()
+            wins = {i: {"level_complete": float(info[i]["prev_level_complete"])} for i in ended}
+            step = step._replace(infos=wins)
+        return step, {}

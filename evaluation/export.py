@@ -1,0 +1,345 @@
+"""Exports a checkpoint's greedy policy as an ONNX model, which it checks before writing it."""
+
+import contextlib
+import functools
+import io
+import logging
+import math
+import operator
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from ..agents.agent import Policy
+from ..agents.local_inference import LocalInference
+from ..agents.runner import PolicyRunner
+from ..agents.spec import RunSpec
+from ..core.errors import ConfigError, HeadraceError
+from ..core.files import replacing
+from ..core.spaces import Layout, Part, mask_name
+from ..envs.conversion import MASK_KEY, Conversion
+from ..envs.layout import Leaf, heads_of, is_channels_first, leaves
+from ..envs.vector import Array
+from ..nets.tensors import Tensors
+from ..runs.checkpoints import Checkpoint, find_checkpoint
+from .policy import restore_policy, select_policy
+
+STATE = "state"
+NEXT_STATE = "next_state"
+
+FORMAT = 1
+_OPSET = 18
+
+
+_BATCHES = (1, 24)
+_STEPS = 8
+_MOST_TIES = 2
+"""Rounding may decide a near tie either way."""
+_TOLERANCE = 1e-3
+"""Of the range of a continuous action, and of the recurrent state."""
+
+
+class Port(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    """After the batch axis."""
+
+
+@dataclass(frozen=True)
+class Ports:
+    observations: dict[str, Leaf]
+    """By input. What only the critic sees is not among them."""
+    actions: dict[str, Leaf]
+    masks: dict[str, Part]
+    """In the order of the flat mask."""
+    stacked: dict[str, Part]
+    """The parts whose earlier frames are in the state, each with the shape of those frames."""
+    state_size: int
+    """A flag and the earlier frames, if there is a stack; then the recurrent state."""
+
+    @classmethod
+    def of(cls, spec: RunSpec) -> "Ports":
+        spaces = spec.spaces
+        if not spaces.observation_layout or not spaces.action_layout:
+            raise ConfigError("This run does not know its environment's own spaces.")
+        hidden = spec.network.critic_parts(spaces)
+        observed = leaves(spaces.observation_layout, "observation")
+        seen = [leaf for leaf in observed if leaf.name not in hidden]
+        earlier = spec.env.frame_stack - 1
+        stacked = {e.name: spaces.observations[e.name].stacked(earlier) for e in seen if earlier}
+        frames = sum(math.prod(part.shape) for part in stacked.values())
+        state_size = bool(stacked) + frames + spec.network.state_size
+        actions = {leaf.name: leaf for leaf in leaves(spaces.action_layout, "action")}
+        masks = {name: part for name, part in spaces.observations.items() if part.kind == "mask"}
+        taken = {*actions, *[MASK_KEY] * bool(masks), *[STATE, NEXT_STATE] * bool(state_size)}
+        by_input = {_input_name(leaf, taken): leaf for leaf in seen}
+        return cls(by_input, actions, masks, stacked, state_size)
+
+    @property
+    def inputs(self) -> dict[str, Port]:
+        ports = {
+            name: Port(leaf.layout.dtype, leaf.layout.shape)
+            for name, leaf in self.observations.items()
+        }
+        if self.masks:
+            ports[MASK_KEY] = Port("bool", (sum(part.shape[0] for part in self.masks.values()),))
+        if self.state_size:
+            ports[STATE] = Port("float32", (self.state_size,))
+        return ports
+
+    @property
+    def outputs(self) -> list[str]:
+        return [*self.actions, *[NEXT_STATE] * bool(self.state_size)]
+
+
+def _input_name(leaf: Leaf, taken: set[str]) -> str:
+    """A Dict's own key, unless the file needs that name."""
+    key = leaf.name.removeprefix("observation.")
+    is_keyed = leaf.path and isinstance(leaf.path[0], str)
+    return key if is_keyed and key not in taken else leaf.name
+
+
+class Standalone(nn.Module):
+    """Holds all that lies between an observation and a greedy action, so that it can be traced.
+
+    It does in torch what `Conversion` and `PolicyRunner` do in NumPy. `check_model` holds it to
+    them.
+    """
+
+    def __init__(self, policy: Policy, spec: RunSpec, ports: Ports) -> None:
+        super().__init__()
+        self.policy = policy
+        self._spec = spec
+        self._ports = ports
+
+    def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
+        ports = self._ports
+        given = dict(zip(ports.inputs, values, strict=True))
+        seen = {
+            leaf.name: self._read(leaf, given[name]) for name, leaf in ports.observations.items()
+        }
+        kept = self._stack(seen, given[STATE]) if ports.stacked else []
+        if ports.masks:
+            seen |= self._masks(given[MASK_KEY])
+        for name in self._spec.network.critic_parts(self._spec.spaces):  # no action depends on it
+            part = self._spec.spaces.observations[name].stacked(self._spec.env.frame_stack)
+            shape = (values[0].shape[0], *part.shape)
+            seen[name] = torch.zeros(shape, dtype=getattr(torch, part.dtype))
+        size = self._spec.network.state_size
+        decision = self.policy.act(seen, given[STATE][:, -size:] if size else None, True)
+        kept += [] if decision.state is None else [decision.state]
+        actions = [_write(leaf, decision.actions) for leaf in ports.actions.values()]
+        return (*actions, torch.cat(kept, 1)) if kept else tuple(actions)
+
+    def _read(self, leaf: Leaf, raw: Tensor) -> Tensor:
+        part = self._spec.spaces.observations[leaf.name]
+        if part.kind in ("image", "grid") and is_channels_first(leaf.layout.shape, part.kind):
+            raw = raw.permute(0, 2, 3, 1)
+        values = raw.reshape(-1, *part.shape)
+        if part.kind == "categories":
+            values = values.long() - torch.tensor(leaf.layout.starts)
+        elif part.kind == "grid" and part.span:
+            values = values.long() - int(part.span[0])
+        return values.to(getattr(torch, part.dtype))
+
+    def _stack(self, seen: Tensors, state: Tensor) -> list[Tensor]:
+        """Turns the frames in `seen` into stacks, and returns what the next state holds of them."""
+        has_begun = state[:, 0] > 0
+        kept = [torch.ones_like(state[:, :1])]
+        start = 1
+        for name, part in self._ports.stacked.items():
+            frame = seen[name].float()
+            end = start + math.prod(part.shape)
+            stored = state[:, start:end].reshape(-1, *part.shape)
+            repeated = torch.cat([frame] * (self._spec.env.frame_stack - 1), -1)
+            earlier = stored.where(has_begun.reshape(-1, *[1] * len(part.shape)), repeated)
+            stack = torch.cat((earlier, frame), -1)
+            kept.append(stack[..., frame.shape[-1] :].flatten(1))
+            seen[name] = stack.to(seen[name].dtype)
+            start = end
+        return kept
+
+    def _masks(self, flat: Tensor) -> Tensors:
+        sizes = [part.shape[0] for part in self._ports.masks.values()]
+        masks = dict(zip(self._ports.masks, torch.split(flat, sizes, 1), strict=True))
+        for head, action in self._spec.spaces.actions.items():
+            if action.kind == "choice":  # one must be taken, so forbidding all forbids none
+                mask = masks[mask_name(head)]
+                masks[mask_name(head)] = mask | ~mask.any(1, keepdim=True)
+        return masks
+
+
+def _write(leaf: Leaf, actions: Tensors) -> Tensor:
+    layout = leaf.layout
+    heads = [actions[head] for head, _ in heads_of(layout, leaf.name)]
+    values = heads[0]
+    if layout.sizes:
+        values = torch.stack(heads, 1) + torch.tensor(layout.starts)
+    elif layout.type == "Box":
+        low, high = torch.tensor((layout.low, layout.high), dtype=torch.float64)
+        scaled = (high + low) / 2 + (high - low) / 2 * values.double()
+        values = scaled.maximum(low).minimum(high)
+    return values.to(getattr(torch, layout.dtype)).reshape(-1, *layout.shape)
+
+
+def export_onnx(folder: Path, which: str, path: Path, name: str | None = None) -> str:
+    """Returns what the file takes and gives, in words."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"Cannot write {path}: --onnx takes a file in a folder that exists.")
+    checkpoint = _in_fp32(select_policy(find_checkpoint(folder, which), name, "--policy"))
+    spec = checkpoint.state.spec
+    policy = restore_policy(checkpoint, "cpu").eval()
+    ports = Ports.of(spec)
+    model = _trace(Standalone(policy, spec, ports).eval(), ports)
+    _label(model, spec, checkpoint.state.counters.steps)
+    data = model.SerializeToString()
+    checked = check_model(data, policy, spec, ports)
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+    inputs = (
+        f"  {name}: {port.dtype} {['batch', *port.shape]}" for name, port in ports.inputs.items()
+    )
+    return "\n".join(
+        (
+            f"Wrote {path} from {checkpoint.path}, and checked it on {checked} decisions. Inputs:",
+            *(line.replace("'batch'", "batch") for line in inputs),
+            f"Outputs: {', '.join(ports.outputs)}.",
+        )
+    )
+
+
+def _in_fp32(checkpoint: Checkpoint) -> Checkpoint:
+    spec = checkpoint.state.spec
+    network = spec.network.model_copy(update={"precision": "fp32"})
+    state = checkpoint.state.model_copy(
+        update={"spec": spec.model_copy(update={"network": network})}
+    )
+    return checkpoint._replace(state=state)
+
+
+def _trace(module: Standalone, ports: Ports) -> Any:
+    # With a batch of 1, the tracer would take that size for a constant.
+    example = tuple(
+        torch.zeros(2, *port.shape, dtype=getattr(torch, port.dtype))
+        for port in ports.inputs.values()
+    )
+    batch = torch.export.Dim("batch")
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            program = torch.onnx.export(
+                module,
+                example,
+                input_names=list(ports.inputs),
+                output_names=ports.outputs,
+                dynamic_shapes=(tuple({0: batch} for _ in example),),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise HeadraceError(f"torch cannot export this policy: {cause}") from None
+    assert program
+    model = program.model_proto
+    if any(port.type.tensor_type.shape.dim[0].dim_value for port in model.graph.input):
+        raise HeadraceError(
+            "The policy fixes the size of the batch when it is traced. In your network or agent, "
+            "write x.shape[0] in place of len(x)."
+        )
+    return model
+
+
+def _label(model: Any, spec: RunSpec, steps: int) -> None:
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    for key, value in {"format": FORMAT, "env": spec.env.id, "steps": steps}.items():
+        model.metadata_props.add(key=f"headrace.{key}", value=str(value))
+
+
+def check_model(model: bytes, policy: Policy, spec: RunSpec, ports: Ports) -> int:
+    """Returns how many decisions it compared."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    random = np.random.default_rng(0)
+    wrong = sum(_count_wrong(session, policy, spec, ports, count, random) for count in _BATCHES)
+    total = _STEPS * sum(_BATCHES)
+    if wrong > _MOST_TIES:
+        raise HeadraceError(
+            f"The ONNX model differs from the policy in {wrong} of {total} decisions, so nothing "
+            "was written. Look for code in your network or agent that tracing cannot follow."
+        )
+    return total
+
+
+def _count_wrong(
+    session: Any, policy: Policy, spec: RunSpec, ports: Ports, count: int, random: Any
+) -> int:
+    assert spec.spaces.observation_layout
+    conversion = Conversion(spec.spaces)
+    runner = PolicyRunner(LocalInference(policy), spec, count)
+    state = np.zeros((count, ports.state_size), np.float32)
+    wrong = 0
+    for step in range(_STEPS):
+        raw = _draw(spec.spaces.observation_layout, "observation", policy, count, random)
+        given = {name: _find(raw, leaf.path) for name, leaf in ports.observations.items()}
+        masks = None
+        if ports.masks:
+            masks = given[MASK_KEY] = random.random((count, *ports.inputs[MASK_KEY].shape)) < 0.6
+            raw = raw | {MASK_KEY: masks} if spec.spaces.mask_source == "observation" else raw
+        given |= {STATE: state} if ports.state_size else {}
+        theirs = dict(zip(ports.outputs, session.run(None, given), strict=True))
+        runner.observe(conversion.batched_observations(raw, masks), np.full(count, step == 0))
+        ours = conversion.batched_actions(runner.act(greedy=True)[0])
+        differs = np.zeros(count, np.bool_)
+        for name, leaf in ports.actions.items():
+            reach = np.subtract(leaf.layout.high, leaf.layout.low) if leaf.layout.low else 0
+            differs |= _differs(theirs[name], _find(ours, leaf.path), _TOLERANCE * reach)
+        state = theirs.get(NEXT_STATE, state)
+        if runner.state is not None:
+            differs |= _differs(state[:, -runner.state.shape[1] :], runner.state, _TOLERANCE)
+        wrong += int(differs.sum())
+    return wrong
+
+
+def _differs(theirs: Array, ours: Array, tolerance: Any) -> Array:
+    gaps = np.abs(theirs.astype(np.float64) - ours).reshape(len(ours), -1)
+    return np.asarray(~(gaps <= tolerance).all(1))
+
+
+def _find(batch: Any, path: tuple[str | int, ...]) -> Any:
+    return functools.reduce(operator.getitem, path, batch)
+
+
+def _draw(layout: Layout, name: str, policy: Policy, count: int, random: Any) -> Any:
+    """Vectors are drawn around what the normaliser has seen, since it clips all else."""
+    if layout.children or layout.type == "Text":
+        children = layout.children
+        return {c.key: _draw(c, f"{name}.{c.key}", policy, count, random) for c in children}
+    part = policy.spaces.observations[name]
+    shape = (count, *part.shape)
+    if part.kind == "categories":
+        values = random.integers(0, layout.sizes, shape) + layout.starts
+    elif part.kind != "vector":
+        low, high = part.span or (0, 255)
+        values = (
+            random.uniform(low, high, shape)
+            if part.is_float
+            else random.integers(low, high + 1, shape)
+        )
+    else:
+        values = random.standard_normal(shape)
+        if moments := policy.inputs.moments.get(name):
+            mean, variance = (m.numpy()[-shape[1] :] for m in (moments.mean, moments.variance))
+            values = mean + values * np.sqrt(variance)
+        if np.dtype(layout.dtype).kind != "f":
+            values = np.abs(values).round()
+    return values.reshape(count, *layout.shape).astype(layout.dtype)

@@ -1,1 +1,0 @@
-"""`headrace export`: a policy as one ONNX file, which takes and gives the environment's values."""

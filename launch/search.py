@@ -1,0 +1,118 @@
+"""Lets Optuna choose settings, and prune those whose first seed falls behind.
+
+The study lives in memory. A resumed sweep builds it again by going through its earlier runs.
+"""
+
+import json
+from typing import Any
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.trial import TrialState
+
+from ..core.errors import ConfigError
+from ..core.settings import Raw, parse_yaml
+from ..runs.sweeps import iqm, score_of
+from .sweep_runner import Runner
+
+_CHECKS = 10
+_FIRST_CHECK = 3
+"""In tenths of a run. Good settings often start slowly."""
+_TRIALS_BEFORE_PRUNING = 3
+_RANDOM_TRIALS = 6
+_LOG_RATIO = 10
+
+
+def parse_range(key: str, text: str) -> BaseDistribution:
+    """`LOW..HIGH`, or choices with commas between them."""
+    if ".." not in text:
+        choices = parse_yaml(f"[{text}]", f"--search {key}")
+        if not choices:
+            raise ConfigError(f"--search {key} has no values.")
+        return CategoricalDistribution([json.dumps(choice) for choice in choices])
+    ends = [parse_yaml(end, f"--search {key}") for end in text.split("..", 1)]
+    low, high = ends
+    if not all(type(end) in (int, float) for end in ends) or not low < high:
+        raise ConfigError(f"--search {key} takes LOW..HIGH, as in 1e-4..1e-2, not {text!r}.")
+    is_log = low > 0 and high >= _LOG_RATIO * low
+    kind = IntDistribution if all(isinstance(end, int) for end in ends) else FloatDistribution
+    return kind(low, high, log=is_log)
+
+
+class Search:
+    def __init__(self, ranges: dict[str, str], seeds: range, steps: int | None) -> None:
+        """Without a limit on `steps`, nothing is pruned."""
+        self._ranges = {key: parse_range(key, text) for key, text in ranges.items()}
+        self._seeds = seeds
+        self._steps = steps
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._study = optuna.create_study(
+            direction="maximize",
+            sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS),
+            pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _FIRST_CHECK),
+        )
+        self._running: list[Raw] = []
+
+    def example(self) -> Raw:
+        return self._changes(optuna.create_study().ask(self._ranges).params)
+
+    def go_through(self, runner: Runner) -> int:
+        """Queues the trials that were begun before, and returns how many they are."""
+        begun = [run.changes for run in runner.runs.values() if run.seed == self._seeds[0]]
+        for changes in begun:
+            self._study.enqueue_trial({k: self._stored(k, v) for k, v in changes.items()})
+        return len(begun)
+
+    async def try_one(self, runner: Runner) -> None:
+        trial = self._study.ask(self._ranges)
+        changes = self._changes(trial.params)
+        if changes in self._running:  # it would share a folder
+            self._study.tell(trial, state=TrialState.FAIL)
+            return
+        self._running.append(changes)
+        state, scores = await self._run_seeds(runner, trial, changes)
+        self._running.remove(changes)
+        self._study.tell(trial, float(iqm(scores)) if state == TrialState.COMPLETE else None, state)
+
+    async def _run_seeds(
+        self, runner: Runner, trial: optuna.Trial, changes: Raw
+    ) -> tuple[TrialState, list[float]]:
+        reported = 0
+
+        def watch(steps: float, mean_return: float) -> bool:
+            nonlocal reported
+            check = int(_CHECKS * steps / self._steps) if self._steps else 0
+            if scores or not reported < check < _CHECKS:
+                return False
+            reported = check
+            trial.report(mean_return, check)
+            return trial.should_prune()
+
+        scores: list[float] = []
+        for seed in self._seeds:
+            run = await runner.run(changes, seed, watch)
+            if run.state != "finished" or (score := score_of(runner.folder / run.name)) is None:
+                return TrialState.PRUNED if run.state == "pruned" else TrialState.FAIL, scores
+            scores.append(score)
+        return TrialState.COMPLETE, scores
+
+    def _changes(self, params: dict[str, Any]) -> Raw:
+        """Three digits are enough, and keep folders' names short."""
+        values = {k: json.loads(v) if isinstance(v, str) else v for k, v in params.items()}
+        return {k: self._rounded(k, values[k]) for k in self._ranges}
+
+    def _rounded(self, key: str, value: Any) -> Any:
+        if not isinstance(span := self._ranges[key], FloatDistribution):
+            return value
+        digits = 3 if span.log or span.high - span.low > abs(value) / 10 else 6
+        return min(max(float(f"{value:.{digits}g}"), span.low), span.high)
+
+    def _stored(self, key: str, value: Any) -> Any:
+        return (
+            json.dumps(value) if isinstance(self._ranges[key], CategoricalDistribution) else value
+        )

@@ -1,0 +1,150 @@
+"""Checks a batch from replay, keeps the trajectories that can be trained on, and uploads them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ..agents.fields import EndedEpisode, Piece, trajectory_fields, unpack_episodes
+from ..agents.spec import RunSpec
+from ..agents.trajectories import Trajectories, to_device
+from ..client.results import Batch
+from ..core.codec import Array
+from ..core.errors import HeadraceError
+
+log = logging.getLogger(__name__)
+
+_NON_FINITE = 0
+_FOREIGN = 1
+
+
+@dataclass
+class HostBatch:
+    """Trajectories on the host."""
+
+    fixed: dict[str, Array]
+    """(trajectories, time, ...)"""
+    varying: dict[str, Array]
+    """The rows of all trajectories, end to end."""
+    episodes: list[EndedEpisode] = field(default_factory=list)
+    steps: int = 0
+    """How many environment steps are new with these."""
+
+    def __len__(self) -> int:
+        return len(self.fixed["reward"])
+
+
+def join(batches: Sequence[HostBatch]) -> HostBatch:
+    if len(batches) == 1:
+        return batches[0]
+    return HostBatch(
+        fixed={k: np.concatenate([b.fixed[k] for b in batches]) for k in batches[0].fixed},
+        varying={k: np.concatenate([b.varying[k] for b in batches]) for k in batches[0].varying},
+        episodes=[episode for batch in batches for episode in batch.episodes],
+        steps=sum(batch.steps for batch in batches),
+    )
+
+
+def placeholder(spec: RunSpec) -> HostBatch:
+    """One trajectory of zeros, with which a rank that has no data goes through an update."""
+    host = HostBatch({}, {})
+    for name, (dtype, length, shape) in trajectory_fields(spec).items():
+        if length:
+            host.fixed[name] = np.zeros((1, length, *shape), dtype)
+        else:
+            host.varying[name] = np.zeros((0, *shape), dtype)
+    return host
+
+
+class Validator:
+    def __init__(self, spec: RunSpec, most_bad: int) -> None:
+        """Gives up after `most_bad` non-finite trajectories in a row."""
+        self._counts, self._counts_taken = np.zeros((2, 2), np.int64)
+        self._run = spec.tag
+        self._fields = trajectory_fields(spec)
+        self._most_bad = most_bad
+        self._bad_in_a_row = 0
+        self.kept = np.empty(0, np.bool_)
+        """Which trajectories of the last batch were valid."""
+
+    def take_counts(self) -> list[int]:
+        """Non-finite and foreign trajectories since the last call. Another thread may call it."""
+        before = self._counts_taken
+        self._counts_taken = self._counts.copy()
+        return [int(count) for count in self._counts_taken - before]
+
+    def validate(self, batch: Batch) -> HostBatch | None:
+        data = batch.data
+        if "run" not in data:
+            raise HeadraceError("The table holds trajectories that no Headrace actor wrote.")
+        # Weights from before a resume may be newer than the checkpoint, and of another stage.
+        self.kept = keep = data["run"][:, 0] == self._run
+        self._counts[_FOREIGN] += (~keep).sum()
+        if not keep.any():
+            return None
+        for name in self._fields:
+            if data[name].dtype.kind == "f":
+                bad = keep & ~np.isfinite(data[name]).all(tuple(range(1, data[name].ndim)))
+                for row in np.flatnonzero(bad):
+                    self._blame(name, data["actor"][row, : batch.lengths["actor"][row]])
+                keep &= ~bad
+        if not keep.any():
+            return None
+        self._bad_in_a_row = 0
+        return self._take(batch, keep)
+
+    def _take(self, batch: Batch, keep: Array) -> HostBatch:
+        host = HostBatch({}, {})
+        for name, (_, length, _) in self._fields.items():
+            values = batch.data[name]
+            if length:
+                host.fixed[name] = (values if keep.all() else values[keep])[:, :length]
+            else:
+                is_real = np.arange(values.shape[1]) < batch.lengths[name][:, None]
+                host.varying[name] = values[is_real & keep[:, None]]
+        for row in np.flatnonzero(keep & (batch.lengths["episode_return"] > 0)):
+            returns, actor = (
+                batch.data[name][row, : batch.lengths[name][row]]
+                for name in ("episode_return", "actor")
+            )
+            host.episodes += unpack_episodes(int(batch.data["stage"][row, 0]), returns, actor)
+        host.steps = host.fixed["reward"].size
+        return host
+
+    def _blame(self, name: str, actor_bytes: Array) -> None:
+        actor = actor_bytes.tobytes().decode(errors="replace").partition("\n")[0]
+        self._counts[_NON_FINITE] += 1
+        self._bad_in_a_row += 1
+        what = f"a non-finite {name!r} from actor {actor!r}"
+        log.warning("Dropped a trajectory with %s.", what)
+        if self._bad_in_a_row >= self._most_bad:
+            raise HeadraceError(
+                f"{self._bad_in_a_row:,} trajectories in a row were non-finite, the last with "
+                f"{what}. Look for NaN or infinity in the environment's output."
+            )
+
+
+@dataclass
+class RankBatch:
+    trajectories: Trajectories
+    steps: int
+    episodes: list[EndedEpisode]
+    mean_version: float
+    keys: Array | None
+    """The trajectories' keys, if they come from a buffer."""
+    pieces: list[Piece]
+    """Which piece each trajectory is, if they come from a dataset."""
+
+
+def make_rank_batch(host: HostBatch, spec: RunSpec, device: torch.device) -> RankBatch:
+    fixed = host.fixed
+    return RankBatch(
+        trajectories=to_device(fixed | host.varying, spec, device),
+        steps=host.steps,
+        episodes=host.episodes,
+        mean_version=float(fixed["policy_version"].mean()),
+        keys=fixed.get("key"),
+        pieces=[Piece(*row) for row in fixed["piece"][:, 0].tolist()] if spec.dataset else [],
+    )

@@ -1,0 +1,181 @@
+"""Has another process play checkpoints, and never waits for it until the run is over."""
+
+import copy
+import dataclasses
+import logging
+import math
+from collections import deque
+from typing import Any
+
+from ...core.sidecar import Sidecar
+from ...core.stopping import POLL_SECONDS, Stop
+from ...runs.checkpoints import path_for
+from ...runs.folder import EVALUATIONS, METRICS, append_score, read_rows
+from ...runs.progress import Counters
+from ..state import RankState
+from .base import Callback, Metrics
+from .checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
+
+_EVALUATOR = "headrace.evaluation.evaluator"
+_MOST_WAITING = 16
+"""Each holds a checkpoint on the disk."""
+_OF_A_MATCH = ("wins", "draws", "losses")
+_RECORDED = (
+    *("mean_return", "std_return", "mean_length", "episodes", "cut_short", "info", "policies"),
+    *_OF_A_MATCH,
+)
+
+
+@dataclasses.dataclass
+class _Record:
+    """The best evaluation of a stage."""
+
+    stage: int = 0
+    best: float = -math.inf
+    evaluations_since: int = 0
+
+    def note(self, stage: int, mean_return: float) -> None:
+        if stage != self.stage or mean_return > self.best:
+            self.stage = stage
+            self.best = mean_return
+            self.evaluations_since = 0
+        else:
+            self.evaluations_since += 1
+
+
+class Evaluations(Callback):
+    def __init__(
+        self, state: RankState, checkpoints: Checkpoints, rows: Callback, stop: Stop
+    ) -> None:
+        """It must come before `rows`, which gets a row of their own for each late result."""
+        self._state = state
+        self._config = state.job.evaluation
+        self._checkpoints = checkpoints
+        self._rows = rows
+        self._stop = stop
+        self._file = state.job.folder / EVALUATIONS
+        self._evaluator = Sidecar(_EVALUATOR)  # now, since it takes seconds to start
+        self._waiting: deque[Counters] = deque()
+        self._playing: Counters | None = None
+        self._asked_at = 0
+        self._period = self._period_now()
+        self._last_row: Metrics = {}
+        self._has_finished = False
+        self._record = _Record()
+        for row in read_rows(self._file):  # of a resumed run
+            self._record.note(int(row.get("stage", 0)), row.get("mean_return", -math.inf))
+            self._asked_at = int(row.get("updates", 0))
+
+    def after_update(self, metrics: Metrics) -> None:
+        self._last_row = metrics
+        if (period := self._period_now()) > self._period:
+            self._period = period
+            self._ask()
+        metrics |= self._advance(seconds=0)
+
+    def finish(self) -> None:
+        self._has_finished = True
+
+    def close(self, reason: str) -> None:
+        """A run that has finished waits for what is left, its last weights included."""
+        try:
+            if self._has_finished and self._state.counters.updates:
+                self._drain()
+        finally:
+            self._evaluator.kill()
+
+    def _drain(self) -> None:
+        if self._asked_at != self._state.counters.updates:
+            self._ask()
+        if (count := len(self._waiting) + bool(self._playing)) > 1:
+            log.info("Waiting for the last %d evaluations. Ctrl-C skips them.", count)
+        # A run that was stopped in this wait has nothing else to do when it is resumed.
+        last = self._last_row or self._last_stored_row()
+        row = {k: v for k, v in last.items() if not k.startswith(("time/", "eval/"))}
+        while (self._waiting or self._playing) and not self._stop:
+            if figures := self._advance(POLL_SECONDS):
+                self._rows.after_update(row | figures)
+
+    def _last_stored_row(self) -> Metrics:
+        rows = deque(read_rows(self._state.job.folder / METRICS), maxlen=1)
+        return rows[0] if rows else self._state.counters.metrics()
+
+    def _period_now(self) -> int:
+        return self._state.counters.steps // (self._config.every_steps or 1)
+
+    def _ask(self) -> None:
+        counters = self._state.counters
+        self._asked_at = counters.updates
+        if len(self._waiting) == _MOST_WAITING:
+            self._waiting.popleft()
+            log.warning("Evaluation is behind, and skips a checkpoint. Raise eval.every_steps.")
+        self._waiting.append(copy.deepcopy(counters))
+        self._pin()
+        self._checkpoints.save()
+
+    def _pin(self) -> None:
+        held = filter(None, (*self._waiting, self._playing))
+        folder = self._state.job.folder
+        self._checkpoints.pinned = frozenset(path_for(folder, each.steps) for each in held)
+
+    def _advance(self, seconds: float) -> Metrics:
+        """Takes a result if there is one, and starts on the next checkpoint that is written."""
+        figures = self._take_result(self._playing, seconds) if self._playing else {}
+        if not self._playing and self._waiting:
+            if seconds:
+                self._checkpoints.wait()
+            if self._checkpoints.has_written(self._waiting[0]):
+                self._play(self._waiting.popleft())
+        return figures
+
+    def _play(self, counters: Counters) -> None:
+        if self._evaluator.is_gone:
+            self._evaluator.kill()
+            self._evaluator = Sidecar(_EVALUATOR)
+        self._playing = counters
+        job = self._state.job
+        settings = self._config.model_dump(mode="json")
+        self._evaluator.send([str(job.folder.absolute()), counters.steps, job.spec.seed, settings])
+
+    def _take_result(self, counters: Counters, seconds: float) -> Metrics:
+        result = next(self._evaluator.answers(seconds), None)
+        if result is None and not self._evaluator.is_gone:
+            return {}
+        figures = {}
+        if result is None or "error" in result:
+            why = result["error"] if result else "its process died."
+            log.warning("An evaluation failed, and the run goes on: %s", why)
+        else:
+            figures = self._note(counters, result)
+        self._playing = None
+        self._pin()
+        return figures
+
+    def _note(self, counters: Counters, result: dict[str, Any]) -> Metrics:
+        mean = result["mean_return"]
+        counters.updates = result["updates"]  # off-policy, a later one may have the same steps
+        counters.stage = result["stage"]
+        append_score(self._file, counters, {k: v for k, v in result.items() if k in _RECORDED})
+        log.info("Evaluated step %s: a mean return of %.4g.", f"{counters.steps:,}", mean)
+        self._record.note(counters.stage, mean)
+        if self._state.job.curriculum.is_last(counters.stage):
+            self._end_if_due(mean)
+        return {
+            "eval/steps": counters.steps,
+            "eval/mean_return": mean,
+            "eval/std_return": result["std_return"],
+            "eval/episode_length": result["mean_length"],
+            **{f"eval/info/{name}": value for name, value in result["info"].items()},
+            **{f"eval/return/{name}": value for name, value in result.get("policies", {}).items()},
+            **{f"eval/{name}": result[name] for name in _OF_A_MATCH if name in result},
+        }
+
+    def _end_if_due(self, mean: float) -> None:
+        target = self._config.target_return
+        patience = self._config.patience
+        if target is not None and mean >= target:
+            self._state.ask_to_end(f"reached the target of {target:g} in an evaluation")
+        elif patience and self._record.evaluations_since >= patience:
+            self._state.ask_to_end(f"reached {patience} evaluations with no new best")

@@ -1,0 +1,135 @@
+"""Writes each update's metrics to metrics.jsonl and TensorBoard, and warns of bad signs in them."""
+
+import json
+import logging
+import math
+import socket
+import struct
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
+
+from ...agents.fields import OPPONENT
+from ...core.files import append_bytes, append_line, unused_name
+from ...runs.folder import EVENTS, METRICS, append_warning, read_rows, set_aside_undone
+from ...runs.progress import LENGTH, RECENT_EPISODES, Counters, EpisodeMeans
+from ..health import Findings, LearningHealth, ReturnWatch, StepWatch
+from ..state import RankState
+from .base import Callback, Metrics
+
+log = logging.getLogger(__name__)
+
+
+class EpisodeFigures(Callback):
+    def __init__(self, state: RankState) -> None:
+        self._state = state
+        self._stage = state.counters.stage
+        self._recent = EpisodeMeans()
+        self._means: Metrics = {}
+
+    def after_update(self, metrics: Metrics) -> None:
+        if self._stage != self._state.counters.stage:
+            self._stage = self._state.counters.stage
+            self._recent.clear()
+            self._means = {}
+        if ended := [each.figures for each in self._state.episodes if each.stage == self._stage]:
+            self._recent.add({k: v for k, v in each.items() if k != OPPONENT} for each in ended)
+            self._means = self._recent.means()
+        metrics |= {LENGTH: None} | self._means
+
+
+class MetricsLog(Callback):
+    """Frames TensorBoard's records itself, since tensorboardX syncs the disk for each flush."""
+
+    def __init__(self, folder: Path, counters: Counters) -> None:
+        """A resumed run goes on from `counters`, and what was logged after them is set aside."""
+        set_aside_undone(folder, counters.steps, counters.updates)
+        self._lines = folder / METRICS
+        self._lines.touch()
+        name = f"{EVENTS}{int(time.time())}.{socket.gethostname()}"
+        self._events = unused_name(folder.resolve() / name)
+        self._add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        restart = SessionLog(status=SessionLog.START)
+        self._add_event(Event(step=counters.steps + 1, wall_time=time.time(), session_log=restart))
+
+    def after_update(self, metrics: Metrics) -> None:
+        steps = metrics["steps"]
+        values = {name: value for name, value in metrics.items() if name != "steps"}
+        values = {k: v if v is not None and math.isfinite(v) else None for k, v in values.items()}
+        append_line(self._lines, json.dumps({"steps": steps, **values}))
+        event = Event(step=steps, wall_time=time.time())
+        for name, value in values.items():
+            if value is not None:
+                event.summary.value.add(tag=name, simple_value=value)
+        self._add_event(event)
+
+    def _add_event(self, event: Any) -> None:
+        data = event.SerializeToString()
+        length = struct.pack("<Q", len(data))
+        checked = (part + struct.pack("<I", masked_crc32c(part)) for part in (length, data))
+        append_bytes(self._events, b"".join(checked))
+
+
+class Warnings(Callback):
+    def __init__(self, state: RankState) -> None:
+        self.current: dict[str, str] = {}
+        """The warnings that hold now, by kind."""
+        self._state = state
+        algorithm = state.job.algorithm
+        ways = (algorithm.plan.is_on_policy, algorithm.normalize_rewards)
+        self._watches = {
+            name: (LearningHealth(spec.spaces, *ways), StepWatch())
+            for name, spec in state.job.spec.policies.items()
+        }
+        self._findings: dict[str, Findings] = {}
+        """Of each policy's last update."""
+        self._lock = threading.Lock()
+        self._stage = state.counters.stage
+        self._returns = ReturnWatch()
+        actor = state.job.spec.actor
+        self._first_episodes = 2 * actor.count * actor.envs
+        """The shortest episodes end first, so the mean of these says little."""
+        for row in read_rows(state.job.folder / METRICS):  # a resumed run has a best already
+            has_enough = row.get("episodes", 0) >= max(RECENT_EPISODES, self._first_episodes)
+            if has_enough and "mean_return" in row and row.get("stage") == self._stage:
+                self._returns.note(row["mean_return"], int(row["steps"]))
+
+    def after_update(self, metrics: Metrics) -> None:
+        counters = self._state.counters
+        if counters.stage != self._stage:
+            self._stage = counters.stage
+            self._returns = ReturnWatch()
+        self._examine_update(metrics)
+        kl = metrics.get("kl", 0)
+        returns = counters.recent_returns if counters.episodes >= self._first_episodes else []
+        # Among rivals, one's return falls as another learns.
+        if len(self._watches) == 1 and not self._state.job.spec.self_play:
+            fall = self._returns.examine(returns, counters.steps, kl, self.current)
+            self.note({"collapse": fall})
+
+    def _examine_update(self, metrics: Metrics) -> None:
+        are_several = len(self._watches) > 1
+        policy = self._state.policy if are_several else next(iter(self._watches))
+        if are_several:
+            metrics = {name.removesuffix(f"/{policy}"): value for name, value in metrics.items()}
+        health, steps = self._watches[policy]
+        found = health.examine(metrics) | {"no_step": steps.examine(metrics)}
+        whose = f"For {policy}: " * are_several
+        self._findings[policy] = {kind: whose + text for kind, text in found.items() if text}
+        holding = {kind: text for own in self._findings.values() for kind, text in own.items()}
+        self.note(dict.fromkeys(found) | holding)
+
+    def note(self, findings: Findings) -> None:
+        """Logs the warnings that are new. Any thread may call it."""
+        state = self._state
+        with self._lock:
+            for kind, message in findings.items():
+                if message and kind not in self.current:
+                    log.warning("Warning: %s", message, extra={"kind": kind})
+                    when = (state.counters.steps, state.pace.seconds())
+                    append_warning(state.job.folder, *when, kind, message)
+            self.current = {kind: text for kind, text in (self.current | findings).items() if text}

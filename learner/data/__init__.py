@@ -1,1 +1,0 @@
-"""From a table in replay to a rank's batch on its device."""

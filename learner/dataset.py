@@ -1,0 +1,252 @@
+"""Training on a dataset: the orders to feeders, the batches of pieces, and the held-out loss."""
+
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import logging
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from ..agents.config import ORDERS, TABLE
+from ..agents.fields import Piece, trajectory_fields
+from ..agents.spec import RunSpec
+from ..agents.trajectories import Trajectories, to_device
+from ..client import Batch, Client, DeadlineError, TableStats, Writer
+from ..core.errors import ConfigError, CorruptError, HeadraceError
+from ..core.protocol import fill_of
+from ..core.stopping import POLL_SECONDS, Stop, retry
+from ..envs.vector import Array, Arrays
+from ..nets.layers import evaluating
+from ..offline.coverage import Coverage, DatasetConfig, episode_of, split
+from ..offline.dataset import Dataset, cut
+from .batches import HostBatch, RankBatch, join
+from .callbacks.base import Callback, Metrics
+from .sources import REPORT_AFTER_SECONDS, Source
+from .state import RankState
+
+_LOST_AFTER_SECONDS = 3.0
+_NEVER = float("inf")
+
+_FULL_ENOUGH_TO_SHUFFLE = 0.5
+_LOOK_AGAIN_SECONDS = 0.02
+
+log = logging.getLogger(__name__)
+
+
+def tables_of(client: Client, seconds: float) -> tuple[TableStats, TableStats]:
+    tables = client.stats(timeout=seconds)
+    if ORDERS not in tables:
+        raise ConfigError("The replay server has no table of orders. Give it this run's YAML file.")
+    return tables[TABLE], tables[ORDERS]
+
+
+def are_all_filled(orders: TableStats) -> bool:
+    return bool(orders.accepted) and not orders.used_items
+
+
+class Dispatcher:
+    def __init__(self, client: Client, spec: RunSpec, coverage: Coverage, orders: int) -> None:
+        self._client = client
+        self._spec = spec
+        self._coverage = coverage
+        self._orders = orders
+        self._closed = Stop()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "orders")
+        self._running = self._thread.submit(self._run, client.writer(ORDERS))
+
+    def check(self) -> None:
+        if self._running.done():
+            self._running.result()
+
+    def _run(self, writer: Writer) -> None:
+        """Sends the orders.
+
+        What is still missing when all has gone quiet was lost, and is ordered again.
+        """
+        spec = self._spec
+        assert spec.dataset
+        try:
+            while True:
+                for order in self._coverage.missing(self._orders):
+                    row = np.array([[spec.tag, order, episode_of(order, spec.dataset, spec.seed)]])
+                    self._retry(functools.partial(writer.put, {"order": row}))
+                self._retry(writer.flush)
+                self._wait_for_quiet()
+        finally:
+            with contextlib.suppress(DeadlineError):
+                writer.close(timeout=0)
+
+    def _retry(self, call: Callable[..., None]) -> None:
+        retry(lambda seconds: call(timeout=seconds), self._closed, report_after=_NEVER)
+
+    def _wait_for_quiet(self) -> None:
+        busy_at = time.monotonic()
+        while time.monotonic() - busy_at < _LOST_AFTER_SECONDS:
+            time.sleep(POLL_SECONDS)
+            look = functools.partial(tables_of, self._client)
+            if any(table.used_items for table in retry(look, self._closed, 1.0, _NEVER)):
+                busy_at = time.monotonic()
+
+    def close(self) -> None:
+        self._closed.request("closed")
+        self._thread.shutdown()
+
+
+class DatasetSource(Source):
+    """Reads pieces of episodes, and leaves out those that a dying process repeated."""
+
+    publish_every = None
+
+    def __init__(self, state: RankState) -> None:
+        super().__init__(state)
+        config = self._job.dataset
+        size = self._spec.dataset
+        assert config
+        assert size
+        self._epochs = config.epochs
+        self._orders = config.epochs * (size.episodes - size.held_out)
+        self._reading = self._size
+        self._is_dry = False
+        self._new = list[Piece]()
+        self._dispatcher = None
+        if self._ranks.rank == 0:
+            coverage = self._counters.coverage
+            self._dispatcher = Dispatcher(self._client, self._spec, coverage, self._orders)
+
+    def fetch(self, closed: Stop) -> HostBatch:
+        self._gathered: HostBatch | None = None
+        return retry(self._add_to_batch, closed, report_after=REPORT_AFTER_SECONDS)
+
+    def _add_to_batch(self, seconds: float) -> HostBatch:
+        """Reads towards a batch, or raises DeadlineError to be called again.
+
+        Once every order is filled, the last pieces are read singly, and a batch may be short.
+        """
+        if self._dispatcher:
+            self._dispatcher.check()
+        table, orders = tables_of(self._client, seconds)
+        is_ending = are_all_filled(orders)
+        fetched = self._gathered
+        self._is_dry = is_ending and not table.queued and not fetched
+        if not (is_ending or fetched or fill_of(table) >= _FULL_ENOUGH_TO_SHUFFLE):
+            time.sleep(_LOOK_AGAIN_SECONDS)
+            raise DeadlineError.after(seconds, "feeders to fill half of the table")
+        is_short = fetched or (is_ending and table.queued < self._size)
+        try:
+            while not fetched or len(fetched) < self._size:
+                if kept := self._validate(self._read(1 if is_short else self._size, seconds)):
+                    self._gathered = fetched = join([fetched, kept]) if fetched else kept
+                    self._is_dry = False
+                if not is_short and (not fetched or len(fetched) < self._size):
+                    raise DeadlineError.after(seconds, "pieces of this run")
+        except DeadlineError:
+            if not (fetched and is_short and is_ending):
+                raise
+        return fetched
+
+    def _read(self, count: int, seconds: float) -> Batch:
+        if count != self._reading:
+            self._batches.close()
+            self._batches = self._client.batches(TABLE, count, prefetch=0)
+            self._reading = count
+        batch = self._batches.next(timeout=seconds)
+        self._batches.acknowledge()
+        return batch
+
+    def is_dry(self) -> bool:
+        return self._is_dry
+
+    def admit(self, batch: RankBatch | None) -> bool:
+        by_rank = self._ranks.all_gather(batch.pieces if batch else [])
+        pieces = [Piece(*piece) for theirs in by_rank for piece in theirs]
+        verdicts = self._counters.coverage.are_new(pieces)
+        self._new = [piece for piece, is_new in zip(pieces, verdicts, strict=True) if is_new]
+        if batch and (real := batch.trajectories.real) is not None:
+            first = sum(map(len, by_rank[: self._ranks.rank]))
+            mine = verdicts[first : first + len(batch.pieces)]
+            batch.steps = sum(p.steps * new for p, new in zip(batch.pieces, mine, strict=True))
+            if not all(mine):
+                real &= torch.tensor(mine, device=real.device)[:, None]
+        return any(piece.steps for piece in self._new)
+
+    def settle(self, batch: RankBatch | None) -> None:
+        self._counters.coverage.add(self._new)
+        self._counters.damaged_episodes += sum(not piece.steps for piece in self._new)
+
+    def why_over(self) -> str:
+        if reason := super().why_over():
+            return reason
+        if next(self._counters.coverage.missing(self._orders), None) is not None:
+            return ""
+        if not self._counters.steps:
+            raise HeadraceError("Every episode of the dataset is damaged. Check dataset.path.")
+        return (
+            f"finished {self._epochs:,} epochs"
+            if self._epochs > 1
+            else "reached the end of the data"
+        )
+
+    def close(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.close()
+        super().close()
+
+
+class HeldOutLoss(Callback):
+    def __init__(self, state: RankState, config: DatasetConfig, source: Source) -> None:
+        assert state.job.spec.dataset
+        self._state = state
+        self._period = config.evaluate_updates
+        self._source = source
+        self._dataset = Dataset(config.path)
+        episodes = split(state.job.spec.dataset)[1]
+        self._episodes = episodes[state.ranks.rank :: state.ranks.size].tolist()
+        self._measured_at = state.counters.updates
+
+    def after_update(self, metrics: Metrics) -> None:
+        if self._state.counters.updates % self._period == 0 or self._source.why_over():
+            self._measure_all()
+
+    def finish(self) -> None:
+        """Measures once more, since a dataset's last batch may have brought no update."""
+        if self._state.counters.updates != self._measured_at:
+            self._measure_all()
+
+    def _measure_all(self) -> None:
+        counters = self._state.counters
+        sums = sum((self._measure(episode) for episode in list(self._episodes)), np.zeros(2))
+        loss, steps = np.sum(self._state.ranks.all_gather(sums.tolist()), 0).tolist()
+        counters.held_out_loss = loss / steps if steps else None
+        self._measured_at = counters.updates
+
+    def _measure(self, number: int) -> Array:
+        """The sum of an episode's losses, and their count."""
+        job = self._state.job
+        (model,) = self._state.models.by_policy.values()
+        sums = np.zeros(2)
+        try:
+            pieces = cut(self._dataset.read(number, job.spec.spaces), job.spec, 0, "")
+        except CorruptError as error:
+            log.warning("Skipping the damaged held-out episode %d: %s", number, error)
+            self._episodes.remove(number)
+            return sums
+        while some := list(itertools.islice(pieces, job.trajectories)):
+            batch = self._as_batch(some)
+            context = model.context_for(batch, self._state.counters)
+            with evaluating(model.agent):
+                losses = model.agent.held_out_loss(batch, context)
+            if losses is not None:
+                sums += (losses[batch.real].sum().item(), len(losses[batch.real]))
+        return sums
+
+    def _as_batch(self, pieces: list[Arrays]) -> Trajectories:
+        spec = self._state.job.spec
+        arrays = {}
+        for name, field in trajectory_fields(spec).items():
+            parts = [piece[name] for piece in pieces]
+            arrays[name] = np.stack(parts) if field.rows else np.concatenate(parts)
+        return to_device(arrays, spec, self._state.models.device)

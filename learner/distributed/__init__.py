@@ -1,1 +1,0 @@
-"""The ranks of a learner, and how they stay in step."""

@@ -1,0 +1,134 @@
+"""How a learner starts: it restores its state, and takes its place on the replay server."""
+
+import json
+import logging
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+from pydantic import TypeAdapter
+
+from ..agents.config import TABLE
+from ..agents.spec import RunSpec
+from ..client import Client
+from ..client.fleet import Fleet, survey
+from ..core.errors import ConfigError, DeadlineError
+from ..core.machine import process_name
+from ..core.stopping import POLL_SECONDS, Stop, retry
+from ..experiment.job import Job
+from ..runs.checkpoints import find_checkpoint, restore_newest
+from ..runs.folder import TENSOR_FILES
+from ..runs.progress import Counters
+from .model import Models, Snapshot
+from .ranks import Ranks
+from .state import RankState
+
+log = logging.getLogger(__name__)
+
+_COUNTERS = TypeAdapter(Counters)
+
+_DEAD_SECONDS = 6.0
+"""A learner that has missed three heartbeats gives way."""
+
+
+class Start(NamedTuple):
+    counters: Counters
+    seconds: float
+    checkpoint: Path | None
+
+
+def restore(job: Job, models: Models, ranks: Ranks) -> Start:
+    start = Start(Counters(), 0.0, None)
+    tensors = dict.fromkeys(TENSOR_FILES, b"")
+    if ranks.rank == 0 and job.resume:
+        checkpoint = restore_newest(job.folder)
+        state = checkpoint.state
+        tensors = checkpoint.tensors
+        start = Start(state.counters, state.seconds, checkpoint.path)
+        log.info("Resuming from %s.", checkpoint.path)
+    elif ranks.rank == 0:
+        tensors = {name: Snapshot(part).to_bytes() for name, part in models.state().items()}
+        if job.start_from:
+            earlier = find_checkpoint(job.start_from, "last")
+            tensors["policy"] = earlier.tensors["policy"]
+            log.info("Starting from the policy in %s.", earlier.path)
+    state_by_file = {
+        name: safetensors.torch.load(ranks.broadcast_bytes(tensors[name])) for name in tensors
+    }
+    try:
+        models.load(state_by_file)
+    except (RuntimeError, KeyError) as error:
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"The network or algorithm no longer fits its state: {reason}") from None
+    counters = _COUNTERS.validate_json(ranks.broadcast_bytes(_COUNTERS.dump_json(start.counters)))
+    return start._replace(counters=counters)
+
+
+def check_no_other_learner(client: Client, stop: Stop, seconds: float) -> Fleet:
+    """One that was killed leaves its last heartbeat behind, so only a new one proves life."""
+    ages: dict[str, float] = {}
+    while True:
+        fleet = survey(client, seconds)
+        others = {
+            rank.name: rank.age_seconds
+            for rank in fleet.ranks
+            if rank.values.get("version") and rank.age_seconds < _DEAD_SECONDS
+        }
+        others.pop(process_name(), None)
+        if not others:
+            return fleet
+        for name, age in others.items():
+            if age < ages.get(name, 0):
+                raise ConfigError(
+                    f"The learner at {name} is training on this replay server. Stop it first, or "
+                    "give this one another --replay."
+                )
+        ages = others
+        stop.check()
+        time.sleep(POLL_SECONDS)
+
+
+def choose_first_version(state: RankState, stop: Stop) -> int:
+    """A version for the first weights that is above any which actors may have."""
+
+    def attempt(seconds: float) -> int:
+        """All ranks keep voting, so that none is thought lost while replay is away."""
+        mine = 0
+        error = DeadlineError.after(seconds, "rank 0 to reach replay")
+        if state.ranks.rank == 0:
+            try:
+                fleet = check_no_other_learner(state.client, stop, seconds)
+                _check_tables(state.job.spec, fleet)
+                mine = _next_version(state, fleet, state.client.weights_version(timeout=seconds))
+                is_empty = TABLE in fleet.tables and not fleet.tables[TABLE].queued
+                state.has_lost_buffer = is_empty and state.counters.updates > 0
+            except DeadlineError as late:
+                error = late
+        if version := state.ranks.vote(mine)[0]:
+            return version
+        raise error
+
+    return retry(attempt, stop, 1.0)
+
+
+def _check_tables(spec: RunSpec, fleet: Fleet) -> None:
+    groups = spec.spaces.policies
+    if len(groups) > 1 and any(spec.table_of(name) not in fleet.tables for name in groups):
+        policies = json.dumps({name: group.agents for name, group in groups.items()})
+        raise ConfigError(
+            "Each policy needs a table, and replay builds no game to find them. Start it with "
+            f"this among its settings: policies: {policies}"
+        )
+
+
+def _next_version(state: RankState, fleet: Fleet, on_server: int) -> int:
+    counters = state.counters
+    if state.job.algorithm.plan.is_replayed and 0 < counters.origin <= on_server:
+        # The buffer is still there, and its lag is counted from these numbers. A snapshot may
+        # be older than the weights of actors that lived on.
+        held = (int(actor.values.get("version", 0)) for actor in fleet.actors)
+        return 1 + max(on_server, counters.origin + counters.updates, *held)
+    # A restarted server has forgotten the last version. The clock has not: no run makes an
+    # update every millisecond.
+    return max(on_server + 1, time.time_ns() // 1_000_000)

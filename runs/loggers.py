@@ -1,0 +1,138 @@
+"""Loggers: code that follows a run's metrics.jsonl from a process of its own. It needs no torch.
+
+The file is the queue, so a slow logger loses no row and takes no memory from the learner.
+"""
+
+import functools
+import json
+import math
+import queue
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import model_validator
+
+from ..core.errors import ConfigError, describe
+from ..core.imports import (
+    built_in_or_import_path,
+    check_arguments,
+    import_class,
+    install_command,
+    require,
+)
+from ..core.settings import Arguments, Settings
+from ..core.sidecar import serve
+from ..core.stopping import POLL_SECONDS, STALLED_SECONDS
+from .folder import METRICS
+
+_BUILT_IN = {
+    "mlflow": "headrace.runs.trackers:MlflowLogger",
+    "wandb": "headrace.runs.trackers:WandbLogger",
+}
+
+STOPPED_BY_A_HOOK = "a hook asked to stop"
+
+Activity = Literal["starting", "logging", "closing"]
+
+_LONGEST_SECONDS = 600.0
+# How long each activity may show no progress. W&B uploads its whole backlog as it closes.
+_AFTER_A_FINISH = {"starting": _LONGEST_SECONDS, "logging": 20.0, "closing": _LONGEST_SECONDS}
+_AFTER_A_STOP = {"starting": 3.0, "logging": 3.0, "closing": STALLED_SECONDS}
+
+
+class LoggerConfig(Settings):
+    type: Annotated[str, built_in_or_import_path(*_BUILT_IN)]
+    args: Arguments = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, written: Any) -> Any:
+        return {"type": written} if isinstance(written, str) else written
+
+    def find_class(self) -> Any:
+        if self.type in _BUILT_IN:
+            require(self.type, f"The {self.type!r} extra", install_command(self.type))
+        found = import_class(_BUILT_IN.get(self.type, self.type), object, "loggers")
+        if not hasattr(found, "after_update"):
+            raise ConfigError(f"loggers: {self.type} needs a method after_update(metrics).")
+        check_arguments(found, self.args, "The logger's args")
+        return found
+
+
+class Patience:
+    """Decides how long a run that is over waits for one logger."""
+
+    def __init__(self) -> None:
+        self._activity: Activity = "starting"
+        self._last_heard = time.monotonic()
+        self._over_at = self._stopped_at = math.inf
+
+    def note(self, activity: Activity) -> None:
+        self._activity = activity
+        self._last_heard = time.monotonic()
+
+    def has_run_out(self, is_stopping: bool) -> bool:
+        """The wait begins with the first call. `is_stopping` means after a signal or a failure."""
+        now = time.monotonic()
+        self._over_at = min(self._over_at, now)
+        if is_stopping:
+            self._stopped_at = min(self._stopped_at, now)
+        allowed = (_AFTER_A_STOP if is_stopping else _AFTER_A_FINISH)[self._activity]
+        return now > min(
+            max(self._last_heard, self._over_at) + allowed,
+            self._over_at + _LONGEST_SECONDS,
+            self._stopped_at + STALLED_SECONDS,
+        )
+
+
+def follow(
+    hook: Any,
+    folder: Path,
+    after_updates: int,
+    why_over: Callable[[], str],
+    report: Callable[[Activity, bool], None],
+) -> None:
+    """Returns once the run is over and the hook closed.
+
+    `report` hears of each row and of the closing, and whether the hook asks the run to stop.
+    """
+    report("logging", False)
+    with (folder / METRICS).open("rb") as file:
+        while True:
+            reason = why_over()  # first, so that no row comes between the last read and it
+            while (line := file.readline()).endswith(b"\n"):
+                if (row := json.loads(line)).get("updates", 0) > after_updates:
+                    report("logging", hook.after_update(row) is True)
+            file.seek(-len(line), 1)
+            if reason:
+                break
+            time.sleep(POLL_SECONDS)
+    if hasattr(hook, "close"):
+        report("closing", False)
+        hook.close(reason)
+
+
+def main(requests: "queue.SimpleQueue[Any]", answer: Callable[[Any], None]) -> None:
+    folder, after_updates, settings = requests.get()
+    config = LoggerConfig.model_validate(settings)
+
+    def report(activity: Activity, asks_to_stop: bool) -> None:
+        answer({"activity": activity, "stop": asks_to_stop})
+
+    try:
+        logger = config.find_class()(Path(folder), **config.args)
+        why_over = functools.partial(_next_or_empty, requests)
+        follow(logger, Path(folder), after_updates, why_over, report)
+        answer({"done": True})
+    except (Exception, SystemExit) as error:
+        answer({"error": describe(error) if isinstance(error, Exception) else "it called exit."})
+
+
+def _next_or_empty(requests: "queue.SimpleQueue[str]") -> str:
+    return "" if requests.empty() else requests.get()
+
+
+if __name__ == "__main__":
+    serve(main)

@@ -1,1 +1,0 @@
-"""Loggers: code that follows a run's metrics from outside the learner. It needs no torch."""
