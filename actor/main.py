@@ -1,39 +1,32 @@
 """The life of an actor: it joins whatever run the replay server has, until that has finished."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from ..agents.inference import Loadable
-from ..agents.runner import PolicyRunner
-from ..agents.spec import RunSpec
+from ..agents.inference import Policies
+from ..agents.spec import Lockstep, RunSpec, actor_modules, check_allowed
 from ..client import Client
+from ..client.fleet import draw_consecutive_ticket
 from ..client.inference import InferenceClient
 from ..core.errors import ConfigError
 from ..core.stopping import Stop, Stopped, retry
-from ..core.vitals import ACTOR_ACTIVITIES, TimeSplit, Vitals
-from ..envs.games.rounds import Round
-from ..envs.games.vector import Games
-from ..envs.names import derive_seed
-from ..envs.registry import make_env
-from ..envs.vector import Step, VectorEnv
-from .games import roll_out_games
-from .imports import actor_modules, check_allowed
-from .lineup import Lineup
-from .lockstep import LockstepActor
-from .remote_inference import RemoteInference
-from .rollout import overlapped, roll_out
-from .sender import Finished, Sender
+from ..core.vitals import Vitals
+from ..envs.factory import make_envs
+from ..envs.rows import Environments
+from ..envs.workers import Waiting
+from .remote_policies import RemotePolicies
+from .rollout import TrainingRollout
+from .sender import LockstepSender, Sender
 from .telemetry import ActorTelemetry
-from .unroll import Recorder
 from .watcher import FINISHED, Publication, Superseded, Watcher
 
-if TYPE_CHECKING:
-    from ..agents.local_inference import LocalInference
-
 log = logging.getLogger(__name__)
+
+_SENT_TOGETHER = 4
+"""The fewest trajectories worth a round trip to replay. Waiting for more would let them age."""
 
 
 def run_actor(
@@ -44,9 +37,10 @@ def run_actor(
     vitals: Vitals,
     inference: str | None = None,
 ) -> None:
-    """`exit_when_finished` is about a run that had finished before this actor came.
+    """Acts for one run after another, until one finishes or the process is asked to stop.
 
-    With the address of an `inference` role, it imports no torch and fetches no weights.
+    `exit_when_finished` also ends it if the run had finished before this actor came. With the
+    address of an `inference` role, it imports no torch and fetches no weights.
     """
     if inference:
         watcher = Watcher(client, decode=None)
@@ -100,108 +94,101 @@ class _Actor:
     def act_in(self, joined: Publication) -> None:
         """Acts until the weights are of another run or stage, or of a finished run."""
         spec = joined.spec
-        ticket = retry(lambda seconds: self.client.draw_ticket(timeout=seconds), self.stop, 1.0)
-        if spec.lockstep:  # the actors of one run draw tickets that follow each other
-            ticket %= spec.actor.count
+        ticket = self._draw_ticket(spec)
         env_seed, policy_seed = joined.seeds(ticket)
         log.debug("Acting in %d of %s, seed %d.", spec.actor.envs, spec.env.id, env_seed)
-        if spec.spaces.policies:
-            self._play_games(joined, ticket, env_seed, policy_seed)
-            return
-        groups = 2 if spec.actor.overlap else 1
-        seeds = [env_seed, derive_seed(env_seed, spec.actor.envs)][:groups]
+        telemetry = self.telemetry
         with contextlib.ExitStack() as stack:
-            envs = [self._open_env(stack, spec, spec.actor.envs // groups, s) for s in seeds]
+            envs = stack.enter_context(contextlib.closing(_make_envs(spec, env_seed)))
             # After the environments, which may set torch's threads and seeds themselves.
-            inference = self._open_inference(stack, spec, ticket, policy_seed)
-            self._load(inference, joined)
-            rollouts = []
-            for group, env in enumerate(envs):
-                count = spec.actor.envs // groups
-                briefing = inference.brief(count, ticket * groups + group)
-                runner = PolicyRunner(inference, spec, count, briefing.exploration)
-                recorder = Recorder(spec, self.telemetry.name, count, briefing.extras)
-                clock = TimeSplit(ACTOR_ACTIVITIES) if group else self.telemetry.clock
-                rollouts.append(roll_out(env, runner, recorder, clock))
-            steps = overlapped(rollouts) if spec.actor.overlap else rollouts[0]
-            stack.callback(steps.close)
+            self._policies = self._open_policies(stack, spec, ticket, policy_seed)
+            self._load(joined)
+            self._rollout = TrainingRollout(
+                spec, envs, self._policies, ticket, policy_seed, telemetry.name, telemetry.clock
+            )
             if spec.lockstep:
-                parts = (self.client, self.watcher, self.telemetry, self.stop)
-                lockstep = LockstepActor(*parts, lambda new: self._load(inference, new), steps)
-                lockstep.run(joined, spec.lockstep, ticket)
+                self._run_in_lockstep(joined, spec.lockstep, ticket)
             else:
-                sender = Sender(self.client, spec, briefing.reported, self.stop)
-                stack.callback(sender.close)
-                self._run_freely(joined, steps, inference, sender)
+                self._run_freely(joined)
 
-    def _play_games(
-        self, joined: Publication, ticket: int, env_seed: int, policy_seed: int
-    ) -> None:
-        spec = joined.spec
-        with contextlib.ExitStack() as stack:
-            games = Games(spec.env, spec.spaces, spec.actor.envs, env_seed)
-            stack.callback(games.close)
-            inferences = {
-                name: self._open_inference(stack, own, ticket, derive_seed(policy_seed, place))
-                for place, (name, own) in enumerate(spec.policies.items())
-            }
-            lineup = Lineup(spec, inferences, policy_seed)
-            self._load(lineup, joined)
-            sender = Sender(self.client, spec, range(0), self.stop)
-            stack.callback(sender.close)
-            telemetry = self.telemetry
-            rounds = roll_out_games(games, lineup, spec, ticket, telemetry.name, telemetry.clock)
-            self._run_freely(joined, rounds, lineup, sender)
+    def _draw_ticket(self, spec: RunSpec) -> int:
+        """Returns a number of this actor's own. In lockstep, that is its slot in each batch."""
+        if spec.lockstep:
+            draw = functools.partial(draw_consecutive_ticket, self.client)
+            return retry(draw, self.stop, 1.0) % spec.actor.count
+        return retry(lambda seconds: self.client.draw_ticket(timeout=seconds), self.stop, 1.0)
 
-    def _open_env(
-        self, stack: contextlib.ExitStack, spec: RunSpec, count: int, seed: int
-    ) -> VectorEnv:
-        env = stack.enter_context(contextlib.closing(make_env(spec.env, count, seed)))
-        if found := env.spaces.difference(spec.spaces, "here", "in the learner"):
-            raise ConfigError(f"{spec.env.id} has other spaces than the learner's: {found}.")
-        return env
-
-    def _open_inference(
+    def _open_policies(
         self, stack: contextlib.ExitStack, spec: RunSpec, ticket: int, seed: int
-    ) -> "LocalInference | RemoteInference":
+    ) -> Policies:
         if self.address:
             client = InferenceClient(self.address, like=self.client)
-            remote = RemoteInference(client, spec.first_version, self.watcher, self.stop)
+            remote = RemotePolicies(client, spec.first_version, self.watcher, self.stop)
             return stack.enter_context(contextlib.closing(remote))
-        from ..agents.local_inference import LocalInference
+        from ..agents.local_inference import LocalPolicies
 
-        return LocalInference.for_run(spec, ticket, seed)
+        return LocalPolicies(spec, ticket, seed, kept_members=1)
 
-    def _load(self, inference: Loadable, weights: Publication) -> None:
+    def _load(self, weights: Publication) -> None:
         telemetry = self.telemetry
         telemetry.clock.begin("other")
-        inference.load(weights.tensors, weights.version)
+        self._policies.load(weights.tensors, weights.version)
         telemetry.clock.updates += 0 < telemetry.version < weights.version
         telemetry.version = weights.version
 
-    def _run_freely(
-        self,
-        joined: Publication,
-        steps: Iterator[tuple[Step | Round, Finished | None]],
-        inference: Loadable,
-        sender: Sender,
-    ) -> None:
+    def _step(self) -> None:
+        self.telemetry.env_failures += len(self._rollout.step().failed)
+
+    def _run_freely(self, joined: Publication) -> None:
+        """Steps with the newest weights, for as long as replay has room for the trajectories."""
         telemetry = self.telemetry
-        unroll = None
-        while True:
-            self.stop.check()
-            newest = self.watcher.newest()
-            if newest and newest.version != telemetry.version:
+        enough = min(_SENT_TOGETHER, joined.spec.actor.envs)
+        with contextlib.closing(Sender(self.client, joined.spec, self.stop)) as sender:
+            while True:
+                self.stop.check()
+                newest = self.watcher.newest()
+                if newest and newest.version != telemetry.version:
+                    if newest.finished or newest.spec != joined.spec:
+                        return
+                    self._load(newest)
+                has_enough = len(self._rollout) >= enough
+                is_held_back = sender.is_held_back()
+                if has_enough or is_held_back:  # steps taken for a full table would only grow stale
+                    is_full = is_held_back and telemetry.is_heard
+                    telemetry.clock.begin("table_full" if is_full else "sending")
+                    if sender.is_idle() and has_enough:
+                        sender.send(self._rollout.take())
+                else:
+                    self._step()
+
+    def _run_in_lockstep(self, joined: Publication, lockstep: Lockstep, slot: int) -> None:
+        """Plays this actor's own rows of every batch, as `learner.fixed_lag` asks.
+
+        The learner cannot make an update without them. So an actor that holds its rows back until
+        it has the weights that will train on them never misses a version, however slow it is.
+        """
+        sender = LockstepSender(self.client, joined.spec, lockstep, slot, self.stop)
+
+        def play() -> None:
+            while len(self._rollout) < sender.count:
+                self.stop.check()
+                self._step()
+
+        with contextlib.closing(sender):
+            while True:
+                if lockstep.lag:
+                    play()
+                self.telemetry.clock.begin("table_full")
+                newest = self.watcher.wait_for(joined.version + sender.batches_sent, self.stop)
                 if newest.finished or newest.spec != joined.spec:
                     return
-                self._load(inference, newest)
-            is_held_back = sender.is_held_back()
-            if unroll or is_held_back:  # steps taken for a full table would only grow stale
-                is_full = is_held_back and telemetry.is_heard
-                telemetry.clock.begin("table_full" if is_full else "sending")
-                if sender.is_idle() and unroll:
-                    sender.send(unroll)
-                    unroll = None
-            else:
-                step, unroll = next(steps)
-                telemetry.count(step)
+                self._load(newest)
+                play()
+                self.telemetry.clock.begin("sending")
+                sender.send(self._rollout.take(sender.count))
+
+
+def _make_envs(spec: RunSpec, seed: int) -> Environments:
+    config = spec.env.model_copy(update={"processes": spec.actor.processes(spec.env)})
+    waiting: Waiting = "all" if spec.lockstep else "half" if spec.actor.overlap else "first"
+    return make_envs(config, spec.spaces, spec.actor.envs, seed, waiting=waiting)

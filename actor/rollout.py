@@ -1,69 +1,134 @@
-"""Steps environments with any policy, and records what happens as unrolls."""
+"""The one loop that steps environments with a policy: in training, evaluation and recording."""
 
-from collections import deque
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from ..agents.runner import PolicyRunner
-from ..core.protocol import MAX_PRIORITY
-from ..core.vitals import TimeSplit
-from ..envs.vector import Array, Arrays, Step, VectorEnv
-from .unroll import Recorder, Unroll
+from ..agents.fields import EndedEpisode
+from ..agents.inference import CURRENT, Policies, PolicyRunner
+from ..agents.spec import RunSpec
+from ..core.vitals import ACTOR_ACTIVITIES, TimeSplit
+from ..envs.rows import Environments, Episode, Step
+from ..runs.progress import LENGTH, POLICY_RETURN, returns_by_policy
+from .recorders import RECORDERS, Recorder, Trajectory
+from .seating import OpponentSampler, Seating
 
-Rollout = Generator[tuple[Step, Unroll | None]]
-"""Each step, and the unroll that it completes. Weights may change between two."""
 
+class Rollout:
+    def __init__(
+        self,
+        envs: Environments,
+        seating: Seating,
+        recorders: Mapping[str, Recorder] = {},
+        greedy: bool = False,
+        clock: TimeSplit | None = None,
+    ) -> None:
+        """Takes the first observations. `recorders` record the current team's moves, by policy."""
+        self._envs = envs
+        self._seating = seating
+        self._recorders = recorders
+        self._greedy = greedy
+        self._clock = clock or TimeSplit(ACTOR_ACTIVITIES)
+        self.last_step: Step = envs.receive()
+        self.match_metrics: list[Mapping[str, float]] = []
+        """What the seating has to say of each episode that the last step ended."""
 
-def roll_out(env: VectorEnv, runner: PolicyRunner, recorder: Recorder, clock: TimeSplit) -> Rollout:
-    first = env.reset()
-    runner.observe(first, np.ones(len(next(iter(first.values()))), np.bool_))
-    while True:
-        clock.begin("inference")
-        recorder.prepare(runner.observations, runner.state)
-        actions, records = runner.act()
-        clock.begin("environment")
-        step = env.step(actions)
-        clock.begin("other")
-        if "value" in records:
-            records["next_value"] = _bootstrap(runner, step, recorder.is_at_last_step)
+    def step(self) -> list[Trajectory]:
+        """Acts for the rows that are ready, and returns the trajectories that this completes."""
+        self._clock.begin("inference")
+        for policy, (ids, frames, _) in self.last_step.rows.items():
+            if not len(ids):
+                continue
+            for part in self._seating.act(policy, ids, frames, self._greedy):
+                self._envs.send(policy, part.ids, part.actions)
+                if part.team == CURRENT and part.moves and policy in self._recorders:
+                    self._recorders[policy].add_moves(part.ids, part.frames, part.moves)
+        self._clock.begin("environment")
+        self.last_step = step = self._envs.receive()
+        self._clock.begin("other")
+        finished = []
         with np.errstate(all="ignore"):  # whatever the environment set. The learner checks values
-            unroll = recorder.record(actions | records, runner.version, step)
-        if unroll:
-            _prioritize(unroll, runner)
-        runner.observe(step.observations, step.terminated | step.truncated)
-        yield step, unroll
+            for policy, recorder in self._recorders.items():
+                finished += recorder.add_outcomes(step.rows[policy]) if policy in step.rows else []
+        self.match_metrics = self._seating.after_step(step)
+        return finished
 
 
-def overlapped(rollouts: Sequence[Rollout]) -> Rollout:
-    """Gives each a thread, so that one group's environments step while another's policy runs.
+class Experience(NamedTuple):
+    """What an actor has gathered, to send to the learner."""
 
-    A group stands still from when its step is yielded until the next is asked for, so its arrays
-    are valid for as long as a single rollout's.
-    """
-    with ThreadPoolExecutor(len(rollouts), "rollout") as threads:
-        stepping = deque((rollout, threads.submit(rollout.__next__)) for rollout in rollouts)
-        while True:
-            rollout, step = stepping.popleft()
-            yield step.result()
-            stepping.append((rollout, threads.submit(rollout.__next__)))
+    trajectories: list[Trajectory]
+    episodes: list[tuple[int, EndedEpisode]]
+    """The episodes to report, each with the number of its copy."""
 
 
-def _bootstrap(runner: PolicyRunner, step: Step, is_last: bool) -> Array:
-    """Records the next value at truncations and at the unroll's end."""
-    if not (is_last or step.final_observations):
-        return np.zeros(len(step.rewards), np.float32)
-    frames: Arrays = {name: array.copy() for name, array in step.observations.items()}
-    for env, final in step.final_observations.items():
-        for name, frame in final.items():
-            frames[name][env] = frame
-    return runner.look_ahead(frames)
+class TrainingRollout:
+    """An actor's rollout: it explores, records every policy, and keeps the episodes to report."""
 
+    def __init__(
+        self,
+        spec: RunSpec,
+        envs: Environments,
+        policies: Policies,
+        ticket: int,
+        seed: int,
+        actor: str,
+        clock: TimeSplit,
+    ) -> None:
+        self._spec = spec
+        self._clock = clock
+        self._gathered = Experience([], [])
+        self._recorders = {}
+        self._reported = range(spec.actor.envs)
+        team = {}
+        for name, own in spec.policies.items():
+            inference = policies.get(name)
+            exploration, self._reported, extras = inference.acting_settings(spec.actor.envs, ticket)
+            agents = spec.spaces.rows_in_a_copy(name)
+            by_row = {key: by_copy.repeat(agents, 0) for key, by_copy in exploration.items()}
+            team[name] = runner = PolicyRunner(inference, own, spec.rows_of(name), by_row)
+            self._recorders[name] = RECORDERS[spec.plan.recorder](own, name, runner, extras, actor)
+        seating = (
+            OpponentSampler(spec, spec.self_play, policies, team, seed)
+            if spec.self_play
+            else Seating(spec.spaces, spec.actor.envs, team, seed)
+        )
+        self._rollout = Rollout(envs, seating, self._recorders, clock=clock)
 
-def _prioritize(unroll: Unroll, runner: PolicyRunner) -> None:
-    columns = unroll.fields | unroll.unsent
-    records = {name: values for name, values in columns.items() if name not in runner.observations}
-    if (priorities := runner.inference.priorities(records)) is not None:
-        # The learner is the one to name non-finite data, so it must get to draw it.
-        unroll.priorities = np.nan_to_num(priorities, nan=1, posinf=1).clip(max=MAX_PRIORITY)
+    def __len__(self) -> int:
+        """Returns the number of finished trajectories that have not been taken."""
+        return len(self._gathered.trajectories)
+
+    def step(self) -> Step:
+        """Takes one step, with whatever weights the policies have now."""
+        steps_before = self._recorded_steps()
+        self._gathered.trajectories.extend(self._rollout.step())
+        self._gathered.episodes.extend(self._episodes_to_report())
+        self._clock.steps += self._recorded_steps() - steps_before
+        return self._rollout.last_step
+
+    def take(self, count: int | None = None) -> Experience:
+        """Returns the oldest finished trajectories, or all, and the episodes since the last call."""
+        trajectories, episodes = self._gathered
+        self._gathered = Experience(trajectories[count:] if count else [], [])
+        return Experience(trajectories[:count], episodes)
+
+    def _recorded_steps(self) -> int:
+        return sum(recorder.steps for recorder in self._recorders.values())
+
+    def _episodes_to_report(self) -> Iterator[tuple[int, EndedEpisode]]:
+        rollout = self._rollout
+        for episode, of_match in zip(rollout.last_step.episodes, rollout.match_metrics, strict=True):
+            if episode.copy in self._reported and math.isfinite(episode.total):
+                metrics = {**self._metrics_of(episode), **of_match}
+                yield episode.copy, EndedEpisode(self._spec.stage, episode.total, metrics)
+
+    def _metrics_of(self, episode: Episode) -> dict[str, float]:
+        returns = returns_by_policy(episode.returns, self._spec.spaces)
+        return {
+            LENGTH: episode.length,
+            **{POLICY_RETURN + policy: total for policy, total in returns.items()},
+            **{f"info/{name}": value for name, value in episode.info.items()},
+        }

@@ -1,103 +1,133 @@
-"""Encodes and sends one unroll while the next is being stepped."""
+"""Sends an actor's experience to replay: freely, or in lockstep with the learner."""
 
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
-import numpy as np
-
-from ..agents.config import REPORTS
-from ..agents.spec import RunSpec
+from ..agents.config import REPORTS, table_of_rank
+from ..agents.fields import attach_episodes, make_report
+from ..agents.spec import Lockstep, RunSpec
 from ..client import Client, DeadlineError, Writer
 from ..core.stopping import POLL_SECONDS, Stop, retry
-from ..envs.vector import Arrays
-from .unroll import Unroll
+from .recorders import Trajectory
+from .rollout import Experience
 
 # Waiting for a slow learner is an actor's normal state, and one update can take minutes.
 REPORT_AFTER_SECONDS = 300.0
 
-Finished = Unroll | list[tuple[str, Arrays]]
-"""An unroll, or from a game, trajectories with the names of their policies."""
+
+class _Writers:
+    """A writer for each of some tables. Its calls wait until they succeed or the actor stops."""
+
+    def __init__(self, client: Client, tables: Iterable[str], stop: Stop) -> None:
+        self.by_table = {table: client.writer(table) for table in tables}
+        self._stop = stop
+
+    def put(self, table: str, trajectory: Trajectory) -> None:
+        versions = trajectory.fields["policy_version"]
+        about = {"policy_version": int(versions.min()), "steps": len(versions)}
+        put = self.by_table[table].put
+        self.retry(functools.partial(put, trajectory.fields, priority=trajectory.priority, **about))
+
+    def retry(self, call: Callable[..., None]) -> None:
+        retry(lambda seconds: call(timeout=seconds), self._stop, report_after=REPORT_AFTER_SECONDS)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for writer in self.by_table.values():
+                stack.callback(abandon, writer)
 
 
 class Sender:
-    def __init__(self, client: Client, spec: RunSpec, reported: range, stop: Stop) -> None:
-        """`reported` are the environments whose returns count, where those travel apart."""
+    """Encodes and sends one lot of experience on a thread, while the actor gathers the next."""
+
+    def __init__(self, client: Client, spec: RunSpec, stop: Stop) -> None:
         self._spec = spec
-        self._reported = reported
-        self._stop = stop
-        self._writers = {name: client.writer(spec.table_of(name)) for name in spec.policies}
-        self._reports = client.writer(REPORTS) if spec.plan.is_replayed else None
+        tables = [spec.table_of(name) for name in spec.policies]
+        self._writers = _Writers(client, [*tables, REPORTS] if spec.plan.is_replayed else tables, stop)
+        self._of_trajectories = [self._writers.by_table[table] for table in tables]
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "sender")
         self._sending: concurrent.futures.Future[None] | None = None
 
     def is_idle(self, seconds: float = POLL_SECONDS) -> bool:
-        """Whether the last unroll was accepted within `seconds`. Raises if it was refused."""
+        """Returns whether the last lot was accepted within `seconds`. Raises if it was refused."""
         if self._sending and concurrent.futures.wait([self._sending], seconds).done:
             self._sending.result()
             self._sending = None
         return self._sending is None
 
     def is_held_back(self) -> bool:
-        """Whether the last unroll waits for room in the table, or for a server."""
+        """Returns whether the last lot waits for room in a table, or for a server."""
         is_sending = self._sending and not self._sending.done()
-        return bool(is_sending and any(w.stats().waiting_for for w in self._writers.values()))
+        return bool(is_sending and any(w.stats().waiting_for for w in self._of_trajectories))
 
-    def send(self, finished: Finished) -> None:
-        send = self._send_unroll if isinstance(finished, Unroll) else self._send_by_policy
-        self._sending = self._thread.submit(send, finished)  # type: ignore[arg-type]
+    def send(self, experience: Experience) -> None:
+        self._sending = self._thread.submit(self._send, experience)
 
-    def _send_unroll(self, unroll: Unroll) -> None:
-        for trajectory, priority in zip(unroll.trajectories(), unroll.priorities, strict=True):
-            self._put("", trajectory, float(priority))
-        self._retry(self._flush)
-        if self._reports:
-            self._retry(functools.partial(self._reports.put, self._report(unroll), steps=1))
+    def close(self) -> None:
+        self._writers.close()  # which ends the thread's calls
+        self._thread.shutdown()
 
-    def _send_by_policy(self, trajectories: list[tuple[str, Arrays]]) -> None:
-        for policy, trajectory in trajectories:
-            self._put(policy, trajectory)
-        self._retry(self._flush)
-
-    def _put(self, policy: str, trajectory: Arrays, priority: float = 1.0) -> None:
-        versions = trajectory["policy_version"]
-        about = {"policy_version": int(versions.min()), "steps": len(versions)}
-        put = self._writers[policy].put
-        self._retry(functools.partial(put, trajectory, priority=priority, **about))
+    def _send(self, experience: Experience) -> None:
+        spec = self._spec
+        if not spec.plan.is_replayed:
+            spread_episodes(experience)
+        for trajectory in experience.trajectories:
+            self._writers.put(spec.table_of(trajectory.policy), trajectory)
+        self._writers.retry(self._flush)
+        if spec.plan.is_replayed:
+            steps = sum(len(each.fields["reward"]) for each in experience.trajectories)
+            report = make_report(spec, steps, [episode for _, episode in experience.episodes])
+            put = self._writers.by_table[REPORTS].put
+            self._writers.retry(functools.partial(put, report, steps=1))
 
     def _flush(self, timeout: float) -> None:
-        """What a broken shard may have accepted is not waited for: the learner needs more."""
-        for writer in self._writers.values():
+        """Waits for the tables to accept all, except what a broken shard may have accepted."""
+        for writer in self._of_trajectories:
             try:
                 writer.flush(timeout=timeout)
             except DeadlineError:
                 if (stats := writer.stats()).pending > stats.in_doubt:
                     raise
 
-    def _report(self, unroll: Unroll) -> Arrays:
-        """The figures follow the count: a new field would not match stored snapshots' tables."""
-        spec = self._spec
-        figures = unroll.packed_figures(self._reported)
-        return {
-            "run": np.array([spec.first_version]),
-            "stage": np.array([spec.stage]),
-            "steps": np.concatenate(([unroll.count * unroll.length], figures)),
-            "episode_return": unroll.returns(self._reported),
-        }
 
-    def _retry(self, call: Callable[..., None]) -> None:
-        retry(lambda seconds: call(timeout=seconds), self._stop, report_after=REPORT_AFTER_SECONDS)
+class LockstepSender:
+    """Sends one actor's rows of each batch under `learner.fixed_lag`, to the ranks that own them."""
+
+    def __init__(self, client: Client, spec: RunSpec, lockstep: Lockstep, slot: int, stop: Stop) -> None:
+        self.count = lockstep.unrolls * spec.actor.envs
+        """How many trajectories of each batch are this actor's."""
+        self.batches_sent = 0
+        rows_of_a_rank = self.count * spec.actor.count // lockstep.ranks
+        rows = range(slot * self.count, (slot + 1) * self.count)
+        self._tables = {row: table_of_rank(row // rows_of_a_rank) for row in rows}
+        self._writers = _Writers(client, set(self._tables.values()), stop)
+
+    def send(self, experience: Experience) -> None:
+        spread_episodes(experience)
+        for (row, table), trajectory in zip(self._tables.items(), experience.trajectories, strict=True):
+            trajectory.fields["place"][:] = (self.batches_sent, row)
+            self._writers.put(table, trajectory)
+        for writer in self._writers.by_table.values():
+            self._writers.retry(writer.flush)
+        self.batches_sent += 1
 
     def close(self) -> None:
-        """Closes the writers, which ends the thread."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._thread.shutdown)
-            for writer in filter(None, (*self._writers.values(), self._reports)):
-                stack.callback(abandon, writer)
+        self._writers.close()
+
+
+def spread_episodes(experience: Experience) -> None:
+    """Has the trajectories carry the episodes, each as few as can be."""
+    by_carrier = defaultdict(list)
+    for copy, episode in experience.episodes:
+        by_carrier[copy % len(experience.trajectories)].append(episode)
+    for carrier, episodes in by_carrier.items():
+        attach_episodes(experience.trajectories[carrier].fields, episodes)
 
 
 def abandon(writer: Writer) -> None:
-    """Gives up what the table has no room for."""
+    """Closes a writer, and gives up what its table has no room for."""
     with contextlib.suppress(TimeoutError):
         writer.close(timeout=POLL_SECONDS)

@@ -6,8 +6,6 @@ from ..client import Client
 from ..client.fleet import HeartbeatSender
 from ..core.machine import process_name
 from ..core.vitals import ACTOR_ACTIVITIES, Reading, TimeSplit
-from ..envs.games.rounds import Round
-from ..envs.vector import Step
 
 
 class ActorTelemetry:
@@ -22,10 +20,6 @@ class ActorTelemetry:
     @property
     def is_heard(self) -> bool:
         return self._heartbeat.is_heard
-
-    def count(self, step: Step | Round) -> None:
-        self.clock.steps += step.size
-        self.env_failures += len(step.failed)
 
     def _values(self) -> dict[str, float]:
         counts = {"steps": self.clock.steps, "env_failures": self.env_failures}

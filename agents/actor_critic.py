@@ -19,9 +19,6 @@ from .losses import next_values
 from .spec import RunSpec
 from .trajectories import Steps, Trajectories, flatten_steps
 
-_STALE_LAG = 2
-"""The actors' values cost no learning at a lag of 1.2, and a fifth more steps at 2.2."""
-
 
 class Features(NamedTuple):
     """What each head takes: the same tensor, unless the value has an encoder of its own.
@@ -91,7 +88,11 @@ class ActorCritic(Policy):
         if self.memory is None:
             return features, None
         following: Tensor = self.memory(features.policy, state)
-        return Features.shared(self.memory.output(following)), following
+        return self.after_core(features, self.memory.output(following)), following
+
+    def after_core(self, features: Features, output: Tensor) -> Features:
+        """Returns what the heads take. A critic with an encoder of its own is not recurrent."""
+        return Features(output, output if self.value_encoder is None else features.value)
 
     def encode(self, observations: Tensors, for_values: bool = True) -> Features:
         """(N, ...) observations, frames stacked, to (N, features)."""
@@ -141,11 +142,6 @@ class Unrolled(NamedTuple):
     """Of what follows truncated steps, if a bootstrap has any."""
 
 
-def forget_stale_values(batch: Trajectories) -> None:
-    if batch.lag >= _STALE_LAG:
-        batch.values = batch.next_values = None
-
-
 class Predictor:
     """Predicts for stored steps. It keeps nothing between calls, so batches may mix."""
 
@@ -182,7 +178,7 @@ class Predictor:
         log_probs = distribution.log_prob({name: a[steps] for name, a in batch.actions.items()})
         return Prediction(log_probs, distribution.entropies(), values[:, :length], following)
 
-    def review(self, batch: Trajectories) -> Prediction:
+    def evaluate(self, batch: Trajectories) -> Prediction:
         """The prediction for every step, as (B, T), with `next_values` and no gradient."""
         chunks = batch.all_steps().chunks(self._context.chunk_steps)
         with evaluating(self.network):
@@ -205,7 +201,7 @@ class Predictor:
         if core:
             first = batch.fields["memory"][steps.rows[:, 0], 0]
             given = (features.policy, first, batch.starts[seen])
-            features = Features.shared(core.unroll(*given, batch.index.most_starts))
+            features = self.network.after_core(features, core.unroll(*given, batch.index.most_starts))
             if bootstrap and len(batch.index.truncations.rows):
                 with torch.no_grad():
                     states = core.states(*given, features.policy)
@@ -231,7 +227,7 @@ class Predictor:
         rows, times = batch.index.truncations
         if not len(rows):
             return None
-        slots = batch.index.final_slots[steps]
+        slots = batch.index.truncation_slots[steps]
         if slots.is_cpu:
             wanted, slots = torch.unique(slots, return_inverse=True)
         else:  # choosing would wait for the GPU, and cuDNN tunes itself for each new size
@@ -242,10 +238,10 @@ class Predictor:
             if network.memory is None or states is None:
                 return finals
             after = network.memory(finals.policy.flatten(0, 1), states[:, :-1].flatten(0, 1))
-            return Features.shared(network.memory.output(after).view(*slots.shape, -1))
+            return network.after_core(finals, network.memory.output(after).view(*slots.shape, -1))
 
 
-class Frozen(nn.Module):
+class TargetNetwork(nn.Module):
     """A copy of the network that is not trained."""
 
     def __init__(self, original: ActorCritic) -> None:

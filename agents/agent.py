@@ -1,6 +1,7 @@
 """The interfaces: a policy acts, an agent learns, and the learner gives each update a context."""
 
 import abc
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -11,6 +12,8 @@ from ..nets.inputs import Inputs
 from ..nets.tensors import Tensors
 from .config import AgentConfig, Schedule
 from .optimizers import make_optimizer
+from ..core.imports import import_class
+from .registry import BUILT_IN
 from .spec import RunSpec
 from .trajectories import Steps, Trajectories
 
@@ -37,7 +40,7 @@ class Policy(nn.Module, abc.ABC):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
         self.spaces = spec.spaces
-        self.config: Any = spec.agent_config()
+        self.config: Any = agent_config(spec)
         self.inputs = Inputs(spec.spaces, spec.env.frame_stack, spec.network)
         """From observations to what networks take. The learner keeps its normalisers current."""
 
@@ -152,6 +155,19 @@ class Agent(nn.Module, abc.ABC, Generic[PolicyT, ConfigT]):
         """What a checkpoint calls one of its parameters or buffers."""
         is_policy = name.startswith("policy.")
         return name.replace("policy", "network", 1) if is_policy else f"algorithm.{name}"
+
+
+def agent_class(name: str) -> type[Agent[Any, Any]]:
+    """Returns a built-in agent by its name, or the user's own by its import path."""
+    if name not in BUILT_IN:
+        return import_class(name, Agent, "algorithm.type")
+    module = importlib.import_module(f".{name}.agent", __package__)
+    found: type[Agent[Any, Any]] = getattr(module, name.capitalize())
+    return found
+
+
+def agent_config(spec: RunSpec) -> AgentConfig:
+    return agent_class(spec.agent_type).config_type.model_validate(spec.agent)
 
 
 def fit(

@@ -19,16 +19,20 @@ ORDERS = "orders"
 
 @dataclass(frozen=True)
 class DataPlan:
+    """The kind of data that an agent learns from."""
+
     name: str
     is_on_policy: bool = False
     """Its data must be fresh, so old trajectories and a confident policy are faults."""
     is_replayed: bool = False
     """Trajectories stay in the table, are drawn many times, and outlast a resume."""
+    recorder: Literal["unrolls", "episodes"] = "unrolls"
+    """How a rollout is cut up for it: into trajectories of one length, or into whole episodes."""
 
 
 QUEUE = DataPlan("queue", is_on_policy=True)
 BUFFER = DataPlan("buffer", is_replayed=True)
-DATASET = DataPlan("dataset")
+DATASET = DataPlan("dataset", recorder="episodes")
 
 
 def table_of_rank(rank: int) -> str:
@@ -141,13 +145,8 @@ class AgentConfig(Settings):
     def defaults(cls, spaces: Spaces) -> Raw:
         """Settings of any group that suit these spaces. The user's own lie over them."""
         if spaces.has_planes:
-            return {"network": {"type": "nature" if spaces.has_pictures else "grid"}}
+            return {"network": {"type": "nature" if spaces.has_large_images else "grid"}}
         return {}
-
-    @classmethod
-    def first_defaults(cls, spaces: Spaces) -> Raw:
-        """Those for an experiment file of format 1."""
-        return cls.defaults(spaces)
 
     def check(self, spaces: Spaces, network: NetworkConfig) -> None:
         """Raises ConfigError for a task or a network that the agent cannot train."""
@@ -158,27 +157,9 @@ class AgentConfig(Settings):
 
 
 class ActorCriticConfig(AgentConfig):
-    """For the agents whose network is `ActorCritic`.
-
-    Files of format 1 rely on `first_defaults` and on the default of each field, so neither may
-    change. An agent's `defaults` lays what has been tuned since over them.
-    """
+    """The settings of the agents whose policy is `ActorCritic`."""
 
     policy_kind: ClassVar[str | None] = "actor-critic"
-
-    @classmethod
-    def defaults(cls, spaces: Spaces) -> Raw:
-        return cls.first_defaults(spaces)
-
-    @classmethod
-    def first_defaults(cls, spaces: Spaces) -> Raw:
-        defaults = AgentConfig.defaults(spaces)
-        if spaces.has_continuous_actions:
-            defaults = merge(defaults, _FOR_CONTINUOUS_ACTIONS)
-        if spaces.has_pictures:
-            defaults = merge(defaults, _FOR_IMAGES)
-        own = {k: v for k, v in defaults.get("algorithm", {}).items() if k in cls.model_fields}
-        return defaults | {"algorithm": own}
 
 
 class PolicyGradientConfig(ActorCriticConfig):
@@ -191,20 +172,3 @@ class PolicyGradientConfig(ActorCriticConfig):
     value_weight: NotNegative = 0.5
     max_kl: Positive | None = None
     """An update takes no more steps once it has moved the policy this far."""
-
-
-_FOR_CONTINUOUS_ACTIONS: Raw = {
-    "network": {"normalize_observations": True},
-    "algorithm": {"batch_steps": 2048, "epochs": 10, "learning_rate": 3e-4, "entropy_weight": 0},
-}
-_FOR_IMAGES: Raw = {
-    "network": {"type": "nature"},
-    "actor": {"envs": 32},
-    "algorithm": {
-        "batch_steps": 2048,
-        "epochs": 2,
-        "learning_rate": 5e-4,
-        "gae_lambda": 0.9,
-        "correction": "adaptive",
-    },
-}

@@ -11,10 +11,8 @@ from ..core.imports import import_module, module_of
 from ..core.seeding import seeded
 from ..nets.devices import move_to
 from .agent import Agent, Policy
-from .algorithm import AlgorithmAgent
 from .config import AgentConfig
-from .format1 import AlgorithmConfig
-from .registry import agent_class
+from .agent import agent_class
 from .spec import RunSpec
 
 
@@ -26,11 +24,10 @@ def make_policy(spec: RunSpec, device: torch.device) -> Policy:
 
 
 def make_agent(spec: RunSpec, config: AgentConfig, device: torch.device) -> Agent[Any, Any]:
-    kind = AlgorithmAgent if isinstance(config, AlgorithmConfig) else agent_class(config.type)
+    kind = agent_class(config.type)
     policy_kind = _policy_class(spec)
     with seeded(spec.seed), _allocating():
-        agent: Agent[Any, Any] = kind(policy_kind(spec), config)  # type: ignore[arg-type]
-        return move_to(agent, device)
+        return move_to(kind(policy_kind(spec), config), device)
 
 
 def _policy_class(spec: RunSpec) -> type[Policy]:
@@ -43,7 +40,5 @@ def _policy_class(spec: RunSpec) -> type[Policy]:
 def _allocating() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "allocate" not in str(error):
-            raise
+    except (MemoryError, torch.OutOfMemoryError):
         raise ConfigError("The network does not fit in memory. Make `network` smaller.") from None

@@ -7,14 +7,13 @@ policy_version        T       of the weights that chose
 reward                T       raw
 terminated, truncated T
 discounted_return     T       a running sum, from which the learner scales rewards
-final_observation...  one frame for each truncated step
+final_observation...  one frame for each episode that ended: its last observation
 episode_return        one for each episode that ended
 memory                1       its state before the first step, if the network has one
 value, next_value     T       if the spec asks: of each step, and of what it bootstraps from
 run, stage            1       the spec's tag and stage
-actor                 the actor's name in UTF-8, then a line of JSON for each episode that ended.
-                      A field of their own would not match the tables in stored snapshots
-final_mask...         in a buffer: one for each truncated step
+actor                 the actor's name in UTF-8, then a line of JSON for each episode that ended
+final_mask...         in a buffer: one for each episode that ended
 piece                 1       from a dataset: a `Piece`
 place                 1       in lockstep: the batches that its actor sent before, and its row
 ...                   T       the extras that the agent's config names
@@ -31,17 +30,16 @@ from ..core.errors import ConfigError
 from .config import Extra
 from .spec import RunSpec
 
-_RESERVED = ("key", "frequency")
-"""The learner adds these to what it draws from a buffer."""
+_RESERVED = ("key", "frequency", "has_final")
+"""The learner adds these to the trajectories that it draws."""
 
 _MOST_EPISODES = 100
 """Of one message. The learner's means cover no more."""
 
 OPPONENT = "opponent"
 POOL_SCORE = "pool_score"
-"""The figures of a game against the pool: the member's number, and 1, 0.5 or 0 for the learner."""
+"""The metrics of a game against the pool: the member's number, and 1, 0.5 or 0 for the learner."""
 
-Figures = Mapping[str, float]
 
 
 class FieldSpec(NamedTuple):
@@ -67,10 +65,8 @@ def final_name(part: str) -> str:
     return f"final_{part}"
 
 
-def trajectory_fields(
-    spec: RunSpec, extras: dict[str, Extra] | None = None
-) -> dict[str, FieldSpec]:
-    """Without `extras` it asks the agent for them, which imports the user's own."""
+def trajectory_fields(spec: RunSpec, extras: Mapping[str, Extra]) -> dict[str, FieldSpec]:
+    """Returns a policy's fields. A dataset has no `extras`, since no policy acted."""
     length = spec.actor.unroll
     fields = {}
     for name, part in spec.spaces.observations.items():
@@ -100,34 +96,55 @@ def trajectory_fields(
         "stage": FieldSpec("int64", 1),
         "actor": FieldSpec("uint8", None),
     }
-    for name, extra in (extra_fields(spec) if extras is None else extras).items():
+    for name, extra in ({} if spec.dataset else extras).items():
         if name in fields or name in _RESERVED:
             raise ConfigError(f"Trajectories already have a field {name!r}. Rename that extra.")
         fields[name] = FieldSpec(extra.dtype, length, extra.shape)
     return fields
 
 
-def extra_fields(spec: RunSpec) -> dict[str, Extra]:
-    """A dataset has none, since no policy acted."""
-    return {} if spec.dataset else spec.agent_config().extras(spec.spaces)
-
-
 class EndedEpisode(NamedTuple):
     stage: int
     total: float
     """Its return."""
-    figures: Figures = {}
+    metrics: Mapping[str, float] = {}
     """`episode_length`, and `info/NAME`."""
 
 
-def pack_figures(episodes: Sequence[Figures]) -> Array:
-    """A line of JSON for each, with the newline first so that it can follow the actor's name."""
-    text = "".join(f"\n{json.dumps(figures)}" for figures in episodes[-_MOST_EPISODES:])
+def _pack_metrics(episodes: Sequence[EndedEpisode]) -> Array:
+    """Returns a line of JSON for each episode, to be appended to another field.
+
+    They cannot have a field of their own: a table that is restored from a stored snapshot takes
+    only trajectories with the fields that it had.
+    """
+    text = "".join(f"\n{json.dumps(each.metrics)}" for each in episodes[-_MOST_EPISODES:])
     return np.frombuffer(text.encode(), np.uint8)
 
 
 def unpack_episodes(stage: int, returns: Array, packed: Array) -> list[EndedEpisode]:
-    """The figures are those of the last of `returns`."""
-    figures = [json.loads(line) for line in packed.tobytes().split(b"\n")[1:]]
-    figures = [{}] * (len(returns) - len(figures)) + figures
-    return [EndedEpisode(stage, *pair) for pair in zip(returns.tolist(), figures, strict=False)]
+    """The metrics are those of the last of `returns`."""
+    metrics = [json.loads(line) for line in packed.tobytes().split(b"\n")[1:]]
+    metrics = [{}] * (len(returns) - len(metrics)) + metrics
+    return [EndedEpisode(stage, *pair) for pair in zip(returns.tolist(), metrics, strict=False)]
+
+
+def attach_episodes(trajectory: dict[str, Array], episodes: Sequence[EndedEpisode]) -> None:
+    """Makes a trajectory carry these episodes' returns and metrics to the learner."""
+    trajectory["episode_return"] = np.array([each.total for each in episodes], np.float32)
+    trajectory["actor"] = np.concatenate((trajectory["actor"], _pack_metrics(episodes)))
+
+
+def make_report(spec: RunSpec, steps: int, episodes: Sequence[EndedEpisode]) -> dict[str, Array]:
+    """Returns what an actor tells the learner of the trajectories that it has put in a buffer."""
+    return {
+        "run": np.array([spec.first_version]),
+        "stage": np.array([spec.stage]),
+        "steps": np.concatenate(([steps], _pack_metrics(episodes))),
+        "episode_return": np.array([each.total for each in episodes], np.float32),
+    }
+
+
+def read_report(report: Mapping[str, Array]) -> tuple[int, list[EndedEpisode]]:
+    packed = report["steps"][1:].astype(np.uint8)
+    episodes = unpack_episodes(int(report["stage"][0]), report["episode_return"], packed)
+    return int(report["steps"][0]), episodes

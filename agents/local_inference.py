@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -19,8 +20,10 @@ from ..nets.devices import choose_device, is_apple, make_repeatable
 from ..nets.tensors import unpack_state
 from .agent import Policy
 from .factory import make_policy
-from .inference import Answer, Arrays, Briefing
-from .spec import RunSpec, actor_threads
+from ..envs.names import derive_seed
+from ..envs.rows import Arrays
+from .inference import CURRENT, ActingSettings, Answer
+from .spec import OFFERED, RunSpec, actor_threads
 
 
 def decode_weights(data: bytes) -> dict[str, Any]:
@@ -28,10 +31,10 @@ def decode_weights(data: bytes) -> dict[str, Any]:
 
 
 class LocalInference:
-    """Threads may share one: they take turns."""
+    """Runs one policy. Threads may share it: they take turns."""
 
     def __init__(self, policy: Policy, seed: int | None = None) -> None:
-        """With a `seed` it has random numbers of its own, which no environment can seed."""
+        """Wraps a policy. With a `seed` it has its own random numbers, which no other code seeds."""
         self.policy = policy.eval()
         self.version = 0
         self._device = next(chain(policy.parameters(), policy.buffers()), torch.empty(0)).device
@@ -43,34 +46,23 @@ class LocalInference:
         if seed is not None and not is_apple(self._device):  # torch keeps that generator private
             self._random_state = torch.Generator(self._device).manual_seed(seed).get_state()
 
-    @classmethod
-    def for_run(cls, spec: RunSpec, ticket: int, seed: int) -> "LocalInference":
-        """On the device that `actor.device` names. It has no weights yet."""
-        device = choose_device(spec.actor.device, "actor.device", ticket)
-        if spec.lockstep:
-            make_repeatable(device)
-        policy = make_policy(spec, device).requires_grad_(False)
-        torch.manual_seed(seed)
-        torch.set_num_threads(actor_threads(spec, usable_cores()))
-        return cls(policy, seed)
-
     @torch.inference_mode()  # a buffer that `act` replaced can be written only in this mode
     def load(self, tensors: dict[str, Any], version: int) -> None:
         with self._lock:
             self.policy.load_state_dict(tensors)
             self.version = version
 
-    def with_weights(self, tensors: dict[str, Any], seed: int) -> "LocalInference":
-        """Another, for a copy of the policy."""
-        with torch.inference_mode():
+    def with_weights(self, tensors: dict[str, Any], version: int, seed: int) -> "LocalInference":
+        """Returns the inference of a copy of the policy that has these weights."""
+        with self._lock, torch.inference_mode():
             other = LocalInference(copy.deepcopy(self.policy), seed)
-        other.load(tensors, 0)
+        other.load(tensors, version)
         return other
 
-    def brief(self, envs: int, ticket: int) -> Briefing:
-        inputs, reported = self.policy.exploration(envs, ticket)
+    def acting_settings(self, copies: int, ticket: int) -> ActingSettings:
+        inputs, reported = self.policy.exploration(copies, ticket)
         extras = self.policy.config.extras(self.policy.spaces)
-        return Briefing(_to_arrays(inputs), reported, extras)
+        return ActingSettings(_to_arrays(inputs), reported, extras)
 
     @torch.inference_mode()
     def act(self, observations: Arrays, state: Array | None, greedy: bool) -> Answer:
@@ -88,8 +80,8 @@ class LocalInference:
         after = None if decision.state is None else decision.state.float().cpu().numpy()
         return Answer(_to_arrays(decision.actions), records, after, version)
 
-    def priorities(self, unroll: Arrays) -> Array | None:
-        found = self.policy.priorities({k: torch.from_numpy(v) for k, v in unroll.items()})
+    def priorities(self, trajectories: Arrays) -> Array | None:
+        found = self.policy.priorities({k: torch.from_numpy(v) for k, v in trajectories.items()})
         return None if found is None else found.cpu().double().numpy()
 
     @contextlib.contextmanager
@@ -105,6 +97,52 @@ class LocalInference:
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
+
+
+class LocalPolicies:
+    """All the policies of a run, on the device that `actor.device` names."""
+
+    def __init__(self, spec: RunSpec, ticket: int, seed: int, kept_members: int) -> None:
+        """Builds them, with no weights yet. It will keep the pool's last `kept_members` offers."""
+        device = choose_device(spec.actor.device, "actor.device", ticket)
+        if spec.lockstep:
+            make_repeatable(device)
+        self.offered = 0
+        self._spec = spec
+        self._seed = seed
+        self._current = {}
+        for place, (name, own) in enumerate(spec.policies.items()):
+            policy = make_policy(own, device).requires_grad_(False)
+            self._current[name] = LocalInference(policy, derive_seed(seed, place) if name else seed)
+        self._kept_members = kept_members
+        self._members: OrderedDict[int, dict[str, LocalInference]] = OrderedDict()
+        torch.manual_seed(seed)
+        torch.set_num_threads(actor_threads(spec, usable_cores()))
+
+    def get(self, policy: str, member: int = CURRENT) -> LocalInference:
+        """Returns a policy's inference. The offered member stands in for one that is not kept."""
+        if member == CURRENT:
+            return self._current[policy]
+        return (self._members.get(member) or self._members[self.offered])[policy]
+
+    def load(self, tensors: dict[str, Any], version: int) -> None:
+        for name, inference in self._current.items():
+            inference.load(self._spec.weights_of(name, tensors), version)
+        if offer := tensors.get(OFFERED):
+            self._keep(offer["number"], offer["weights"], version)
+
+    def _keep(self, member: int, weights: dict[str, Any], version: int) -> None:
+        if member not in self._members:
+            self._members[member] = {
+                name: inference.with_weights(
+                    self._spec.weights_of(name, weights), member, derive_seed(self._seed, version, place)
+                )
+                for place, (name, inference) in enumerate(self._current.items())
+            }
+        self._members.move_to_end(member)
+        self.offered = member
+        if len(self._members) > self._kept_members:
+            self._members.popitem(last=False)
 
 
 def _to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:

@@ -1,26 +1,36 @@
 """The run spec: all that an actor needs to join a run. It travels with the weights."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError
 
 from ..core.errors import ConfigError, HeadraceError
 from ..core.protocol import FINISHED, RUN_SPEC
-from ..core.settings import Count, Extended, Few, Fraction, Raw, Settings
+from ..core.settings import Count, Settings, Few, Fraction, Raw, Settings
 from ..core.spaces import EnvConfig, Spaces
 from ..envs.names import assign_agents
 from ..nets.config import Device, NetworkConfig
-from . import format1
+import base64
+import functools
+import zlib
+from typing import Any
+from ..core.imports import module_of
+from ..envs.names import user_modules
 from .config import TABLE, AgentConfig, DataPlan, table_of_policy
-from .registry import config_class, nearest_built_in
+from .registry import nearest_built_in
 
 Patterns = Annotated[tuple[str, ...], Field(min_length=1)]
 """Names of agents, in which * and ? stand for any characters, as in a shell."""
 
-OFFERED = ":opponent"
+ASIDE = ":"
+"""Begins the name of a tensor that is stored beside the policies, and is no part of one."""
+OFFERED = f"{ASIDE}opponent"
 """Among the published weights: the member of the pool that new games are played against."""
+
+
+_MOST_SPEC_BYTES = 16 << 20
 
 
 class SelfPlayConfig(Settings):
@@ -49,7 +59,8 @@ class Sides:
         if len(sides) < 2:
             raise ConfigError("This game has only one side, so there is nobody to play against.")
         self.count = len(sides)
-        self.of_agent = {agent: list(patterns).index(found[agent]) for agent in spaces.agents}
+        numbers = {name: number for number, name in enumerate(patterns)}
+        self.of_agent = {agent: numbers[found[agent]] for agent in spaces.agents}
 
     def returns(self, by_agent: Mapping[str, float], side: int) -> tuple[float, float]:
         """The mean return of a side's agents, and of all the others."""
@@ -63,9 +74,7 @@ class Sides:
         return 0.5 if own == others else float(own > others)
 
 
-class ActorConfig(Extended):
-    later_fields = ("inference", "overlap")
-
+class ActorConfig(Settings):
     count: Few = 1
     """How many actors `headrace train` starts."""
     envs: Count = 16
@@ -78,7 +87,11 @@ class ActorConfig(Extended):
     threads: Few | None = None
     """These two are the policy's, wherever it runs."""
     overlap: bool = False
-    """Step one half of the environments while the policy runs for the other."""
+    """Step half of the environments, in subprocesses, while the policy runs for the others."""
+
+    def processes(self, env: EnvConfig) -> int:
+        """Returns how many subprocesses an actor has. With `overlap`, each half has its own."""
+        return 2 * max(1, env.processes) if self.overlap else env.processes
 
     @property
     def steps_of_all(self) -> int:
@@ -101,11 +114,9 @@ class Lockstep(Settings):
     ranks: int
 
 
-class RunSpec(Extended):
-    later_fields = ("agent", "lockstep", "self_play")
+class RunSpec(Settings):
+    """All that an actor needs to join a run. Every checkpoint holds one too."""
 
-    format: Literal[1, 2] = 1
-    """2 for a run with anything that the first release cannot read."""
     first_version: int = 1
     """Of this learner's weights. It tells a run from the last, and from itself before a resume."""
     origin: int = 1
@@ -122,12 +133,10 @@ class RunSpec(Extended):
     seed: int
     sends_values: bool = False
     """Whether trajectories hold the actor's values, which spares the learner a pass over them."""
-    q: Raw | None = None
-    """How format 1 says that the policy is DQN's."""
     dataset: DatasetSpec | None = None
     """Where feeders take the actors' place."""
-    agent: Raw | None = None
-    """The settings of an agent that format 1 does not know."""
+    agent: Raw
+    """The settings under `algorithm`."""
     lockstep: Lockstep | None = None
     self_play: SelfPlayConfig | None = None
 
@@ -145,21 +154,23 @@ class RunSpec(Extended):
         return table_of_policy(policy) if len(self.spaces.policies) > 1 else TABLE
 
     @property
-    def _acting(self) -> Raw:
-        return self.agent or format1.acting_settings(self.q, bool(self.dataset), self.gamma)
-
-    @property
     def agent_type(self) -> str:
         """The name or import path of the agent whose policy acts."""
-        return str(self._acting["type"])
+        return str(self.agent["type"])
 
     @property
     def plan(self) -> DataPlan:
-        return nearest_built_in(self._acting).plan
+        return nearest_built_in(self.agent).plan
 
-    def agent_config(self) -> AgentConfig:
-        """Imports the user's own agent."""
-        return config_class(self.agent_type).model_validate(self._acting)
+    def rows_of(self, policy: str) -> int:
+        """Returns how many rows one actor has for the policy: one for each agent of each copy."""
+        return self.actor.envs * self.spaces.rows_in_a_copy(policy)
+
+    def weights_of(self, policy: str, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns one policy's part of the published or stored tensors, without its prefix."""
+        prefix = self.prefix_of(policy)
+        own = (name for name in tensors if name.startswith(prefix) and not name.startswith(ASIDE))
+        return {name.removeprefix(prefix): tensors[name] for name in own}
 
     @property
     def tag(self) -> int:
@@ -167,17 +178,47 @@ class RunSpec(Extended):
         return self.origin if self.plan.is_replayed else self.first_version
 
     def to_metadata(self, finished: bool) -> dict[str, str]:
-        return {RUN_SPEC: self.model_dump_json(), **({FINISHED: "yes"} if finished else {})}
+        """Returns the metadata of published weights. The names of a crowd need the compression."""
+        packed = base64.b64encode(zlib.compress(self.model_dump_json().encode(), 1)).decode()
+        return {RUN_SPEC: packed, **({FINISHED: "yes"} if finished else {})}
 
-    @classmethod
-    def from_metadata(cls, metadata: dict[str, str]) -> Self:
+    @staticmethod
+    def from_metadata(metadata: dict[str, str]) -> "RunSpec":
         try:
-            return cls.model_validate_json(metadata.get(RUN_SPEC, ""))
-        except ValidationError:
+            return _unpack(metadata.get(RUN_SPEC, ""))
+        except (ValueError, zlib.error):
             raise HeadraceError(
                 "The weights on the replay server have no run spec that this actor can read. "
                 "Publish them with `headrace learner`, of the same release as the actor."
             ) from None
+
+
+@functools.lru_cache(1)  # most versions of the weights come with the spec of the one before
+def _unpack(packed: str) -> RunSpec:
+    text = zlib.decompressobj().decompress(base64.b64decode(packed), _MOST_SPEC_BYTES)
+    return RunSpec.model_validate_json(text)
+
+
+def policy_modules(spec: RunSpec) -> set[str]:
+    """Returns the user's modules that a process must import to run the policy."""
+    return {module_of(spec.network.type), module_of(spec.agent_type)} - {""}
+
+
+def actor_modules(spec: RunSpec) -> set[str]:
+    is_local = spec.actor.inference == "local"
+    return user_modules(spec.env) | (policy_modules(spec) if is_local else set())
+
+
+def check_allowed(needed: set[str], allowed: Collection[str]) -> None:
+    """Raises unless the process may import these modules.
+
+    Whoever can publish weights must not thereby be able to run code on every actor.
+    """
+    if missing := sorted(needed.difference(allowed)):
+        raise ConfigError(
+            f"The run needs this process to import {', '.join(map(repr, missing))}. If you trust "
+            "that code, start it with --allow-import for each module."
+        )
 
 
 def is_finished(metadata: dict[str, str]) -> bool:

@@ -46,7 +46,7 @@ class Transitions(NamedTuple):
     rewards: Tensor
     terminated: Tensor
     next_observations: Tensors
-    """After a termination these are of the next episode, and must not be bootstrapped from."""
+    """At an episode's end, its own last observation. Do not bootstrap from a terminal one."""
 
 
 class BatchSlice(NamedTuple):
@@ -64,10 +64,13 @@ class _Index(NamedTuple):
 
     stack_slots: Tensor
     """(B, T + 1, frames): the rows of each stack's frames."""
+    has_final: Tensor
+    """(B, T): true for the steps whose episode's last observation was recorded."""
     final_slots: Tensor
-    """(B, T): a truncated step's row among the final observations, and otherwise 0."""
+    """(B, T): such a step's row among the last observations, and otherwise 0."""
     truncations: Steps
-    """The truncated steps, in that order."""
+    truncation_slots: Tensor
+    """(B, T): a truncated step's place in `truncations`, and otherwise 0."""
     most_starts: int
     """Of episodes, in any one trajectory."""
 
@@ -110,7 +113,7 @@ class Trajectories:
         return whole(torch.arange(len(self), device=self.rewards.device), self.rewards.shape[1])
 
     def observations(self, steps: Steps) -> Tensors:
-        """What the actor's network saw, as (n, length, ...). Time T is where the next began."""
+        """What the actor's network saw, as (n, length, ...)."""
         return {name: self.observation(name, steps) for name in self.parts}
 
     def observation(self, name: str, steps: Steps) -> Tensor:
@@ -127,15 +130,15 @@ class Trajectories:
         return {name: self.next_observation(name, steps) for name in names}
 
     def next_observation(self, name: str, steps: Steps) -> Tensor:
-        """After a truncation it is the episode's own last, and not the next one's first."""
+        """Returns what followed each step. At an episode's end, that is its last observation."""
         following = self.observation(name, Steps(steps.rows, steps.times + 1))
         if not len(finals := self.fields[final_name(name)]):
             return following
         last = finals[self.index.final_slots[steps]]
         if last.shape != following.shape:  # that step's stack, moved on by a frame
             last = torch.cat((self.observation(name, steps)[..., last.shape[-1] :], last), -1)
-        truncated = self.truncated[steps]
-        return last.where(truncated.view(*truncated.shape, *[1] * (last.ndim - 2)), following)
+        is_last = self.index.has_final[steps]
+        return last.where(is_last.view(*is_last.shape, *[1] * (last.ndim - 2)), following)
 
     def transitions(self, steps: Steps) -> Transitions:
         return Transitions(
@@ -163,9 +166,11 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
         tensor.record_stream(torch.cuda.default_stream(device))  # it may be copied on another
         return tensor
 
-    fields = {name: upload(array) for name, array in arrays.items()}
     truncated = arrays["truncated"]
-    starts = np.pad(arrays["terminated"] | truncated, ((0, 0), (1, 0)))
+    ended = arrays["terminated"] | truncated
+    has_final = arrays.get("has_final", ended)
+    fields = {name: upload(array) for name, array in arrays.items() if name != "has_final"}
+    starts = np.pad(ended, ((0, 0), (1, 0)))
     real = None
     if spec.dataset:
         lengths = arrays["piece"][:, 0, Piece._fields.index("steps")]
@@ -187,11 +192,18 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
         place=BatchSlice(0, len(starts), len(starts), spec.actor.unroll),
         index=_Index(
             stack_slots=upload(_stack_slots(starts, spec.env.frame_stack)),
-            final_slots=upload((np.cumsum(truncated).reshape(truncated.shape) - 1) * truncated),
+            has_final=upload(has_final),
+            final_slots=upload(_places(has_final)),
+            truncation_slots=upload(_places(truncated)),
             truncations=Steps(*(upload(axis[:, None]) for axis in np.nonzero(truncated))),
             most_starts=int(starts.sum(1).max()),
         ),
     )
+
+
+def _places(flags: Array) -> Array:
+    """Numbers the true entries from 0, row by row. The others get 0."""
+    return np.asarray((np.cumsum(flags).reshape(flags.shape) - 1) * flags)
 
 
 def _stack_slots(starts: Array, frames: int) -> Array:

@@ -1,28 +1,22 @@
 """Public: all that an agent of your own is written against. docs/extending.md teaches it."""
 
-from ..agents.agent import Agent, Decision, Policy, UpdateContext
+from ..agents.actor_critic import ActorCritic, Prediction, Predictor, TargetNetwork
+from ..agents.agent import Agent, Decision, Policy, UpdateContext, fit
+from ..agents.bc.agent import Bc
+from ..agents.bc.config import BcConfig
 from ..agents.config import BUFFER, DATASET, QUEUE, AgentConfig, Extra, NumberOrSchedule
+from ..agents.dqn.agent import Dqn
+from ..agents.dqn.config import DqnConfig
+from ..agents.dqn.policy import ActionValues, action_values
+from ..agents.ppo.agent import Ppo, PpoTargets
+from ..agents.ppo.config import PpoConfig
 from ..agents.spec import RunSpec
 from ..agents.trajectories import Steps, Trajectories, Transitions
 from ..nets.feed_forward import FeedForward
 from ..nets.layers import make_target, soft_update
 
 __all__ = [
-    "BUFFER",
-    "DATASET",
-    "QUEUE",
-    "Agent",
-    "AgentConfig",
-    "Decision",
-    "Extra",
-    "FeedForward",
-    "NumberOrSchedule",
-    "Policy",
-    "RunSpec",
-    "Steps",
-    "Trajectories",
-    "Transitions",
-    "UpdateContext",
-    "make_target",
-    "soft_update",
+    "BUFFER", "DATASET", "QUEUE", "ActionValues", "ActorCritic", "Agent", "AgentConfig", "Bc", "BcConfig", "Decision", "Dqn", "DqnConfig",
+    "Extra", "FeedForward", "NumberOrSchedule", "Policy", "Ppo", "PpoConfig", "PpoTargets", "Prediction", "Predictor", "RunSpec", "Steps", "TargetNetwork",
+    "Trajectories", "Transitions", "UpdateContext", "action_values", "fit", "make_target", "soft_update",
 ]

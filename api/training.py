@@ -20,11 +20,13 @@ from ruamel.yaml.error import YAMLError
 
 from ..core.errors import ConfigError, HeadraceError
 from ..core.stopping import POLL_SECONDS, Stop
-from ..launch.child import Child
+from ..core.child import Child
+from ..launch.commands import TrainCommand
+from ..core.stopping import Ending
 from ..launch.display import say
-from ..launch.parent_watch import ASSIGNMENTS_VARIABLE
+from ..launch.process import END
 from ..runs.folder import LOGGER_WARNING, METRICS, append_warning, read_rows
-from ..runs.loggers import Activity, Patience, follow
+from ..runs.loggers import Activity, LoggerDeadline, follow
 
 
 class Hooks:
@@ -34,29 +36,29 @@ class Hooks:
                 raise ConfigError(f"A hook is an object with after_update(metrics), not {hook!r}.")
         self._hooks = hooks
         self.want_the_end = False
-        self._threads: dict[threading.Thread, Patience] = {}
+        self._threads: dict[threading.Thread, LoggerDeadline] = {}
         self._folder = Path()
         self._reason = ""
 
-    def start(self, folder: str, updates: int) -> None:
-        self._folder = Path(folder)
+    def start(self, folder: Path, updates: int) -> None:
+        self._folder = folder
         for hook in self._hooks:
-            patience = Patience()
-            thread = threading.Thread(target=self._run, args=(hook, updates, patience), daemon=True)
-            self._threads[thread] = patience
+            deadline = LoggerDeadline()
+            thread = threading.Thread(target=self._run, args=(hook, updates, deadline), daemon=True)
+            self._threads[thread] = deadline
             thread.start()
 
     def close(self, reason: str) -> None:
         self._reason = reason
-        for thread, patience in self._threads.items():
-            while thread.is_alive() and not patience.has_run_out(is_stopping=False):
+        for thread, deadline in self._threads.items():
+            while thread.is_alive() and not deadline.has_run_out(is_stopping=False):
                 thread.join(POLL_SECONDS)
             if thread.is_alive():
                 self._warn("A hook did not finish in time, and is left behind.")
 
-    def _run(self, hook: Any, updates: int, patience: Patience) -> None:
+    def _run(self, hook: Any, updates: int, deadline: LoggerDeadline) -> None:
         def report(activity: Activity, asks_to_stop: bool) -> None:
-            patience.note(activity)
+            deadline.note(activity)
             self.want_the_end = self.want_the_end or asks_to_stop
 
         try:
@@ -98,26 +100,26 @@ def train(
     On KeyboardInterrupt the run saves and ends before the exception goes on. A second one gives
     up a save that is slow.
     """
-    arguments = ["train", *["--resume"] * resume, *([f"--out={os.fspath(out)}"] if out else [])]
-    assignments = [f"{key}={_as_yaml(key, value)}" for key, value in (settings or {}).items()]
+    arguments = [*["--resume"] * resume, *([f"--out={os.fspath(out)}"] if out else [])]
     arguments += ["--", os.fspath(source)] if source else []
+    assignments = [f"{key}={_as_yaml(key, value)}" for key, value in (settings or {}).items()]
     stop = Stop()
     hooked = Hooks(hooks)
-    reason = "interrupted"
+    ending = "interrupted"
     try:
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            running = thread.submit(asyncio.run, _run(arguments, assignments, stop, hooked))
+            running = thread.submit(_run, arguments, assignments, stop, hooked)
             try:
                 run = running.result()
             finally:
                 _see_to_its_end(running, stop)
-        reason = run.reason
+        ending = run.reason
         return run
     except HeadraceError as error:
-        reason = f"failed: {error}"
+        ending = str(Ending.failed(error))
         raise
     finally:
-        hooked.close(reason)
+        hooked.close(ending)
 
 
 def _see_to_its_end(running: "concurrent.futures.Future[Run]", stop: Stop) -> None:
@@ -144,27 +146,24 @@ def _as_yaml(key: str, value: Any) -> str:
     return text.getvalue()
 
 
-async def _run(arguments: list[str], assignments: list[str], stop: Stop, hooks: Hooks) -> Run:
-    events: dict[str, Any] = {}
-
-    def hear(run: Child, kind: str, value: Any) -> None:
-        if hooks.want_the_end:  # progress comes twice a second
-            run.ask_to_end()
-        if kind in ("output", "once"):
-            say(value if kind == "output" else value["text"])
-        elif kind == "logging":
-            hooks.start(**value)
-        else:
-            events[kind] = value
-
-    # The children must find the modules that the caller can import.
-    variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    variables[ASSIGNMENTS_VARIABLE] = json.dumps(assignments)
-    child = Child("run", arguments, variables, hear)
-    await child.see_through(stop)
-    if failure := events.get("failed"):
-        raise (ConfigError if failure["status"] == 2 else HeadraceError)(failure["message"])
-    if not (end := events.get("ended")):
-        raise HeadraceError(f"The run {child.describe_exit()}, and left no summary.")
-    figures = {name: end[name] for name in ("reason", "steps", "mean_return")}
-    return Run(folder=Path(end["folder"]), **figures)
+def _run(arguments: list[str], assignments: list[str], stop: Stop, hooks: Hooks) -> Run:
+    command = TrainCommand(arguments, assignments)
+    while not command.how_it_ended:
+        Child.wait_for_any([command.child])
+        for kind, value in command.advance(stop):
+            if kind == "output":
+                say(value)
+            elif kind == "logging":
+                hooks.start(*value)
+            elif kind == "progress" and hooks.want_the_end:
+                command.child.send(END)
+    if failure := command.failure:
+        raise (ConfigError if failure.status == 2 else HeadraceError)(failure.message)
+    if not (summary := command.summary):
+        raise HeadraceError(f"The run {command.how_it_ended}, and left no summary.")
+    return Run(
+        folder=command.folder,
+        reason=str(summary.reason),
+        steps=summary.steps,
+        mean_return=summary.mean_return,
+    )

@@ -21,7 +21,7 @@ OPTIMISERS = {
 }
 IN_A_NEW_PROCESS = """
 import json, time, timeit, psutil, torch
-from headrace.agents.adam import Adam
+from headrace.agents.optimizers import Adam
 
 torch.set_num_threads(1)
 network = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(6)))

@@ -116,7 +116,7 @@ def train(
     """Train on this machine: starts replay, learner ranks and actors."""
     context.obj.show_as("launcher", "text", metrics)
     from ..launch.folders import source_for, working_folder
-    from ..launch.parent_watch import private_assignments
+    from ..launch.process import private_assignments
 
     flags = {
         "env.id": env,

@@ -25,8 +25,6 @@ _SERVER_HEAP_SLACK = 64 << 20
 
 
 def train(process: Process, raw: Raw, out: Path | None, resume: bool, has_endpoint: bool) -> None:
-    import uvloop
-
     from ..experiment.checks import check_processes
     from ..experiment.resolution import resolve
     from ..launch.folders import claim_run_folder
@@ -36,9 +34,8 @@ def train(process: Process, raw: Raw, out: Path | None, resume: bool, has_endpoi
     experiment, spaces = resolve(raw, out if resume else None, process.stop)
     check_processes(experiment)
     with claim_run_folder(out, experiment, spaces, resume) as job:
-        summary = uvloop.run(Launcher(experiment, job, process, has_endpoint).run())
-    if process.parent and summary:
-        process.parent.send("ended", vars(summary) | {"folder": str(job.folder)})
+        summary = Launcher(experiment, job, process, has_endpoint).run()
+    process.tell_parent("ended", (summary, job.folder))
 
 
 def replay(
@@ -60,7 +57,7 @@ def replay(
 
 def _say_listening(process: Process, address: str) -> None:
     if process.parent:
-        process.parent.send("listening", address)
+        process.tell_parent("listening", address)
     else:
         process.say(f"Listening on {address}")
 
@@ -152,7 +149,7 @@ def _say_farewell(process: Process, role: str) -> None:
     if not process.parent:
         process.say(f"{role} ended: {process.stop.reason}.")
     elif process.stop.reason == FINISHED:
-        process.parent.send("finished", None)
+        process.tell_parent("finished", None)
 
 
 def learner(
@@ -191,7 +188,7 @@ def learner(
 
         def report(progress: Progress) -> None:
             if parent:
-                parent.send("progress", vars(progress))
+                process.tell_parent("progress", progress)
             else:
                 display.show(progress)
 
@@ -199,14 +196,11 @@ def learner(
 
         def on_logging(updates: int) -> None:
             if parent:
-                parent.send("logging", {"folder": str(job.folder.absolute()), "updates": updates})
+                process.tell_parent("logging", (job.folder.absolute(), updates))
             else:
                 stack.enter_context(showing_live(job.folder, Live(addresses, None)))
 
-        def on_saved(summary: Summary) -> None:
-            if parent:
-                parent.send("ended", vars(summary))
-
+        on_saved = functools.partial(process.tell_parent, "ended")
         with client, display if is_in_charge else contextlib.nullcontext():
             summary = run_learner(
                 job,
@@ -248,7 +242,6 @@ def _fail_if_cut_short(process: Process) -> None:
 
 def evaluate(process: Process, as_json: bool, **options: Any) -> None:
     from ..core.imports import require_training
-    from ..evaluation.request import Evaluation
     from ..launch.display import describe_evaluation
 
     require_training()
@@ -259,7 +252,7 @@ def evaluate(process: Process, as_json: bool, **options: Any) -> None:
     # What an environment prints, from native code or a subprocess too, must not join the result.
     with contextlib.suppress(Stopped), os.fdopen(os.dup(1), "w", encoding="utf-8") as output:
         os.dup2(2, 1)
-        result = episodes.evaluate(Evaluation(**options), process.stop)
+        result = episodes.evaluate(episodes.Evaluation(**options), process.stop)
         print(json.dumps(result) if as_json else describe_evaluation(result), file=output)
 
 

@@ -21,7 +21,6 @@ from ..core.stopping import POLL_SECONDS, Stop
 from ..core.vitals import ACTOR_ACTIVITIES, RANK_ACTIVITIES
 from ..learner.diagnosis import diagnose
 from ..runs.folder import CONFIG, METRICS, Row, find_live, read_rows, read_summary
-from ..runs.progress import is_finish
 
 _PERIOD_SECONDS = 2.0
 _TIMEOUT_SECONDS = 5.0
@@ -70,7 +69,7 @@ def show_ended(folder: Path, as_json: bool) -> None:
     is_finished = False
     if summary and summary.steps >= last.get("steps", 0):
         text = f"The run has ended: {summary.reason}."
-        is_finished = is_finish(summary.reason)
+        is_finished = summary.outcome == "finished"
     status = {"diagnosis": text, "finished": is_finished, "limit": None, "warnings": {}}
     status |= {name: last.get(name) for name in _RUN_FIGURES}
     status |= {"actors_wanted": 0, "shards": {}, "tables": {}, "ranks": [], "actors": []}

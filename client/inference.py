@@ -39,19 +39,29 @@ def to_arrays(messages: Mapping[str, Tensor]) -> dict[str, Array]:
     return {name: to_array(message) for name, message in messages.items()}
 
 
+class Target(NamedTuple):
+    """Names the policy and the weights that a request is for."""
+
+    run: int
+    policy: str = ""
+    member: int | None = None
+    """A member of self-play's pool, in place of the newest weights."""
+
+
 class Reply(NamedTuple):
     outputs: dict[str, Array]
     records: dict[str, Array]
     state: Array | None
     version: int
     reported: list[int]
+    offered: int
 
 
 class InferenceClient:
-    """A name that resolves to several addresses stands for replicas, which are called in turn."""
+    """Calls the inference role. Replicas behind one DNS name are called in turn."""
 
     def __init__(self, address: str, like: Client) -> None:
-        """It has the token and the certificates of `like`."""
+        """Connects with the token and the certificates of `like`."""
         shards = like.connection.shards
         self._address = join_address(*split_address(address))
         self._metadata = bearer(shards.token)
@@ -68,26 +78,27 @@ class InferenceClient:
             self._channel = grpc.insecure_channel(target, options)
         self._stub = InferenceStub(self._channel)
 
-    def brief(self, run: int, envs: int, ticket: int) -> Reply:
-        return self._call(self._stub.Brief, pb.InferenceRequest(run=run, envs=envs, ticket=ticket))
+    def acting_settings(self, target: Target, copies: int, ticket: int) -> Reply:
+        request = pb.InferenceRequest(**target._asdict(), copies=copies, ticket=ticket)
+        return self._call(self._stub.GetActingSettings, request)
 
     def act(
-        self, run: int, inputs: Mapping[str, Array], state: Array | None, greedy: bool
+        self, target: Target, inputs: Mapping[str, Array], state: Array | None, greedy: bool
     ) -> Reply:
         before = None if state is None else to_message(state)
         request = pb.InferenceRequest(
-            run=run, inputs=to_messages(inputs), state=before, greedy=greedy
+            **target._asdict(), inputs=to_messages(inputs), state=before, greedy=greedy
         )
         return self._call(self._stub.Act, request)
 
-    def prioritize(self, run: int, inputs: Mapping[str, Array]) -> Reply:
-        request = pb.InferenceRequest(run=run, inputs=to_messages(inputs))
+    def prioritize(self, target: Target, inputs: Mapping[str, Array]) -> Reply:
+        request = pb.InferenceRequest(**target._asdict(), inputs=to_messages(inputs))
         return self._call(self._stub.Prioritize, request)
 
     def _call(
         self, method: Callable[..., pb.InferenceResponse], request: pb.InferenceRequest
     ) -> Reply:
-        """Raises DeadlineError if trying again may help.
+        """Makes one call, and raises DeadlineError if trying again may help.
 
         It has no timeout, since a full queue makes it wait. Keepalive ends it if the role is lost.
         """
@@ -102,8 +113,8 @@ class InferenceClient:
             raise DeadlineError.after(0, f"inference at {self._address} ({details})") from None
         after = to_array(got.state) if got.HasField("state") else None
         outputs, records = to_arrays(got.outputs), to_arrays(got.records)
-        return Reply(outputs, records, after, got.version, list(got.reported))
+        return Reply(outputs, records, after, got.version, list(got.reported), got.offered)
 
     def close(self) -> None:
-        """Also ends the calls that wait."""
+        """Closes the connection, which ends the calls that wait."""
         self._channel.close()

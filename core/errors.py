@@ -2,6 +2,7 @@
 
 import difflib
 import traceback
+from pathlib import Path
 from collections.abc import Iterable
 from typing import Self
 
@@ -39,6 +40,12 @@ class CorruptError(HeadraceError):
 def is_crash(error: Exception) -> bool:
     """A bug in our code or the user's, where other errors explain themselves."""
     return not isinstance(error, HeadraceError | OSError)
+
+
+def place_of(error: BaseException) -> str:
+    """Returns where an error was raised, which is the same in every process for the same fault."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(last.filename).name}:{last.lineno}"
 
 
 def describe(error: Exception) -> str:

@@ -57,9 +57,10 @@ def import_module(name: str, setting: str) -> ModuleType:
         with keeping_handlers():
             return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"Cannot import {name!r} for {setting}: {error}. Install it, or run from its folder."
-        ) from None
+        advice = "Install it, or run from its folder"
+        if str(error.name).startswith("headrace."):
+            advice = "CHANGELOG.md says what has taken its place"
+        raise ConfigError(f"Cannot import {name!r} for {setting}: {error}. {advice}.") from None
 
 
 def import_class(path: str, base: type[Base] | tuple[type[Base], ...], setting: str) -> type[Base]:

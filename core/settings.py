@@ -37,18 +37,6 @@ class Settings(BaseModel):
     )
 
 
-class Extended(Settings):
-    """Settings that leave out their later fields at their defaults, as format 1 has them."""
-
-    later_fields: ClassVar[tuple[str, ...]] = ()
-
-    @model_serializer(mode="wrap")
-    def _in_its_format(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = type(self).model_fields
-        unused = [name for name in self.later_fields if getattr(self, name) == fields[name].default]
-        return {name: value for name, value in dump(self).items() if name not in unused}
-
-
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")

@@ -10,16 +10,18 @@ from typing import Literal, Self
 from pydantic import Field
 
 from .imports import ImportPath
-from .settings import Arguments, Extended, Few, Positive, Settings, Whole
+from .settings import Arguments, Settings, Few, Positive, Settings, Whole
 
 Interpretation = Literal["image", "grid", "vector"]
 GLOBAL_STATE = "global_state"
 """The part of an agent's observation that is the whole game's state. Only a critic sees it."""
+SECONDS_TO_BUILD = 300.0
+"""How long building an environment may take, however short `env.timeout_seconds` is."""
 SMALLEST_PICTURE = 36
 """The shortest side that the Nature CNN takes."""
 
 
-class Part(Extended):
+class Part(Settings):
     """One array of an observation.
 
     image       uint8    (height, width, channels), or float32 if `is_float`
@@ -28,8 +30,6 @@ class Part(Extended):
     categories  int64    (count,), entry i being below sizes[i]
     mask        bool     (the head's size,), true where a choice is allowed or a bit may be 1
     """
-
-    later_fields = ("span", "is_float")
 
     kind: Literal["image", "grid", "vector", "categories", "mask"]
     shape: tuple[int, ...]
@@ -94,10 +94,6 @@ class Layout(Settings):
     span: tuple[float, float] | None = Field(default=None, exclude=True)
     """The lowest and highest bound of an observation. It is neither stored nor compared."""
 
-    @property
-    def has_text(self) -> bool:
-        return self.type == "Text" or any(child.has_text for child in self.children)
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.model_dump() == other.model_dump()
 
@@ -115,9 +111,7 @@ class Group(Settings):
     spaces: "Spaces"
 
 
-class Spaces(Extended):
-    later_fields = ("policies", "is_competitive", "time_limit")
-
+class Spaces(Settings):
     observations: dict[str, Part]
     actions: dict[str, Head]
     # The environment's own side, which only `envs` reads.
@@ -139,6 +133,15 @@ class Spaces(Extended):
     def agents(self) -> list[str]:
         return [agent for group in self.policies.values() for agent in group.agents]
 
+    @property
+    def policy_names(self) -> list[str]:
+        """Returns the names of a game's policies. Outside a game, the one policy is named ""."""
+        return list(self.policies) or [""]
+
+    def rows_in_a_copy(self, policy: str) -> int:
+        """Returns how many agents the policy plays in one copy of the environment."""
+        return len(self.policies[policy].agents) if self.policies else 1
+
     def map(self, change: Callable[["Spaces"], "Spaces"]) -> "Spaces":
         """With those of each policy changed."""
         groups = {
@@ -155,7 +158,7 @@ class Spaces(Extended):
         return any(head.kind == "continuous" for own in self.each for head in own.actions.values())
 
     @property
-    def has_pictures(self) -> bool:
+    def has_large_images(self) -> bool:
         """Whether any image is large enough to be a screen or a camera's."""
         images = (part for own in self.each for part in own.images.values())
         return any(min(part.shape[:2]) >= SMALLEST_PICTURE for part in images)
@@ -207,9 +210,7 @@ class WrapperConfig(Settings):
     args: Arguments = {}
 
 
-class EnvConfig(Extended):
-    later_fields = ("observations", "global_state")
-
+class EnvConfig(Settings):
     id: str
     """A Gymnasium id, `module:id`, `FAMILY:NAME` or `pettingzoo:MODULE`."""
     args: Arguments = {}

@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from .errors import DeadlineError
 
@@ -37,6 +37,28 @@ _LONGEST_SILENCE_SECONDS = 600.0
 
 class Stopped(Exception):
     """Unwinds work that was interrupted by a request to stop."""
+
+
+Outcome = Literal["finished", "interrupted", "failed"]
+
+
+class Ending(str):
+    """Why a run or a process ended. It is the reason in words, and knows which kind that is."""
+
+    outcome: Outcome = "interrupted"
+
+    @classmethod
+    def finished(cls, reason: str) -> "Ending":
+        """Returns the ending of a run that reached a limit, a target or the end of its data."""
+        ending = cls(reason)
+        ending.outcome = "finished"
+        return ending
+
+    @classmethod
+    def failed(cls, error: object) -> "Ending":
+        ending = cls(f"failed: {error}")
+        ending.outcome = "failed"
+        return ending
 
 
 class _Saves:
@@ -71,7 +93,7 @@ class Stop:
     """A request to stop, with the first reason given. Takes no lock, so signals may set it."""
 
     def __init__(self) -> None:
-        self.reason = ""
+        self.reason = Ending()
         self.exit_status = 0
         self.is_end_wished = False
         """A hook of the caller's wants the run to finish, which is less abrupt than a stop."""
@@ -93,7 +115,7 @@ class Stop:
     def request(self, reason: str, exit_status: int = 0) -> None:
         if not self.reason:
             self.exit_status = exit_status
-            self.reason = reason
+            self.reason = reason if isinstance(reason, Ending) else Ending(reason)
 
     def hurry(self) -> None:
         """Stops waiting for saves, as a second signal does."""

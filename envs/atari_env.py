@@ -8,11 +8,11 @@ from pydantic import Field
 from ..core.errors import ConfigError, suggest
 from ..core.imports import install_command, require
 from ..core.settings import Count, Fraction, Settings, Whole, validate
-from ..core.spaces import EnvConfig
-from .batched import BatchedEnvs
+from .batched import AtariRules, BatchedEnvs
+from .copies import EnvRequest
 from .describe import describe
-from .lives import AtariRules
-from .vector import VectorEnv
+from .failures import Watchdog
+from .rows import Environments
 
 
 class AtariArgs(Settings):
@@ -31,14 +31,16 @@ class AtariArgs(Settings):
 
 
 def import_ale() -> Any:
-    """This also registers the `ALE/` ids with Gymnasium."""
+    """Returns the module `ale_py`, whose import registers the `ALE/` ids with Gymnasium."""
     require("ale_py", "Atari", install_command("atari"))
     ale = importlib.import_module("ale_py")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # or each emulator prints a banner
     return ale
 
 
-def make_atari(game: str, config: EnvConfig, count: int, seed: int) -> VectorEnv:
+def make_atari(game: str, request: EnvRequest, seed: int, watchdog: Watchdog) -> Environments:
+    config = request.config
+    count = len(request.copies)
     ale = import_ale()
     if game not in (games := ale.roms.get_all_rom_ids()):
         raise ConfigError(f"Unknown environment {config.id!r}. {suggest(game, games)}")
@@ -53,4 +55,4 @@ def make_atari(game: str, config: EnvConfig, count: int, seed: int) -> VectorEnv
     spaces = describe(
         env.single_observation_space, env.single_action_space, False, meanings=config.observations
     )
-    return BatchedEnvs(env, spaces, config, seed, rules)
+    return BatchedEnvs(env, spaces, count, seed, watchdog, rules)

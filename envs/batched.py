@@ -1,56 +1,96 @@
-"""Back ends that step all their environments in one call, with Gymnasium's vector `step`."""
+"""Steps environments that take all their copies in one call, as Gymnasium's vector ones do."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..core.spaces import EnvConfig, Spaces
-from .conversion import Conversion, numbers_in
-from .failures import Watchdog
-from .lives import AtariRules
-from .pictures import picture_of
-from .vector import Array, Arrays, Step, row_of
+from ..core.codec import Array
+from ..core.spaces import Spaces
+from .conversion import Conversion, Numbers, image_of, numbers_in
+from .failures import MismatchError, Watchdog
+from .rows import NO_OUTCOMES, Arrays, Environments, Episode, Outcomes, ReturnCounter, Rows, Step
 
 
-class BatchedEnvs:
-    """Environments that are stepped in one call.
+class BatchedStep(NamedTuple):
+    observations: Arrays
+    outcomes: Outcomes
+    infos: dict[int, Numbers]
+    """The numbers in the last `info` of each episode that ended, by copy."""
+    lives: Any = None
 
-    One of them cannot be rebuilt alone, so an error is raised, and a hang ends the process.
+
+class AtariRules:
+    """Applies Atari's `episodic_life` and reward clipping to whole games with raw scores.
+
+    ALE's own option restarts the game at each lost life, and so does a reset in EnvPool.
+    """
+
+    def __init__(self, episodic_life: bool, clips_rewards: bool) -> None:
+        self._episodic_life = episodic_life
+        self._clips_rewards = clips_rewards
+        self._lives: Array | int = 0
+
+    def apply(self, step: BatchedStep) -> Outcomes:
+        outcomes = step.outcomes
+        if self._clips_rewards:
+            clipped = np.clip(outcomes.rewards, -1, 1)
+            outcomes = outcomes._replace(rewards=clipped, scores=outcomes.rewards)
+        if not self._episodic_life:
+            return outcomes
+        # Some games go on for a few frames after their last life.
+        is_lost = (step.lives < self._lives) & (step.lives > 0) & ~outcomes.ended
+        self._lives = np.where(outcomes.ended, 0, step.lives)
+        return outcomes._replace(
+            terminated=outcomes.terminated | is_lost,
+            plays_on=is_lost,
+            last_observations={**outcomes.last_observations, **copy_rows(step.observations, is_lost)},
+        )
+
+
+class BatchedEnvs(Environments):
+    """A vector environment that starts the next episode in the step that ends one.
+
+    One of its copies cannot be rebuilt alone, so an error is raised, and a hang ends the process.
     """
 
     def __init__(
         self,
         env: Any,
         spaces: Spaces,
-        config: EnvConfig,
+        count: int,
         seed: int,
+        watchdog: Watchdog,
         rules: AtariRules | None = None,
     ) -> None:
-        self._rules = rules
         self.spaces = spaces
         self._env = env
+        self._ids = np.arange(count)
+        self._seed = seed
+        self._watchdog = watchdog
+        self._rules = rules
         self._convert = Conversion(spaces)
-        self._seed: int | None = seed
-        self._watchdog = Watchdog(config.timeout_seconds, interrupts=False)
+        self._returns = ReturnCounter(count)
+        self._actions: Any = None
 
-    def reset(self) -> Arrays:
-        with self._watchdog:
-            self._observations = self._reset()
-        self._seed = None
-        if self._rules:
-            self._rules.reset()
-        return self._observations
+    def send(self, policy: str, ids: Array, actions: Arrays) -> None:
+        self._actions = self._convert.batched_actions(actions)
 
-    def step(self, actions: Arrays) -> Step:
-        with self._watchdog:
-            step, info = self._step(self._convert.batched_actions(actions))
+    def receive(self) -> Step:
+        with self._watchdog.uninterrupted():
+            if self._actions is None:
+                self._observations = self._reset()
+                return Step({"": Rows(self._ids, self._observations, NO_OUTCOMES)})
+            step = self._step(self._actions)
         self._observations = step.observations
-        step = step._replace(rewards=step.rewards.astype(np.float32, copy=False))
-        return self._rules.apply(step, info["lives"]) if self._rules else step
+        outcomes = self._rules.apply(step) if self._rules else step.outcomes
+        rows = Rows(self._ids, step.observations, outcomes)
+        return Step({"": rows}, self._returns.add(outcomes, step.infos))
+
+    def unfinished(self) -> list[Episode]:
+        return self._returns.unfinished()
 
     def render(self) -> Array:
-        return picture_of(self._observations, self.spaces)
+        return image_of(self._observations, self.spaces)
 
     def close(self) -> None:
         self._env.close()
@@ -59,19 +99,34 @@ class BatchedEnvs:
     def _reset(self) -> Arrays:
         return self._convert.batched_observations(self._env.reset(seed=self._seed)[0])
 
-    def _step(self, actions: Any) -> tuple[Step, dict[str, Any]]:
-        """For those that start the next episode in the step that ends one."""
+    def _step(self, actions: Any) -> BatchedStep:
         batch, rewards, terminated, truncated, info = self._env.step(actions)
-        truncated = truncated & ~terminated
-        finals = {
-            i: row_of(self._convert.observation(info["final_obs"][i]), 0)
-            for i in indices(truncated)
-        }
-        observations = self._convert.batched_observations(batch)
-        last = info.get("final_info")
-        infos = {i: numbers_in(last, i) for i in indices(terminated | truncated)}
-        return Step(observations, rewards, terminated, truncated, finals, infos=infos), info
+        outcomes = self._outcomes(rewards, terminated, truncated)
+        last_observations: dict[int, Arrays] = {}
+        if "final_obs" in info:
+            for flags, is_terminal in ((outcomes.terminated, True), (outcomes.truncated, False)):
+                if ids := indices(flags):
+                    raws = [info["final_obs"][i] for i in ids]
+                    masks = [None] * len(ids)
+                    last_observations |= self._convert.last_observations(ids, raws, masks, is_terminal)
+        elif outcomes.truncated.any():
+            raise MismatchError("The environment truncated an episode with no `final_obs` in info.")
+        return BatchedStep(
+            self._convert.batched_observations(batch),
+            outcomes._replace(last_observations=last_observations),
+            {i: numbers_in(info.get("final_info"), i) for i in indices(outcomes.ended)},
+            info.get("lives"),
+        )
+
+    def _outcomes(self, rewards: Array, terminated: Array, truncated: Array) -> Outcomes:
+        rewards = rewards.astype(np.float32, copy=False)
+        return Outcomes(self._ids, rewards, terminated, truncated & ~terminated)
 
 
-def indices(flags: NDArray[np.bool_]) -> list[int]:
-    return [int(index) for index in np.flatnonzero(flags)]
+def indices(flags: Array) -> list[int]:
+    return list(np.flatnonzero(flags).tolist())
+
+
+def copy_rows(observations: Arrays, flags: Array) -> dict[int, Arrays]:
+    """Returns a copy of each flagged row, by its index."""
+    return {i: {name: rows[i].copy() for name, rows in observations.items()} for i in indices(flags)}

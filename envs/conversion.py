@@ -12,7 +12,9 @@ import numpy as np
 from ..core.spaces import Layout, Part, Spaces, mask_name
 from .failures import MismatchError
 from .layout import Leaf, heads_of, is_channels_first, leaves, maskable_heads
-from .vector import Array, Arrays
+from ..core.codec import Array
+from ..core.errors import ConfigError
+from .rows import Arrays, select
 
 MASK_KEY = "action_mask"
 
@@ -71,7 +73,7 @@ def _joined(mask: Any) -> Array:
 
 class Conversion:
     def __init__(self, spaces: Spaces, blank: Collection[str] = ()) -> None:
-        """The parts named in `blank` are not read from single observations, and come as zeros."""
+        """Prepares the conversion. The parts in `blank` are not read, and come as zeros."""
         if not spaces.observation_layout or not spaces.action_layout:
             raise ValueError("These spaces did not come from an environment.")
         self.spaces = spaces
@@ -82,18 +84,38 @@ class Conversion:
         self._blank = blank
         self._masks = MaskReader(spaces.action_layout)
         self.batched_actions = _action_writer(spaces.action_layout, "action")
-        """The actions in the form that a vector environment takes."""
+        """Converts actions to the form that a vector environment takes."""
 
     def observation(self, raw: Any, mask: Any = None) -> Arrays:
-        """A batch of one. `mask` is for environments that give it by info or by method."""
+        """Converts one observation to a batch of one. `mask` is one from `info` or a method."""
         return self.observations([raw], [mask])
 
     def observations(self, raws: Sequence[Any], masks: Sequence[Any]) -> Arrays:
-        """From one observation for each environment. The arrays are copies."""
+        """Converts one observation for each row. The arrays are copies."""
         arrays = {part.name: self._read(part, raws) for part in self._parts}
         if self.spaces.mask_source == "observation":
             masks = [raw.get(MASK_KEY) for raw in raws]
         return arrays | self._masks.by_head(masks) if self.spaces.mask_source else arrays
+
+    def last_observations(
+        self, ids: Sequence[int], raws: Sequence[Any], masks: Sequence[Any], is_terminal: bool
+    ) -> dict[int, Arrays]:
+        """Converts the last observations of episodes, and returns them by id.
+
+        Nothing is bootstrapped from a terminal one, so environments may put anything there. Those
+        that do not fit the space, or are not finite, are left out.
+        """
+        try:
+            arrays = self.observations(raws, masks)
+        except (MismatchError, AttributeError, FloatingPointError):
+            if is_terminal:
+                return {}
+            raise
+        is_valid = np.ones(len(ids), np.bool_)
+        for array in arrays.values() if is_terminal else ():
+            if array.dtype.kind == "f":
+                is_valid &= np.isfinite(array).reshape(len(ids), -1).all(1)
+        return {row: select(arrays, index) for index, row in enumerate(ids) if is_valid[index]}
 
     def _read(self, reader: "_PartReader", raws: Sequence[Any]) -> Array:
         if reader.name in self._blank:
@@ -102,7 +124,7 @@ class Conversion:
         return reader.convert(reader.gather(raws))
 
     def batched_observations(self, batch: Any, masks: Any = None) -> Arrays:
-        """From the form that a vector environment gives. The arrays may be views of it."""
+        """Converts a vector environment's observations. The arrays may be views of them."""
         arrays = {part.name: part.convert(np.asarray(part.find(batch))) for part in self._parts}
         if self.spaces.mask_source:
             masks = batch[MASK_KEY] if self.spaces.mask_source == "observation" else masks
@@ -110,11 +132,8 @@ class Conversion:
             arrays |= self._masks.by_head(_row(masks, i) for i in range(count))
         return arrays
 
-    def action(self, arrays: Arrays, index: int) -> Any:
-        return self.actions({name: arrays[name][index, None] for name in self.spaces.actions})[0]
-
     def actions(self, arrays: Arrays) -> Sequence[Any]:
-        """One action for each environment."""
+        """Returns an action of the environment's own space for each row."""
         batch = self.batched_actions(arrays)
         if isinstance(batch, np.ndarray):
             return list(batch)
@@ -187,11 +206,11 @@ class _PartReader:
         return shifted
 
     def _mismatch(self, problem: str) -> MismatchError:
-        return MismatchError(f"The environment's {self.name!r} {problem}.")
+        return MismatchError(f"The array {self.name!r} {problem}.")
 
 
 def _action_writer(layout: Layout, name: str) -> Callable[[Arrays], Any]:
-    """All that depends only on the space is worked out here, and not at every step."""
+    """Returns a function that converts actions, with all that it needs worked out in advance."""
     inner = {child.key: _action_writer(child, f"{name}.{child.key}") for child in layout.children}
     heads = [head for head, _ in heads_of(layout, name)]
     starts = np.array(layout.starts)
@@ -217,8 +236,26 @@ def _action_writer(layout: Layout, name: str) -> Callable[[Arrays], Any]:
             return lambda arrays: shaped(np.clip(middle + reach * arrays[name], low, high))
 
 
+def first_image(spaces: Spaces) -> str:
+    """Returns the name of the observation that stands in where an environment cannot render."""
+    if not spaces.images:
+        raise ConfigError(
+            "The environment cannot be rendered: it has no 'rgb_array' mode for a single copy, "
+            "and no image among its observations."
+        )
+    return next(iter(spaces.images))
+
+
+def image_of(observations: Arrays, spaces: Spaces) -> Array:
+    """Returns the first row's first image as RGB. Of other kinds, the last channel is grey."""
+    image = observations[name := first_image(spaces)][0]
+    if span := spaces.observations[name].span:
+        image = np.interp(image, span, (0, 255)).astype(np.uint8)
+    return image.copy() if image.shape[-1] == 3 else np.repeat(image[..., -1:], 3, axis=-1)
+
+
 def numbers_in(info: Any, row: int | None = None) -> Numbers:
-    """With `row`, each value is an array over environments, as a vector environment gives it."""
+    """Returns the numbers in an `info`, or with `row`, one copy's in a vector environment's."""
     found = _walk(info, "", row, _MOST_LEVELS) if isinstance(info, Mapping) else ()
     return dict(itertools.islice(found, MOST_NAMES + 1))  # one more lets the learner warn
 
@@ -239,7 +276,7 @@ def _walk(
 
 
 def _is_in_row(group: Mapping[Any, Any], key: str, row: int) -> bool:
-    """Beside `KEY`, Gymnasium's `_KEY` says which environments gave one."""
+    """Returns whether the copy gave that key, which Gymnasium says in `_KEY` beside `KEY`."""
     is_flags = key.startswith("_") and key[1:] in group
     return not is_flags and (f"_{key}" not in group or bool(group[f"_{key}"][row]))
 

@@ -1,4 +1,4 @@
-"""From Gymnasium's spaces to `Spaces`, refusing by name whatever cannot be trained."""
+"""Converts Gymnasium's spaces to `Spaces`, and refuses by name whatever cannot be trained."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NoReturn, TypeVar
@@ -41,7 +41,7 @@ def describe(
 
     parts = [(name, part_of(leaf)) for name, _, leaf in leaves(observation_layout, "observation")]
     if not parts:
-        raise ConfigError(f"The environment's observation is all text. {_ADVICE}")
+        raise ConfigError(f"The observation is all text. {_ADVICE}")
     if source:
         parts += [(mask_name(n), Part(kind="mask", shape=(h.size,))) for n, h in maskable.items()]
     heads = _by_name(heads_of(action_layout))
@@ -64,7 +64,7 @@ def describe(
 def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
     def refuse(what: str) -> NoReturn:
         raise ConfigError(
-            f"The environment's {name!r} is {what}, which cannot be trained. {_ADVICE}"
+            f"The space of {name!r} is {what}, which cannot be trained. {_ADVICE}"
         )
 
     if isinstance(space, Dict | Tuple):
@@ -111,7 +111,7 @@ def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
 
 
 def _span(box: Box) -> tuple[float, float] | None:
-    """None where it has no real bounds."""
+    """Returns the lowest and highest bound, or None if they are too wide to be real."""
     if not box.low.size:
         return None
     low, high = float(box.low.min()), float(box.high.max())
@@ -122,10 +122,10 @@ def _by_name(items: Iterable[tuple[str, Named]]) -> dict[str, Named]:
     found: dict[str, Named] = {}
     for name, item in items:
         if name in found:
-            raise ConfigError(f"Two of the environment's spaces are named {name!r}. {_ADVICE}")
+            raise ConfigError(f"Two spaces are named {name!r}. {_ADVICE}")
         if len(name) > _LONGEST_NAME or not name.isprintable():
             raise ConfigError(
-                f"The name of the environment's {name!r} must be at most {_LONGEST_NAME} "
+                f"The name {name!r} must be at most {_LONGEST_NAME} "
                 f"printable characters. {_ADVICE}"
             )
         found[name] = item

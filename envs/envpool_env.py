@@ -1,23 +1,26 @@
-"""Any EnvPool environment."""
+"""Builds and steps any EnvPool environment."""
 
 from typing import Any
 
 import numpy as np
 
+from ..core.codec import Array
 from ..core.errors import ConfigError, suggest
 from ..core.imports import require
-from ..core.spaces import EnvConfig, MaskSource
-from .batched import BatchedEnvs, indices
+from ..core.spaces import MaskSource
+from .batched import AtariRules, BatchedEnvs, BatchedStep, copy_rows, indices
 from .conversion import MASK_KEY, numbers_in
+from .copies import EnvRequest
 from .describe import describe
-from .failures import explaining
-from .lives import AtariRules
-from .vector import Array, Arrays, Step, VectorEnv, row_of
+from .failures import Watchdog, explaining
+from .rows import Arrays, Environments
 
 _POOL_KEYS = ("env_id", "players", "elapsed_step")
 
 
-def make_envpool(task: str, config: EnvConfig, count: int, seed: int, rendering: bool) -> VectorEnv:
+def make_envpool(task: str, request: EnvRequest, seed: int, watchdog: Watchdog) -> Environments:
+    config = request.config
+    count = len(request.copies)
     require("envpool", f"envpool:{task}", "pip install envpool")
     import envpool
 
@@ -31,7 +34,7 @@ def make_envpool(task: str, config: EnvConfig, count: int, seed: int, rendering:
     rules = None
     if "episodic_life" in known:
         rules = AtariRules(args.pop("episodic_life", False), args.pop("reward_clip", False))
-    if rendering:
+    if request.rendering:
         args["render_mode"] = "rgb_array"
     with explaining(f"Making {config.id} from env.args"):
         env = envpool.make(task, env_type="gymnasium", **args)
@@ -39,13 +42,12 @@ def make_envpool(task: str, config: EnvConfig, count: int, seed: int, rendering:
     spaces = describe(
         env.observation_space, env.action_space, config.action_masks, source, config.observations
     )
-    return _EnvPool(env, spaces, config, seed, rules)
+    return _EnvPool(env, spaces, count, seed, watchdog, rules)
 
 
 class _EnvPool(BatchedEnvs):
     def render(self) -> Array:
-        picture: Array = self._env.render()[0]
-        return picture
+        return np.asarray(self._env.render()[0])
 
     def _read(self, batch: Any, info: dict[str, Any]) -> Arrays:
         return self._convert.batched_observations(batch, info.get(MASK_KEY))
@@ -53,16 +55,16 @@ class _EnvPool(BatchedEnvs):
     def _reset(self) -> Arrays:
         return self._read(*self._env.reset())
 
-    def _step(self, actions: Any) -> tuple[Step, dict[str, Any]]:
+    def _step(self, actions: Any) -> BatchedStep:
         batch, rewards, terminated, truncated, info = self._env.step(actions)
         observations = self._read(batch, info)
-        truncated = truncated & ~terminated
-        finals = {i: row_of(observations, i) for i in indices(truncated)}
+        outcomes = self._outcomes(rewards, terminated, truncated)
+        outcomes = outcomes._replace(last_observations=copy_rows(observations, outcomes.ended))
         own = {key: values for key, values in info.items() if key not in _POOL_KEYS}
-        infos = {i: numbers_in(own, i) for i in indices(terminated | truncated)}
+        infos = {i: numbers_in(own, i) for i in indices(outcomes.ended)}
         # The step after an episode's end would ignore its action, so we reset before it comes.
-        if ended := indices(terminated | truncated):
-            batch, first_info = self._env.reset(np.array(ended, np.int32))
+        if infos:
+            batch, first_info = self._env.reset(np.array(list(infos), np.int32))
             for name, starts in self._read(batch, first_info).items():
                 observations[name][first_info["env_id"]] = starts
-        return Step(observations, rewards, terminated, truncated, finals, infos=infos), info
+        return BatchedStep(observations, outcomes, infos, info.get("lives"))

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from ..core.errors import ConfigError, HeadraceError
+from ..core.spaces import SECONDS_TO_BUILD
 from ..core.stopping import Stopped
 from . import sentry
 
@@ -30,13 +31,22 @@ FAIR_STEPS = 100
 """An environment that lasts this long gives data worth having, even if it then fails."""
 _MOST_STRIKES = 5
 
-_LEAST_SECONDS_TO_BUILD = 300.0  # a simulator with quick steps may still be slow to start
-
 _interrupting: weakref.WeakSet["Watchdog"] = weakref.WeakSet()
 
 
 class MismatchError(HeadraceError):
     """An environment broke the promise of its own spaces. Rebuilding it would only hide that."""
+
+
+class OldGymError(ConfigError):
+    """An environment has the interface of the old Gym. Rebuilding it would not help."""
+
+    @classmethod
+    def of(cls, env_id: str, problem: str) -> Self:
+        return cls(
+            f"{env_id} is written for the old Gym: {problem}. Port it to Gymnasium, or wrap it "
+            "in Shimmy's GymV21CompatibilityV0."
+        )
 
 
 class Hung(BaseException):
@@ -48,10 +58,10 @@ FAILURES = (Exception, Hung, SystemExit)
 
 
 def raise_unless_failure(error: BaseException, owner: int) -> None:
-    """`owner` is the process that built the environment."""
+    """Raises an error that a rebuild cannot mend. `owner` is the process that built the copy."""
     if os.getpid() != owner:  # a child that the environment forked is exiting
         os._exit(int(not isinstance(error, SystemExit) or bool(error.code)))
-    if isinstance(error, Stopped):
+    if isinstance(error, Stopped | OldGymError):
         raise error
 
 
@@ -131,28 +141,29 @@ def explaining(attempt: str) -> Iterator[None]:
 
 
 class Watchdog:
-    """A `with` block that outlasts the limit gets `Hung`, or failing that ends the process.
+    """Raises `Hung` in a `with` block that outlasts the limit, or failing that ends the process.
 
-    With `ends_group`, this process's group is killed as soon as its standard input closes.
+    When the other end of the socket `lifeline` closes, it kills this process's whole group. That
+    works even while native code hangs with Python's lock.
     """
 
-    def __init__(self, seconds: float, interrupts: bool = True, ends_group: bool = False) -> None:
+    def __init__(self, seconds: float, lifeline: int = -1) -> None:
         self.tick = min(seconds / 4, 0.5)
         self._seconds = seconds
         self._calls = itertools.count(1)
         self._thread = 0
         _prepare_to_end()
-        if interrupts and threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread():
             _interrupting.add(self)
             signal.signal(sentry.INTERRUPT, _interrupt)
         with tempfile.TemporaryFile() as file:
             file.truncate(sentry.SHARED_BYTES)
             self._shared = memoryview(mmap.mmap(file.fileno(), sentry.SHARED_BYTES)).cast("q")
-            arguments = (os.getpid(), file.fileno(), self.tick, ends_group)
+            arguments = (os.getpid(), file.fileno(), self.tick, lifeline)
             process = subprocess.Popen(
                 [sys.executable, "-I", "-S", sentry.__file__, *map(str, arguments)],
-                stdin=None if ends_group else subprocess.PIPE,
-                pass_fds=[file.fileno()],
+                stdin=subprocess.PIPE,
+                pass_fds=[file.fileno(), lifeline] if lifeline >= 0 else [file.fileno()],
             )
         self._allow(seconds)
         self.close = weakref.finalize(self, _dismiss, process)
@@ -166,12 +177,19 @@ class Watchdog:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        self._allow(max(self._seconds, _LEAST_SECONDS_TO_BUILD))
+        self._allow(max(self._seconds, SECONDS_TO_BUILD))
         try:
             with self:
                 yield
         finally:
             self._allow(self._seconds)
+
+    @contextlib.contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Ends the process if the block hangs, for code that could not go on after `Hung`."""
+        with self:
+            self._thread = 0
+            yield
 
     def _allow(self, seconds: float) -> None:
         self._shared[sentry.LIMIT_MS] = int(min(seconds * 1000, 2**62))

@@ -1,6 +1,7 @@
 """Finds and builds one Gymnasium environment, with the user's arguments and wrappers."""
 
 import contextlib
+import copy
 import difflib
 import functools
 import importlib
@@ -8,17 +9,19 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils.env_checker import data_equivalence
 
 from ..core.errors import ConfigError, suggest
 from ..core.imports import import_class, import_module, require_extra
 from ..core.spaces import EnvConfig
 from .atari_env import import_ale
-from .failures import explaining
+from ..core.seeding import seeded
+from .failures import OldGymError, explaining
 from .names import FAMILIES, GAMES, PROCGEN_GAMES, split_id
 
 log = logging.getLogger(__name__)
@@ -26,16 +29,8 @@ log = logging.getLogger(__name__)
 Env = gymnasium.Env[Any, Any]
 Made = TypeVar("Made")
 
-
-class OldGymError(ConfigError):
-    """An environment has the interface of the old Gym. Rebuilding it would not help."""
-
-    @classmethod
-    def of(cls, env_id: str, problem: str) -> Self:
-        return cls(
-            f"{env_id} is written for the old Gym: {problem}. Port it to Gymnasium, or wrap it "
-            "in Shimmy's GymV21CompatibilityV0."
-        )
+_PROBING_STEPS = 3
+_ADDED_BY_MAKE = "gymnasium.wrappers.common"
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -45,8 +40,8 @@ def find_spec(env_id: str) -> EnvSpec:
             with explaining(f"Importing {module!r} for env.id"):
                 import_module(module, "env.id")
         except ConfigError as error:
-            near = suggest(module, (*FAMILIES, GAMES))
-            raise ConfigError(f"{error} {near}" if near.startswith("Did") else error) from None
+            near = difflib.get_close_matches(module.lower(), (*FAMILIES, GAMES), n=1)
+            raise ConfigError(f"{error} Did you mean {near[0]!r}?" if near else error) from None
     if name not in gymnasium.registry and re.match(r"ALE/|\w+NoFrameskip-v", name):
         import_ale()
     if name not in gymnasium.registry:
@@ -113,7 +108,7 @@ def build(config: EnvConfig, rendering: bool) -> Env:
 
 
 def call_with(make: Callable[..., Made], args: dict[str, Any]) -> Made:
-    """YAML has no tuples, so arguments that are refused with lists are tried with tuples."""
+    """Calls `make`, and again with tuples for lists if it refuses them, since YAML has none."""
     try:
         return make(**args)
     except (AssertionError, TypeError, ValueError):
@@ -126,3 +121,45 @@ def _with_tuples(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _with_tuples(inner) for key, inner in value.items()}
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+def wrapper_warnings(env: Env) -> Iterator[str]:
+    """Yields a warning for each wrapper with state, which no checkpoint holds.
+
+    It plays a few steps, so the environment should be thrown away afterwards.
+    """
+    if isinstance(env, gymnasium.Wrapper):
+        yield from wrapper_warnings(env.env)  # first, so that each is probed before it has learnt
+        if isinstance(env, gymnasium.wrappers.NormalizeReward):
+            yield (
+                "NormalizeReward starts afresh in each copy of the environment, and the returns "
+                "that are reported are scaled by it. Use algorithm.normalize_rewards in its place."
+            )
+        elif _has_state(env):
+            yield (
+                f"What {type(env).__name__} shows depends on earlier episodes, which no checkpoint "
+                "holds. In eval, in each actor and after a resume, the policy will see other "
+                "values. To standardise them, use network.normalize_observations in its place."
+            )
+
+
+def _has_state(wrapper: gymnasium.Wrapper[Any, Any, Any, Any]) -> bool:
+    if isinstance(wrapper, gymnasium.wrappers.NormalizeObservation):
+        return True
+    is_plain = type(wrapper).__module__ == _ADDED_BY_MAKE
+    return not (is_plain or _repeats(wrapper)) and _repeats(wrapper.env)
+
+
+def _repeats(env: Env) -> bool:
+    """Returns whether the same seed gives the same first observation after a few steps."""
+
+    def start() -> Any:
+        with seeded(0):
+            return copy.deepcopy(env.reset(seed=0)[0])
+
+    first = start()
+    env.action_space.seed(0)
+    for _ in range(_PROBING_STEPS):
+        if any(env.step(env.action_space.sample())[2:4]):
+            break
+    return data_equivalence(first, start(), exact=True)

@@ -1,6 +1,7 @@
 """The names of environments, agents and policies, and their seeds. It imports no environment."""
 
 import fnmatch
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from ..core.errors import ConfigError, suggest
 from ..core.imports import module_of
-from ..core.spaces import EnvConfig
+from ..core.spaces import EnvConfig, Spaces
 
 FAMILIES = ("procgen", "atari", "envpool")
 """The prefixes of ids that name a back end rather than a module."""
@@ -21,6 +22,7 @@ PROCGEN_GAMES = (
 )
 
 _LONGEST_NAME = 32
+_CROWD = 16
 
 
 def split_id(env_id: str) -> tuple[str, str]:
@@ -54,14 +56,25 @@ def name_for(agents: Collection[str], taken: Collection[str]) -> str:
     return next(name for name in (stem, *names) if name not in taken)
 
 
+def patterns_for(spaces: Spaces) -> dict[str, tuple[str, ...]]:
+    """Returns the setting `policies` for a game. It names a crowd by a pattern, if one fits."""
+    patterns = {}
+    for name, group in spaces.policies.items():
+        pattern = os.path.commonprefix(group.agents) + "*"
+        is_exact = set(fnmatch.filter(spaces.agents, pattern)) == set(group.agents)
+        patterns[name] = (pattern,) if is_exact and len(group.agents) > _CROWD else group.agents
+    return patterns
+
+
 def assign_agents(
     patterns: Mapping[str, Sequence[str]], agents: Sequence[str], setting: str
 ) -> dict[str, str]:
     """The key whose patterns each agent matches, for those that match any."""
     keys: dict[str, str] = {}
+    known = set(agents)
     for key, own in patterns.items():
         for pattern in own:
-            matched = [pattern] if pattern in agents else fnmatch.filter(agents, pattern)
+            matched = [pattern] if pattern in known else fnmatch.filter(agents, pattern)
             if not matched:
                 hint = suggest(pattern, agents)
                 raise ConfigError(f"{setting}: the game has no agent like {pattern!r}. {hint}")

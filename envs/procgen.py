@@ -1,6 +1,8 @@
 """Procgen, from the `procgen` module where it is installed and otherwise from EnvPool."""
 
 import contextlib
+import ctypes.util
+import dataclasses
 import importlib.util
 import io
 from collections.abc import Sequence
@@ -13,11 +15,14 @@ from ..core.errors import ConfigError, suggest
 from ..core.imports import install_command, require
 from ..core.settings import Settings, Whole, validate
 from ..core.spaces import EnvConfig
-from .batched import BatchedEnvs, indices
+from ..core.codec import Array
+from .batched import BatchedEnvs, BatchedStep, indices
+from .copies import EnvRequest
+from .failures import Watchdog
 from .describe import describe
 from .envpool_env import make_envpool
 from .names import PROCGEN_GAMES, split_id
-from .vector import Array, Arrays, Step, VectorEnv
+from .rows import Arrays, Environments
 
 LEVEL_COUNT = 2**31 - 1
 
@@ -60,7 +65,7 @@ class ProcgenArgs(Settings):
 
 
 def check_procgen_args(game: str, args: dict[str, Any]) -> ProcgenArgs:
-    """Exploration comes back as what it is, one level of the hard mode, which EnvPool has too."""
+    """Returns the checked arguments. `exploration` becomes its one level of the hard mode."""
     if game not in PROCGEN_GAMES:
         raise ConfigError(f"Unknown environment 'procgen:{game}'. {suggest(game, PROCGEN_GAMES)}")
     checked = validate(ProcgenArgs, args, "env.args")
@@ -89,31 +94,30 @@ def check_procgen(game: str, config: EnvConfig) -> ProcgenArgs:
     return args
 
 
-def make_procgen(game: str, config: EnvConfig, count: int, seed: int, rendering: bool) -> VectorEnv:
-    args = check_procgen(game, config)
-    options = args.model_dump()
+def make_procgen(game: str, request: EnvRequest, seed: int, watchdog: Watchdog) -> Environments:
+    count = len(request.copies)
+    options = check_procgen(game, request.config).model_dump()
     try:
         if importlib.util.find_spec("procgen"):
             with contextlib.redirect_stderr(io.StringIO()):  # Gym's notice that it is unmaintained
                 import procgen
-            options["render_mode"] = "rgb_array" if rendering else None
+            options["render_mode"] = "rgb_array" if request.rendering else None
             env = procgen.ProcgenGym3Env(count, game, rand_seed=seed, num_threads=0, **options)
-            return _ProcgenModule(env, PROCGEN_SPACES, config, seed)
+            return _ProcgenModule(env, PROCGEN_SPACES, count, seed, watchdog)
         task = f"{game.capitalize()}{options.pop('distribution_mode').capitalize()}-v0"
-        pooled = config.model_copy(update={"args": options | {"channel_first": False}})
-        return make_envpool(task, pooled, count, seed, rendering)
-    except (OSError, ImportError) as error:
-        if "cannot open shared object file" not in str(error):
-            raise
-        library = str(error).partition(": cannot open shared")[0].rpartition(" ")[2]
-        raise ConfigError(
-            f"Procgen needs the system library {library}. On Debian and Ubuntu: "
-            "sudo apt-get install libgl1 libglib2.0-0"
-        ) from None
+        config = request.config.model_copy(update={"args": options | {"channel_first": False}})
+        return make_envpool(task, dataclasses.replace(request, config=config), seed, watchdog)
+    except (OSError, ImportError):
+        if missing := [name for name in ("GL", "glib-2.0") if not ctypes.util.find_library(name)]:
+            raise ConfigError(
+                f"Procgen needs the system library lib{missing[0]}. On Debian and Ubuntu: "
+                "sudo apt-get install libgl1 libglib2.0-0"
+            ) from None
+        raise
 
 
 def held_out(configs: Sequence[EnvConfig]) -> EnvConfig:
-    """The last of `configs`, changed to play the longest run of levels that none of them plays."""
+    """Returns the last of `configs`, changed to the longest run of levels that none plays."""
     gaps = []
     first_free = 0
     stages = [_with_limited_levels(config) for config in configs]
@@ -146,24 +150,19 @@ def _with_limited_levels(config: EnvConfig) -> ProcgenArgs:
 class _ProcgenModule(BatchedEnvs):
     """Environments from the `procgen` module.
 
-    It never shows a final frame or tells a time-out from a death: every end is terminal.
-
-    Nor can it be told to reset, so `reset` starts new episodes only before the first step.
+    It never shows an episode's last frame, or tells a time-out from a death: every end is terminal.
     """
 
     def render(self) -> Array:
-        picture: Array = self._env.get_info()[0]["rgb"]
-        return picture
+        return np.asarray(self._env.get_info()[0]["rgb"])
 
     def _reset(self) -> Arrays:
         return {"observation": self._env.observe()[1]["rgb"]}
 
-    def _step(self, actions: Any) -> tuple[Step, dict[str, Any]]:
+    def _step(self, actions: Any) -> BatchedStep:
         self._env.act(actions)
-        rewards, batch, first = self._env.observe()
-        step = Step({"observation": batch["rgb"]}, rewards, first, np.zeros_like(first), {})
-        if ended := indices(first):
-            info = self._env.get_info()
-            wins = {i: {"level_complete": float(info[i]["prev_level_complete"])} for i in ended}
-            step = step._replace(infos=wins)
-        return step, {}
+        rewards, batch, is_first = self._env.observe()
+        info = self._env.get_info() if is_first.any() else ()
+        wins = {i: {"level_complete": float(info[i]["prev_level_complete"])} for i in indices(is_first)}
+        outcomes = self._outcomes(rewards, is_first, np.zeros_like(is_first))
+        return BatchedStep({"observation": batch["rgb"]}, outcomes, wins)

@@ -26,11 +26,18 @@ def is_suspended(pid: int) -> bool:
         return False
 
 
-def _watch(pid: int, shared: memoryview, tick: float) -> None:
-    """Until the process or our input ends. Counts ticks, for a clock runs on while suspended."""
+def _watch(pid: int, shared: memoryview, tick: float, lifeline: int) -> None:
+    """Watches until the process ends or the lifeline closes.
+
+    It counts ticks, since a clock would run on while the process is suspended.
+    """
+    closed = select.poll()
+    closed.register(sys.stdin, select.POLLIN)
+    if lifeline >= 0:
+        closed.register(lifeline, select.POLLHUP)
     watched = 0
     waited = 0.0
-    while not select.select([sys.stdin], [], [], tick)[0] and os.getppid() == pid:
+    while not closed.poll(1000 * tick) and os.getppid() == pid:
         call = shared[CALL]
         limit = shared[LIMIT_MS] / 1000
         if not call or call != watched or is_suspended(pid):
@@ -54,7 +61,8 @@ def _watch(pid: int, shared: memoryview, tick: float) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    pid, descriptor, tick, ends_group = sys.argv[1:]
-    _watch(int(pid), memoryview(mmap.mmap(int(descriptor), SHARED_BYTES)).cast("q"), float(tick))
-    if ends_group == "True":
+    pid, descriptor, tick, lifeline = sys.argv[1:]
+    shared = memoryview(mmap.mmap(int(descriptor), SHARED_BYTES)).cast("q")
+    _watch(int(pid), shared, float(tick), int(lifeline))
+    if int(lifeline) >= 0:
         os.killpg(int(pid), signal.SIGKILL)

@@ -1,38 +1,45 @@
-"""The program that steps some of an actor's environments in a subprocess."""
+"""The program of a subprocess that steps some environments, or only finds their spaces."""
 
 import contextlib
-import signal
-import sys
-from multiprocessing.connection import Connection
 from typing import Any
 
-from ..core.errors import HeadraceError
+from ..core.child import Parent, serve_parent
+from ..core.errors import HeadraceError, describe
+from ..core.spaces import EnvConfig
+from .factory import find_spaces, make_in_process
 from .failures import Failure, Watchdog
-from .serial import SerialEnvs
 
 
-def serve(connection: Connection) -> None:
+def main(parent: Parent) -> None:
     """Answers each request with its result or error, and the failures that it met on the way."""
     failures: list[Failure] = []
 
     def answer(result: Any) -> None:
-        connection.send((result, failures))
+        parent.send((result, failures))
         failures.clear()
 
-    config, seeds, rendering, spaces = connection.recv()
-    # The actor holds our standard input open for as long as it lives.
-    watchdog = Watchdog(config.timeout_seconds, ends_group=True)
+    request = parent.receive()
+    if isinstance(request, EnvConfig):
+        try:
+            answer(find_spaces(request))
+        except Exception as error:
+            answer(error if isinstance(error, HeadraceError) else HeadraceError(describe(error)))
+        return
+    watchdog = Watchdog(request.config.timeout_seconds, lifeline=parent.fileno())
     try:
-        envs = SerialEnvs(config, seeds, rendering, watchdog, failures.append, spaces)
-        with contextlib.closing(envs):
-            answer((envs.spaces, envs.reset()))
-            for method, *arguments in iter(connection.recv, None):
-                answer(getattr(envs, method)(*arguments))
+        with contextlib.closing(make_in_process(request, watchdog, failures.append)) as envs:
+            answer(envs.spaces)
+            answer(envs.receive())
+            for method, *arguments in iter(parent.receive, None):
+                if method == "step":
+                    for actions in arguments[0]:
+                        envs.send(*actions)
+                    answer(envs.receive())
+                else:
+                    answer(getattr(envs, method)())
     except HeadraceError as error:
         answer(error)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with contextlib.suppress(EOFError, ConnectionError):  # the actor has gone
-        serve(Connection(int(sys.argv[1])))
+    serve_parent(main)

@@ -1,98 +1,108 @@
-"""`headrace eval`: plays whole episodes with a checkpoint's policy."""
+"""`headrace eval`: scores a checkpoint, and in a game each of its sides against an opponent."""
 
-import contextlib
-import dataclasses
 import statistics
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-import torch
-
-from ..agents.agent import Policy
-from ..agents.local_inference import LocalInference
-from ..agents.runner import PolicyRunner
-from ..agents.spec import RunSpec, learner_threads
+from ..agents.spec import RunSpec, Sides
 from ..core.credentials import check_revealed, mask
-from ..core.errors import ConfigError, HeadraceError
-from ..core.machine import usable_cores
-from ..core.settings import merge, validate
-from ..core.spaces import EnvConfig
+from ..core.errors import ConfigError, CorruptError
+from ..core.settings import Raw, merge, validate
+from ..core.spaces import GLOBAL_STATE, EnvConfig, Group, Spaces
 from ..core.stopping import Stop
-from ..envs.names import derive_seed
 from ..envs.procgen import held_out
-from ..envs.registry import find_spaces, make_env
-from ..envs.vector import Array, Arrays, Step, VectorEnv
 from ..experiment.config import read_loosely
 from ..experiment.sources import read_source
-from ..runs.checkpoints import Checkpoint, find_checkpoint
-from ..runs.folder import CONFIG
-from ..runs.progress import EpisodeMeans
-from .games import play_games
-from .policy import restore_policy
-from .request import MOST_ENVS, Evaluation, Played
-from .video import Video, filming
+from ..runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
+from ..runs.folder import CHECKPOINTS, CONFIG
+from ..runs.progress import EpisodeMeans, returns_by_policy
+from ..runs.remote import readable
+from .playing import Contestant, EpisodePlayer, Match, Played
+
+_RANDOM = "random"
+_RESULTS = {1.0: "wins", 0.5: "draws", 0.0: "losses"}
 
 
-class Move(NamedTuple):
-    actions: Arrays
-    step: Step
-    playing: Array
-    """The environments whose first episode this step belongs to."""
-    last: Array
-    """Those of them for which it is the last."""
+@dataclass(frozen=True)
+class Evaluation:
+    """What an evaluation is asked for."""
+
+    folder: Path
+    checkpoint: str
+    episodes: int
+    max_steps: int
+    greedy: bool
+    held_out: bool
+    seed: int
+    video: Path | None
+    changes: Raw
+    """Changes to the run's `env` settings."""
+    threads: int | None = None
+    against: str | None = None
+    """The opponent in a game: `random`, a run folder, or a checkpoint's folder."""
+    opening: int | None = None
+    """How many of each agent's first moves are random."""
 
 
-def evaluate(wanted: Evaluation, stop: Stop) -> dict[str, Any]:
+def evaluate(
+    wanted: Evaluation, stop: Stop, expect: Callable[[float], None] = lambda seconds: None
+) -> dict[str, Any]:
+    """Returns the result. `expect` hears the most seconds that each piece of work may take."""
     checkpoint = find_checkpoint(wanted.folder, wanted.checkpoint)
     spec = checkpoint.state.spec
     config = _env_config(wanted, spec)
-    video = wanted.video and wanted.video.absolute()  # an environment may change folder
-    wanted = dataclasses.replace(wanted, video=video)
-    more: dict[str, Any] = {}
-    if spec.spaces.policies:
-        episodes, more = play_games(wanted, checkpoint, config, stop)
-    elif wanted.against or wanted.opening:
+    if not spec.spaces.policies and (wanted.against or wanted.opening):
         raise ConfigError(f"--against and --opening are for games, and {config.id} has one agent.")
+    # Against itself, the mean return of a zero-sum game is 0 however it plays.
+    against = wanted.against or (_RANDOM if spec.self_play else None)
+    other = _read_opponent(readable(against), spec.spaces) if against and against != _RANDOM else None
+    # Two greedy policies would play the same game every time.
+    opening = int(bool(other) and wanted.greedy) if wanted.opening is None else wanted.opening
+    player = EpisodePlayer(
+        Contestant(checkpoint),
+        config,
+        _grouped_for_both(spec.spaces, other.state.spec.spaces) if other else spec.spaces,
+        wanted.seed,
+        wanted.greedy,
+        wanted.max_steps,
+        stop,
+        opening=opening,
+        video=wanted.video and wanted.video.absolute(),  # an environment may change folder
+        threads=wanted.threads,
+        expect=expect,
+    )
+    of_game: dict[str, Any] = {}
+    if against:
+        opponent = Contestant(other) if other else None
+        played, results = _play_each_side(player, wanted.episodes, opponent)
+        of_game = {"against": str(other.path) if other else against, "opening": opening, **results}
     else:
-        episodes = _play_alone(wanted, checkpoint, config, stop)
-    returns, lengths, cut_short, infos = zip(*episodes, strict=True)
-    (info := EpisodeMeans(window=None)).add(infos)
+        played = list(player.play(wanted.episodes))
+        if spec.spaces.policies:
+            by_policy = EpisodeMeans(window=None)
+            by_policy.add(returns_by_policy(each.episode.returns, spec.spaces) for each in played)
+            of_game = {"policies": by_policy.means()}
+    returns = tuple(each.episode.total for each in played)
+    info = EpisodeMeans(window=None)
+    info.add(each.episode.info for each in played)
     return {
         "mean_return": statistics.fmean(returns),
         "std_return": statistics.pstdev(returns),
-        "mean_length": statistics.fmean(lengths),
+        "mean_length": statistics.fmean(each.episode.length for each in played),
         "episodes": len(returns),
-        "cut_short": sum(cut_short),
+        "cut_short": sum(each.is_cut_short for each in played),
         "greedy": wanted.greedy,
         "env": mask(config.model_dump(mode="json", include={"id", "args"})),
         "checkpoint": str(checkpoint.path),
         "updates": checkpoint.state.counters.updates,
         "stage": checkpoint.state.counters.stage,
         "info": info.means(),
-        **more,
+        **of_game,
         "returns": returns,
     }
-
-
-def _play_alone(
-    wanted: Evaluation, checkpoint: Checkpoint, config: EnvConfig, stop: Stop
-) -> list[Played]:
-    spec = checkpoint.state.spec
-    episodes = list[Played]()
-    policy = prepare_policy(checkpoint, config)
-    if wanted.threads:
-        torch.set_num_threads(wanted.threads)
-    while count := min(MOST_ENVS, wanted.episodes - len(episodes)):
-        path = None if episodes else wanted.video
-        with contextlib.ExitStack() as stack:
-            env = stack.enter_context(
-                open_env(config, spec, count, wanted.seed, len(episodes), bool(path))
-            )
-            video = stack.enter_context(filming(path)) if path else None
-            runner = PolicyRunner(LocalInference(policy, wanted.seed + len(episodes)), spec, count)
-            episodes += _score(env, runner, count, wanted, video, stop)
-    return episodes
 
 
 def _env_config(wanted: Evaluation, spec: RunSpec) -> EnvConfig:
@@ -109,66 +119,54 @@ def _env_config(wanted: Evaluation, spec: RunSpec) -> EnvConfig:
     return held_out([*trained.stage_envs(), spec.env, config])
 
 
-def _score(
-    env: VectorEnv,
-    runner: PolicyRunner,
-    count: int,
-    wanted: Evaluation,
-    video: Video | None,
-    stop: Stop,
-) -> list[Played]:
-    totals = np.zeros(count)
-    episodes = []
-    first = env.reset()
-    if video:
-        video.add(env.render())
-    moves = play(env, first, runner, wanted.greedy, wanted.max_steps, stop)
-    for length, (_, step, playing, last) in enumerate(moves, 1):
-        totals[playing] += step.points[playing]
-        for index in np.flatnonzero(last):
-            info = step.infos.get(int(index), {})
-            episodes.append(Played(float(totals[index]), length, not step.is_over[index], info))
-        if video and playing[0] and not last[0]:
-            video.add(env.render())
-    return episodes
+def _play_each_side(
+    player: EpisodePlayer, episodes: int, opponent: Contestant | None
+) -> tuple[list[Played], dict[str, Any]]:
+    """Returns the episodes, with our own side's returns, and the wins, draws and losses.
 
-
-def prepare_policy(checkpoint: Checkpoint, config: EnvConfig) -> Policy:
-    if config.wrappers:
-        find_spaces(config)  # which warns of those that have state
-    policy = restore_policy(checkpoint, "cpu")
-    torch.set_num_threads(learner_threads(checkpoint.state.spec, usable_cores(), 1))
-    return policy
-
-
-@contextlib.contextmanager
-def open_env(
-    config: EnvConfig, spec: RunSpec, count: int, seed: int, played: int, rendering: bool = False
-) -> Iterator[VectorEnv]:
-    with contextlib.closing(make_env(config, count, derive_seed(seed, played), rendering)) as env:
-        if found := env.spaces.difference(spec.spaces, "here", "in the run"):
-            raise ConfigError(
-                f"{config.id} does not have the spaces that the run trained on: {found}."
-            )
-        yield env
-
-
-def play(
-    env: VectorEnv, first: Arrays, runner: PolicyRunner, greedy: bool, max_steps: int, stop: Stop
-) -> Iterator[Move]:
-    """Plays one episode in each environment.
-
-    Taking whichever episodes end first would favour short ones.
+    Every side gets the same seeds and openings, so that luck cancels out.
     """
-    playing = np.ones(len(next(iter(first.values()))), np.bool_)
-    runner.observe(first, playing)
-    for length in range(1, max_steps + 1):
-        stop.check()
-        step = env.step(actions := runner.act(greedy)[0])
-        if playing[list(step.failed)].any() or not np.isfinite(step.rewards[playing]).all():
-            raise HeadraceError("An environment failed or gave a non-finite reward: no result.")
-        ended = step.is_over
-        yield Move(actions, step, playing, playing & (ended | (length == max_steps)))
-        if not (playing := playing & ~ended).any():
-            break
-        runner.observe(step.observations, step.terminated | step.truncated)
+    spec = player.contestant.spec
+    sides = Sides(spec.spaces, spec.self_play)
+    played = []
+    by_side = {}
+    for side in range(sides.count):
+        counts: Counter[str] = Counter()
+        share = len(range(side, episodes, sides.count))
+        for each in player.play(share, Match(opponent, sides, side)):
+            own_return, _ = sides.returns(each.episode.returns, side)
+            played.append(each._replace(episode=each.episode._replace(total=own_return)))
+            counts[_RESULTS[sides.score(each.episode.returns, side)]] += 1
+        agents = ", ".join(agent for agent, its in sides.of_agent.items() if its == side)
+        by_side[agents] = {kind: counts[kind] for kind in _RESULTS.values()}
+    totals = {kind: sum(own[kind] for own in by_side.values()) for kind in _RESULTS.values()}
+    return played, {**totals, "sides": by_side}
+
+
+def _read_opponent(path: Path, spaces: Spaces) -> Checkpoint:
+    is_checkpoint = path.absolute().parent.name == CHECKPOINTS
+    try:
+        other = read_checkpoint(path) if is_checkpoint else find_checkpoint(path, "last")
+    except (ConfigError, CorruptError, OSError) as error:
+        raise ConfigError(f"--against takes {_RANDOM}, a run or a checkpoint. {error}") from None
+    ours, theirs = (each.map(_without_state) for each in (spaces, other.state.spec.spaces))
+    if found := ours.difference(theirs, "here", "there"):
+        raise ConfigError(f"{path} was trained on another game: {found}. Change --against.")
+    return other
+
+
+def _without_state(spaces: Spaces) -> Spaces:
+    seen = {name: part for name, part in spaces.observations.items() if name != GLOBAL_STATE}
+    return spaces.model_copy(update={"observations": seen})
+
+
+def _grouped_for_both(ours: Spaces, theirs: Spaces) -> Spaces:
+    """Splits our groups of agents, so that each has one policy in the other run too."""
+    their_policy = {agent: name for name, own in theirs.policies.items() for agent in own.agents}
+    groups = {}
+    for name, group in ours.policies.items():
+        parts = defaultdict(list)
+        for agent in group.agents:
+            parts[f"{name}/{their_policy[agent]}"].append(agent)
+        groups |= {key: Group(agents=tuple(each), spaces=group.spaces) for key, each in parts.items()}
+    return ours.model_copy(update={"policies": groups})

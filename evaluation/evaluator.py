@@ -1,34 +1,58 @@
-"""The program that plays checkpoints for a learner, with the CPU that training leaves over."""
+"""The program that evaluates checkpoints for a learner, with the CPU that training leaves over."""
 
+import contextlib
+import math
 import os
-import queue
-from collections.abc import Callable
+import time
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import describe
-from ..core.sidecar import serve
+from ..core.child import Parent, serve_parent
+from ..core.errors import HeadraceError, describe
+from ..core.spaces import SECONDS_TO_BUILD
 from ..core.stopping import Stop
+from ..envs.factory import import_environment
 from ..envs.names import derive_seed
-from ..experiment.job import EvalConfig
 from ..runs.folder import VIDEOS
-from .request import Evaluation
 
 _NICENESS = 10
+_SECONDS_TO_IMPORT = 15.0
+"""What importing the environment's module may take beyond `env.timeout_seconds`."""
 
 
-def main(requests: "queue.SimpleQueue[Any]", answer: Callable[[Any], None]) -> None:
-    os.nice(_NICENESS)
-    from .episodes import evaluate
+class _Deadline:
+    """Tells the learner how long the next piece of work may take, at most once a second."""
 
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
+        self._seconds = 0.0
+        self._told_at = 0.0
+
+    def expect(self, seconds: float) -> None:
+        if seconds != self._seconds or time.monotonic() > self._told_at + 1:
+            self._parent.set_deadline(seconds)
+            self._seconds = seconds
+            self._told_at = time.monotonic()
+
+
+def main(parent: Parent) -> None:
+    """Takes the run's settings, and then answers each checkpoint's steps with a result or error."""
+    env, config, folder, seed = parent.receive()
     home = Path.cwd()
-    while True:
-        folder, steps, seed, settings = requests.get()
+    deadline = _Deadline(parent)
+    deadline.expect(env.timeout_seconds + _SECONDS_TO_IMPORT)
+    with contextlib.suppress(HeadraceError):  # each evaluation will report it
+        import_environment(env)
+    deadline.expect(math.inf)
+    os.nice(_NICENESS)
+    from .episodes import Evaluation, evaluate
+
+    for steps in iter(parent.receive, None):
         os.chdir(home)  # an environment may have left it
-        config = EvalConfig.model_validate(settings)
+        deadline.expect(SECONDS_TO_BUILD)
         video = Path(folder, VIDEOS, f"{steps:012}.mp4") if config.video else None
         wanted = Evaluation(
-            folder=Path(folder),
+            folder=folder,
             checkpoint=str(steps),
             episodes=config.episodes,
             max_steps=config.max_steps,
@@ -43,10 +67,12 @@ def main(requests: "queue.SimpleQueue[Any]", answer: Callable[[Any], None]) -> N
         try:
             if video:
                 video.parent.mkdir(exist_ok=True)
-            answer(evaluate(wanted, Stop()))
+            result = evaluate(wanted, Stop(), deadline.expect)
         except Exception as error:
-            answer({"error": describe(error)})
+            result = {"error": describe(error)}
+        deadline.expect(math.inf)
+        parent.send(result)
 
 
 if __name__ == "__main__":
-    serve(main)
+    serve_parent(main)

@@ -18,14 +18,14 @@ from torch import Tensor, nn
 
 from ..agents.agent import Policy
 from ..agents.local_inference import LocalInference
-from ..agents.runner import PolicyRunner
+from ..agents.inference import PolicyRunner
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError, HeadraceError
 from ..core.files import replacing
 from ..core.spaces import Layout, Part, mask_name
 from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import Leaf, heads_of, is_channels_first, leaves
-from ..envs.vector import Array
+from ..core.codec import Array
 from ..nets.tensors import Tensors
 from ..runs.checkpoints import Checkpoint, find_checkpoint
 from .policy import restore_policy, select_policy
@@ -288,7 +288,7 @@ def _count_wrong(
     runner = PolicyRunner(LocalInference(policy), spec, count)
     state = np.zeros((count, ports.state_size), np.float32)
     wrong = 0
-    for step in range(_STEPS):
+    for _ in range(_STEPS):
         raw = _draw(spec.spaces.observation_layout, "observation", policy, count, random)
         given = {name: _find(raw, leaf.path) for name, leaf in ports.observations.items()}
         masks = None
@@ -297,15 +297,16 @@ def _count_wrong(
             raw = raw | {MASK_KEY: masks} if spec.spaces.mask_source == "observation" else raw
         given |= {STATE: state} if ports.state_size else {}
         theirs = dict(zip(ports.outputs, session.run(None, given), strict=True))
-        runner.observe(conversion.batched_observations(raw, masks), np.full(count, step == 0))
-        ours = conversion.batched_actions(runner.act(greedy=True)[0])
+        frames = conversion.batched_observations(raw, masks)
+        answer = runner.act(np.arange(count), frames, greedy=True).answer
+        ours = conversion.batched_actions(answer.actions)
         differs = np.zeros(count, np.bool_)
         for name, leaf in ports.actions.items():
             reach = np.subtract(leaf.layout.high, leaf.layout.low) if leaf.layout.low else 0
             differs |= _differs(theirs[name], _find(ours, leaf.path), _TOLERANCE * reach)
         state = theirs.get(NEXT_STATE, state)
-        if runner.state is not None:
-            differs |= _differs(state[:, -runner.state.shape[1] :], runner.state, _TOLERANCE)
+        if answer.state is not None:
+            differs |= _differs(state[:, -answer.state.shape[1] :], answer.state, _TOLERANCE)
         wrong += int(differs.sum())
     return wrong
 

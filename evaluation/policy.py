@@ -9,17 +9,18 @@ import torch
 from ..agents.agent import Policy
 from ..agents.factory import make_policy
 from ..agents.local_inference import LocalInference, decode_weights
-from ..agents.runner import PolicyRunner
+from ..agents.inference import PolicyRunner
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError
-from ..core.state_names import under
 from ..envs.conversion import Conversion
 from ..nets.tensors import pack_state
 from ..runs.checkpoints import Checkpoint
 
+_ONLY_ROW = np.zeros(1, np.int64)
+
 
 def select_policy(checkpoint: Checkpoint, name: str | None, setting: str) -> Checkpoint:
-    """The checkpoint of one of a game's policies, which `name` or one of its agents stands for."""
+    """Returns the checkpoint of one policy of a game, given its name or that of an agent."""
     spec = checkpoint.state.spec
     groups = spec.spaces.policies
     if not groups:
@@ -30,7 +31,7 @@ def select_policy(checkpoint: Checkpoint, name: str | None, setting: str) -> Che
     by_name |= {key: key for key in groups}
     if not (policy := by_name.get(name or "") or (not name and len(groups) == 1 and min(groups))):
         raise ConfigError(f"With {setting}, name an agent, or one of: {', '.join(groups)}.")
-    weights = under(spec.prefix_of(policy), decode_weights(checkpoint.tensors["policy"]))
+    weights = spec.weights_of(policy, decode_weights(checkpoint.tensors["policy"]))
     state = checkpoint.state.model_copy(update={"spec": spec.policies[policy]})
     return Checkpoint(
         checkpoint.path, state, {"policy": safetensors.torch.save(pack_state(weights))}
@@ -49,20 +50,20 @@ def restore_policy(checkpoint: Checkpoint, device: str) -> Policy:
 
 
 class TrainedPolicy:
-    """Acts in one environment, on its own observations. Made by `load_policy`."""
+    """Acts in one environment, on its own observations. `load_policy` returns one."""
 
     def __init__(self, policy: Policy, spec: RunSpec) -> None:
         self._runner = PolicyRunner(LocalInference(policy), spec, 1)
         self._conversion = Conversion(spec.spaces, spec.network.critic_parts(spec.spaces))
-        self.reset()
 
     def reset(self) -> None:
-        """Call it when an episode starts: it empties the memory and the frame stack."""
-        self._is_first = True
+        """Clears the recurrent state and the frame stack. Call it when an episode starts."""
+        self._runner.end_episodes(_ONLY_ROW)
 
     def act(self, observation: Any, *, greedy: bool = True, mask: Any = None) -> Any:
-        """An action of the environment's own space. `mask` is for one not in the observation."""
+        """Returns an action of the environment's own space.
+
+        `mask` is the action mask of an environment that does not put it in the observation.
+        """
         arrays = self._conversion.observation(observation, mask)
-        self._runner.observe(arrays, np.array([self._is_first]))
-        self._is_first = False
-        return self._conversion.action(self._runner.act(greedy)[0], 0)
+        return self._conversion.actions(self._runner.act(_ONLY_ROW, arrays, greedy).answer.actions)[0]

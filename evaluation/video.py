@@ -9,7 +9,7 @@ from typing import Any
 from ..core.errors import ConfigError
 from ..core.files import replacing
 from ..core.imports import require_video
-from ..envs.vector import Array
+from ..core.codec import Array
 
 log = logging.getLogger(__name__)
 

@@ -31,7 +31,7 @@ class ActorCritic(Algorithm):
 
     def update(self, batch):
         trainer = self.trainer
-        before = trainer.review(batch)
+        before = trainer.evaluate(batch)
         targets = batch.rewards + trainer.config.gamma * before.next_values
         advantages = trainer.standardize(targets - before.values)
 

@@ -15,11 +15,13 @@ from ..core.machine import usable_memory
 from ..core.spaces import Spaces
 from ..runs.checkpoints import readable_states
 from ..runs.folder import checkpoints_in
-from .config import Experiment
+from ..core.protocol import RUN_SPEC
+from .config import Experiment, config_class
 from .job import Job
 
 _BYTES_FOR_A_WEIGHT = 12  # itself, and the copies that are published and saved
 _BYTES_FOR_A_PROCESS = 50e6
+_MOST_SPEC_BYTES = 64_000
 _MOST_MACHINES = 64  # over which the ranks may spread a batch
 
 
@@ -44,8 +46,7 @@ def check_resumable(job: Job) -> None:
         }
         if "muon" in (kinds := (state.algorithm.get("optimizer", "adam"), job.algorithm.optimizer)):
             fixed["algorithm.optimizer"] = kinds  # its state is not Adam's
-        if not old.agent:  # an Algorithm's network follows it
-            fixed["algorithm.like"] = (state.algorithm.get("like"), job.algorithm.like)
+        fixed["the agent's plan"] = (old.plan.name, new.plan.name)
         if not old.plan.is_on_policy:  # what was trained on, or is in the buffer, has this length
             fixed["actor.unroll"] = (old.actor.unroll, new.actor.unroll)
         if old.dataset and new.dataset:
@@ -72,7 +73,7 @@ def check_startable(folder: Path, new: RunSpec) -> None:
         raise ConfigError(
             f"{folder} was trained on other spaces: {found}. Change `env` or start_from."
         )
-    then, now = (spec.agent_config().policy_kind or spec.agent_type for spec in (old, new))
+    then, now = (config_class(spec.agent_type).policy_kind or spec.agent_type for spec in (old, new))
     if then != now:
         raise ConfigError(
             f"The {then} policy of {folder} cannot stand in for this run's {now} policy. "
@@ -103,15 +104,19 @@ def _check_same(
 
 def check_sizes(experiment: Experiment, spec: RunSpec) -> None:
     for name, own in spec.policies.items():
-        group = spec.spaces.policies.get(name)
-        _check_policy(experiment, own, len(group.agents) if group else 1)
+        _check_policy(experiment, own, spec.spaces.rows_in_a_copy(name))
+    if len(spec.to_metadata(finished=False)[RUN_SPEC]) > _MOST_SPEC_BYTES:
+        raise ConfigError(
+            f"The spaces, the agents' names and env.args must compress to {_MOST_SPEC_BYTES:,} "
+            "bytes, to travel with the weights. Shorten them, or have the environment read a file."
+        )
 
 
 def _check_policy(experiment: Experiment, spec: RunSpec, agents: int) -> None:
     network = spec.network
     trajectory = sum(
         (field.rows or 0) * math.prod(field.shape) * np.dtype(field.dtype).itemsize
-        for field in trajectory_fields(spec).values()
+        for field in trajectory_fields(spec, experiment.algorithm.extras(spec.spaces)).values()
     )
     trajectories = experiment.algorithm.batch_steps // spec.actor.unroll
     hidden = network.hidden or 0
@@ -130,7 +135,7 @@ def _check_policy(experiment: Experiment, spec: RunSpec, agents: int) -> None:
 def check_processes(experiment: Experiment) -> None:
     """For a run whose parts are all on this machine."""
     actor = experiment.actor
-    count = experiment.learner.count + actor.count * (1 + min(experiment.env.processes, actor.envs))
+    count = experiment.learner.count + actor.count * (1 + min(actor.processes(experiment.env), actor.envs))
     settings = "actor.count, learner.count or env.processes"
     _check(f"Starting {count:,} processes", count * _BYTES_FOR_A_PROCESS, settings)
 

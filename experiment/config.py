@@ -19,10 +19,13 @@ from ..agents.config import (
     table_of_policy,
     table_of_rank,
 )
-from ..agents.format1 import can_hold, spec_fields
-from ..agents.registry import nearest_built_in
+from typing import Annotated
+from pydantic import BeforeValidator, Field
+from ..agents.spec import Patterns
+from ..runs.migrations import upgrade_settings
+from ..agents.registry import BUILT_IN, built_in_config, nearest_built_in
 from ..agents.spec import ActorConfig, DatasetSpec, Lockstep, RunSpec, SelfPlayConfig
-from ..core.settings import Count, Extended, Raw, Whole, dump_yaml, group_of, merge, validate
+from ..core.settings import Count, Settings, Raw, Whole, dump_yaml, group_of, merge, validate
 from ..core.spaces import EnvConfig, Spaces
 from ..envs.names import FAMILIES, is_game, split_id
 from ..nets.config import NetworkConfig
@@ -30,7 +33,6 @@ from ..offline.coverage import DatasetConfig
 from ..offline.dataset import Dataset
 from ..replay.config import ReplayConfig, TableConfig
 from ..runs.loggers import LoggerConfig
-from .games import Policies, refusals
 from .job import CheckpointConfig, Curriculum, EvalConfig, Job, LearnerConfig, Stage
 
 NO_ENV = "none"
@@ -41,12 +43,14 @@ _SIDE_TABLES: dict[DataPlan, Raw] = {
     DATASET: {ORDERS: {"max_bytes": "1MB", "max_items": 1024}},
 }
 
+Policies = dict[
+    Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")],
+    Annotated[Patterns, BeforeValidator(lambda one: [one] if isinstance(one, str) else one)],
+]
 
-class Experiment(Extended):
-    later_fields = ("policies", "self_play")
 
-    format: Literal[1, 2] = 2
-    """With 1, what is left out takes the defaults of the first release."""
+class Experiment(Settings):
+    format: Literal[2] = 2
     env: EnvConfig
     curriculum: tuple[Stage, ...] = ()
     policies: Policies = {}
@@ -92,9 +96,17 @@ class Experiment(Extended):
                     "set env.id to pettingzoo:MODULE"
                 )
             return
-        for is_refused, why in refusals(self):
-            if is_refused:
-                raise ValueError(why)
+        by_return = (self.target_return, *(stage.at_return for stage in self.curriculum))
+        if self.self_play.enabled and any(target is not None for target in by_return):
+            raise ValueError(
+                "in self-play the mean return says nothing of skill: in place of target_return use "
+                "eval.target_return, and in place of at_return, at_steps"
+            )
+        if self.learner.fixed_lag is not None and len(self.policies) > 1:
+            raise ValueError(
+                "each of several policies is updated whenever it has a batch, so timing decides "
+                "their order: remove learner.fixed_lag"
+            )
 
     def _check_dataset(self) -> None:
         if not self.dataset:
@@ -133,13 +145,8 @@ class Experiment(Extended):
                 f"with {setting}, timing decides which random numbers an environment gets: "
                 "remove it, or learner.fixed_lag"
             )
-        if actor.overlap and actor.envs % 2:
-            raise ValueError("actor.overlap needs two halves: make actor.envs even")
-        if actor.overlap and not (self.env.processes or split_id(self.env.id)[0] in FAMILIES):
-            raise ValueError(
-                "an environment in Python cannot step while the policy runs in the same process: "
-                "set env.processes, or remove actor.overlap"
-            )
+        if actor.overlap and actor.envs < 2:
+            raise ValueError("actor.overlap needs two halves: raise actor.envs")
 
     def _check_schedules(self) -> None:
         if self.steps or self.dataset or (self.updates and not self.algorithm.plan.is_replayed):
@@ -174,11 +181,8 @@ class Experiment(Extended):
         return self.dataset.path if self.dataset else self.env.id
 
     def as_stored(self) -> Raw:
-        """Every setting that has a default, so that none takes another when it is read again."""
-        settings = self.model_dump(mode="json")
-        if self.format > 1:
-            settings["network"]["initial_deviation"] = self.network.initial_deviation
-        return settings
+        """Returns every setting, so that none takes another default when it is read again."""
+        return self.model_dump(mode="json")
 
     def to_yaml(self) -> str:
         return dump_yaml(self.as_stored())
@@ -193,19 +197,11 @@ class Experiment(Extended):
             data = Dataset(self.dataset.path)
             held_out = self.dataset.held_out_of(data.episodes)
             size = DatasetSpec(episodes=data.episodes, steps=data.steps, held_out=held_out)
-        fields = spec_fields(self.algorithm)
+        lockstep = None
         if (lag := self.learner.fixed_lag) is not None:
             unrolls = self.algorithm.batch_steps // self.actor.steps_of_all
-            fields["lockstep"] = Lockstep(lag=lag, unrolls=unrolls, ranks=self.learner.count)
-        if self.self_play.enabled:
-            fields["self_play"] = self.self_play
-        acts_anew = "lockstep" in fields or self.actor.inference == "central" or self.actor.overlap
-        if (
-            acts_anew
-            or spaces.policies
-            or not can_hold(self.env, self.network, self.algorithm, spaces)
-        ):
-            fields["format"] = 2
+            lockstep = Lockstep(lag=lag, unrolls=unrolls, ranks=self.learner.count)
+        agent = self.algorithm.model_dump(mode="json")
         return RunSpec(
             env=self.env,
             spaces=spaces,
@@ -214,7 +210,10 @@ class Experiment(Extended):
             gamma=self.algorithm.gamma,
             seed=self.seed,
             dataset=size,
-            **fields,
+            agent=agent,
+            sends_values=agent.get("correction") == "adaptive" and not self.dataset,
+            lockstep=lockstep,
+            self_play=self.self_play if self.self_play.enabled else None,
         )
 
     def job(self, spaces: Spaces, folder: Path, resume: bool = False) -> Job:
@@ -236,6 +235,15 @@ class Experiment(Extended):
         )
 
 
+def config_class(agent: str) -> type[AgentConfig]:
+    """Returns an agent's settings class. Only a user's own agent makes this import torch."""
+    if agent in BUILT_IN:
+        return built_in_config(agent)
+    from ..agents.agent import agent_class
+
+    return agent_class(agent).config_type
+
+
 @functools.cache
 def experiment_class(algorithm: type[AgentConfig]) -> type[Experiment]:
     return create_model("Experiment", __base__=Experiment, algorithm=(algorithm, ...))
@@ -249,7 +257,7 @@ class _Untrained(Experiment):
 
 def read_loosely(raw: Raw) -> Experiment:
     """Catches a misspelt key, but leaves out what needs the environment or the agent's code."""
-    own = {key: value for key, value in raw.items() if key not in ("algorithm", "network")}
+    own = {k: v for k, v in upgrade_settings(raw).items() if k not in ("algorithm", "network")}
     return validate(_Untrained, merge({"env": {"id": NO_ENV}}, own))
 
 
@@ -258,7 +266,8 @@ def replay_config(raw: Raw) -> ReplayConfig:
     agent = nearest_built_in(group_of(raw, "algorithm"), "dataset" in raw)
     experiment = read_loosely(merge(table_defaults(agent.table, raw), raw))
     if len(experiment.policies) > 1:
-        return with_shared_table(experiment.replay, map(table_of_policy, experiment.policies))
+        tables = with_shared_table(experiment.replay, map(table_of_policy, experiment.policies))
+        return with_side_tables(tables, agent.plan)
     if experiment.learner.fixed_lag is not None and experiment.learner.count > 1:
         ranks = range(experiment.learner.count)
         return with_shared_table(experiment.replay, map(table_of_rank, ranks))

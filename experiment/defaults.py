@@ -1,4 +1,4 @@
-"""The agent's defaults for a task, made to agree with what the user did set."""
+"""An agent's defaults for a task, made to agree with what the user did set."""
 
 import math
 
@@ -11,14 +11,17 @@ from .config import table_defaults
 from .job import LearnerConfig
 
 _LEAST_GAMMA = 0.9
+_MOST_BATCHES_IN_AN_UNROLL = 2
+_MOST_MINIBATCHES = 32
 
 
-def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
-    is_first = raw.get("format") == 1
-    # The later defaults take large steps, and were tuned only for runs that start from nothing.
-    is_gentle = is_first or "start_from" in raw
-    defaults = agent.first_defaults(spaces) if is_gentle else agent.defaults(spaces)
-    defaults = merge(table_defaults(agent.table, raw), defaults)
+def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Raw) -> Raw:
+    """Returns the user's settings laid over the agent's defaults.
+
+    `stored` holds the settings of a run that is being resumed. They take the place of the agent's
+    defaults, so that a release with other defaults does not change a run halfway.
+    """
+    defaults = merge(table_defaults(agent.table, raw), agent.defaults(spaces))
     if spaces.policies:
         defaults = merge(defaults, _for_a_game(defaults, agent, spaces))
     if "vector" in raw["env"].observations.values():  # a table of bytes may run up to 255
@@ -29,34 +32,49 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
         defaults = merge(defaults, {"network": {"width": 1}})
     if group_of(raw, "actor").get("inference") == "central":  # a GPU is what it is for
         defaults = merge(defaults, {"actor": {"device": "auto"}})
-    if "learning_rate" in raw["algorithm"]:  # a rate that suits Adam may wreck Muon
-        defaults = merge(defaults, {"algorithm": {"optimizer": "adam"}})
-    if raw.get("steps", 1) is None:  # there is no end for a schedule to reach
-        constants = {
-            key: value.start
-            for key, value in group_of(defaults, "algorithm").items()
-            if isinstance(value, Schedule) and not value.steps
-        }
-        defaults = merge(defaults, {"algorithm": constants})
+    if group_of(stored, "algorithm").get("type") == raw["algorithm"]["type"]:
+        defaults = merge(defaults, _left_unset(stored, raw))
+    if raw.get("steps", 1) is None:
+        defaults = merge(defaults, {"algorithm": _as_constants(group_of(defaults, "algorithm"))})
     merged = merge(defaults, raw)
-    is_fixed = is_first and "fixed_lag" not in group_of(raw, "learner")
-    if is_fixed or "batch_steps" in raw["algorithm"]:
+    if "batch_steps" in raw["algorithm"]:
         return merged
-    return merge(merged, {"algorithm": {"batch_steps": _whole_batch(merged, agent)}})
+    return merge(merged, {"algorithm": _batch_that_fits(merged, agent, spaces, raw["algorithm"])})
 
 
 def _for_a_game(defaults: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
     # Each agent fills a trajectory of its own, so a crowd needs fewer games for one batch.
     envs = group_of(defaults, "actor").get("envs", ActorConfig().envs)
-    algorithm: Raw = {"correction": "decoupled"} if "correction" in agent.model_fields else {}
+    algorithm = {}
     if spaces.time_limit:  # values that look far past it rest on states that are never trained on
         gamma = group_of(defaults, "algorithm").get("gamma", agent.model_fields["gamma"].default)
         algorithm["gamma"] = min(gamma, max(_LEAST_GAMMA, round(1 - 1 / spaces.time_limit, 3)))
     return {"actor": {"envs": math.ceil(2 * envs / len(spaces.agents))}, "algorithm": algorithm}
 
 
-def _whole_batch(settings: Raw, agent: type[AgentConfig]) -> int:
-    """The default batch, rounded up so that minibatches, ranks and actors divide it."""
+def _left_unset(stored: Raw, raw: Raw) -> Raw:
+    """Returns the stored values that agents have defaults for, and that the user has not set."""
+    actor = {k: v for k, v in group_of(stored, "actor").items() if k in ("envs", "unroll")}
+    groups = {"actor": actor} | {name: group_of(stored, name) for name in ("network", "algorithm")}
+    return {
+        name: {key: value for key, value in group.items() if key not in group_of(raw, name)}
+        for name, group in groups.items()
+    }
+
+
+def _as_constants(algorithm: Raw) -> Raw:
+    """Returns the start of each schedule that needs a limit on steps in order to end."""
+    written = {k: v.model_dump() if isinstance(v, Schedule) else v for k, v in algorithm.items()}
+    schedules = {k: v for k, v in written.items() if isinstance(v, dict) and "start" in v}
+    return {key: value["start"] for key, value in schedules.items() if not value.get("steps")}
+
+
+def _batch_that_fits(settings: Raw, agent: type[AgentConfig], spaces: Spaces, own: Raw) -> Raw:
+    """Returns the default batch, grown to suit the actors and to be divided evenly.
+
+    An actor's environments all finish their trajectories at once. If those made many batches, the
+    last would be trained on many updates late.
+    """
     actor = validate(ActorConfig, settings.get("actor", {}), "actor")
     learner = validate(LearnerConfig, settings.get("learner", {}), "learner")
     batch, minibatch = (
@@ -64,7 +82,13 @@ def _whole_batch(settings: Raw, agent: type[AgentConfig]) -> int:
         for key in ("batch_steps", "minibatch_steps")
     )
     if not isinstance(minibatch, int) or minibatch < 1:  # validation has the words for that
-        return int(batch)
+        return {}
+    if agent.plan.is_on_policy:
+        rows = actor.envs * max(map(spaces.rows_in_a_copy, spaces.policy_names))
+        if (needed := rows * actor.unroll // _MOST_BATCHES_IN_AN_UNROLL) > batch:
+            batch = needed
+            if "minibatch_steps" not in own:
+                minibatch *= math.ceil(batch / minibatch / _MOST_MINIBATCHES)
     from_actors = 1 if learner.fixed_lag is None else actor.steps_of_all
     unit = math.lcm(minibatch, actor.unroll * learner.count, from_actors)
-    return int(-(-batch // unit) * unit)
+    return {"batch_steps": math.ceil(batch / unit) * unit, "minibatch_steps": minibatch}

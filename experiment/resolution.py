@@ -4,7 +4,14 @@ import contextlib
 import logging
 from pathlib import Path
 
-from ..agents.registry import choose_config
+from ..agents.registry import BUILT_IN, USUAL, built_in_config, nearest_built_in
+from ..agents.config import DATASET, QUEUE, AgentConfig
+from ..agents.spec import SelfPlayConfig, Sides
+from ..core.settings import Settings
+from ..core.spaces import Group
+from ..envs.names import assign_agents, name_for, patterns_for
+from ..runs.migrations import upgrade_settings
+from .config import Policies, config_class
 from ..agents.spec import RunSpec
 from ..core.credentials import check_revealed
 from ..core.errors import ConfigError, suggest
@@ -14,7 +21,7 @@ from ..core.spaces import EnvConfig, Spaces
 from ..core.stopping import Stop
 from ..envs.layout import grids_of, guess, interpret
 from ..envs.names import is_game, user_modules
-from ..envs.probe import find_spaces_apart
+from ..envs.workers import find_spaces_apart
 from ..nets.config import CNNS
 from ..offline.coverage import DatasetConfig
 from ..offline.dataset import Dataset
@@ -23,10 +30,11 @@ from ..runs.folder import CONFIG
 from .checks import check_sizes
 from .config import NO_ENV, Experiment, experiment_class, read_loosely
 from .defaults import with_defaults
-from .games import arrange_game
 from .sources import read_source
 
 log = logging.getLogger(__name__)
+
+_MOST_POLICIES = 64
 
 
 def resolve(
@@ -42,9 +50,10 @@ def resolve(
         raise ConfigError("Say what to train: a preset such as cartpole, a YAML file, or --env ID.")
     require_training()
     check_revealed(raw)
-    if resumed:  # settings that are named anew must take the defaults that the run began with
-        with contextlib.suppress(ConfigError, KeyError):
-            raw = {"format": read_source(str(resumed / CONFIG))["format"]} | raw
+    stored_settings: Raw = {}
+    if resumed:
+        with contextlib.suppress(ConfigError):
+            stored_settings = read_source(str(resumed / CONFIG))
     earlier = _newest_spec(raw.get("start_from"))
     raw = merge(_inherited(earlier), raw) if earlier else raw
     if "dataset" in raw and is_game(str(group_of(raw, "env").get("id"))):
@@ -58,8 +67,8 @@ def resolve(
     env = env.model_copy(update={"observations": guessed | env.observations})
     spaces = interpret(spaces, env.observations)
     if spaces.policies:
-        raw, spaces = arrange_game(raw, spaces)
-    experiment = _with_defaults(raw | {"env": env}, spaces)
+        raw, spaces = _arrange_game(raw, spaces)
+    experiment = _with_defaults(raw | {"env": env}, spaces, stored_settings)
     _check_suits(experiment, spaces)
     for stage, later in enumerate(experiment.stage_envs()[1:], start=1):
         try:
@@ -100,7 +109,7 @@ def _named_env(raw: object, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
     env = validate(EnvConfig, raw, "env")
     if stop is not None and user_modules(env):
         return env, find_spaces_apart(env, stop)
-    from ..envs.registry import find_spaces
+    from ..envs.factory import find_spaces
 
     return env, find_spaces(env)
 
@@ -134,12 +143,88 @@ def _inherited(spec: RunSpec) -> Raw:
     return {"network": spec.network.shaping(), "env": {"frame_stack": spec.env.frame_stack}}
 
 
-def _with_defaults(raw: Raw, spaces: Spaces) -> Experiment:
+def _with_defaults(raw: Raw, spaces: Spaces, stored: Raw) -> Experiment:
     if not isinstance(written := raw.get("algorithm", {}), dict):
         validate(Experiment, raw)  # it has the words for that
-    agent, algorithm = choose_config(written, "dataset" in raw)
-    settings = with_defaults(raw | {"algorithm": algorithm}, agent, spaces)
+    agent, algorithm = _choose_agent(written, "dataset" in raw)
+    raw = upgrade_settings(raw | {"algorithm": algorithm}, agent.model_fields)
+    _check_keys_apply(raw["algorithm"], agent)
+    settings = with_defaults(raw, agent, spaces, upgrade_settings(stored, agent.model_fields))
     return validate(experiment_class(agent), settings)
+
+
+def _choose_agent(written: Raw, has_dataset: bool) -> tuple[type[AgentConfig], Raw]:
+    """Returns the agent's settings class, and the `algorithm` group with its type filled in."""
+    nearest = nearest_built_in(written, has_dataset)
+    algorithm = {"type": USUAL[DATASET if has_dataset else QUEUE]} | written
+    agent = config_class(algorithm["type"])
+    if algorithm["type"] in BUILT_IN:
+        if algorithm.get("like"):
+            raise ConfigError(
+                "Bad settings in 'algorithm': like is for your own agent: set type to its import "
+                "path."
+            )
+    elif not algorithm.get("like"):
+        # It tells the server and the feeders of the data, since they never import the agent.
+        bases = (name for name in BUILT_IN if built_in_config(name) in agent.__mro__)
+        like = next((name for name in bases if built_in_config(name).plan == agent.plan), None)
+        algorithm["like"] = like or USUAL[agent.plan]
+    elif nearest.plan != agent.plan:
+        suitable = [name for name in BUILT_IN if built_in_config(name).plan == agent.plan]
+        raise ConfigError(
+            f"{algorithm['type']} learns from a {agent.plan.name}. Remove algorithm.like, or set "
+            f"it to {' or '.join(suitable)}."
+        )
+    return agent, algorithm
+
+
+def _check_keys_apply(algorithm: Raw, agent: type[AgentConfig]) -> None:
+    of_others = {key for name in BUILT_IN for key in built_in_config(name).model_fields}
+    for key in sorted(of_others & algorithm.keys() - agent.model_fields.keys()):
+        raise ConfigError(
+            f"Bad settings in 'algorithm': {key} does not apply to {algorithm['type']}."
+        )
+
+
+class _GameSettings(Settings):
+    policies: Policies = {}
+    self_play: SelfPlayConfig = SelfPlayConfig()
+
+
+def _arrange_game(raw: Raw, spaces: Spaces) -> tuple[Raw, Spaces]:
+    """Groups the agents and decides on self-play. The settings that it returns spell both out."""
+    given = validate(_GameSettings, {k: raw[k] for k in _GameSettings.model_fields if k in raw})
+    groups = _group(given.policies, spaces)
+    if len(groups) > _MOST_POLICIES:
+        raise ConfigError(
+            f"The game needs {len(groups)} policies, and a run has {_MOST_POLICIES} at most. "
+            "Give more agents equal spaces, or change `policies`."
+        )
+    config = given.self_play
+    if (is_on := config.enabled) is None:
+        is_on = spaces.is_competitive or config != SelfPlayConfig()
+    spaces = spaces.model_copy(update={"policies": groups, "is_competitive": is_on})
+    if is_on:
+        Sides(spaces, config)
+    settings = {
+        "policies": patterns_for(spaces),
+        "self_play": config.model_copy(update={"enabled": is_on}),
+    }
+    return raw | settings, spaces
+
+
+def _group(policies: Policies, spaces: Spaces) -> dict[str, Group]:
+    named = assign_agents(policies, spaces.agents, "policies")
+    own = {agent: group.spaces for group in spaces.policies.values() for agent in group.agents}
+    members = {name: [a for a in spaces.agents if named.get(a) == name] for name in policies}
+    for group in spaces.policies.values():
+        if left := [agent for agent in group.agents if agent not in named]:
+            members[name_for(left, members)] = left
+    for name, (first, *others) in members.items():
+        for other in others:
+            if found := own[first].difference(own[other], f"for {first}", f"for {other}"):
+                raise ConfigError(f"policies.{name}: its agents need equal spaces, but {found}.")
+    return {name: Group(agents=tuple(each), spaces=own[each[0]]) for name, each in members.items()}
 
 
 def _check_suits(experiment: Experiment, spaces: Spaces) -> None:
@@ -150,6 +235,11 @@ def _check_suits(experiment: Experiment, spaces: Spaces) -> None:
         )
     for own in spaces.each:
         experiment.algorithm.check(own, experiment.network)
+        if experiment.env.global_state and not experiment.algorithm.has_own_critic:
+            raise ConfigError(
+                f"{experiment.algorithm.type} has no critic apart from its policy. Remove "
+                "env.global_state, or use ppo or sac."
+            )
         if experiment.network.critic_only:
             _check_critic_only(experiment, own)
 

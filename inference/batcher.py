@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..agents.inference import Answer, Arrays, Inference
+from ..agents.inference import Answer, Inference
+from ..core.vitals import Vitals
+from ..envs.rows import Arrays
 from ..agents.spec import RunSpec
 from ..core.codec import Array
 from ..core.errors import RefusedError
@@ -20,9 +22,15 @@ _STATE = "the state"
 
 
 class Request(NamedTuple):
+    inference: Inference
     observations: Arrays
     state: Array | None
     greedy: bool
+
+    @property
+    def kind(self) -> tuple[int, bool]:
+        """Returns what is equal for requests that can share a batch."""
+        return id(self.inference), self.greedy
 
     @property
     def rows(self) -> int:
@@ -36,13 +44,16 @@ class _Waiting(NamedTuple):
 
 
 _PRESENT_SECONDS = 1.0
-"""A caller that asked this lately is waited for."""
+"""A batch waits for every caller whose last request is no older than this."""
+_LONGEST_BATCH_SECONDS = 30.0
+"""Once the policy has taken this long over one batch, the role gives no more signs of life."""
 
 
 class Batcher:
-    """A batch starts when it is full, when every caller has asked, or at its deadline."""
+    """Starts a batch when it is full, when every caller has asked, or at its deadline."""
 
-    def __init__(self, thread: Executor, batch_size: int, deadline_seconds: float) -> None:
+    def __init__(self, thread: Executor, batch_size: int, deadline_seconds: float, vitals: Vitals) -> None:
+        self._vitals = vitals
         self.batches = 0
         self.rows = 0
         self._thread = thread
@@ -71,14 +82,18 @@ class Batcher:
             self._queued_rows = sum(other.request.rows for other in self._queue)
             raise
 
-    async def run(self, inference: Inference) -> None:
-        """Until it is cancelled, or the policy raises."""
+    async def run(self) -> None:
+        """Answers requests until it is cancelled, or a policy raises."""
         loop = asyncio.get_running_loop()
         while True:
             await self._until_due()
             batch = self._take()
             requests = [waiting.request for waiting in batch]
-            answers = await loop.run_in_executor(self._thread, act_at_once, inference, requests)
+            self._vitals.alive_until = time.monotonic() + _LONGEST_BATCH_SECONDS
+            try:
+                answers = await loop.run_in_executor(self._thread, act_at_once, requests)
+            finally:
+                self._vitals.alive_until = math.inf
             for waiting, answer in zip(batch, answers, strict=True):
                 if not waiting.answer.done():
                     waiting.answer.set_result(answer)
@@ -105,13 +120,13 @@ class Batcher:
         return len(asked)
 
     def _take(self) -> list[_Waiting]:
-        """The oldest request, and those after it that fit and are of its kind."""
+        """Takes the oldest request, and those after it that fit and are for the same weights."""
         batch = [self._queue.popleft()]
         rows = batch[0].request.rows
         others = []
         while self._queue and rows + self._queue[0].request.rows <= self._batch_size:
             waiting = self._queue.popleft()
-            if waiting.request.greedy == batch[0].request.greedy:
+            if waiting.request.kind == batch[0].request.kind:
                 batch.append(waiting)
                 rows += waiting.request.rows
             else:
@@ -121,10 +136,11 @@ class Batcher:
         return batch
 
 
-def act_at_once(inference: Inference, requests: Sequence[Request]) -> list[Answer]:
+def act_at_once(requests: Sequence[Request]) -> list[Answer]:
     first = requests[0]
+    inference = first.inference
     if len(requests) == 1:
-        return [inference.act(*first)]
+        return [inference.act(first.observations, first.state, first.greedy)]
     joined = {
         name: np.concatenate([request.observations[name] for request in requests])
         for name in first.observations
@@ -143,21 +159,22 @@ def act_at_once(inference: Inference, requests: Sequence[Request]) -> list[Answe
 
 
 class RequestLayout:
-    def __init__(self, spec: RunSpec, exploration: Arrays) -> None:
-        """`exploration` is what the policy gives any actor."""
+    """Refuses a request to one policy that would spoil a batch for the others in it."""
+
+    def __init__(self, spec: RunSpec, policy: str, exploration: Arrays) -> None:
         frames = spec.env.frame_stack
-        (spaces,) = spec.spaces.each
+        spaces = spec.policies[policy].spaces
         parts = {name: part.stacked(frames) for name, part in spaces.observations.items()}
         self._rows = {name: (np.dtype(part.dtype), part.shape) for name, part in parts.items()}
         self._rows |= {name: (rows.dtype, rows.shape[1:]) for name, rows in exploration.items()}
         if size := spec.network.state_size:
             self._rows[_STATE] = (np.dtype(np.float32), (size,))
         self._sizes = {name: np.array(part.sizes) for name, part in parts.items() if part.sizes}
-        self._envs = spec.actor.envs * max(1, len(spec.spaces.agents))
+        self._most_rows = spec.rows_of(policy)
 
     @property
     def most_bytes(self) -> int:
-        return self._envs * sum(t.itemsize * math.prod(shape) for t, shape in self._rows.values())
+        return self._most_rows * sum(t.itemsize * math.prod(shape) for t, shape in self._rows.values())
 
     def check(self, request: Request) -> None:
         arrays = request.observations | ({} if request.state is None else {_STATE: request.state})
@@ -176,6 +193,6 @@ class RequestLayout:
             if ((arrays[name] < 0) | (arrays[name] >= sizes)).any():
                 raise RefusedError(f"{name!r} has a category outside its space.")
 
-    def check_count(self, envs: int) -> None:
-        if not 0 < envs <= self._envs:
-            raise RefusedError(f"A request has {envs} rows, and actor.envs allows {self._envs}.")
+    def check_count(self, rows: int) -> None:
+        if not 0 < rows <= self._most_rows:
+            raise RefusedError(f"A request has {rows} rows, and actor.envs allows {self._most_rows}.")

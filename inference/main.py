@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import grpc
 from pydantic import ByteSize
 
-from ..actor.imports import check_allowed, policy_modules
+from ..agents.spec import check_allowed, policy_modules
 from ..actor.watcher import FINISHED, Publication, Watcher
-from ..agents.local_inference import LocalInference, decode_weights
+from ..agents.local_inference import LocalPolicies, decode_weights
 from ..client import Client
 from ..core.errors import ConfigError, format_bytes
 from ..core.protocol import SERVER_OPTIONS
@@ -25,16 +25,16 @@ from .batcher import Batcher, RequestLayout
 from .service import Run, Service
 
 _COPIES = 3
-"""Of a request while it is served: the message, its arrays, and its rows of the batch."""
+"""A request is in memory three times: as its message, its arrays, and its rows of the batch."""
 
 
 class InferenceConfig(Settings):
     batch_size: Count = 1024
-    """Observations. One actor's request is never split."""
+    """The most observations in a batch. One actor's request is never split."""
     deadline_seconds: NotNegative = 0.002
     """The longest that a request waits for others to join it."""
     max_bytes: Size = ByteSize(256_000_000)
-    """For the requests in memory. Actors beyond it wait their turn, with theirs unsent."""
+    """The limit for the requests in memory. Actors beyond it wait their turn, with theirs unsent."""
 
 
 @dataclass
@@ -47,7 +47,8 @@ class InferenceRole:
 
     def __post_init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "policy")
-        self._batcher = Batcher(self._thread, self.config.batch_size, self.config.deadline_seconds)
+        config = self.config
+        self._batcher = Batcher(self._thread, config.batch_size, config.deadline_seconds, self.vitals)
         self._version = 0
 
     async def serve(
@@ -83,19 +84,23 @@ class InferenceRole:
     async def _serve_run(
         self, joined: Publication, watcher: Watcher, service: Service
     ) -> Publication:
-        """Returns the first weights of another run, or of a finished one."""
+        """Serves one run, and returns the first weights of another, or of a finished one."""
         spec = joined.spec
-        inference = await asyncio.wrap_future(self._thread.submit(self._start_policy, joined))
-        layout = RequestLayout(spec, inference.brief(1, 0).exploration)
-        if not (places := self.config.max_bytes // (_COPIES * layout.most_bytes)):
+        policies = await asyncio.wrap_future(self._thread.submit(self._build_policies, joined))
+        layouts = {
+            name: RequestLayout(spec, name, policies.get(name).acting_settings(1, 0).exploration)
+            for name in spec.policies
+        }
+        request_bytes = _COPIES * max(layout.most_bytes for layout in layouts.values())
+        if not (places := self.config.max_bytes // request_bytes):
             raise ConfigError(
-                f"One actor's request needs {format_bytes(_COPIES * layout.most_bytes)}. "
+                f"One actor's request needs {format_bytes(request_bytes)}. "
                 "Raise --max-bytes, or lower actor.envs."
             )
-        batching = asyncio.create_task(self._batcher.run(inference))
-        following = asyncio.create_task(asyncio.to_thread(self._follow, joined, watcher, inference))
+        batching = asyncio.create_task(self._batcher.run())
+        following = asyncio.create_task(asyncio.to_thread(self._follow, joined, watcher, policies))
         service.run = Run(
-            spec.first_version, inference, layout, self._batcher, asyncio.Semaphore(places)
+            spec.first_version, policies, layouts, self._batcher, asyncio.Semaphore(places), bool(spec.self_play)
         )
         try:
             await asyncio.wait((batching, following), return_when=asyncio.FIRST_COMPLETED)
@@ -107,7 +112,7 @@ class InferenceRole:
             batching.cancel()
             following.cancel()
 
-    def _start_policy(self, joined: Publication) -> LocalInference:
+    def _build_policies(self, joined: Publication) -> LocalPolicies:
         if joined.spec.actor.inference != "central":
             raise ConfigError(
                 "This run's actors choose their own actions. Give the learner "
@@ -115,24 +120,24 @@ class InferenceRole:
             )
         check_allowed(policy_modules(joined.spec), self.allowed_modules)
         ticket = retry(lambda seconds: self.client.draw_ticket(timeout=seconds), self.stop, 1.0)
-        (spec,) = joined.spec.policies.values()
-        inference = LocalInference.for_run(spec, ticket, joined.seeds(ticket)[1])
-        inference.load(joined.tensors, joined.version)
-        return inference
+        pool = joined.spec.self_play
+        seed = joined.seeds(ticket)[1]
+        policies = LocalPolicies(joined.spec, ticket, seed, kept_members=pool.pool_size if pool else 0)
+        policies.load(joined.tensors, joined.version)
+        return policies
 
-    def _follow(
-        self, joined: Publication, watcher: Watcher, inference: LocalInference
-    ) -> Publication:
+    def _follow(self, joined: Publication, watcher: Watcher, policies: LocalPolicies) -> Publication:
+        self._version = joined.version
         while True:
-            self._version = inference.version
-            newest = watcher.wait_for(inference.version + 1, self.stop)
+            newest = watcher.wait_for(self._version + 1, self.stop)
             if newest.finished or newest.spec.first_version != joined.spec.first_version:
                 return newest
-            inference.load(newest.tensors, newest.version)
+            policies.load(newest.tensors, newest.version)
+            self._version = newest.version
 
     def _readings(self) -> Iterator[Reading]:
         batcher = self._batcher
         yield Reading("headrace_inference_batches_total", "Runs of the policy.", batcher.batches)
         yield Reading("headrace_inference_rows_total", "Observations answered.", batcher.rows)
         yield Reading("headrace_inference_queued", "Requests that wait for a batch.", len(batcher))
-        yield Reading("headrace_inference_weights_version", "Of the policy.", self._version)
+        yield Reading("headrace_inference_weights_version", "The version in use.", self._version)

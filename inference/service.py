@@ -1,7 +1,7 @@
 """The gRPC methods, and the bound on the requests that are in memory."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from ..agents.inference import Inference
+from ..agents.inference import CURRENT, Policies
 from ..client.inference import to_array, to_arrays, to_message, to_messages
 from ..core.errors import RefusedError
 from ..proto import inference_pb2 as pb
@@ -25,10 +25,11 @@ _READ_SECONDS = 10.0
 @dataclass
 class Run:
     first_version: int
-    inference: Inference
-    layout: RequestLayout
+    policies: Policies
+    layouts: Mapping[str, RequestLayout]
     batcher: Batcher
     places: asyncio.Semaphore
+    has_pool: bool
 
 
 Method = Callable[[Run, pb.InferenceRequest, str], Awaitable[pb.InferenceResponse]]
@@ -42,8 +43,8 @@ class Service:
         self._calls: set[asyncio.Task[Any] | None] = set()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Each is registered as a stream, so that a request is read only once it has a place."""
-        methods = {"Brief": self._brief, "Act": self._act, "Prioritize": self._prioritize}
+        """Returns the methods, each as a stream, so that a request is read once it has a place."""
+        methods = {"GetActingSettings": self._acting_settings, "Act": self._act, "Prioritize": self._prioritize}
         handlers = {
             name: grpc.stream_unary_rpc_method_handler(
                 self._admitting(method),
@@ -93,12 +94,19 @@ class Service:
                 await context.abort(grpc.StatusCode.ABORTED, "the request came too slowly")
             if request is grpc.aio.EOF or request.run != run.first_version:
                 return None
-            return await method(run, request, context.peer())
+            if request.policy not in run.layouts:
+                raise RefusedError(f"The run has no policy {request.policy!r}.")
+            if request.HasField("member") and not run.has_pool:
+                raise RefusedError("The run has no self-play, and so no pool.")
+            response = await method(run, request, context.peer())
+            response.offered = run.policies.offered
+            return response
 
-    async def _brief(self, run: Run, request: pb.InferenceRequest, _: str) -> pb.InferenceResponse:
-        run.layout.check_count(request.envs)
+    async def _acting_settings(self, run: Run, request: pb.InferenceRequest, _: str) -> pb.InferenceResponse:
+        run.layouts[request.policy].check_count(request.copies)
+        inference = run.policies.get(request.policy)
         exploration, reported, extras = await asyncio.wrap_future(
-            self._thread.submit(run.inference.brief, request.envs, request.ticket)
+            self._thread.submit(inference.acting_settings, request.copies, request.ticket)
         )
         empty = {name: np.empty((0, *extra.shape), extra.dtype) for name, extra in extras.items()}
         return pb.InferenceResponse(
@@ -111,8 +119,10 @@ class Service:
         self, run: Run, message: pb.InferenceRequest, caller: str
     ) -> pb.InferenceResponse:
         state = to_array(message.state) if message.HasField("state") else None
-        request = Request(to_arrays(message.inputs), state, message.greedy)
-        run.layout.check(request)
+        member = message.member if message.HasField("member") else CURRENT
+        inference = run.policies.get(message.policy, member)
+        request = Request(inference, to_arrays(message.inputs), state, message.greedy)
+        run.layouts[message.policy].check(request)
         answer = await run.batcher.act(request, caller)
         return pb.InferenceResponse(
             outputs=to_messages(answer.actions),
@@ -124,7 +134,8 @@ class Service:
     async def _prioritize(
         self, run: Run, request: pb.InferenceRequest, _: str
     ) -> pb.InferenceResponse:
-        work = self._thread.submit(run.inference.priorities, to_arrays(request.inputs))
+        inference = run.policies.get(request.policy)
+        work = self._thread.submit(inference.priorities, to_arrays(request.inputs))
         try:
             found = await asyncio.wrap_future(work)
         except Exception as error:  # as UNKNOWN, the actor would ask again for ever

@@ -18,11 +18,23 @@ from ..core.credentials import mask
 from ..core.errors import ConfigError, describe, is_crash
 from ..core.stopping import Stop
 from ..core.vitals import Vitals
-from .parent_watch import ParentWatch, find_parent
+from ..core.child import Child, Parent, Patience
+from ..core.errors import place_of
+from ..core.stopping import POLL_SECONDS
+import asyncio
+import functools
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 _MOST_WAITING_BYTES = 1_000_000
 
 LONGEST_TEXT = 50_000
+READINGS_VARIABLE = "HEADRACE_LAUNCHER_READINGS"
+ASSIGNMENTS_VARIABLE = "HEADRACE_LAUNCHER_ASSIGNMENTS"
+_READINGS_SECONDS = 1.0
+END, HURRY = "end", "hurry"
+"""All that a parent asks of a command: that its run finish, and that it give slow saves up."""
 _MOST_COUNTED = 1024
 
 
@@ -109,7 +121,7 @@ class Log(logging.Handler):
     A record with a `once` key is one that several children may have. The launcher shows it once.
     """
 
-    def __init__(self, parent: ParentWatch | None) -> None:
+    def __init__(self, parent: Parent | None) -> None:
         super().__init__()
         self.json_role = ""
         """Lines are JSON if it is set."""
@@ -126,7 +138,7 @@ class Log(logging.Handler):
             if str(count := self._counts[key]).rstrip("0") != "1":
                 return
         if self._parent and (once := getattr(record, "once", None)):
-            self._parent.send("once", {"key": once, "text": text[-LONGEST_TEXT:]})
+            self._parent.send(("once", (once, text[-LONGEST_TEXT:])))
         else:
             self.write(record.levelname.lower(), text, count)
 
@@ -142,14 +154,27 @@ class Log(logging.Handler):
             print(text, file=sys.stderr, flush=True)
 
 
+class Failure(NamedTuple):
+    """What a command tells its parent of the error that ended it."""
+
+    message: str
+    status: int
+    crashed_at: str
+    """Where an unexpected exception was raised. Empty for an error that explains itself."""
+
+
 class Process:
+    """The services of the running command, and its line to the parent that may have started it."""
+
     def __init__(self) -> None:
         self.stop = Stop()
         self.stop.on_signals()
         open_closed_streams()
         self._output: BackgroundOutput | None = None
         self.vitals = Vitals()
-        self.parent = find_parent(self.stop, self.vitals)
+        self.parent = Parent.find()
+        if self.parent:
+            self._follow(self.parent)
         self.log = Log(self.parent)
         # These are read when the libraries load. Idle OpenMP threads would spin on cores that
         # another of our processes needs, and NumPy does no linear algebra here.
@@ -162,6 +187,38 @@ class Process:
         log.addHandler(self.log)
         log.setLevel(logging.INFO)
         log.propagate = False
+
+    def _follow(self, parent: Parent) -> None:
+        self.stop.heeds_second_signal = False
+        self.stop.on_saving = functools.partial(self.tell_parent, "saving")
+        parent.start_heartbeat(is_alive=lambda: self.vitals.is_alive)
+        threading.Thread(target=self._obey, args=(parent,), name="parent", daemon=True).start()
+        if os.environ.pop(READINGS_VARIABLE, None):
+            threading.Thread(target=self._send_readings, name="readings", daemon=True).start()
+
+    def _obey(self, parent: Parent) -> None:
+        for request in iter(parent.receive, None):
+            if request == HURRY:
+                self.stop.hurry()
+            else:
+                self.stop.is_end_wished = True
+        self.stop.heeds_second_signal = True
+        # Our output went to the parent, and writing to it would now fail.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, 1)
+        os.dup2(nowhere, 2)
+        os.killpg(0, signal.SIGCONT)
+        self.stop.request("the launcher was killed")
+
+    def _send_readings(self) -> None:
+        while True:
+            self.tell_parent("readings", list(self.vitals.since_start()))
+            time.sleep(_READINGS_SECONDS)
+
+    def tell_parent(self, kind: str, value: Any) -> None:
+        """Sends an event to the launcher, sweep or Python call that started us, if one did."""
+        if self.parent:
+            self.parent.send((kind, value))
 
     def never_wait_for_output(self) -> None:
         """For the commands that run for long. A launcher always reads its children's."""
@@ -201,8 +258,13 @@ class Process:
         status = 2 if isinstance(error, ConfigError) else 1
         message = describe(error)
         if self.parent:
-            failure = {"message": message[-LONGEST_TEXT:], "status": status}
-            self.parent.send("failed", failure | {"is_crash": is_crash(error)})
+            crashed_at = place_of(error) if is_crash(error) else ""
+            self.tell_parent("failed", Failure(message[-LONGEST_TEXT:], status, crashed_at))
         else:
             self.log.write("error", f"Error: {message}")
         return status
+
+
+def private_assignments() -> list[str]:
+    """Returns the `--set` values that a sweep or a Python call has given this process."""
+    return list(json.loads(os.environ.pop(ASSIGNMENTS_VARIABLE, "[]")))

@@ -157,7 +157,7 @@ def _first_that_resolves(settings: Raw, candidates: Iterable[Raw], stop: Stop) -
 
 
 def _runs_that_fit(experiment: Experiment) -> int:
-    actors = experiment.actor.count * max(1, experiment.env.processes)
+    actors = experiment.actor.count * max(1, experiment.actor.processes(experiment.env))
     for_a_rank = experiment.learner.threads
     for_a_rank = for_a_rank or (1 if experiment.network.type == "mlp" else _CORES_FOR_A_CNN)
     return max(1, usable_cores() // (actors + experiment.learner.count * for_a_rank))

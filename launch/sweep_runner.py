@@ -14,7 +14,7 @@ from ..core.files import append_line, locked
 from ..core.settings import Raw
 from ..core.stopping import POLL_SECONDS, Stop
 from ..runs.folder import METRICS, checkpoints_in, read_rows, remove_run_files
-from ..runs.progress import figure, is_finish, or_dash
+from ..runs.progress import figure, or_dash
 from ..runs.sweeps import (
     SweepRun,
     describe_changes,
@@ -22,12 +22,12 @@ from ..runs.sweeps import (
     read_sweep_runs,
     score_of,
 )
-from .child import Child
+from .commands import TrainCommand
 from .display import say
-from .parent_watch import ASSIGNMENTS_VARIABLE
 
 BASE = "settings.yaml"
 _LONGEST_NAME = 80
+_POLL_SECONDS = 0.05
 
 Watch = Callable[[float, float], bool]
 """Hears a run's steps and mean return, and says whether to prune it."""
@@ -77,7 +77,7 @@ class Runner:
         self._note(run)
         say(f"{'Resuming' if flags == ['--resume'] else 'Starting'} {run.name}.")
         run = run.model_copy(
-            update=await self._train(run, ["train", f"--out={out}", *flags], assignments, watch)
+            update=await self._train(run, [f"--out={out}", *flags], assignments, watch)
         )
         self._note(run)
         self.failures += run.state == "failed"
@@ -92,25 +92,22 @@ class Runner:
     async def _train(
         self, run: SweepRun, arguments: list[str], assignments: list[str], watch: Watch
     ) -> dict[str, str]:
-        events: dict[str, Any] = {}
-
-        def hear(_: Child, kind: str, value: Any) -> None:
-            events[kind] = value
-            if kind in ("output", "once"):
-                text = value if kind == "output" else value["text"]
-                append_line(self.folder / f"{run.name}.log", text)
-            elif kind == "progress" and value["mean_return"] is not None:
-                events["prune"] = events.get("prune") or watch(value["steps"], value["mean_return"])
-
-        child = Child(run.name, arguments, {ASSIGNMENTS_VARIABLE: json.dumps(assignments)}, hear)
-        await child.see_through(self._stop, lambda: bool(events.get("prune")))
-        if failure := events.get("failed"):
-            return {"state": "failed", "error": mask(failure["message"])}
-        if "ended" in events and is_finish(events["ended"]["reason"]):
+        command = TrainCommand(arguments, assignments)
+        is_pruned = False
+        while not command.how_it_ended:
+            await asyncio.sleep(_POLL_SECONDS)
+            for kind, value in command.advance(self._stop, is_pruned):
+                if kind == "output":
+                    append_line(self.folder / f"{run.name}.log", value)
+                elif kind == "progress" and value.mean_return is not None:
+                    is_pruned = is_pruned or watch(value.steps, value.mean_return)
+        if command.failure:
+            return {"state": "failed", "error": mask(command.failure.message)}
+        if command.summary and command.summary.outcome == "finished":
             return {"state": "finished"}
-        if (events.get("prune") or self._stop) and child.status not in (1, -signal.SIGKILL):
-            return {"state": "pruned" if events.get("prune") else "unfinished"}
-        return {"state": "failed", "error": f"It {child.describe_exit()} before it had finished."}
+        if (is_pruned or self._stop) and command.child.status not in (1, -signal.SIGKILL):
+            return {"state": "pruned" if is_pruned else "unfinished"}
+        return {"state": "failed", "error": f"It {command.how_it_ended} before it had finished."}
 
 
 def _is_in_use(folder: Path) -> bool:

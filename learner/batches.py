@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from ..agents.fields import EndedEpisode, Piece, trajectory_fields, unpack_episodes
+from ..agents.agent import agent_config
+from ..agents.fields import FieldSpec, final_name
 from ..agents.spec import RunSpec
 from ..agents.trajectories import Trajectories, to_device
 from ..client.results import Batch
@@ -47,10 +49,14 @@ def join(batches: Sequence[HostBatch]) -> HostBatch:
     )
 
 
+def _fields_of(spec: RunSpec) -> dict[str, FieldSpec]:
+    return trajectory_fields(spec, agent_config(spec).extras(spec.spaces))
+
+
 def placeholder(spec: RunSpec) -> HostBatch:
     """One trajectory of zeros, with which a rank that has no data goes through an update."""
     host = HostBatch({}, {})
-    for name, (dtype, length, shape) in trajectory_fields(spec).items():
+    for name, (dtype, length, shape) in _fields_of(spec).items():
         if length:
             host.fixed[name] = np.zeros((1, length, *shape), dtype)
         else:
@@ -63,7 +69,8 @@ class Validator:
         """Gives up after `most_bad` non-finite trajectories in a row."""
         self._counts, self._counts_taken = np.zeros((2, 2), np.int64)
         self._run = spec.tag
-        self._fields = trajectory_fields(spec)
+        self._fields = _fields_of(spec)
+        self._first_final = final_name(next(iter(spec.spaces.observations)))
         self._most_bad = most_bad
         self._bad_in_a_row = 0
         self.kept = np.empty(0, np.bool_)
@@ -110,6 +117,11 @@ class Validator:
                 for name in ("episode_return", "actor")
             )
             host.episodes += unpack_episodes(int(batch.data["stage"][row, 0]), returns, actor)
+        truncated = host.fixed["truncated"]
+        ended = truncated | host.fixed["terminated"]
+        # A stored buffer may hold trajectories with last observations only for their truncations.
+        has_all = batch.lengths[self._first_final][keep] == ended.sum(1)
+        host.fixed["has_final"] = np.where(has_all[:, None], ended, truncated)
         host.steps = host.fixed["reward"].size
         return host
 

@@ -43,15 +43,16 @@ class RankContext:
         self,
         parts: RankParts,
         batch: Trajectories,
-        counters: Counters,
+        steps: int,
+        updates: int,
         seed: int,
     ) -> None:
-        """`seed` is the same on all ranks."""
-        self.updates = counters.updates
+        """`steps` are the run's, `updates` this policy's, and `seed` is the same on all ranks."""
+        self.updates = updates
         self.chunk_steps = parts.chunk_steps
         self._parts = parts
         self._ranks = parts.ranks
-        self._steps_trained = counters.steps
+        self._steps_trained = steps
         self._real = batch.real
         self._batch = batch
         self._generator = torch.Generator(batch.rewards.device).manual_seed(seed)

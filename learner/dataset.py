@@ -19,7 +19,8 @@ from ..client import Batch, Client, DeadlineError, TableStats, Writer
 from ..core.errors import ConfigError, CorruptError, HeadraceError
 from ..core.protocol import fill_of
 from ..core.stopping import POLL_SECONDS, Stop, retry
-from ..envs.vector import Array, Arrays
+from ..core.codec import Array
+from ..envs.rows import Arrays
 from ..nets.layers import evaluating
 from ..offline.coverage import Coverage, DatasetConfig, episode_of, split
 from ..offline.dataset import Dataset, cut
@@ -246,7 +247,7 @@ class HeldOutLoss(Callback):
     def _as_batch(self, pieces: list[Arrays]) -> Trajectories:
         spec = self._state.job.spec
         arrays = {}
-        for name, field in trajectory_fields(spec).items():
+        for name, field in trajectory_fields(spec, {}).items():
             parts = [piece[name] for piece in pieces]
             arrays[name] = np.stack(parts) if field.rows else np.concatenate(parts)
         return to_device(arrays, spec, self._state.models.device)

@@ -63,7 +63,7 @@ def _update(state: RankState, source: Source, batch: RankBatch | None, sizes: li
         state.episodes += episodes
         state.agreed_end = state.agreed_end or wished_end
         lag += their_lag * size / sum(sizes)
-    counters.updates += 1
+    counters.note_update(model.name)
     counters.skipped_steps += int(metrics["skipped_steps"])
     state.pace.note(counters.steps)
     state.ranks.clock.steps += sizes[state.ranks.rank] * state.job.spec.actor.unroll

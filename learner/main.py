@@ -12,7 +12,7 @@ from ..agents.spec import RunSpec, learner_threads
 from ..client import Client
 from ..core.errors import ConfigError, DeadlineError, HeadraceError
 from ..core.machine import usable_cores
-from ..core.stopping import Stop, Stopped
+from ..core.stopping import Ending, Stop, Stopped
 from ..core.vitals import Vitals
 from ..envs.layout import describe_choices
 from ..experiment.job import Job
@@ -23,7 +23,7 @@ from .callbacks.best import BestWeights
 from .callbacks.checkpoints import BufferKeeper, Checkpoints
 from .callbacks.evaluation import Evaluations
 from .callbacks.loggers import Loggers
-from .callbacks.metrics import EpisodeFigures, MetricsLog, Warnings
+from .callbacks.metrics import EpisodeMetrics, MetricsLog, Warnings
 from .callbacks.monitor import Monitor, RankTelemetry, SummaryWriter
 from .callbacks.publisher import WeightsPublisher
 from .dataset import DatasetSource, HeldOutLoss
@@ -32,20 +32,11 @@ from .loop import run_loop
 from .model import Models
 from .placement import Placement
 from .ranks import Ranks
-from .sources import BufferSource, LockstepSource, QueueSource, Source
+from .sources import BufferSource, Reports, LockstepSource, QueueSource, Source
 from .startup import check_no_other_learner, choose_first_version, restore
 from .state import RankState
 
 _QUICK_SECONDS = 0.5
-_SOURCES: dict[DataPlan, Callable[[RankState], Source]] = {
-    QUEUE: QueueSource,
-    BUFFER: BufferSource,
-    DATASET: DatasetSource,
-}
-
-log = logging.getLogger(__name__)
-
-_MOST_NAMED = 4
 
 
 def run_learner(
@@ -92,9 +83,9 @@ def run_learner(
                 reason = _train(state, callbacks, stop)
     except Exception as error:
         with contextlib.suppress(HeadraceError, OSError):  # the first failure is the cause
-            close_all(callbacks, f"failed: {error}")
+            close_all(callbacks, Ending.failed(error))
         raise
-    close_all(callbacks, reason or stop.reason)
+    close_all(callbacks, Ending.finished(reason) if reason else stop.reason)
     return summary.summary if summary else None
 
 
@@ -136,11 +127,11 @@ def _add_callbacks(
             callbacks.append(
                 SelfPlay(state, state.models.pool, state.job.spec.self_play.every_updates)
             )
-        callbacks += [TrimHeap(), warnings, EpisodeFigures(state), monitor, telemetry]
+        callbacks += [TrimHeap(), warnings, EpisodeMetrics(state), monitor, telemetry]
         callbacks += [metrics, GradientGuard(state), Stages(state), checkpoints, summary]
         if state.job.evaluation.every_steps:
             callbacks.insert(
-                callbacks.index(metrics), Evaluations(state, checkpoints, metrics, stop)
+                callbacks.index(metrics), Evaluations(state, checkpoints, metrics, warnings, stop)
             )
         elif not (state.job.dataset or state.models.pool):
             callbacks.append(BestWeights(state, checkpoints))
@@ -159,7 +150,8 @@ def _train(state: RankState, callbacks: list[Callback], stop: Stop) -> str:
     state.counters.origin = state.counters.origin or state.version
     for callback in callbacks:
         callback.begin()
-    with contextlib.closing(Feeds(state, _open_sources(state))) as feeds:
+    with contextlib.ExitStack() as stack:
+        feeds = stack.enter_context(contextlib.closing(Feeds(state, _open_sources(state, stack))))
         if job.dataset:
             callbacks.insert(0, HeldOutLoss(state, job.dataset, feeds.first))
         if state.ranks.rank == 0:
@@ -169,11 +161,16 @@ def _train(state: RankState, callbacks: list[Callback], stop: Stop) -> str:
         return run_loop(state, feeds, callbacks)
 
 
-def _open_sources(state: RankState) -> dict[str, Source]:
+def _open_sources(state: RankState, stack: contextlib.ExitStack) -> dict[str, Source]:
+    """Opens each policy's table, in the way that the agent's plan asks for."""
     spec = state.job.spec
-    if spec.spaces.policies:
-        return {name: QueueSource(state, name) for name in spec.spaces.policies}
-    return {"": (LockstepSource if spec.lockstep else _SOURCES[state.job.algorithm.plan])(state)}
+    names = spec.spaces.policy_names
+    if spec.plan == DATASET:
+        return {"": DatasetSource(state)}
+    if spec.plan.is_replayed:
+        reports = stack.enter_context(contextlib.closing(Reports(state)))
+        return {name: BufferSource(state, name, reports) for name in names}
+    return {name: (LockstepSource if spec.lockstep else QueueSource)(state, name) for name in names}
 
 
 def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
@@ -203,8 +200,8 @@ def _check_same_job(job: Job, ranks: Ranks) -> None:
     for rank, theirs in enumerate(others, start=1):
         if theirs != first:
             raise ConfigError(
-                f"Ranks 0 and {rank} have different settings. Give all the same, and on a resume, "
-                "the `format` of the run's config.yaml too."
+                f"Ranks 0 and {rank} have different settings. Give all the same file: on a resume, "
+                "the run's config.yaml."
             )
 
 

@@ -18,7 +18,7 @@ from ..agents.spec import OFFERED
 from ..agents.trajectories import BatchSlice, Trajectories
 from ..core.errors import ConfigError, HeadraceError
 from ..core.seeding import seed_everything
-from ..core.state_names import ASIDE, under
+from ..agents.spec import ASIDE
 from ..core.stopping import Stop
 from ..experiment.job import Job
 from ..nets.devices import move_to
@@ -37,7 +37,7 @@ _CPU_CHUNKS = {"mlp": 8192, "impala": 128, "impoola": 128}
 _CPU_CHUNK = 256
 _GPU_CHUNK = 4096
 
-_POOL = ":pool"
+_POOL = f"{ASIDE}pool"
 
 
 class NonFiniteError(HeadraceError):
@@ -85,7 +85,8 @@ class Snapshot:
 
 
 class Model:
-    def __init__(self, job: Job, ranks: Ranks, device: torch.device, stop: Stop) -> None:
+    def __init__(self, job: Job, ranks: Ranks, device: torch.device, stop: Stop, name: str = "") -> None:
+        """`name` is that of its policy, if the run has several."""
         if job.learner.cuda_graph and ranks.size > 1:
             raise ConfigError(
                 "Ranks vote on the host in each step, which a CUDA graph cannot repeat. Set "
@@ -93,6 +94,7 @@ class Model:
             )
         self._job = job
         self._ranks = ranks
+        self.name = name
         self.device = device
         self.agent = make_agent(job.spec, job.algorithm, device)
         self.policy = self.agent.policy
@@ -168,7 +170,7 @@ class Model:
         seed_everything(own_seeds[ranks.rank])
         offset = sum(sizes[: ranks.rank])
         batch.place = BatchSlice(offset, sizes[ranks.rank], sum(sizes), batch.place.length)
-        context = RankContext(self._parts, batch, counters, shared_seed)
+        context = self.context_for(batch, counters, shared_seed)
         schedules = {k: context.value_of(v) for k, v in config if isinstance(v, Schedule)}
         if peak := config.learning_rate.peak:
             for optimization in self.optimizations.values():
@@ -179,9 +181,8 @@ class Model:
         ranks.broadcast(next(rank for rank, size in enumerate(sizes) if size), self._own_buffers())
         return context.metrics() | schedules | {"threads": self.tuner.threads}
 
-    def context_for(self, batch: Trajectories, counters: Counters) -> RankContext:
-        """A context for looking at a batch outside an update."""
-        return RankContext(self._parts, batch, counters, seed=0)
+    def context_for(self, batch: Trajectories, counters: Counters, seed: int = 0) -> RankContext:
+        return RankContext(self._parts, batch, counters.steps, counters.updates_of(self.name), seed)
 
     def _own_buffers(self) -> list[Tensor]:
         """The buffers that each rank moves by its own data, such as batch norm's."""
@@ -248,7 +249,8 @@ def published_state(policy: nn.Module, is_rounded: bool) -> Tensors:
 class Models:
     def __init__(self, job: Job, ranks: Ranks, device: torch.device, stop: Stop) -> None:
         self.device = device
-        self.by_policy = {k: Model(own, ranks, device, stop) for k, own in job.policies.items()}
+        are_several = len(job.spec.spaces.policies) > 1
+        self.by_policy = {name: Model(own, ranks, device, stop, name * are_several) for name, own in job.policies.items()}
         self.pool = Pool(job.spec.self_play.pool_size) if job.spec.self_play else None
         """Only rank 0 keeps it current."""
         self._job = job
@@ -272,7 +274,7 @@ class Models:
     def load(self, state: dict[str, Tensors]) -> None:
         files = {file: unpack_state(tensors) for file, tensors in state.items()}
         for name, model in self.by_policy.items():
-            model.load({f: pack_state(under(self._prefix(name), files[f])) for f in files})
+            model.load({f: pack_state(self._job.spec.weights_of(name, files[f])) for f in files})
         if self.pool:
             self.pool.load(files["algorithm"][_POOL])
 

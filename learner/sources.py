@@ -2,12 +2,13 @@
 
 import contextlib
 import math
+import threading
 from collections import deque
 
 import numpy as np
 
 from ..agents.config import REPORTS, TABLE, table_of_rank
-from ..agents.fields import EndedEpisode, unpack_episodes
+from ..agents.fields import EndedEpisode, read_report
 from ..client import Batch, Batches, DeadlineError
 from ..core.codec import Array
 from ..core.errors import HeadraceError
@@ -98,53 +99,72 @@ class Source:
 
 
 class QueueSource(Source):
+    """On-policy data: each trajectory once, as fresh as can be."""
+
     def __init__(self, state: RankState, policy: str = "") -> None:
         # Queue depth is policy lag, so the table holds just the batches that are being made ready.
         batches = max(1, state.prefetch)
         super().__init__(state, batches * state.job.algorithm.batch_steps, batches - 1, policy)
 
 
-class BufferSource(Source):
-    publish_every = 8  # its updates are small and many, and old weights do no harm
+class Reports:
+    """Reads the actors' counts of new steps and episodes, for any thread that asks.
+
+    A buffer's trajectories are drawn many times or never, so they cannot be counted themselves.
+    """
 
     def __init__(self, state: RankState) -> None:
-        super().__init__(state)
-        self._reports = self._client.batches(REPORTS, 1, prefetch=_REPORTS_AHEAD)
-        self._unsent: deque[tuple[Array, Array]] = deque()
+        self._run = state.first_version
+        self._reports = state.client.batches(REPORTS, 1, prefetch=_REPORTS_AHEAD)
+        self._lock = threading.Lock()
         self._steps = 0
         self._episodes: list[EndedEpisode] = []
 
-    def fetch(self, closed: Stop) -> HostBatch:
-        """Draws a batch, and takes in the actors' reports.
-
-        Steps and episodes are counted from the actors' reports, so each counts once.
-        """
-        fetched = super().fetch(closed)
-        self._read_reports()
-        fetched.steps, fetched.episodes = self._steps, self._episodes
-        self._steps, self._episodes = 0, []
-        return fetched
-
-    def _read_reports(self) -> None:
-        with contextlib.suppress(DeadlineError):
+    def read(self) -> None:
+        """Takes in those that have come. It raises if the server has no table of reports."""
+        with self._lock, contextlib.suppress(DeadlineError):
             for _ in range(_REPORTS_AHEAD):
-                report = {
-                    name: column[0] for name, column in self._reports.next(timeout=0).data.items()
-                }
-                if report["run"][0] == self._spec.first_version:
-                    self._steps += int(report["steps"][0])
-                    stage = int(report["stage"][0])
-                    figures = report["steps"][1:].astype(np.uint8)
-                    self._episodes += unpack_episodes(stage, report["episode_return"], figures)
+                report = {name: rows[0] for name, rows in self._reports.next(timeout=0).data.items()}
+                if report["run"][0] == self._run:
+                    steps, episodes = read_report(report)
+                    self._steps += steps
+                    self._episodes += episodes
+
+    def take(self) -> tuple[int, list[EndedEpisode]]:
+        """Returns the steps and episodes that were reported since the last call."""
+        self.read()
+        with self._lock:
+            taken = (self._steps, self._episodes)
+            self._steps, self._episodes = 0, []
+        return taken
+
+    def close(self) -> None:
+        self._reports.close()
+
+
+class BufferSource(Source):
+    """Off-policy data: trajectories are drawn many times, by the priorities that go back."""
+
+    publish_every = 8  # its updates are small and many, and old weights do no harm
+
+    def __init__(self, state: RankState, policy: str, reports: Reports) -> None:
+        super().__init__(state, policy=policy)
+        self._reports = reports
+        self._unsent: deque[tuple[Array, Array]] = deque()
+
+    def fetch(self, closed: Stop) -> HostBatch:
+        fetched = super().fetch(closed)
+        fetched.steps, fetched.episodes = self._reports.take()
+        return fetched
 
     def _next(self, seconds: float) -> Batch:
         while self._unsent:
             with contextlib.suppress(DeadlineError):  # the next draw of each will make up for it
-                self._client.update_priorities(TABLE, *self._unsent.popleft(), timeout=POLL_SECONDS)
+                self._client.update_priorities(self._table, *self._unsent.popleft(), timeout=POLL_SECONDS)
         try:
             return super()._next(seconds)
         except DeadlineError:
-            self._read_reports()  # raises if their table is missing, which starves this one too
+            self._reports.read()  # raises if their table is missing, which starves this one too
             raise
 
     def _validate(self, batch: Batch) -> HostBatch | None:
@@ -163,14 +183,12 @@ class BufferSource(Source):
             if (known := np.isfinite(priorities)).any():
                 self._unsent.append((batch.keys[known], priorities[known].clip(0, MAX_PRIORITY)))
 
-    def close(self) -> None:
-        with contextlib.closing(self._reports):
-            super().close()
-
 
 class LockstepSource(Source):
-    def __init__(self, state: RankState) -> None:
-        super().__init__(state)
+    """On-policy data under `learner.fixed_lag`: the same rows in the same order in every run."""
+
+    def __init__(self, state: RankState, policy: str) -> None:
+        super().__init__(state, policy=policy)
         self.patience_seconds = math.inf
         first = self._ranks.rank * self._size
         self._rows = range(first, first + self._size)

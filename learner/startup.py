@@ -10,6 +10,7 @@ import safetensors.torch
 from pydantic import TypeAdapter
 
 from ..agents.config import TABLE
+from ..envs.names import patterns_for
 from ..agents.spec import RunSpec
 from ..client import Client
 from ..client.fleet import Fleet, survey
@@ -101,7 +102,9 @@ def choose_first_version(state: RankState, stop: Stop) -> int:
                 fleet = check_no_other_learner(state.client, stop, seconds)
                 _check_tables(state.job.spec, fleet)
                 mine = _next_version(state, fleet, state.client.weights_version(timeout=seconds))
-                is_empty = TABLE in fleet.tables and not fleet.tables[TABLE].queued
+                spec = state.job.spec
+                tables = (fleet.tables.get(spec.table_of(name)) for name in spec.spaces.policy_names)
+                is_empty = not any(table and table.queued for table in tables)
                 state.has_lost_buffer = is_empty and state.counters.updates > 0
             except DeadlineError as late:
                 error = late
@@ -115,7 +118,7 @@ def choose_first_version(state: RankState, stop: Stop) -> int:
 def _check_tables(spec: RunSpec, fleet: Fleet) -> None:
     groups = spec.spaces.policies
     if len(groups) > 1 and any(spec.table_of(name) not in fleet.tables for name in groups):
-        policies = json.dumps({name: group.agents for name, group in groups.items()})
+        policies = json.dumps(patterns_for(spec.spaces))
         raise ConfigError(
             "Each policy needs a table, and replay builds no game to find them. Start it with "
             f"this among its settings: policies: {policies}"

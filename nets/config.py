@@ -5,16 +5,14 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from ..core.imports import built_in_or_import_path, is_import_path
-from ..core.settings import Arguments, Count, Extended, Positive, Raw
+from ..core.settings import Arguments, Count, Settings, Positive, Raw
 from ..core.spaces import GLOBAL_STATE, Spaces
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 CNNS = ("nature", "impala", "impoola", "patches", "grid")
 
 
-class NetworkConfig(Extended):
-    later_fields = ("initial_deviation", "critic_only")
-
+class NetworkConfig(Settings):
     type: Annotated[str, built_in_or_import_path("mlp", *CNNS)] = "mlp"
     args: Arguments = {}
     """Keyword arguments of the user's own network."""
@@ -44,11 +42,6 @@ class NetworkConfig(Extended):
             raise ValueError("width and pooled apply only to a CNN")
         if own and self.hidden:
             raise ValueError("hidden does not apply to your own network: put it in args")
-        if self.critic_only and self.state_size:
-            raise ValueError(
-                "policy and critic share the memory, so critic_only cannot work with one: use "
-                "env.frame_stack"
-            )
         return self
 
     def critic_parts(self, spaces: Spaces) -> set[str]:

@@ -21,7 +21,8 @@ from ..core.stopping import Stopped
 from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import grids_of, heads_of, leaves
 from ..envs.names import user_modules
-from ..envs.vector import Array, Arrays
+from ..core.codec import Array
+from ..envs.rows import Arrays
 
 log = logging.getLogger(__name__)
 
@@ -283,7 +284,7 @@ def _raising(kind: type[HeadraceError], preface: str = "") -> Iterator[None]:
     except Stopped:
         raise
     except HeadraceError as error:
-        raise kind(preface + str(error).replace("The environment's", "Its")) from error
+        raise kind(f"{preface}{error}") from error
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")
         raise kind(f"{preface}{reason}.") from error
@@ -383,7 +384,7 @@ def _bounds(values: tuple[float, ...]) -> str:
 def _blank(spec: RunSpec, piece: Piece, feeder: str) -> Arrays:
     fields = {
         name: np.zeros((field.rows or 0, *field.shape), field.dtype)
-        for name, field in trajectory_fields(spec).items()
+        for name, field in trajectory_fields(spec, {}).items()
     }
     fields["run"][0] = spec.tag
     fields["piece"][0] = piece
@@ -408,6 +409,6 @@ def cut(episode: Episode, spec: RunSpec, order: int, feeder: str) -> Iterator[Ar
             # Before its start, an episode's first frame fills the stack.
             times = np.arange(start + length + 1 - len(fields[name]), start + length + 1)
             fields[name] = frames[times.clip(0, total)]
-            if final_name(name) in fields and fields["truncated"].any():
+            if final_name(name) in fields and (fields["truncated"] | fields["terminated"]).any():
                 fields[final_name(name)] = frames[-1:]
         yield fields

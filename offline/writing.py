@@ -21,7 +21,8 @@ from ..core.spaces import EnvConfig, Layout, Spaces, mask_name
 from ..core.stopping import saving
 from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import is_channels_first, leaves, maskable_heads
-from ..envs.vector import Array, Arrays
+from ..core.codec import Array
+from ..envs.rows import Arrays
 from .dataset import ENV_KEY, MASK_SOURCE_KEY, Episode, require_minari
 
 _FORMAT_OF = "0.5.3"  # the last Minari for NumPy 1, which refuses the datasets of later ones

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eheadrace/proto/inference.proto\x12\x0bheadrace.v1\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xf0\x01\n\x10InferenceRequest\x12\x0b\n\x03run\x18\x01 \x01(\x04\x12\x39\n\x06inputs\x18\x02 \x03(\x0b\x32).headrace.v1.InferenceRequest.InputsEntry\x12\"\n\x05state\x18\x03 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12\x0e\n\x06greedy\x18\x04 \x01(\x08\x12\x0c\n\x04\x65nvs\x18\x05 \x01(\r\x12\x0e\n\x06ticket\x18\x06 \x01(\x04\x1a\x42\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\"\xe0\x02\n\x11InferenceResponse\x12<\n\x07outputs\x18\x01 \x03(\x0b\x32+.headrace.v1.InferenceResponse.OutputsEntry\x12<\n\x07records\x18\x02 \x03(\x0b\x32+.headrace.v1.InferenceResponse.RecordsEntry\x12\"\n\x05state\x18\x03 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x10\n\x08reported\x18\x05 \x03(\x03\x1a\x43\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\x1a\x43\n\x0cRecordsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\x32\xe6\x01\n\tInference\x12\x46\n\x05\x42rief\x12\x1d.headrace.v1.InferenceRequest\x1a\x1e.headrace.v1.InferenceResponse\x12\x44\n\x03\x41\x63t\x12\x1d.headrace.v1.InferenceRequest\x1a\x1e.headrace.v1.InferenceResponse\x12K\n\nPrioritize\x12\x1d.headrace.v1.InferenceRequest\x1a\x1e.headrace.v1.InferenceResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eheadrace/proto/inference.proto\x12\x0bheadrace.v1\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xa2\x02\n\x10InferenceRequest\x12\x0b\n\x03run\x18\x01 \x01(\x04\x12\x39\n\x06inputs\x18\x02 \x03(\x0b\x32).headrace.v1.InferenceRequest.InputsEntry\x12\"\n\x05state\x18\x03 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12\x0e\n\x06greedy\x18\x04 \x01(\x08\x12\x0e\n\x06\x63opies\x18\x05 \x01(\r\x12\x0e\n\x06ticket\x18\x06 \x01(\x04\x12\x0e\n\x06policy\x18\x07 \x01(\t\x12\x13\n\x06member\x18\x08 \x01(\x04H\x00\x88\x01\x01\x1a\x42\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\x42\t\n\x07_member\"\xf1\x02\n\x11InferenceResponse\x12<\n\x07outputs\x18\x01 \x03(\x0b\x32+.headrace.v1.InferenceResponse.OutputsEntry\x12<\n\x07records\x18\x02 \x03(\x0b\x32+.headrace.v1.InferenceResponse.RecordsEntry\x12\"\n\x05state\x18\x03 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x10\n\x08reported\x18\x05 \x03(\x03\x12\x0f\n\x07offered\x18\x06 \x01(\x04\x1a\x43\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\x1a\x43\n\x0cRecordsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\x32\xf2\x01\n\tInference\x12R\n\x11GetActingSettings\x12\x1d.headrace.v1.InferenceRequest\x1a\x1e.headrace.v1.InferenceResponse\x12\x44\n\x03\x41\x63t\x12\x1d.headrace.v1.InferenceRequest\x1a\x1e.headrace.v1.InferenceResponse\x12K\n\nPrioritize\x12\x1d.headrace.v1.InferenceRequest\x1a\x1e.headrace.v1.InferenceResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,15 +40,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TENSOR']._serialized_start=47
   _globals['_TENSOR']._serialized_end=99
   _globals['_INFERENCEREQUEST']._serialized_start=102
-  _globals['_INFERENCEREQUEST']._serialized_end=342
-  _globals['_INFERENCEREQUEST_INPUTSENTRY']._serialized_start=276
-  _globals['_INFERENCEREQUEST_INPUTSENTRY']._serialized_end=342
-  _globals['_INFERENCERESPONSE']._serialized_start=345
-  _globals['_INFERENCERESPONSE']._serialized_end=697
-  _globals['_INFERENCERESPONSE_OUTPUTSENTRY']._serialized_start=561
-  _globals['_INFERENCERESPONSE_OUTPUTSENTRY']._serialized_end=628
-  _globals['_INFERENCERESPONSE_RECORDSENTRY']._serialized_start=630
-  _globals['_INFERENCERESPONSE_RECORDSENTRY']._serialized_end=697
-  _globals['_INFERENCE']._serialized_start=700
-  _globals['_INFERENCE']._serialized_end=930
+  _globals['_INFERENCEREQUEST']._serialized_end=392
+  _globals['_INFERENCEREQUEST_INPUTSENTRY']._serialized_start=315
+  _globals['_INFERENCEREQUEST_INPUTSENTRY']._serialized_end=381
+  _globals['_INFERENCERESPONSE']._serialized_start=395
+  _globals['_INFERENCERESPONSE']._serialized_end=764
+  _globals['_INFERENCERESPONSE_OUTPUTSENTRY']._serialized_start=628
+  _globals['_INFERENCERESPONSE_OUTPUTSENTRY']._serialized_end=695
+  _globals['_INFERENCERESPONSE_RECORDSENTRY']._serialized_start=697
+  _globals['_INFERENCERESPONSE_RECORDSENTRY']._serialized_end=764
+  _globals['_INFERENCE']._serialized_start=767
+  _globals['_INFERENCE']._serialized_end=1009
 # @@protoc_insertion_point(module_scope)

@@ -71,19 +71,27 @@ class InferenceRequest(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     GREEDY_FIELD_NUMBER: builtins.int
-    ENVS_FIELD_NUMBER: builtins.int
+    COPIES_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    MEMBER_FIELD_NUMBER: builtins.int
     run: builtins.int
     """The run spec's `first_version`. A role that has another run answers ABORTED."""
     greedy: builtins.bool
-    envs: builtins.int
-    """Brief."""
+    copies: builtins.int
+    """GetActingSettings."""
     ticket: builtins.int
+    policy: builtins.str
+    """The name of a game's policy. It is empty outside a game."""
+    member: builtins.int
+    """Act: a member of self-play's pool, in place of the newest weights. If the role does not have
+    that member, the offered one stands in.
+    """
     @property
     def inputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, Global___Tensor]: ...
     @property
     def state(self) -> Global___Tensor:
-        """Act: recurrent, before these inputs."""
+        """Act: the recurrent state before these inputs."""
 
     def __init__(
         self,
@@ -92,11 +100,14 @@ class InferenceRequest(google.protobuf.message.Message):
         inputs: collections.abc.Mapping[builtins.str, Global___Tensor] | None = ...,
         state: Global___Tensor | None = ...,
         greedy: builtins.bool = ...,
-        envs: builtins.int = ...,
+        copies: builtins.int = ...,
         ticket: builtins.int = ...,
+        policy: builtins.str = ...,
+        member: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["state", b"state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["envs", b"envs", "greedy", b"greedy", "inputs", b"inputs", "run", b"run", "state", b"state", "ticket", b"ticket"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_member", b"_member", "member", b"member", "state", b"state"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_member", b"_member", "copies", b"copies", "greedy", b"greedy", "inputs", b"inputs", "member", b"member", "policy", b"policy", "run", b"run", "state", b"state", "ticket", b"ticket"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_member", b"_member"]) -> typing.Literal["member"] | None: ...
 
 Global___InferenceRequest: typing_extensions.TypeAlias = InferenceRequest
 
@@ -145,21 +156,28 @@ class InferenceResponse(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     REPORTED_FIELD_NUMBER: builtins.int
+    OFFERED_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """Act: of the weights that chose."""
+    """Act: the version of the weights that chose, or the number of the member that did."""
+    offered: builtins.int
+    """The member of self-play's pool that new games should be played against."""
     @property
     def outputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, Global___Tensor]:
-        """Brief: the inputs for exploration. Act: the actions. Prioritize: `priority`, if there is one."""
+        """GetActingSettings: the inputs for exploration. Act: the actions.
+        Prioritize: `priority`, if there is one.
+        """
 
     @property
     def records(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, Global___Tensor]:
-        """Act: `log_prob` and the policy's extras. Brief: the extras that trajectories hold, with no rows."""
+        """Act: `log_prob` and the policy's extras.
+        GetActingSettings: the extras that trajectories hold, with no rows.
+        """
 
     @property
     def state(self) -> Global___Tensor: ...
     @property
     def reported(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Brief: the range of environments whose returns count, as its start, stop and step."""
+        """GetActingSettings: the range of copies whose returns count, as its start, stop and step."""
 
     def __init__(
         self,
@@ -169,8 +187,9 @@ class InferenceResponse(google.protobuf.message.Message):
         state: Global___Tensor | None = ...,
         version: builtins.int = ...,
         reported: collections.abc.Iterable[builtins.int] | None = ...,
+        offered: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["state", b"state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["outputs", b"outputs", "records", b"records", "reported", b"reported", "state", b"state", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["offered", b"offered", "outputs", b"outputs", "records", b"records", "reported", b"reported", "state", b"state", "version", b"version"]) -> None: ...
 
 Global___InferenceResponse: typing_extensions.TypeAlias = InferenceResponse

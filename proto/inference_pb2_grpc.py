@@ -34,8 +34,8 @@ class InferenceStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Brief = channel.unary_unary(
-                '/headrace.v1.Inference/Brief',
+        self.GetActingSettings = channel.unary_unary(
+                '/headrace.v1.Inference/GetActingSettings',
                 request_serializer=headrace_dot_proto_dot_inference__pb2.InferenceRequest.SerializeToString,
                 response_deserializer=headrace_dot_proto_dot_inference__pb2.InferenceResponse.FromString,
                 _registered_method=True)
@@ -54,7 +54,7 @@ class InferenceStub(object):
 class InferenceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
-    def Brief(self, request, context):
+    def GetActingSettings(self, request, context):
         """Tells an actor how its environments explore, and what it must record.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -69,7 +69,7 @@ class InferenceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Prioritize(self, request, context):
-        """Gives a priority for each row of `inputs`, which are an unroll's rewards and records.
+        """Gives a priority for each row of `inputs`, which are trajectories' rewards and records.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -78,8 +78,8 @@ class InferenceServicer(object):
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Brief': grpc.unary_unary_rpc_method_handler(
-                    servicer.Brief,
+            'GetActingSettings': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetActingSettings,
                     request_deserializer=headrace_dot_proto_dot_inference__pb2.InferenceRequest.FromString,
                     response_serializer=headrace_dot_proto_dot_inference__pb2.InferenceResponse.SerializeToString,
             ),
@@ -105,7 +105,7 @@ class Inference(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Brief(request,
+    def GetActingSettings(request,
             target,
             options=(),
             channel_credentials=None,
@@ -118,7 +118,7 @@ class Inference(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/headrace.v1.Inference/Brief',
+            '/headrace.v1.Inference/GetActingSettings',
             headrace_dot_proto_dot_inference__pb2.InferenceRequest.SerializeToString,
             headrace_dot_proto_dot_inference__pb2.InferenceResponse.FromString,
             options,

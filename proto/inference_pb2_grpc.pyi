@@ -29,8 +29,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
-_InferenceBriefType = typing_extensions.TypeVar(
-    '_InferenceBriefType',
+_InferenceGetActingSettingsType = typing_extensions.TypeVar(
+    '_InferenceGetActingSettingsType',
     grpc.UnaryUnaryMultiCallable[
         headrace.proto.inference_pb2.InferenceRequest,
         headrace.proto.inference_pb2.InferenceResponse,
@@ -77,7 +77,7 @@ _InferencePrioritizeType = typing_extensions.TypeVar(
     ],
 )
 
-class InferenceStub(typing.Generic[_InferenceBriefType, _InferenceActType, _InferencePrioritizeType]):
+class InferenceStub(typing.Generic[_InferenceGetActingSettingsType, _InferenceActType, _InferencePrioritizeType]):
     @typing.overload
     def __init__(self: InferenceStub[
         grpc.UnaryUnaryMultiCallable[
@@ -110,14 +110,14 @@ class InferenceStub(typing.Generic[_InferenceBriefType, _InferenceActType, _Infe
         ],
     ], channel: grpc.aio.Channel) -> None: ...
 
-    Brief: _InferenceBriefType
+    GetActingSettings: _InferenceGetActingSettingsType
     """Tells an actor how its environments explore, and what it must record."""
 
     Act: _InferenceActType
     """Chooses an action for each row of `inputs`."""
 
     Prioritize: _InferencePrioritizeType
-    """Gives a priority for each row of `inputs`, which are an unroll's rewards and records."""
+    """Gives a priority for each row of `inputs`, which are trajectories' rewards and records."""
 
 InferenceAsyncStub: typing_extensions.TypeAlias = InferenceStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -136,7 +136,7 @@ InferenceAsyncStub: typing_extensions.TypeAlias = InferenceStub[
 
 class InferenceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
-    def Brief(
+    def GetActingSettings(
         self,
         request: headrace.proto.inference_pb2.InferenceRequest,
         context: _ServicerContext,
@@ -157,6 +157,6 @@ class InferenceServicer(metaclass=abc.ABCMeta):
         request: headrace.proto.inference_pb2.InferenceRequest,
         context: _ServicerContext,
     ) -> typing.Union[headrace.proto.inference_pb2.InferenceResponse, collections.abc.Awaitable[headrace.proto.inference_pb2.InferenceResponse]]:
-        """Gives a priority for each row of `inputs`, which are an unroll's rewards and records."""
+        """Gives a priority for each row of `inputs`, which are trajectories' rewards and records."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

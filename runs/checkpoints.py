@@ -14,7 +14,7 @@ from ..agents.spec import RunSpec
 from ..core.credentials import hide, reveal
 from ..core.errors import ConfigError, CorruptError
 from ..core.files import flush_to_disk, naming, unused_name, write_in_slices
-from ..core.settings import Extended
+from ..core.settings import Settings
 from ..core.stopping import saving
 from .folder import (
     CHECKPOINT_FILES,
@@ -31,6 +31,7 @@ from .folder import (
     read_scores,
     steps_of_replaced,
 )
+from .migrations import upgrade_checkpoint_state
 from .progress import Counters
 
 log = logging.getLogger(__name__)
@@ -39,11 +40,8 @@ FORMAT = 2
 _PARTIAL = "partial"
 
 
-class CheckpointState(Extended):
-    later_fields = ("rating",)
-
-    format: Literal[1, 2] = 1
-    """That of its spec, so that what format 1 can hold stays in format 1."""
+class CheckpointState(Settings):
+    format: Literal[2] = 2
     spec: RunSpec
     """At the stage that the run had reached."""
     algorithm: dict[str, Any]
@@ -151,7 +149,8 @@ def is_whole(path: Path) -> bool:
 
 
 def _parse_state(text: bytes, folder: Path) -> CheckpointState:
-    return CheckpointState.model_validate_json(json.dumps(reveal(json.loads(text), folder)))
+    state = upgrade_checkpoint_state(reveal(json.loads(text), folder))
+    return CheckpointState.model_validate_json(json.dumps(state))
 
 
 def _read_checked(path: Path, names: Iterable[str]) -> dict[str, bytes]:
@@ -194,7 +193,7 @@ def readable_states(folder: Path) -> dict[Path, CheckpointState]:
     """Each checkpoint's state, oldest first. Its tensors are not checked."""
     states = {}
     for path in checkpoints_in(folder):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             states[path] = _parse_state((path / STATE).read_bytes(), folder)
     return states
 

@@ -16,6 +16,7 @@ from pydantic_core import from_json
 from ..core.credentials import mask
 from ..core.files import append_line, flush_to_disk, naming, replacing, write_whole
 from ..core.settings import parse_yaml
+from .migrations import upgrade_summary
 from .progress import Counters, Summary
 
 FORMAT = 1
@@ -169,8 +170,8 @@ def read_warnings(folder: Path) -> Iterator[RunWarning]:
 
 def read_summary(folder: Path) -> Summary | None:
     try:
-        return TypeAdapter(Summary).validate_json((folder / SUMMARY).read_bytes())
-    except (OSError, ValueError):
+        return TypeAdapter(Summary).validate_python(upgrade_summary(json.loads((folder / SUMMARY).read_bytes())))
+    except (OSError, ValueError, AttributeError):
         return None
 
 

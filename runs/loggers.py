@@ -23,7 +23,8 @@ from ..core.imports import (
     require,
 )
 from ..core.settings import Arguments, Settings
-from ..core.sidecar import serve
+from ..core.child import Parent, serve_parent
+import concurrent.futures
 from ..core.stopping import POLL_SECONDS, STALLED_SECONDS
 from .folder import METRICS
 
@@ -61,7 +62,7 @@ class LoggerConfig(Settings):
         return found
 
 
-class Patience:
+class LoggerDeadline:
     """Decides how long a run that is over waits for one logger."""
 
     def __init__(self) -> None:
@@ -92,7 +93,7 @@ def follow(
     folder: Path,
     after_updates: int,
     why_over: Callable[[], str],
-    report: Callable[[Activity, bool], None],
+    report: Callable[[Activity, bool], object],
 ) -> None:
     """Returns once the run is over and the hook closed.
 
@@ -114,25 +115,23 @@ def follow(
         hook.close(reason)
 
 
-def main(requests: "queue.SimpleQueue[Any]", answer: Callable[[Any], None]) -> None:
-    folder, after_updates, settings = requests.get()
-    config = LoggerConfig.model_validate(settings)
+def _run_logger(parent: Parent) -> None:
+    """Runs one logger for a learner. It sends each activity, and at the end an error or ""."""
+    folder, after_updates, config = parent.receive()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        ending = thread.submit(parent.receive)
 
-    def report(activity: Activity, asks_to_stop: bool) -> None:
-        answer({"activity": activity, "stop": asks_to_stop})
+        def why_over() -> str:
+            reason: str = (ending.done() and ending.result()) or ""
+            return reason if config.type in _BUILT_IN else str(reason)  # `Ending` is not public
 
-    try:
-        logger = config.find_class()(Path(folder), **config.args)
-        why_over = functools.partial(_next_or_empty, requests)
-        follow(logger, Path(folder), after_updates, why_over, report)
-        answer({"done": True})
-    except (Exception, SystemExit) as error:
-        answer({"error": describe(error) if isinstance(error, Exception) else "it called exit."})
-
-
-def _next_or_empty(requests: "queue.SimpleQueue[str]") -> str:
-    return "" if requests.empty() else requests.get()
+        try:
+            logger = config.find_class()(folder, **config.args)
+            follow(logger, folder, after_updates, why_over, lambda *news: parent.send(news))
+            parent.send("")
+        except (Exception, SystemExit) as error:
+            parent.send(describe(error) if isinstance(error, Exception) else "it called exit.")
 
 
 if __name__ == "__main__":
-    serve(main)
+    serve_parent(_run_logger)

@@ -20,7 +20,7 @@ from typing import BinaryIO
 from ..core.credentials import SECRETS
 from ..core.errors import ConfigError, HeadraceError
 from ..core.files import PARTIAL, locked, unused_name, write_whole
-from ..core.stopping import POLL_SECONDS, Stop
+from ..core.stopping import POLL_SECONDS, Ending, Stop
 from .checkpoints import is_whole
 from .folder import (
     CHECKPOINT_FILES,
@@ -265,7 +265,7 @@ class Mirror:
             try:
                 self.push()
             except TakenOverError as error:
-                stop.request(f"failed: {error}", exit_status=1)
+                stop.request(Ending.failed(error), exit_status=1)
                 return
             except InterruptedError:
                 return

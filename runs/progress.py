@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from ..core.stopping import Outcome
 from ..core.spaces import Spaces
 from ..envs.conversion import MOST_NAMES
 from ..offline.coverage import Coverage
@@ -22,16 +23,13 @@ POLICY_RETURN = "return/"
 Label = Callable[[float], str]
 
 
-def is_finish(reason: str) -> bool:
-    """Whether a run that ended for this reason came to its end, and was not cut short."""
-    return not reason.startswith(("SIG", "Ctrl-C", "failed", "the launcher was killed"))
-
-
 @dataclass
 class Counters:
     steps: int = 0
     """Distinct environment steps trained on."""
     updates: int = 0
+    policy_updates: dict[str, int] = field(default_factory=dict)
+    """Each policy's share of the updates, in a game that has several."""
     episodes: int = 0
     stage: int = 0
     recent_returns: list[float] = field(default_factory=list)
@@ -49,8 +47,17 @@ class Counters:
     coverage: Coverage = field(default_factory=Coverage)
 
     def metrics(self) -> dict[str, float | None]:
-        state = ("recent_returns", "origin", "coverage")
+        state = ("recent_returns", "origin", "coverage", "policy_updates")
         return {name: value for name, value in vars(self).items() if name not in state}
+
+    def updates_of(self, policy: str) -> int:
+        """Returns how many updates a policy has had. The only one of a run is named ""."""
+        return self.policy_updates.get(policy, 0) if policy else self.updates
+
+    def note_update(self, policy: str) -> None:
+        self.updates += 1
+        if policy:
+            self.policy_updates[policy] = self.updates_of(policy) + 1
 
     def note_batch(
         self, steps: int, returns: list[tuple[int, float]], non_finite: int, foreign: int
@@ -133,6 +140,7 @@ class Summary:
     diagnosis: str | None = None
     held_out_loss: float | None = None
     rating: float | None = None
+    outcome: Outcome = "finished"
 
 
 def returns_by_policy(by_agent: Mapping[str, float], spaces: Spaces) -> dict[str, float]:

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..core.files import locked, write_whole
+from ..core.stopping import Ending
 from .folder import flat_settings
 
 _MLFLOW_RUN_ID = "mlflow-run-id"
@@ -98,9 +99,9 @@ class MlflowLogger:
         if len(self._waiting) >= _MOST_WAITING or time.monotonic() >= self._next_flush:
             self._flush()
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: Ending) -> None:
         self._flush()
-        self._client.set_terminated(self._run, "FAILED" if reason.startswith("failed") else None)
+        self._client.set_terminated(self._run, "FAILED" if reason.outcome == "failed" else None)
 
     def _flush(self) -> None:
         self._client.log_batch(self._run, self._waiting)
@@ -149,5 +150,5 @@ class WandbLogger:
     def after_update(self, metrics: dict[str, Any]) -> None:
         self._run.log({name: value for name, value in metrics.items() if value is not None})
 
-    def close(self, reason: str) -> None:
-        self._run.finish(exit_code=int(reason.startswith("failed")))
+    def close(self, reason: Ending) -> None:
+        self._run.finish(exit_code=int(reason.outcome == "failed"))

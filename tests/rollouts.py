@@ -86,7 +86,7 @@ def as_batch(spec, trajectories, device=CPU):
 
 
 def review(model, batch):
-    return Predictor(model.policy, model.context_for(batch, Counters())).review(batch)
+    return Predictor(model.policy, model.context_for(batch, Counters())).evaluate(batch)
 
 
 def update(model, job, trajectories, counters=None):

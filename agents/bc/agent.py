@@ -23,4 +23,4 @@ class Bc(Agent[ActorCritic, BcConfig]):
         fit(context, self.config, loss)
 
     def held_out_loss(self, batch: Trajectories, context: UpdateContext) -> Tensor:
-        return -Predictor(self.policy, context).review(batch).log_probs
+        return -Predictor(self.policy, context).evaluate(batch).log_probs

@@ -20,10 +20,16 @@ class BcConfig(ActorCriticConfig):
         return self
 
     @classmethod
-    def first_defaults(cls, spaces: Spaces) -> Raw:
-        own = {
+    def defaults(cls, spaces: Spaces) -> Raw:
+        algorithm: Raw = {"batch_steps": 256}
+        if spaces.has_large_images:
+            algorithm["learning_rate"] = 5e-4
+        elif spaces.has_continuous_actions:
+            algorithm["learning_rate"] = 3e-4
+        tuned = {
             "steps": None,
+            "network": {"normalize_observations": spaces.has_continuous_actions},
             "actor": {"unroll": 8},
-            "algorithm": {"batch_steps": 256, "epochs": 1},
+            "algorithm": algorithm,
         }
-        return merge(super().first_defaults(spaces), own)
+        return merge(super().defaults(spaces), tuned)

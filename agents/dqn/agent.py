@@ -3,7 +3,7 @@
 from torch.nn.functional import huber_loss
 
 from ...nets.tensors import Tensors
-from ..actor_critic import Frozen, Predictor
+from ..actor_critic import TargetNetwork, Predictor
 from ..agent import Agent, UpdateContext, fit
 from ..losses import value_loss
 from ..trajectories import Steps, Trajectories
@@ -17,7 +17,7 @@ class Dqn(Agent[EpsilonGreedy, DqnConfig]):
 
     def __init__(self, policy: EpsilonGreedy, config: DqnConfig) -> None:
         super().__init__(policy, config)
-        self.target = Frozen(policy)
+        self.target = TargetNetwork(policy)
 
     def update(self, batch: Trajectories, context: UpdateContext) -> None:
         config = self.config

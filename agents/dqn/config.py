@@ -24,25 +24,6 @@ class Exploration(Settings):
         return self
 
 
-# At a constant rate the greedy policy swings from one update to the next, so both let it fall.
-_FOR_GRIDS: Raw = {
-    "algorithm": {"learning_rate": Schedule(start=5e-4, end=0), "target_updates": 8},
-}
-_FOR_VECTORS: Raw = {
-    "network": {"hidden": 128, "normalize_observations": True},
-    "algorithm": {
-        "optimizer": "muon",
-        "muon_scale": 5,
-        "learning_rate": Schedule(start=2e-3, end=0),
-        "gamma": 0.985,
-        "td_loss": "squared",  # Huber's all but ignores rare, large errors, as at an episode's end
-        "target_updates": 2,
-        "importance_exponent": 1,
-        "exploration": Exploration(most=0.4),
-    },
-}
-
-
 class DqnConfig(ActorCriticConfig):
     plan = BUFFER
     table = {
@@ -63,14 +44,30 @@ class DqnConfig(ActorCriticConfig):
     exploration: Exploration = Exploration()
 
     @classmethod
-    def first_defaults(cls, spaces: Spaces) -> Raw:
-        own = {"batch_steps": 1024, "epochs": 1, "max_gradient_norm": 10}
-        return merge(super().first_defaults(spaces), {"actor": {"unroll": 8}, "algorithm": own})
-
-    @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
-        tuned = _FOR_GRIDS if spaces.has_planes else _FOR_VECTORS
-        return merge(cls.first_defaults(spaces), {} if spaces.has_pictures else tuned)
+        network: Raw = {}
+        actor: Raw = {"unroll": 8}
+        algorithm: Raw = {"max_gradient_norm": 10}
+        if spaces.has_large_images:
+            actor["envs"] = 32
+            algorithm["learning_rate"] = 5e-4
+        elif spaces.has_planes:
+            # At a constant rate, the greedy policy swings from one update to the next.
+            algorithm |= {"learning_rate": Schedule(start=5e-4, end=0), "target_updates": 8}
+        else:
+            network |= {"hidden": 128, "normalize_observations": True}
+            algorithm |= {
+                "optimizer": "muon",
+                "muon_scale": 5,
+                "learning_rate": Schedule(start=2e-3, end=0),
+                "gamma": 0.985,
+                "td_loss": "squared",  # Huber's all but ignores the large error at an episode's end
+                "target_updates": 2,
+                "importance_exponent": 1,
+                "exploration": Exploration(most=0.4),
+            }
+        tuned = {"network": network, "actor": actor, "algorithm": algorithm}
+        return merge(super().defaults(spaces), tuned)
 
     def check(self, spaces: Spaces, network: NetworkConfig) -> None:
         for name, head in spaces.actions.items():

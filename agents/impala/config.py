@@ -9,7 +9,15 @@ class ImpalaConfig(PolicyGradientConfig):
     whole_trajectories = True
 
     @classmethod
-    def first_defaults(cls, spaces: Spaces) -> Raw:
-        return merge(
-            super().first_defaults(spaces), {"algorithm": {"batch_steps": 512, "epochs": 1}}
-        )
+    def defaults(cls, spaces: Spaces) -> Raw:
+        network: Raw = {}
+        actor: Raw = {}
+        algorithm: Raw = {"batch_steps": 512, "epochs": 1}
+        if spaces.has_continuous_actions:
+            network["normalize_observations"] = True
+            algorithm |= {"learning_rate": 3e-4, "entropy_weight": 0}
+        if spaces.has_large_images:
+            actor["envs"] = 32
+            algorithm |= {"learning_rate": 5e-4, "gae_lambda": 0.9}
+        tuned = {"network": network, "actor": actor, "algorithm": algorithm}
+        return merge(super().defaults(spaces), tuned)

@@ -14,7 +14,7 @@ from ...nets.tensors import Tensors
 from ..actor_critic import ActorCritic, Predictor
 from ..agent import Agent, Loss, Optimizer, UpdateContext
 from ..losses import value_loss
-from ..ppo.agent import improve
+from ..ppo.agent import Ppo
 from ..trajectories import Steps, Trajectories
 from .config import PpgConfig
 
@@ -30,7 +30,10 @@ class Kept(NamedTuple):
     targets: Tensor
 
 
-class Ppg(Agent[PhasicPolicy, PpgConfig]):
+class Ppg(Ppo):
+    """PPO, plus a periodic phase that trains the policy's encoder to predict values."""
+
+    config: PpgConfig
     policy_type = PhasicPolicy
     config_type = PpgConfig
 
@@ -48,7 +51,7 @@ class Ppg(Agent[PhasicPolicy, PpgConfig]):
         }
 
     def update(self, batch: Trajectories, context: UpdateContext) -> None:
-        self._kept.append(Kept(batch, improve(self.policy, self.config, batch, context)))
+        self._kept.append(Kept(batch, self.ppo_update(batch, context).values))
         if (context.updates + 1) % self.config.phase_updates == 0:
             self._distill(context)
             self._kept.clear()

@@ -1,10 +1,12 @@
 """PPO (Schulman et al., 2017) for data that is a few updates old."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ...nets.tensors import Tensors
-from ..actor_critic import ActorCritic, Prediction, Predictor, forget_stale_values
+from ..actor_critic import ActorCritic, Prediction, Predictor
 from ..agent import Agent, UpdateContext, fit
 from ..losses import advantages_and_targets, approximate_kl, clipped_policy_loss, value_loss
 from ..trajectories import Steps, Trajectories
@@ -12,64 +14,91 @@ from .config import PpoConfig
 
 _MAX_WEIGHT = 2.0
 """Bounds the variance that a rare action of an older policy can add."""
+_STALE_LAG = 2
+"""The actors' own values cost no learning at a lag of 1.2, and a fifth more steps at 2.2."""
+
+
+class PpoTargets(NamedTuple):
+    """What PPO works out once for a batch, before its epochs. Each tensor is (B, T)."""
+
+    advantages: Tensor
+    """Standardised over all ranks."""
+    values: Tensor
+    """The targets of the value loss."""
+    anchor_log_probs: Tensor
+    """Under the policy around which the probability ratio is clipped."""
+    weights: Tensor
+    """The importance weights from the policy that acted to that anchor."""
+    initial_log_probs: Tensor
+    """Under the weights with which this update began."""
+    explained_variance: Tensor
 
 
 class Ppo(Agent[ActorCritic, PpoConfig]):
+    """Proximal policy optimisation. To change only the loss, override `loss`."""
+
     policy_type = ActorCritic
     config_type = PpoConfig
 
     def update(self, batch: Trajectories, context: UpdateContext) -> None:
-        improve(self.policy, self.config, batch, context)
+        self.ppo_update(batch, context)
 
+    def ppo_update(self, batch: Trajectories, context: UpdateContext) -> PpoTargets:
+        """Takes an optimiser step on each minibatch of each epoch, and returns the targets."""
+        targets = self.targets(batch, context)
+        predictor = Predictor(self.policy, context)
 
-def improve(
-    policy: ActorCritic, config: PpoConfig, batch: Trajectories, context: UpdateContext
-) -> Tensor:
-    """One update of PPO. Returns the value targets."""
-    predictor = Predictor(policy, context)
-    forget_stale_values(batch)
-    if batch.values is None or batch.next_values is None:
-        current = predictor.review(batch)
-    else:  # the weights that acted stand in for the current ones
-        current = Prediction(batch.log_probs, {}, batch.values, batch.next_values)
-    ratios = (current.log_probs - batch.log_probs).exp()
-    ones = torch.ones_like(ratios)
-    if config.correction == "decoupled":
-        anchors = current.log_probs
-        weights = ratios.clamp(max=_MAX_WEIGHT)
-        traces = ones
-    else:
-        anchors = batch.log_probs
-        weights = ones
-        traces = ratios.clamp(max=1)
-    advantages, targets = advantages_and_targets(
-        rewards=batch.rewards,
-        values=current.values,
-        following=current.next_values,
-        ended=batch.terminated | batch.truncated,
-        weights=traces,
-        gamma=config.gamma,
-        lam=config.gae_lambda,
-    )
-    explained = 1 - advantages.square() / (targets.var(correction=0) + 1e-8)
-    advantages = context.standardize(advantages, config.advantage_floor)
-    entropy_weight = context.value_of(config.entropy_weight)
+        def minibatch_loss(steps: Steps) -> Tensors:
+            own_targets = PpoTargets(*(tensor[steps] for tensor in targets))
+            return self.loss(predictor.predict(batch, steps), own_targets, context)
 
-    def loss(steps: Steps) -> Tensors:
-        now = predictor.predict(batch, steps)
-        log_ratios = now.log_probs - anchors[steps]
-        surrogate = clipped_policy_loss(log_ratios, weights[steps], advantages[steps], config.clip)
-        value = value_loss(now.values, targets[steps])
-        bonus = entropy_weight * now.entropies["entropy"]
+        fit(context, self.config, minibatch_loss, self.config.max_kl)
+        return targets
+
+    def targets(self, batch: Trajectories, context: UpdateContext) -> PpoTargets:
+        """Estimates advantages and value targets with the current weights."""
+        config = self.config
+        if batch.values is None or batch.next_values is None or batch.lag >= _STALE_LAG:
+            current = Predictor(self.policy, context).evaluate(batch)
+        else:  # the weights that acted stand in for the current ones
+            current = Prediction(batch.log_probs, {}, batch.values, batch.next_values)
+        ratios = (current.log_probs - batch.log_probs).exp()
+        ones = torch.ones_like(ratios)
+        is_decoupled = config.correction == "decoupled"
+        advantages, values = advantages_and_targets(
+            rewards=batch.rewards,
+            values=current.values,
+            following=current.next_values,
+            ended=batch.terminated | batch.truncated,
+            weights=ones if is_decoupled else ratios.clamp(max=1),
+            gamma=config.gamma,
+            lam=config.gae_lambda,
+        )
+        return PpoTargets(
+            advantages=context.standardize(advantages, config.advantage_floor),
+            values=values,
+            anchor_log_probs=current.log_probs if is_decoupled else batch.log_probs,
+            weights=ratios.clamp(max=_MAX_WEIGHT) if is_decoupled else ones,
+            initial_log_probs=current.log_probs,
+            explained_variance=1 - advantages.square() / (values.var(correction=0) + 1e-8),
+        )
+
+    def loss(self, prediction: Prediction, targets: PpoTargets, context: UpdateContext) -> Tensors:
+        """Returns the loss of each step of a minibatch as `loss`, and other terms to log.
+
+        loss = clipped surrogate + value_weight * (V - target)² / 2 - entropy_weight * entropy
+        """
+        config = self.config
+        log_ratios = prediction.log_probs - targets.anchor_log_probs
+        policy = clipped_policy_loss(log_ratios, targets.weights, targets.advantages, config.clip)
+        value = value_loss(prediction.values, targets.values)
+        bonus = context.value_of(config.entropy_weight) * prediction.entropies["entropy"]
         return {
-            "loss": surrogate + config.value_weight * value - bonus,
-            "policy_loss": surrogate,
+            "loss": policy + config.value_weight * value - bonus,
+            "policy_loss": policy,
             "value_loss": value,
-            "explained_variance": explained[steps],
-            "kl": approximate_kl(now.log_probs.detach() - current.log_probs[steps]),
+            "explained_variance": targets.explained_variance,
+            "kl": approximate_kl(prediction.log_probs.detach() - targets.initial_log_probs),
             "clip_fraction": log_ratios.detach().expm1().abs() > config.clip,
-            **now.entropies,
+            **prediction.entropies,
         }
-
-    fit(context, config, loss, config.max_kl)
-    return targets

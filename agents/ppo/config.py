@@ -6,49 +6,42 @@ from ...core.settings import NotNegative, Positive, Raw, merge
 from ...core.spaces import Spaces
 from ..config import PolicyGradientConfig, Schedule
 
-_FALLING = Schedule(start=1e-3, end=0)
-"""At a constant rate, a good policy is often lost again."""
-_FOR_VECTORS: Raw = {
-    "network": {"normalize_observations": True},
-    "algorithm": {"optimizer": "muon", "learning_rate": _FALLING, "gamma": 0.995},
-}
-_FOR_CONTINUOUS_ACTIONS: Raw = {
-    "network": {"initial_deviation": 0.4},
-    "algorithm": {"batch_steps": 1024, "epochs": 4, "gamma": 0.99},
-}
-# Grids tend to have sparse rewards, and until the first, Muon takes full steps on noise.
-_FOR_GRIDS: Raw = {"algorithm": {"learning_rate": _FALLING}}
-# A policy that always plays one line meets only the answers to that line.
-_FOR_SELF_PLAY: Raw = {"algorithm": {"entropy_weight": 0.05}}
-_FOR_BOARDS: Raw = {"network": {"width": 2}}
-_FOR_PICTURES: Raw = {
-    "network": {"type": "patches"},
-    "actor": {"envs": 64},
-    "algorithm": {
-        "optimizer": "muon",
-        "learning_rate": _FALLING,
-        "correction": "decoupled",
-        "advantage_floor": 0.3,  # or else, until rewards come, Muon loses its entropy to noise
-    },
-}
-
 
 class PpoConfig(PolicyGradientConfig):
     clip: Positive = 0.2
     correction: Literal["decoupled", "vtrace", "adaptive"] = "decoupled"
-    """How it allows for data from older weights."""
+    """How the loss corrects for data that older weights collected."""
     advantage_floor: NotNegative = 0.0
-    """Advantages are divided by their deviation, or by this if it is larger."""
+    """Advantages are divided by their standard deviation, or by this if it is larger."""
 
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
-        defaults = cls.first_defaults(spaces)
-        if spaces.has_pictures:
-            # With continuous actions, these learnt more slowly than the first defaults.
-            return merge(defaults, {} if spaces.has_continuous_actions else _FOR_PICTURES)
-        defaults = merge(defaults, _FOR_GRIDS if spaces.has_planes else _FOR_VECTORS)
+        network: Raw = {}
+        actor: Raw = {}
+        # At a constant learning rate, a good policy is often lost again.
+        algorithm: Raw = {"learning_rate": Schedule(start=1e-3, end=0)}
+        if spaces.has_large_images:
+            algorithm |= {"batch_steps": 2048, "epochs": 2, "gae_lambda": 0.9}
+            if spaces.has_continuous_actions:  # here, Muon and `patches` learnt more slowly
+                actor["envs"] = 32
+                algorithm |= {"learning_rate": 5e-4, "correction": "adaptive"}
+            else:
+                network["type"] = "patches"
+                actor["envs"] = 64
+                # Without the floor, Muon loses its entropy to noise until rewards come.
+                algorithm |= {"optimizer": "muon", "advantage_floor": 0.3}
+        elif not spaces.has_planes:
+            # Grids keep Adam: their rewards tend to be sparse, and Muon takes full steps on noise.
+            network["normalize_observations"] = True
+            algorithm |= {"optimizer": "muon", "gamma": 0.995}
         if spaces.has_continuous_actions:
-            return merge(defaults, _FOR_CONTINUOUS_ACTIONS)
-        if spaces.is_competitive:
-            return merge(merge(defaults, _FOR_SELF_PLAY), _FOR_BOARDS if spaces.has_planes else {})
-        return defaults
+            network["normalize_observations"] = True
+            algorithm |= {"entropy_weight": 0, "gamma": 0.99}
+            if not spaces.has_large_images:
+                network["initial_deviation"] = 0.4
+        elif spaces.is_competitive and not spaces.has_large_images:
+            # A policy that always plays one line meets only the answers to that line.
+            algorithm["entropy_weight"] = 0.05
+            network["width"] = 2 if spaces.has_planes else 1
+        tuned = {"network": network, "actor": actor, "algorithm": algorithm}
+        return merge(super().defaults(spaces), tuned)

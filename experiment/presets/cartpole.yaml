@@ -1,5 +1,4 @@
 # CartPole, until it is solved.
-format: 1
 env:
   id: CartPole-v1
 steps: 1_000_000

@@ -1,9 +1,5 @@
 # Continuous control, until the pendulum is swung up and held. Random play scores about -1,200.
-format: 1
 env:
   id: Pendulum-v1
 steps: 500_000
 target_return: -250
-algorithm:
-  gamma: 0.95
-  learning_rate: 1e-3

@@ -1,5 +1,4 @@
 # The Procgen benchmark: easy mode, all levels, with the PPO settings of Cobbe et al. (2020).
-format: 1
 env:
   id: procgen:starpilot
   args: {distribution_mode: easy, num_levels: 0}
@@ -14,6 +13,8 @@ algorithm:
   minibatch_steps: 2048
   epochs: 3
   learning_rate: 5e-4
+  optimizer: adam
+  advantage_floor: 0
   gamma: 0.999
   gae_lambda: 0.95
   clip: 0.2

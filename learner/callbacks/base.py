@@ -9,6 +9,7 @@ from ...agents.fields import OPPONENT, POOL_SCORE
 from ...core.errors import HeadraceError
 from ...core.machine import HeapTrimmer
 from ..pool import Pool
+from ...core.stopping import Ending
 from ..state import RankState
 
 Metrics = dict[str, Any]
@@ -32,16 +33,16 @@ class Callback:
     def finish(self) -> None:
         """Is called if the run reaches its limit, its target or the end of its data."""
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: Ending) -> None:
         """Is called however the run ended. By then the other ranks may be gone."""
 
 
-def close_all(callbacks: Iterable[Callback], reason: str) -> None:
+def close_all(callbacks: Iterable[Callback], reason: Ending) -> None:
     """Closes each, even after one has failed. The later ones get that failure as the reason."""
     failure = None
     for callback in callbacks:
         try:
-            callback.close(f"failed: {failure}" if failure else reason)
+            callback.close(Ending.failed(failure) if failure else reason)
         except Exception as error:
             failure = failure or error
     if failure:
@@ -107,7 +108,7 @@ class SelfPlay(Callback):
             state.models.join_pool(state.counters.updates)
 
     def after_update(self, metrics: Metrics) -> None:
-        games = (each.figures for each in self._state.episodes if OPPONENT in each.figures)
+        games = (each.metrics for each in self._state.episodes if OPPONENT in each.metrics)
         self._pool.note([(int(game[OPPONENT]), game[POOL_SCORE]) for game in games])
         if (updates := self._state.counters.updates) % self._period == 0:
             self._state.models.join_pool(updates)

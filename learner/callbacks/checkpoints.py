@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ...agents.format1 import stored_settings
 from ...client import DeadlineError
 from ...client.fleet import request_snapshots
 from ...core.errors import HeadraceError
@@ -20,6 +19,7 @@ from ...core.vitals import TimeSplit
 from ...runs.checkpoints import Checkpoint, CheckpointState, path_for, prune, write_checkpoint
 from ...runs.progress import Counters
 from ..model import Snapshot
+from ...core.stopping import Ending
 from ..state import RankState
 from .base import Callback, Metrics
 from .metrics import Warnings
@@ -158,7 +158,7 @@ class Checkpoints(Callback):
         if by_time or (config.every_updates and updates % config.every_updates == 0):
             self.save()
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: Ending) -> None:
         """Saves the last checkpoint, even if the one before could not be written."""
         self._is_closing = True
         with contextlib.suppress(OSError):  # it was logged when it failed
@@ -198,9 +198,8 @@ class Checkpoints(Callback):
         """Copies the state. With `is_kept_late`, it is written even after a newer one."""
         counters = self._state.counters
         state = CheckpointState(
-            format=self._job.spec.format,
             spec=self._job.spec_at(counters.stage),
-            algorithm=stored_settings(self._job.algorithm),
+            algorithm=self._job.algorithm.model_dump(mode="json"),
             counters=copy.deepcopy(counters),
             seconds=self._state.pace.seconds(),
             rating=self._state.models.rating,

@@ -7,20 +7,25 @@ import math
 from collections import deque
 from typing import Any
 
-from ...core.sidecar import Sidecar
+from ...core.child import Child, Patience
+from ...core.spaces import SECONDS_TO_BUILD
 from ...core.stopping import POLL_SECONDS, Stop
 from ...runs.checkpoints import path_for
 from ...runs.folder import EVALUATIONS, METRICS, append_score, read_rows
 from ...runs.progress import Counters
+from ...core.stopping import Ending
 from ..state import RankState
 from .base import Callback, Metrics
 from .checkpoints import Checkpoints
+from .metrics import Warnings
 
 log = logging.getLogger(__name__)
 
 _EVALUATOR = "headrace.evaluation.evaluator"
 _MOST_WAITING = 16
-"""Each holds a checkpoint on the disk."""
+"""The most evaluations that may wait, since each holds a checkpoint on the disk."""
+_STOPPED_SECONDS = 30.0
+_FAILED = "evaluation_failed"
 _OF_A_MATCH = ("wins", "draws", "losses")
 _RECORDED = (
     *("mean_return", "std_return", "mean_length", "episodes", "cut_short", "info", "policies"),
@@ -47,16 +52,17 @@ class _Record:
 
 class Evaluations(Callback):
     def __init__(
-        self, state: RankState, checkpoints: Checkpoints, rows: Callback, stop: Stop
+        self, state: RankState, checkpoints: Checkpoints, rows: Callback, warnings: Warnings, stop: Stop
     ) -> None:
-        """It must come before `rows`, which gets a row of their own for each late result."""
+        """Starts the evaluator. It must come before `rows`, which it gives each late result."""
+        self._warnings = warnings
         self._state = state
         self._config = state.job.evaluation
         self._checkpoints = checkpoints
         self._rows = rows
         self._stop = stop
         self._file = state.job.folder / EVALUATIONS
-        self._evaluator = Sidecar(_EVALUATOR)  # now, since it takes seconds to start
+        self._evaluator = self._start_evaluator()  # now, since it takes seconds to start
         self._waiting: deque[Counters] = deque()
         self._playing: Counters | None = None
         self._asked_at = 0
@@ -78,13 +84,20 @@ class Evaluations(Callback):
     def finish(self) -> None:
         self._has_finished = True
 
-    def close(self, reason: str) -> None:
-        """A run that has finished waits for what is left, its last weights included."""
+    def close(self, reason: Ending) -> None:
+        """Ends the evaluator. A finished run first waits for the rest, its last weights included."""
         try:
             if self._has_finished and self._state.counters.updates:
                 self._drain()
         finally:
             self._evaluator.kill()
+
+    def _start_evaluator(self) -> Child:
+        job = self._state.job
+        patience = Patience(job.spec.env.timeout_seconds + 2 * SECONDS_TO_BUILD, _STOPPED_SECONDS)
+        evaluator = Child("evaluator", _EVALUATOR, patience=patience)
+        evaluator.send((job.spec.env, self._config, job.folder.absolute(), job.spec.seed))
+        return evaluator
 
     def _drain(self) -> None:
         if self._asked_at != self._state.counters.updates:
@@ -95,8 +108,8 @@ class Evaluations(Callback):
         last = self._last_row or self._last_stored_row()
         row = {k: v for k, v in last.items() if not k.startswith(("time/", "eval/"))}
         while (self._waiting or self._playing) and not self._stop:
-            if figures := self._advance(POLL_SECONDS):
-                self._rows.after_update(row | figures)
+            if result := self._advance(POLL_SECONDS):
+                self._rows.after_update(row | result)
 
     def _last_stored_row(self) -> Metrics:
         rows = deque(read_rows(self._state.job.folder / METRICS), maxlen=1)
@@ -122,36 +135,34 @@ class Evaluations(Callback):
 
     def _advance(self, seconds: float) -> Metrics:
         """Takes a result if there is one, and starts on the next checkpoint that is written."""
-        figures = self._take_result(self._playing, seconds) if self._playing else {}
+        result = self._take_result(self._playing, seconds) if self._playing else {}
         if not self._playing and self._waiting:
             if seconds:
                 self._checkpoints.wait()
             if self._checkpoints.has_written(self._waiting[0]):
                 self._play(self._waiting.popleft())
-        return figures
+        return result
 
     def _play(self, counters: Counters) -> None:
-        if self._evaluator.is_gone:
+        if self._evaluator.status is not None:
             self._evaluator.kill()
-            self._evaluator = Sidecar(_EVALUATOR)
+            self._evaluator = self._start_evaluator()
         self._playing = counters
-        job = self._state.job
-        settings = self._config.model_dump(mode="json")
-        self._evaluator.send([str(job.folder.absolute()), counters.steps, job.spec.seed, settings])
+        self._evaluator.send(counters.steps)
 
     def _take_result(self, counters: Counters, seconds: float) -> Metrics:
-        result = next(self._evaluator.answers(seconds), None)
-        if result is None and not self._evaluator.is_gone:
+        Child.wait_for_any([self._evaluator], seconds)
+        if why := self._evaluator.why_lost():
+            self._evaluator.kill()
+            result = {"error": f"its process {why}."}
+        elif not (result := next(self._evaluator.messages(), {})):
             return {}
-        figures = {}
-        if result is None or "error" in result:
-            why = result["error"] if result else "its process died."
-            log.warning("An evaluation failed, and the run goes on: %s", why)
-        else:
-            figures = self._note(counters, result)
+        failure = result.get("error") and f"An evaluation failed, and the run goes on: {result['error']}"
+        self._warnings.note({_FAILED: failure})
+        metrics = {} if failure else self._note(counters, result)
         self._playing = None
         self._pin()
-        return figures
+        return metrics
 
     def _note(self, counters: Counters, result: dict[str, Any]) -> Metrics:
         mean = result["mean_return"]

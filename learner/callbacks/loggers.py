@@ -5,10 +5,11 @@ import logging
 from collections.abc import Callable
 
 from ...core.credentials import mask_message
-from ...core.sidecar import Sidecar
+from ...core.child import Child
+from ...core.stopping import Ending
 from ...core.stopping import POLL_SECONDS, Stop, saving
 from ...runs.folder import LOGGER_WARNING, append_warning
-from ...runs.loggers import STOPPED_BY_A_HOOK, LoggerConfig, Patience
+from ...runs.loggers import STOPPED_BY_A_HOOK, LoggerConfig, LoggerDeadline
 from ..state import RankState
 from .base import Callback, Metrics
 
@@ -19,24 +20,24 @@ class _Logger:
     def __init__(self, state: RankState, config: LoggerConfig) -> None:
         self.name = config.type
         self.is_over = False
-        self.patience = Patience()
-        self.process = Sidecar("headrace.runs.loggers")
+        self.deadline = LoggerDeadline()
         self._state = state
         self._args = config.args
-        settings = config.model_dump(mode="json")
-        self.process.send([str(state.job.folder.absolute()), state.counters.updates, settings])
+        self.process = Child(config.type, "headrace.runs.loggers", shares_group=True)
+        self.process.send((state.job.folder.absolute(), state.counters.updates, config))
 
-    def hear(self, seconds: float = 0) -> None:
-        for answer in self.process.answers(seconds):
-            if "activity" in answer:
-                self.patience.note(answer["activity"])
-            else:
+    def listen(self) -> None:
+        for message in self.process.messages():
+            if isinstance(message, str):
                 self.is_over = True
-            if answer.get("stop"):
+                if message:
+                    self.give_up(f"failed: {message}")
+                continue
+            activity, asks_to_stop = message
+            self.deadline.note(activity)
+            if asks_to_stop:
                 self._state.ask_to_end(STOPPED_BY_A_HOOK)
-            elif "error" in answer:
-                self.give_up(f"failed: {answer['error']}")
-        if not self.is_over and self.process.is_gone:
+        if not self.is_over and self.process.why_lost():
             self.give_up("died.")
 
     def give_up(self, why: str) -> None:
@@ -59,24 +60,25 @@ class Loggers(Callback):
 
     def after_update(self, metrics: Metrics) -> None:
         for logger in self._loggers:
-            logger.hear()
+            logger.listen()
         if self._stop.is_end_wished:
             self._state.ask_to_end(STOPPED_BY_A_HOOK)
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: Ending) -> None:
         """Waits for the loggers. It comes last, so that nothing of the run's own waits for them."""
-        has_failed = reason.startswith("failed")
+        has_failed = reason.outcome == "failed"
         has_told = has_failed
         for logger in self._loggers:
-            logger.process.send(reason[:1000] or "the run ended")
+            logger.process.send(reason or Ending("the run ended"))
         while busy := [logger for logger in self._loggers if not logger.is_over]:
             if self._stop and not has_told:
                 has_told = True
                 self._on_saved()
             for logger in busy:
                 with saving(f"the logger {logger.name}"):
-                    logger.hear(POLL_SECONDS / len(busy))
-                is_late = logger.patience.has_run_out(bool(self._stop) or has_failed)
+                    Child.wait_for_any([logger.process], POLL_SECONDS / len(busy))
+                    logger.listen()
+                is_late = logger.deadline.has_run_out(bool(self._stop) or has_failed)
                 if (is_late or self._stop.is_hurried()) and not logger.is_over:
                     logger.give_up("did not finish in time.")
         for logger in self._loggers:

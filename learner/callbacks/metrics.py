@@ -24,7 +24,7 @@ from .base import Callback, Metrics
 log = logging.getLogger(__name__)
 
 
-class EpisodeFigures(Callback):
+class EpisodeMetrics(Callback):
     def __init__(self, state: RankState) -> None:
         self._state = state
         self._stage = state.counters.stage
@@ -36,7 +36,7 @@ class EpisodeFigures(Callback):
             self._stage = self._state.counters.stage
             self._recent.clear()
             self._means = {}
-        if ended := [each.figures for each in self._state.episodes if each.stage == self._stage]:
+        if ended := [each.metrics for each in self._state.episodes if each.stage == self._stage]:
             self._recent.add({k: v for k, v in each.items() if k != OPPONENT} for each in ended)
             self._means = self._recent.means()
         metrics |= {LENGTH: None} | self._means

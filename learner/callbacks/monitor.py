@@ -20,6 +20,7 @@ from ...runs.folder import read_summary, write_summary
 from ...runs.progress import POLICY_RETURN, Progress, Summary
 from ..diagnosis import LIMITS, Diagnosis, diagnose, mean_share
 from ..health import KINDS, ProcessHealth
+from ...core.stopping import Ending
 from ..state import RankState
 from .base import Callback, Metrics
 from .checkpoints import Checkpoints
@@ -140,7 +141,7 @@ class Monitor(Callback):
                 self._texts[kind] = found.text
                 self._note(limit=found.limit, diagnosis=found.text)
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: Ending) -> None:
         self._closed.set()
         self._thread.join(_PERIOD_SECONDS)
         self._note_counters(self._progress.policy_lag)
@@ -217,7 +218,7 @@ class RankTelemetry(Callback):
             holds = kind in self._warnings()
             yield Reading("headrace_learner_warning", "1 while it holds.", holds, {"kind": kind})
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: Ending) -> None:
         self._heartbeat.close()
 
 
@@ -232,7 +233,7 @@ class SummaryWriter(Callback):
         self._monitor = monitor
         self._checkpoints = checkpoints
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: Ending) -> None:
         counters = self._state.counters
         folder = self._state.job.folder
         newest = self._checkpoints.newest
@@ -245,6 +246,7 @@ class SummaryWriter(Callback):
             diagnosis = earlier.diagnosis
         self.summary = Summary(
             reason=reason,
+            outcome=reason.outcome,
             steps=counters.steps,
             updates=counters.updates,
             episodes=counters.episodes,

@@ -8,6 +8,7 @@ from ...agents.spec import RunSpec
 from ...core.errors import DeadlineError
 from ..model import Snapshot
 from ..sources import Source
+from ...core.stopping import Ending
 from ..state import RankState
 from .base import Callback, Metrics
 
@@ -68,5 +69,5 @@ class WeightsPublisher(Callback):
         except Exception as error:
             self._on_failure(error)
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: Ending) -> None:
         self._thread.shutdown()

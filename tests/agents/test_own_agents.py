@@ -41,7 +41,7 @@ def test_a_second_batch_in_one_update_is_valued_by_its_own_last_observations():
     batches = [as_batch(job.spec, [trajectory]) for trajectory in played]
     trainer = Trainer(model.policy, job.algorithm)
     trainer.begin(model.context_for(batches[0], Counters()))
-    assert [trainer.review(batch).next_values[0, -1] for batch in batches] == [105, 305]
+    assert [trainer.evaluate(batch).next_values[0, -1] for batch in batches] == [105, 305]
 
 
 def test_a_loss_on_the_value_alone_leaves_the_policy_as_it_is():

@@ -13,10 +13,12 @@ from headrace.runs import loggers
 from headrace.runs.folder import append_warning
 from headrace.runs.sweeps import read_sweep_runs
 from headrace.runs.trackers import MlflowLogger
+from headrace.core.stopping import Ending
 
 LOG_ONE_ROW = """
 import pathlib, sys, time, mlflow
 from headrace.runs.trackers import MlflowLogger
+from headrace.core.stopping import Ending
 folder = pathlib.Path(sys.argv[1])
 folder.mkdir()
 (folder / "config.yaml").write_text("seed: 1")
@@ -24,7 +26,7 @@ while len(list(pathlib.Path().glob("*/config.yaml"))) < 2:
     time.sleep(0.01)
 logger = MlflowLogger(folder)
 logger.after_update({"steps": 1, "loss": 0.5})
-logger.close("done")
+logger.close(Ending())
 print(mlflow.MlflowClient().get_run((folder / "mlflow-run-id").read_text()).data.metrics)
 """
 
@@ -39,7 +41,7 @@ def store(tmp_path, monkeypatch):
         (tmp_path / "config.yaml").write_text(settings)
         logger = MlflowLogger(tmp_path, uri)
         logger.after_update({"steps": 1, "loss": 0.5})
-        logger.close("done")
+        logger.close(Ending())
         return client.get_run((tmp_path / "mlflow-run-id").read_text())
 
     uri = (tmp_path / "store").as_uri()
@@ -109,10 +111,10 @@ def test_a_logger_that_uploads_as_it_closes_gets_minutes(
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(loggers, "time", clock)
     now = 0
-    patience = loggers.Patience()
-    patience.note(activity)
+    deadline = loggers.LoggerDeadline()
+    deadline.note(activity)
     now = 1000
-    while not patience.has_run_out(is_stopping):
+    while not deadline.has_run_out(is_stopping):
         now += 1
     assert now - 1000 == seconds + 1
 

@@ -1,0 +1,279 @@
+"""Records what a policy does as trajectories. `agents.fields` lists their fields."""
+
+import abc
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..agents.config import Extra
+from ..agents.fields import final_name, trajectory_fields
+from ..agents.inference import Moves, PolicyRunner
+from ..agents.spec import RunSpec
+from ..core.codec import Array
+from ..core.errors import ConfigError
+from ..core.protocol import MAX_PRIORITY
+from ..envs.rows import Arrays, Outcomes, Rows, select
+
+_LARGEST_SCALE_DISCOUNT = 0.99
+"""As in the published Procgen baseline. A longer sum would shrink rewards, and the value loss."""
+
+
+class Trajectory(NamedTuple):
+    """Consecutive steps of one row."""
+
+    policy: str
+    row: int
+    fields: Arrays
+    priority: float = 1.0
+
+
+class Recorder(abc.ABC):
+    """Records one policy's rows, each at its own pace."""
+
+    def __init__(
+        self, spec: RunSpec, policy: str, runner: PolicyRunner, extras: Mapping[str, Extra], actor: str
+    ) -> None:
+        """Takes the spec of that policy, and the name of the actor, which trajectories carry."""
+        self._spec = spec
+        self._policy = policy
+        self._runner = runner
+        self._extras = extras
+        self._actor = np.frombuffer(actor.encode(), np.uint8)
+        self.steps = 0
+        """How many steps it has recorded."""
+
+    @abc.abstractmethod
+    def add_moves(self, ids: Array, frames: Arrays, moves: Moves) -> None:
+        """Records the rows' newest observations, and what the policy chose for them."""
+
+    @abc.abstractmethod
+    def add_outcomes(self, rows: Rows) -> list[Trajectory]:
+        """Records what came of those moves, and returns the trajectories that this completes.
+
+        It ignores the outcomes of moves that it was not given, such as an opponent's.
+        """
+
+
+class UnrollRecorder(Recorder):
+    """Cuts each row's steps into trajectories of `actor.unroll` steps, across episodes."""
+
+    def __init__(
+        self, spec: RunSpec, policy: str, runner: PolicyRunner, extras: Mapping[str, Extra], actor: str
+    ) -> None:
+        super().__init__(spec, policy, runner, extras, actor)
+        self._length = spec.actor.unroll
+        self._layout = trajectory_fields(spec, extras)
+        self._columns: Arrays = {
+            name: np.empty((runner.rows, field.rows, *field.shape), field.dtype)
+            for name, field in self._layout.items()
+            if field.rows
+        }
+        """Arrays of (row, time, ...). They gain those of the policy's extras that are not sent."""
+        self._required = {"log_prob", *spec.spaces.actions, *extras} - {"next_value"}
+        self._required |= {"value"} if "next_value" in self._layout else set()
+        self._cursors = np.zeros(runner.rows, np.int64)
+        """The number of complete steps in each row's trajectory."""
+        self._awaits_outcome = np.zeros(runner.rows, np.bool_)
+        self._last_observations: defaultdict[int, list[Arrays]] = defaultdict(list)
+        self._discounted_returns = np.zeros(runner.rows)
+        self._gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
+
+    def add_moves(self, ids: Array, frames: Arrays, moves: Moves) -> None:
+        times = self._cursors[ids]
+        if not times.all():
+            self._begin(ids, times == 0, moves)
+        frame_times = times - self._length - 1  # from the end, since earlier frames come first
+        for name, frame in frames.items():
+            self._columns[name][ids, frame_times] = frame
+        chosen = moves.answer.actions | moves.answer.records
+        if missing := self._required - chosen.keys():
+            raise ConfigError(f"The policy's `act` gave no {min(missing)!r}, which must be sent.")
+        for name, values in chosen.items():
+            column = self._column(name, values)
+            if values.shape != (shape := (len(ids), *column.shape[2:])):
+                raise ConfigError(f"The policy's `act` gave {name!r} as {values.shape}, not {shape}.")
+            column[ids, times] = values
+        self._columns["policy_version"][ids, times] = moves.answer.version
+        self._awaits_outcome[ids] = True
+
+    def add_outcomes(self, rows: Rows) -> list[Trajectory]:
+        outcomes = rows.outcomes
+        if not (are_ours := self._awaits_outcome[outcomes.ids]).all():
+            ids, rewards, terminated, truncated = (column[are_ours] for column in outcomes[:4])
+            outcomes = Outcomes(ids, rewards, terminated, truncated, outcomes.last_observations)
+        ids = outcomes.ids
+        times = self._cursors[ids]
+        self._add_rewards(outcomes, times)
+        if (ended := outcomes.ended).any():
+            self._end_episodes(outcomes, ids[ended])
+        self._awaits_outcome[ids] = False
+        self._cursors[ids] = times = times + 1
+        self.steps += len(ids)
+        return self._finish(full, rows) if len(full := ids[times == self._length]) else []
+
+    @property
+    def _bootstraps(self) -> bool:
+        """Returns whether `next_value` is recorded: to be sent, or to work out priorities."""
+        is_wanted = "next_value" in self._layout or self._spec.plan.is_replayed
+        return is_wanted and "value" in self._columns
+
+    def _column(self, name: str, like: Array) -> Array:
+        if name not in self._columns:
+            shape = (self._runner.rows, self._length, *like.shape[1:])
+            self._columns[name] = np.zeros(shape, like.dtype)
+        return self._columns[name]
+
+    def _begin(self, ids: Array, are_first: Array, moves: Moves) -> None:
+        """Starts trajectories with what the policy knew before: earlier frames, and its state."""
+        ids = ids[are_first]
+        for name, stacks in moves.observations.items():
+            column = self._columns[name]
+            earlier_frames = np.split(stacks, column.shape[1] - self._length, -1)[:-1]
+            for time, frames in enumerate(earlier_frames):
+                column[ids, time] = frames[are_first]
+        if moves.state is not None:
+            self._columns["memory"][ids, 0] = moves.state[are_first]
+
+    def _add_rewards(self, outcomes: Outcomes, times: Array) -> None:
+        ids = outcomes.ids
+        # One bad reward must spoil only its own trajectory.
+        finite_rewards = np.where(np.isfinite(outcomes.rewards), outcomes.rewards, 0)
+        returns = self._discounted_returns[ids] * self._gamma + finite_rewards
+        self._discounted_returns[ids] = returns
+        self._columns["discounted_return"][ids, times] = returns
+        self._columns["reward"][ids, times] = outcomes.rewards
+        self._columns["terminated"][ids, times] = outcomes.terminated
+        self._columns["truncated"][ids, times] = outcomes.truncated
+
+    def _end_episodes(self, outcomes: Outcomes, ended: Array) -> None:
+        """Keeps each last observation. Where there is none, the one before stands in."""
+        self._discounted_returns[ended] = 0
+        parts = self._spec.spaces.observations
+        for row in ended.tolist():
+            if not (last := outcomes.last_observations.get(row)):
+                time = self._cursors[row] - self._length - 1
+                last = {name: self._columns[name][row, time].copy() for name in parts}
+            self._last_observations[row].append(last)
+        if self._bootstraps and len(truncated := outcomes.ids[outcomes.truncated]):
+            lasts = [self._last_observations[row][-1] for row in truncated.tolist()]
+            frames = {name: np.stack([last[name] for last in lasts]) for name in parts}
+            self._bootstrap(truncated, self._cursors[truncated], frames)
+
+    def _bootstrap(self, ids: Array, times: Array | int, frames: Arrays) -> None:
+        values = self._runner.values_of(ids, frames)
+        self._column("next_value", values)[ids, times] = values
+
+    def _finish(self, ids: Array, rows: Rows) -> list[Trajectory]:
+        self._add_next_observations(ids, rows)
+        if len(ids) == self._runner.rows:  # handing the arrays over spares a copy of them all
+            ids = np.sort(ids)
+            columns = self._columns
+            self._columns = {name: np.empty_like(column) for name, column in columns.items()}
+        else:
+            columns = select(self._columns, ids)
+        self._cursors[ids] = 0
+        columns["run"][:] = self._spec.tag
+        columns["stage"][:] = self._spec.stage
+        if self._bootstraps:
+            _fill_next_values(columns)
+        priorities = self._priorities(columns).tolist()
+        sent = {name: columns[name] for name in self._layout if name in columns}
+        return [
+            Trajectory(self._policy, row, select(sent, i) | self._ragged_fields(row), priorities[i])
+            for i, row in enumerate(ids.tolist())
+        ]
+
+    def _add_next_observations(self, ids: Array, rows: Rows) -> None:
+        """Gives full trajectories the observation after their last step, and its value."""
+        places = np.full(self._runner.rows, -1)
+        places[rows.ids] = np.arange(len(rows.ids))
+        must_act = places[ids] >= 0
+        for name in self._spec.spaces.observations:
+            column = self._columns[name]
+            # An agent whose episode has ended may not act again soon, and needs no such frame.
+            column[ids[~must_act], -1] = column[ids[~must_act], -2]
+            if must_act.any():
+                column[ids[must_act], -1] = rows.observations[name][places[ids[must_act]]]
+        if self._bootstraps:
+            self._column("next_value", self._columns["value"][:, 0])
+            have_ended = self._columns["terminated"][ids, -1] | self._columns["truncated"][ids, -1]
+            if len(going_on := ids[~have_ended]):
+                self._bootstrap(going_on, -1, select(rows.observations, places[going_on]))
+
+    def _priorities(self, columns: Arrays) -> Array:
+        parts = self._spec.spaces.observations
+        records = {name: column for name, column in columns.items() if name not in parts}
+        found = self._runner.inference.priorities(records) if self._spec.plan.is_replayed else None
+        if found is None:
+            return np.ones(len(columns["reward"]))
+        # The learner is the one to name non-finite data, so it must get to draw it.
+        return np.asarray(np.nan_to_num(found, nan=1, posinf=1).clip(max=MAX_PRIORITY))
+
+    def _ragged_fields(self, row: int) -> Arrays:
+        fields = {"actor": self._actor, "episode_return": np.empty(0, np.float32)}
+        lasts = self._last_observations.pop(row, ())
+        for name in self._spec.spaces.observations:
+            if field := self._layout.get(final_name(name)):
+                frames = np.array([last[name] for last in lasts], field.dtype)
+                fields[final_name(name)] = frames.reshape(-1, *field.shape)
+        return fields
+
+
+def _fill_next_values(columns: Arrays) -> None:
+    """Makes each step bootstrap from the next one's value, unless its episode ends."""
+    next_values = columns["next_value"]
+    goes_on = ~columns["truncated"][:, :-1]
+    next_values[:, :-1][goes_on] = columns["value"][:, 1:][goes_on]
+    next_values[columns["terminated"]] = 0
+
+
+class EpisodeRecorder(Recorder):
+    """Makes one trajectory of each whole episode, however long, as a dataset holds it.
+
+    Its observations are single frames, and end with the episode's last. In Atari, an episode is a
+    whole game, with the game's own points as rewards.
+    """
+
+    def __init__(
+        self, spec: RunSpec, policy: str, runner: PolicyRunner, extras: Mapping[str, Extra], actor: str
+    ) -> None:
+        super().__init__(spec, policy, runner, extras, actor)
+        self._drafts: dict[int, defaultdict[str, list[Array]]] = {}
+
+    def add_moves(self, ids: Array, frames: Arrays, moves: Moves) -> None:
+        for name, values in (frames | moves.answer.actions).items():
+            for row, value in zip(ids.tolist(), values.copy(), strict=True):
+                self._drafts.setdefault(row, defaultdict(list))[name].append(value)
+
+    def add_outcomes(self, rows: Rows) -> list[Trajectory]:
+        outcomes = rows.outcomes
+        finished = []
+        columns = (outcomes.ids.tolist(), outcomes.points, outcomes.is_game_over, outcomes.terminated)
+        for row, reward, is_over, is_terminal in zip(*columns, strict=True):
+            if row in self._drafts:
+                self._drafts[row]["reward"].append(reward)
+                self.steps += 1
+                if is_over:
+                    last = outcomes.last_observations.get(row, {})
+                    finished.append(self._finish(row, last, is_terminal))
+        return finished
+
+    def cut_short(self, rows: Rows) -> list[Trajectory]:
+        """Returns the episodes that are going on, truncated at these observations."""
+        going_on = ((i, row) for i, row in enumerate(rows.ids.tolist()) if row in self._drafts)
+        return [self._finish(row, select(rows.observations, i), False) for i, row in going_on]
+
+    def _finish(self, row: int, last_observation: Arrays, is_terminal: bool) -> Trajectory:
+        draft = self._drafts.pop(row)
+        for name in self._spec.spaces.observations:
+            draft[name].append(last_observation.get(name, draft[name][-1]))
+        fields = {name: np.stack(values) for name, values in draft.items()}
+        is_last = np.arange(len(fields["reward"])) == len(fields["reward"]) - 1
+        ends = {"terminated": is_last & is_terminal, "truncated": is_last & (not is_terminal)}
+        return Trajectory(self._policy, row, fields | ends)
+
+
+RECORDERS: Mapping[str, type[Recorder]] = {"unrolls": UnrollRecorder, "episodes": EpisodeRecorder}
+"""The recorders, by the name that an agent's `DataPlan` gives."""

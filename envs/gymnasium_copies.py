@@ -1,0 +1,170 @@
+"""Steps copies of a single-agent Gymnasium environment. Every copy is a row of every step."""
+
+import contextlib
+import importlib.util
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.error import DependencyNotInstalled
+
+from ..core.codec import Array
+from ..core.errors import ConfigError
+from ..core.imports import install_command
+from ..core.spaces import MaskSource, Spaces
+from .conversion import MASK_KEY, Conversion, image_of, numbers_in
+from .copies import Copies, Copy, EnvRequest
+from .describe import describe
+from .failures import FAILURES, OldGymError, Report, Watchdog, explaining
+from .gymnasium_env import build, wrapper_warnings
+from .names import derive_seed
+from .rows import NO_OUTCOMES, Arrays, Episode, Outcomes, ReturnCounter, Rows, Step
+
+
+class _GymCopy(Copy):
+    observation: Any = None
+    info: Mapping[str, Any]
+    mask: Any = None
+
+
+class GymnasiumCopies(Copies[_GymCopy]):
+    def __init__(self, request: EnvRequest, watchdog: Watchdog, report: Report) -> None:
+        copies = []
+        for index, number in enumerate(request.copies):
+            own_seed = itertools.repeat(derive_seed(request.seed, number))
+            seeds = map(derive_seed, own_seed, itertools.count())
+            copies.append(_GymCopy(index, seeds, request.rendering))
+        super().__init__(request, copies, watchdog, report)
+        self._ids = np.arange(len(copies))
+        self._returns = ReturnCounter(len(copies))
+        self._actions: Sequence[Any] = ()
+        self._mask_source: MaskSource | None = None
+        with contextlib.ExitStack() as unless_ready:
+            unless_ready.callback(self.close)
+            self.spaces = self._start_and_describe(copies[0])
+            request.check_spaces(self.spaces)
+            self._convert = Conversion(self.spaces)
+            for copy in copies[1:]:
+                self._start(copy)
+            self._observe()
+            if request.rendering:
+                self._check_rendering()
+            unless_ready.pop_all()
+
+    def send(self, policy: str, ids: Array, actions: Arrays) -> None:
+        self._actions = self._convert.actions(actions)
+
+    def receive(self) -> Step:
+        if not self._actions:
+            return Step({"": Rows(self._ids, self._observations, NO_OUTCOMES)})
+        count = len(self._copies)
+        watchdog = self._watchdog
+        rewards = np.zeros(count, np.float32)
+        terminated, truncated = np.zeros((2, count), np.bool_)
+        last_observations: dict[int, Arrays] = {}
+        infos = {}
+        failed = []
+        for i, (copy, action) in enumerate(zip(self._copies, self._actions, strict=True)):
+            try:
+                with watchdog:
+                    copy.observation, rewards[i], is_terminal, is_cut, info = copy.env.step(action)
+                    copy.steps_since_built += 1
+                    if self._mask_source and not is_terminal:
+                        copy.mask = self._read_mask(copy, info)
+                    if not (is_terminal or is_cut):
+                        continue
+            except FAILURES as error:
+                self._refuse_old_gym(copy, action, error)
+                rewards[i] = 0
+                truncated[i] = True
+                self._rebuild(copy, error)
+                failed.append(i)
+                continue
+            (terminated if is_terminal else truncated)[i] = True
+            infos[i] = numbers_in(info)
+            last_observations |= self._convert.last_observations(
+                [i], [copy.observation], [copy.mask], bool(is_terminal)
+            )
+            if not self._next_episode(copy):
+                failed.append(i)
+        outcomes = Outcomes(self._ids, rewards, terminated, truncated, last_observations)
+        rows = Rows(self._ids, self._observe(), outcomes)
+        return Step({"": rows}, self._returns.add(outcomes, infos), failed)
+
+    def unfinished(self) -> list[Episode]:
+        return self._returns.unfinished()
+
+    def render(self) -> Array:
+        env = self._copies[0].env
+        if env.render_mode != "rgb_array":
+            return image_of(self._observations, self.spaces)
+        with self._watchdog.building():  # the first frame may have to start a graphics driver
+            return np.array(env.render(), np.uint8)[..., :3]
+
+    def wrapper_warnings(self) -> list[str]:
+        with contextlib.suppress(*FAILURES), self._watchdog:  # training will report those
+            return list(wrapper_warnings(self._copies[0].env))
+        return []
+
+    def _build(self, copy: _GymCopy) -> Any:
+        return build(self._config, copy.rendering)
+
+    def _reset(self, copy: _GymCopy, seed: int | None) -> None:
+        match copy.env.reset(seed=seed):
+            case (observation, Mapping() as info):
+                copy.observation, copy.info = observation, info
+            case _:
+                raise OldGymError.of(self._config.id, "reset must return (observation, info)")
+        copy.mask = self._read_mask(copy, copy.info)
+
+    def _observe(self) -> Arrays:
+        self._observations = self._convert.observations(
+            [copy.observation for copy in self._copies], [copy.mask for copy in self._copies]
+        )
+        return self._observations
+
+    def _read_mask(self, copy: _GymCopy, info: Mapping[str, Any]) -> Any:
+        if self._mask_source == "method":
+            return copy.env.get_wrapper_attr("action_masks")()
+        return info.get(MASK_KEY) if self._mask_source == "info" else None
+
+    def _start_and_describe(self, copy: _GymCopy) -> Spaces:
+        """Starts a copy and returns its spaces. Only a reset shows whether `info` has a mask."""
+        self._start(copy)
+        config = self._config
+        env = copy.env
+        source: MaskSource | None = None
+        if MASK_KEY in copy.info:
+            source = "info"
+        elif env.has_wrapper_attr("action_masks"):
+            source = "method"
+        spaces = describe(
+            env.observation_space, env.action_space, config.action_masks, source, config.observations
+        )
+        self._mask_source = spaces.mask_source
+        with explaining(f"Reading the action mask of {config.id}"), self._watchdog.building():
+            copy.mask = self._read_mask(copy, copy.info)
+        return spaces
+
+    def _refuse_old_gym(self, copy: _GymCopy, action: Any, error: BaseException) -> None:
+        """Raises if a first step failed because it gave the four values of the old Gym."""
+        values = 0
+        if isinstance(error, ValueError) and not copy.steps_since_built:
+            with contextlib.suppress(*FAILURES), self._watchdog:
+                values = len(copy.env.unwrapped.step(action))
+        if values == 4:
+            problem = "step must return 5 values, with terminated and truncated in place of done"
+            raise OldGymError.of(self._config.id, problem) from error
+
+    def _check_rendering(self) -> None:
+        try:
+            with explaining(f"Rendering {self._config.id}"):
+                self.render()
+        except ConfigError as error:
+            lacks_module = isinstance(error.__cause__, DependencyNotInstalled | ImportError)
+            if lacks_module and not importlib.util.find_spec("pygame"):
+                raise ConfigError(
+                    f"Rendering needs pygame. Install it with: {install_command('video')}"
+                ) from None
+            raise

@@ -1,0 +1,170 @@
+"""Finds, builds and describes one PettingZoo game, and gives both its interfaces one form."""
+
+import abc
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.errors import ConfigError
+from ..core.imports import import_class, import_module, is_import_path, require_extra
+from ..core.spaces import GLOBAL_STATE, EnvConfig, Group, Part, Spaces
+from .describe import describe
+from .failures import explaining
+from .gymnasium_env import call_with
+from .layout import interpret
+from .names import name_for, split_id
+
+_LARGEST_STATE = 10_000
+
+
+class Turn(NamedTuple):
+    """What one agent is told. Unless its episode has ended, it must act next."""
+
+    agent: str
+    observation: Any
+    """None if the game gave none, as it need not for an agent that has left."""
+    reward: float
+    """The sum of the agent's rewards since its last action."""
+    terminated: bool
+    truncated: bool
+    info: Mapping[str, Any]
+
+
+class Game(abc.ABC):
+    """A game that takes actions and gives turns. It is over when no turn asks for an action."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.agents = {str(agent): agent for agent in env.possible_agents}
+        """PettingZoo's own ids, which need not be text, by name."""
+
+    @abc.abstractmethod
+    def reset(self, seed: int | None) -> list[Turn]: ...
+
+    @abc.abstractmethod
+    def step(self, actions: Mapping[str, Any]) -> list[Turn]: ...
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class ParallelGame(Game):
+    def reset(self, seed: int | None) -> list[Turn]:
+        observations, infos = self.env.reset(seed=seed)
+        return self._turns([], observations, {}, {}, {}, infos)
+
+    def step(self, actions: Mapping[str, Any]) -> list[Turn]:
+        by_id = {self.agents[name]: action for name, action in actions.items()}
+        return self._turns(list(by_id), *self.env.step(by_id))
+
+    def _turns(self, moved: list[Any], *results: Mapping[Any, Any]) -> list[Turn]:
+        observations, rewards, terminations, truncations, infos = results
+        present = dict.fromkeys(self.env.agents)
+        turns = []
+        for agent in dict.fromkeys((*moved, *present, *rewards)):
+            is_cut = bool(truncations.get(agent)) and not terminations.get(agent)
+            has_ended = not is_cut and bool(terminations.get(agent) or agent not in present)
+            seen = observations.get(agent) if is_cut or has_ended else observations[agent]
+            reward = float(rewards.get(agent, 0))
+            turns.append(Turn(str(agent), seen, reward, has_ended, is_cut, infos.get(agent) or {}))
+        return turns
+
+
+class TurnBasedGame(Game):
+    def reset(self, seed: int | None) -> list[Turn]:
+        self.env.reset(seed=seed)
+        return self._turns()
+
+    def step(self, actions: Mapping[str, Any]) -> list[Turn]:
+        (action,) = actions.values()
+        self.env.step(action)
+        return self._turns()
+
+    def _turns(self) -> list[Turn]:
+        """Returns the next turn, after those of ended agents, which bring their last rewards."""
+        env = self.env
+        turns = []
+        while env.agents:
+            seen, reward, has_ended, is_cut, info = env.last()
+            ends = (bool(has_ended), bool(is_cut and not has_ended))
+            turns.append(Turn(str(env.agent_selection), seen, float(reward), *ends, info or {}))
+            if not any(ends):
+                break
+            if len(turns) > len(self.agents):
+                raise RuntimeError("an agent that has ended must leave `agents` on step(None)")
+            env.step(None)
+        return turns
+
+
+def find_maker(env_id: str) -> Callable[..., Any]:
+    require_extra("pettingzoo", "pettingzoo")
+    name = split_id(env_id)[1]
+    with explaining(f"Importing {name!r} for env.id"):
+        if is_import_path(name):
+            return import_class(name, _interfaces(), "env.id")
+        module = import_module(name, "env.id")
+    for function in ("parallel_env", "env"):  # the first is quicker, where a game has both
+        if callable(maker := getattr(module, function, None)):
+            found: Callable[..., Any] = maker
+            return found
+    raise ConfigError(
+        f"{name} has no function `parallel_env` or `env`. In env.id, name a game's module, as in "
+        "pettingzoo:mpe2.simple_spread_v4, or a class, as in pettingzoo:my_module:MyGame."
+    )
+
+
+def build_game(config: EnvConfig, rendering: bool) -> Game:
+    make = find_maker(config.id)
+    with explaining(f"Making {config.id} from env.id and env.args"):
+        env = call_with(make, config.args | ({"render_mode": "rgb_array"} if rendering else {}))
+    for index, wrapper in enumerate(config.wrappers):
+        setting = f"env.wrappers.{index}"
+        with explaining(f"Making {wrapper.type} from {setting}"):
+            kind: Callable[..., Any] = import_class(wrapper.type, _interfaces(), setting)
+            env = call_with(functools.partial(kind, env), wrapper.args)
+    if not isinstance(env, _interfaces()):
+        raise ConfigError(f"{config.id} must be a ParallelEnv or an AECEnv, not {type(env)}.")
+    if not getattr(env, "possible_agents", None):
+        raise ConfigError(f"{config.id} must list every agent that can join in `possible_agents`.")
+    return (ParallelGame if isinstance(env, _interfaces()[0]) else TurnBasedGame)(env)
+
+
+def _interfaces() -> tuple[type[Any], type[Any]]:
+    from pettingzoo import AECEnv, ParallelEnv
+
+    return ParallelEnv, AECEnv
+
+
+def describe_game(game: Game, config: EnvConfig, masked_by_info: Collection[str]) -> Spaces:
+    """Returns the spaces of a game that has been reset. Agents with equal ones share a policy.
+
+    `masked_by_info` names the agents that have an action mask in `info`.
+    """
+    kinds: list[tuple[Any, Any]] = []
+    members: dict[int, list[str]] = {}
+    for name, agent in game.agents.items():
+        with explaining(f"Reading the spaces of {name!r} in {config.id}"):
+            kind = (game.env.observation_space(agent), game.env.action_space(agent))
+        kinds += [kind] * (kind not in kinds)
+        members.setdefault(kinds.index(kind), []).append(name)
+    state = {GLOBAL_STATE: _state_part(game, config)} if config.global_state else {}
+    groups: dict[str, Group] = {}
+    for kind, agents in zip(kinds, members.values(), strict=True):
+        has_masks = any(agent in masked_by_info for agent in agents)
+        spaces = describe(*kind, config.action_masks, "info" if has_masks else None)
+        spaces = spaces.model_copy(update={"observations": spaces.observations | state})
+        groups[name_for(agents, groups)] = Group(agents=tuple(agents), spaces=spaces)
+    return interpret(Spaces(observations={}, actions={}, policies=groups), config.observations)
+
+
+def _state_part(game: Game, config: EnvConfig) -> Part:
+    with explaining(f"Calling state() of {config.id}, for env.global_state,"):
+        size = np.asarray(game.env.state(), np.float32).size
+    if size > _LARGEST_STATE:
+        raise ConfigError(
+            f"The state of {config.id} has {size:,} numbers, and a critic takes {_LARGEST_STATE:,} "
+            "at most. Shrink it in a wrapper, or remove env.global_state."
+        )
+    return Part(kind="vector", shape=(size,))

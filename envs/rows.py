@@ -1,0 +1,174 @@
+"""The one interface to all environments: they give rows that must act, and take their actions.
+
+A row is one agent in one copy of the environment. Each policy numbers its own rows, as
+`copy x its agents + agent`, so with a single agent a row's id is the number of its copy.
+"""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.codec import Array
+from ..core.spaces import Spaces, mask_name
+
+Arrays = dict[str, Array]
+"""Arrays by the names in `Spaces`, with the types and shapes that it gives."""
+
+
+class Outcomes(NamedTuple):
+    """What came of the last action of some rows. Each array has an entry for each id."""
+
+    ids: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    """True where a limit or a failure cut the episode short. It excludes `terminated`."""
+    last_observations: Mapping[int, Arrays] = {}
+    """The last observation of each episode that ended, by id, unless the environment had none."""
+    scores: Array | None = None
+    """Atari's own points, where `rewards` are clipped."""
+    plays_on: Array | None = None
+    """True where Atari ended only a life: the episode is over for learning, but not the game."""
+
+    @property
+    def ended(self) -> Array:
+        return np.logical_or(self.terminated, self.truncated)
+
+    @property
+    def points(self) -> Array:
+        """Returns the rewards that reported returns are the sums of."""
+        return self.rewards if self.scores is None else self.scores
+
+    @property
+    def is_game_over(self) -> Array:
+        return self.ended if self.plays_on is None else self.ended & ~self.plays_on
+
+    @classmethod
+    def of_failure(cls, ids: Array) -> "Outcomes":
+        """Returns truncations with no reward, for rows whose environment was lost."""
+        count = len(ids)
+        return cls(ids, np.zeros(count, np.float32), np.zeros(count, bool), np.ones(count, bool))
+
+
+NO_IDS = np.empty(0, np.int64)
+NO_OUTCOMES = Outcomes.of_failure(NO_IDS)
+
+
+class Rows(NamedTuple):
+    """One policy's part of a step. A row with an outcome that did not end must act again."""
+
+    ids: Array
+    """The rows that must act now."""
+    observations: Arrays
+    """What those rows see. Where an episode has just ended, that is the start of the next."""
+    outcomes: Outcomes = NO_OUTCOMES
+
+
+class Episode(NamedTuple):
+    """The result of a whole episode of one copy."""
+
+    copy: int
+    total: float
+    """The return. In a game, it is the mean over the agents that took part."""
+    length: int
+    """The number of steps. In a game, it is the most that any agent took."""
+    info: Mapping[str, float] = {}
+    """The numbers in the last `info`."""
+    returns: Mapping[str, float] = {}
+    """The return of each agent of a game."""
+    last_frame: Array | None = None
+    """The final position of a game that is being rendered."""
+
+
+class Step(NamedTuple):
+    """All that happened since the last step. Its arrays are valid until the next."""
+
+    rows: Mapping[str, Rows]
+    """The rows by the name of their policy, which outside a game is ""."""
+    episodes: Sequence[Episode] = ()
+    failed: Sequence[int] = ()
+    """The copies that were rebuilt. An episode that a failure cut short is not in `episodes`."""
+
+
+class Environments(abc.ABC):
+    """Copies of an environment, which reset by themselves and hide how they fail."""
+
+    spaces: Spaces
+
+    @abc.abstractmethod
+    def receive(self) -> Step:
+        """Applies the actions that were sent, and returns the rows that are ready to act.
+
+        The first call returns the first observations. Before each later one, send an action for
+        every row of the step before.
+        """
+
+    @abc.abstractmethod
+    def send(self, policy: str, ids: Array, actions: Arrays) -> None:
+        """Takes the actions of some rows. Only in a game may a step's rows come in parts."""
+
+    @abc.abstractmethod
+    def unfinished(self) -> list[Episode]:
+        """Returns the episodes that are going on, as they stand."""
+
+    @abc.abstractmethod
+    def render(self) -> Array:
+        """Returns an image of the first copy, as uint8 of shape (height, width, 3)."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def wrapper_warnings(self) -> list[str]:
+        """Returns a warning for each wrapper with state. Call it only before closing."""
+        return []
+
+
+class ReturnCounter:
+    """Sums the rewards of single-agent copies that all step together."""
+
+    def __init__(self, count: int) -> None:
+        self._totals = np.zeros(count)
+        self._lengths = np.zeros(count, np.int64)
+
+    def add(self, outcomes: Outcomes, infos: Mapping[int, Mapping[str, float]]) -> list[Episode]:
+        """Returns the episodes that ended properly, which are those with an entry in `infos`."""
+        with np.errstate(all="ignore"):  # an environment may have set NumPy to raise
+            self._totals += outcomes.points
+        self._lengths += 1
+        episodes = [self._episode(copy, info) for copy, info in infos.items()]
+        is_over = outcomes.is_game_over
+        self._totals[is_over] = self._lengths[is_over] = 0
+        return episodes
+
+    def unfinished(self) -> list[Episode]:
+        return [self._episode(copy, {}) for copy in range(len(self._totals))]
+
+    def _episode(self, copy: int, info: Mapping[str, float]) -> Episode:
+        return Episode(copy, float(self._totals[copy]), int(self._lengths[copy]), info)
+
+
+def select(arrays: Arrays, rows: Array | int) -> Arrays:
+    """Returns those rows of each array."""
+    return {name: array[rows] for name, array in arrays.items()}
+
+
+def concatenate(parts: Sequence[Arrays]) -> Arrays:
+    """Joins the rows of arrays with the same name. Empty parts are left out."""
+    parts = list(filter(None, parts)) or [{}]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def random_actions(spaces: Spaces, observations: Arrays, random: np.random.Generator) -> Arrays:
+    """Returns a uniformly random action for each row, among those that its masks allow."""
+    count = len(next(iter(observations.values())))
+    actions = {}
+    for name, head in spaces.actions.items():
+        draws = random.random((count, head.size), np.float32)
+        allowed = observations.get(mask_name(name), True)
+        if head.kind == "choice":
+            actions[name] = np.where(allowed, draws, -1).argmax(1)
+        else:
+            actions[name] = (draws < 0.5) & allowed if head.kind == "bits" else 2 * draws - 1
+    return actions

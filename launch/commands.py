@@ -1,0 +1,62 @@
+"""Runs `headrace` commands as child processes. `process.py` is their side."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..core.child import Child, Patience
+from ..core.stopping import Stop
+from ..runs.progress import Summary
+from .process import ASSIGNMENTS_VARIABLE, HURRY, Failure
+
+_FOR_A_LAUNCHER = Patience(silent_seconds=600)
+
+
+def start_command(
+    name: str, arguments: Sequence[str], variables: Mapping[str, str], patience: Patience
+) -> Child:
+    """Starts a `headrace` command. It does not inherit our `HEADRACE_` variables, which are flags."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
+    environment = {**inherited, **variables}
+    return Child(name, "headrace.cli", arguments, environment, patience=patience, captures_output=True)
+
+
+def events_of(command: Child) -> Iterator[tuple[str, Any]]:
+    """Yields what a command has printed, and the events that it has sent, each with its kind."""
+    yield from (("output", line) for line in command.output_lines())
+    yield from command.messages()
+
+
+class TrainCommand:
+    """`headrace train` as the child of a sweep or of a Python call."""
+
+    def __init__(self, arguments: Sequence[str], assignments: Sequence[str]) -> None:
+        """`assignments` are its `--set` values. On its command line, any user could read them."""
+        variables = {ASSIGNMENTS_VARIABLE: json.dumps(assignments)}
+        self.child = start_command("run", ["train", *arguments], variables, _FOR_A_LAUNCHER)
+        self.failure: Failure | None = None
+        self.summary: Summary | None = None
+        self.folder = Path()
+        self.how_it_ended = ""
+
+    def advance(self, stop: Stop, is_unwanted: bool = False) -> Iterator[tuple[str, Any]]:
+        """Passes on any request to stop, and yields new events. Call it until `how_it_ended`."""
+        if stop or is_unwanted:
+            self.child.terminate()
+        if stop.is_hurried():
+            self.child.send(HURRY)
+        if why := self.child.why_lost():
+            self.child.kill()
+        for kind, value in events_of(self.child):
+            if kind == "failed":
+                self.failure = value
+            elif kind == "ended":
+                self.summary, self.folder = value
+            elif kind == "once":
+                yield "output", value[1]
+            else:
+                yield kind, value
+        self.how_it_ended = why
+

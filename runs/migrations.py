@@ -1,0 +1,87 @@
+"""Brings what an earlier release stored up to today's formats, as it is opened.
+
+No other module knows an old format. Each function leaves current data as it is.
+tests/formats/ has a sample of each.
+"""
+
+from collections.abc import Collection
+
+from ..core.imports import is_import_path
+from ..core.settings import Raw, group_of, merge
+
+_SHARED_KEYS: Raw = {
+    "gae_lambda": 0.95,
+    "entropy_weight": 0.01,
+    "value_weight": 0.5,
+    "max_kl": None,
+    "clip": 0.2,
+    "correction": "decoupled",
+    "advantage_floor": 0,
+    "n_step": 3,
+    "td_loss": "huber",
+    "target_updates": 32,
+    "importance_exponent": 0.4,
+    "exploration": {"most": 1, "least": 0.001},
+}
+"""Config 1 stored these for every agent, at these values where the agent had no use for them."""
+_BEFORE_THEY_EXISTED: Raw = {
+    "optimizer": "adam",
+    "correction": "decoupled",
+    "advantage_floor": 0,
+    "td_loss": "huber",
+}
+"""What a run did whose config 1 lacks these keys."""
+
+
+def upgrade_settings(settings: Raw, agent_keys: Collection[str] = ()) -> Raw:
+    """Returns an experiment's settings in format 2. `agent_keys` are those that its agent has.
+
+    The config of an `Algorithm`, the old way to change a loss, had all the shared keys in either
+    format. Its `args` become keys of the `Agent` that it has been ported to.
+    """
+    algorithm = group_of(settings, "algorithm")
+    is_format_1 = settings.get("format") == 1
+    is_own = is_import_path(str(algorithm.get("type")))
+    was_algorithm = is_own and algorithm.keys() >= {"args", "gae_lambda", "n_step"}
+    if not (is_format_1 or was_algorithm):
+        return settings
+    algorithm = {
+        key: value
+        for key, value in algorithm.items()
+        if key in agent_keys
+        or key not in _SHARED_KEYS
+        or not (was_algorithm or value == _SHARED_KEYS[key])
+    }
+    if "args" not in agent_keys:
+        algorithm = group_of(algorithm, "args") | {k: v for k, v in algorithm.items() if k != "args"}
+    if not is_format_1:
+        return settings | {"algorithm": algorithm}
+    algorithm = {k: v for k, v in _BEFORE_THEY_EXISTED.items() if k in agent_keys} | algorithm
+    settings = merge({"network": {"initial_deviation": None}}, settings)
+    return settings | {"format": 2, "algorithm": algorithm}
+
+
+def upgrade_checkpoint_state(state: Raw) -> Raw:
+    """Returns the contents of a checkpoint's state.json in format 2."""
+    spec = {key: value for key, value in state["spec"].items() if key not in ("format", "q")}
+    if not spec.get("agent"):
+        # The spec said only how the policy acts. That is all that is needed of it, so the policy
+        # of an `Algorithm` loads without that class.
+        spec["agent"] = {"type": "bc" if spec.get("dataset") else "ppo"}
+        if action_values := state["spec"].get("q"):
+            spec["agent"] = {"type": "dqn", "gamma": spec["gamma"], **action_values}
+    counters = state["counters"]
+    policies = spec["spaces"].get("policies", {})
+    if len(policies) > 1 and "policy_updates" not in counters:  # they had one count together
+        shares = dict.fromkeys(policies, counters["updates"] // len(policies))
+        counters = counters | {"policy_updates": shares}
+    return state | {"format": max(2, state["format"]), "spec": spec, "counters": counters}
+
+
+def upgrade_summary(summary: Raw) -> Raw:
+    """Adds the outcome to a summary.json that has only the reason."""
+    reason = str(summary.get("reason"))
+    outcome = "failed" if reason.startswith("failed") else "finished"
+    if reason.startswith(("SIG", "Ctrl-C", "the launcher was killed")):
+        outcome = "interrupted"
+    return {"outcome": outcome} | summary
