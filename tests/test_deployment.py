@@ -1,5 +1,6 @@
 """What docker/ must keep in step with the source. benchmarks/deployment/ runs it for real."""
 
+import json
 import os
 import re
 import shutil
@@ -15,13 +16,15 @@ from support import ROOT
 from headrace.cli.commands import app
 from headrace.core.errors import ConfigError
 from headrace.core.tokens import read_token_files
+from headrace.core.yaml_text import parse_yaml
 from headrace.experiment.config import replay_config
 from headrace.experiment.sources import read_source
 from headrace.replay.access import Access
 
 DOCKER = ROOT / "docker"
 COMMANDS = typer.main.get_command(app).commands
-TORCHRUN_SHUTDOWN_SECONDS = 30
+LAST_UPLOAD_SECONDS = 120
+"""A learner that is stopping tries its last upload for this long."""
 needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
 
 
@@ -64,10 +67,28 @@ def test_a_shard_has_the_memory_that_its_budget_needs():
     assert in_compose == f"${{REPLAY_MEMORY:-{limit.removesuffix('i')}}}"
 
 
-def test_the_learner_is_not_killed_before_torchrun_has_let_its_ranks_save():
-    assert pod("learner")["terminationGracePeriodSeconds"] > TORCHRUN_SHUTDOWN_SECONDS
-    grace = service("learner")["stop_grace_period"]
-    assert int(grace.removesuffix("s")) > TORCHRUN_SHUTDOWN_SECONDS
+def grace_periods(role):
+    in_compose = int(service(role)["stop_grace_period"].removesuffix("s"))
+    return in_compose, pod(role)["terminationGracePeriodSeconds"]
+
+
+def test_the_learner_is_not_killed_before_torchrun_has_let_its_ranks_save(monkeypatch):
+    launcher = pytest.importorskip("torch.distributed.launcher.api")
+    if not hasattr(launcher.LaunchConfig, "shutdown_timeout"):
+        pytest.skip("this torchrun always gives its ranks 30 s, unlike that of the images")
+    (container,) = pod("learner")["containers"]
+    in_pod = {each["name"]: each.get("value") for each in container["env"]}
+    for variables, grace in zip(
+        (service("learner")["environment"], in_pod), grace_periods("learner"), strict=True
+    ):
+        with monkeypatch.context() as patch:
+            for name in filter(lambda name: name.startswith("TORCH"), variables):
+                patch.setenv(name, variables[name])
+            assert LAST_UPLOAD_SECONDS < launcher.LaunchConfig(1, 1, 1).shutdown_timeout < grace
+
+
+def test_a_shard_has_minutes_for_its_last_snapshot():
+    assert min(grace_periods("replay")) >= 120
 
 
 def test_actors_never_get_the_learners_token():
@@ -106,13 +127,40 @@ def test_kustomize_has_what_the_chart_renders(tmp_path):
         assert load(path) == load(path.relative_to(copy)), "run docker/kubernetes/render.sh"
 
 
-def render(*assignments):
-    flags = [f"--set={each}" for each in assignments]
-    done = subprocess.run(["helm", "template", DOCKER / "chart", *flags], capture_output=True)
+def render(*assignments, values="", chart=DOCKER / "chart"):
+    command = ["helm", "template", "run", chart, "--values=-"]
+    command += [f"--set={each}" for each in assignments]
+    done = subprocess.run(command, input=values, text=True, capture_output=True)
     if done.returncode:
-        raise ValueError(done.stderr.decode())
+        raise ValueError(done.stderr)
     found = YAML(typ="safe", pure=True).load_all(done.stdout)
     return {(each["kind"], each["metadata"]["name"].split("-")[0]): each for each in found if each}
+
+
+@pytest.fixture
+def upgrade(tmp_path):
+    """This fixture renders a copy of the chart that finds given objects, as in a cluster."""
+    chart = shutil.copytree(DOCKER / "chart", tmp_path / "chart")
+    source = chart / "templates/_live.tpl"
+    stand_in = 'get ((first .).Files.Get "live.json" | fromJson) (print (index . 2) "/" (last .))'
+    text, count = re.subn(r"lookup .* }}", f"{stand_in} | default dict }}}}", source.read_text())
+    assert count == 1
+    source.write_text(text)
+    (chart / "templates/notes.yaml").write_text(
+        "{kind: Notes, metadata: {name: notes}, "
+        'text: {{ include "headrace/templates/NOTES.txt" . | toJson }} }'
+    )
+
+    def render_over(live, *assignments, values="experiment: {env: x}"):
+        named = {f"{each['kind']}/{each['metadata']['name']}": each for each in live}
+        (chart / "live.json").write_text(json.dumps(named))
+        return render(*assignments, values=values, chart=chart)
+
+    return render_over
+
+
+def stored_experiment(objects):
+    return parse_yaml(objects["ConfigMap", "experiment"]["data"]["experiment.yaml"], "it")
 
 
 @needs_helm
@@ -120,8 +168,7 @@ def test_the_chart_gives_gpus_and_central_inference_and_needs_no_volume_with_s3(
     experiment = ("experiment.env=CartPole-v1", "experiment.actor.inference=central")
     objects = render(*experiment, "learner.gpus=2", "learner.nodes=3", "run.out=s3://b/r")
     assert ("PersistentVolumeClaim", "runs") not in objects
-    stored = YAML(typ="safe").load(objects["ConfigMap", "experiment"]["data"]["experiment.yaml"])
-    assert stored == {"env": "CartPole-v1", "actor": {"inference": "central"}}
+    assert stored_experiment(objects) == {"env": "CartPole-v1", "actor": {"inference": "central"}}
     learner = objects["Job", "learner"]["spec"]["template"]["spec"]
     for container in learner["initContainers"] + learner["containers"]:
         assert container["image"] == "headrace-cuda:dev"
@@ -145,11 +192,125 @@ def test_the_chart_gives_gpus_and_central_inference_and_needs_no_volume_with_s3(
         ([], "Say what to train"),
         (["experiment.env=x", "actor.replica=3"], "'replica' not allowed|replica is not allowed"),
         (["experiment.env=x", "run.out=/tmp/lost"], "run.out|run/out"),
+        (["experiment.env=x", "learner.nodeSelector.gpu=true"], "nodeSelector"),
+        (["experiment.env=x", "actor.env[0].name=A", "actor.env[0].value=1"], "env.0.value"),
     ],
 )
 def test_the_chart_refuses_a_mistake(assignments, complaint):
     with pytest.raises(ValueError, match=complaint):
         render(*assignments)
+
+
+@needs_helm
+@pytest.mark.parametrize("source", ["experiment.env=x", "experimentConfigMap=mine"])
+def test_the_job_has_another_name_just_when_it_has_another_spec(source):
+    def name(*assignments):
+        job = render(source, *assignments)["Job", "learner"]
+        (container,) = job["spec"]["template"]["spec"]["containers"]
+        first_pod = f"{job['metadata']['name']}-0.learner"
+        assert {"name": "PET_MASTER_ADDR", "value": first_pod} in container["env"]
+        return job["metadata"]["name"]
+
+    assert len({name(), name("image.tag=next"), name("learner.nodes=2")}) == 3
+    assert name() == name("actor.replicas=9", "run.volume.size=20Gi")
+
+
+@needs_helm
+def test_a_config_map_of_ones_own_is_read_as_the_experiment(upgrade):
+    def over(text):
+        own = {"kind": "ConfigMap", "metadata": {"name": "mine"}, "data": {"experiment.yaml": text}}
+        return upgrade([own], "experimentConfigMap=mine", values="")
+
+    local, central = over("env: x"), over("{env: {args: {a: .inf}}, actor: {inference: central}}")
+    assert local["Job", "learner"]["metadata"] != central["Job", "learner"]["metadata"]
+    assert central.keys() - local.keys() >= {("Deployment", "inference")}
+
+
+@needs_helm
+def test_the_inference_service_never_changes_its_address(upgrade):
+    def over(live, replicas):
+        assignments = ("experiment.actor.inference=central", f"inference.replicas={replicas}")
+        return upgrade(live, *assignments)["Service", "inference"]
+
+    headless = over([], 1)
+    assert headless["spec"]["clusterIP"] == "None"
+    assert over([], 2) == over([headless], 2) == headless
+    released = headless | {"spec": {"clusterIP": "198.18.0.7"}}
+    assert "clusterIP" not in over([released], 1)["spec"]
+
+
+@needs_helm
+def test_another_size_keeps_the_snapshots_and_says_that_it_has_not_taken_effect(upgrade):
+    first = upgrade([])["StatefulSet", "replay"]
+    (template,) = first["spec"]["volumeClaimTemplates"]
+    claim = template | {"kind": "PersistentVolumeClaim", "metadata": {"name": "snapshots-replay-0"}}
+    grown = upgrade([first, claim], "replay.snapshots.size=5Gi")
+    assert grown["StatefulSet", "replay"] == first
+    assert "size=5Gi has not taken effect" in grown["Notes", "notes"]["text"]
+    assert "patch pvc snapshots-replay-0" in grown["Notes", "notes"]["text"]
+    same = upgrade([first, claim], "replay.snapshots.size=2048Mi")
+    assert "WARNING" not in same["Notes", "notes"]["text"]
+    with pytest.raises(ValueError, match=r"replay\.snapshots\.storageClass .* cannot change"):
+        upgrade([first, claim], "replay.snapshots.storageClass=fast")
+
+
+@needs_helm
+@pytest.mark.parametrize(
+    ("assignment", "complaint"),
+    [
+        ("learner.nodes=2", "must be ReadWriteMany"),
+        ("run.volume.storageClass=fast", "storageClass .* cannot change"),
+        ("run.volume.size=10G", "cannot shrink"),
+        ("run.volume.size=1Ti", "allowVolumeExpansion"),
+    ],
+)
+def test_a_change_that_the_runs_volume_cannot_take_is_refused(upgrade, assignment, complaint):
+    claim = upgrade([])["PersistentVolumeClaim", "runs"] | {"status": {"phase": "Bound"}}
+    with pytest.raises(ValueError, match=complaint):
+        upgrade([claim], assignment)
+
+
+@needs_helm
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        (
+            "env: {args: {N: 3}}",
+            r"experiment\.env\.args has the key false.*YAML 1\.1.*Quote the key",
+        ),
+        ("curriculum: [{args: {on: 1}}]", r"experiment\.curriculum\[0\]\.args has the key true"),
+        ("seed: 9007199254740993", r"experiment\.seed has become 9007199254740992.*--set-file"),
+    ],
+)
+def test_the_chart_refuses_an_experiment_that_helm_has_misread(settings, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        render(values=f"experiment: {{{settings}}}")
+
+
+@needs_helm
+def test_an_experiment_among_the_values_arrives_as_it_was_written(upgrade):
+    text = """{steps: null, updates: 10000000, seed: 9007199254740991, target_return: 1e18,
+        env: {args: {"N": 3, rate: 1e-4, least: 1e-9, mode: "off", slippery: false}}}"""
+    objects = upgrade([], values=f"experiment: {text}")
+    assert stored_experiment(objects) == parse_yaml(text, "it")
+    assert type(stored_experiment(objects)["updates"]) is int
+    assert "experiment.env.args.slippery: false" in objects["Notes", "notes"]["text"]
+    as_file = "{seed: 9007199254740993, env: {args: {N: 3, mode: off}}}"
+    objects = render(values=json.dumps({"experiment": as_file}))
+    assert stored_experiment(objects) == parse_yaml(as_file, "it")
+
+
+@needs_helm
+def test_a_variable_of_ones_own_takes_the_place_of_the_charts():
+    name = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    values = {"experiment": {"env": "x"}, "learner": {"env": [{"name": name, "value": "9"}]}}
+    job = render(values=json.dumps(values))["Job", "learner"]
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    (usual,) = pod("learner")["containers"]
+    assert sorted(each["name"] for each in container["env"]) == sorted(
+        e["name"] for e in usual["env"]
+    )
+    assert {"name": name, "value": "9"} in container["env"]
 
 
 def test_generated_tokens_are_random_kept_and_read_from_their_files(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 # What to train: the settings of an experiment file, or with `--set-file experiment=FILE`, its text.
 # It has no default, since Helm would mix one into yours. Its `actor.inference: central` starts the
-# inference role.
+# inference role. Helm reads settings that stand here as YAML 1.1: quote y, n, yes, no, on and off.
 experiment: null
 # Or the name of a ConfigMap of your own, with the key experiment.yaml.
 experimentConfigMap: ""
@@ -18,7 +18,7 @@ allowImport: []
 run:
   # A folder under /runs, which is a volume; or a URL such as s3://bucket/run, which needs none.
   out: /runs/run
-  volume:
+  volume: # once it exists, only its size can change, and only upwards
     size: 10Gi
     storageClass: ""
     # Unset: ReadWriteOnce for one learner pod, and ReadWriteMany for more.
@@ -42,7 +42,7 @@ replay:
     requests: {cpu: "1", memory: 768Mi}
     limits: {cpu: "1", memory: 768Mi}
   tolerations: []
-  snapshots:
+  snapshots: # an upgrade does not resize volumes that exist, and prints how to
     size: 2Gi # two snapshots, and one being written
     storageClass: ""
 

@@ -10,7 +10,8 @@ render() {
   text=$(helm template ../chart --show-only "templates/$template" "$@" \
     --set experimentConfigMap=experiment --set secrets.create=false --set image.tag=)
   echo "# Written by render.sh. Edit docker/chart/templates/$template instead." >"$file"
-  echo "$text" | grep -v -e '^# Source:' -e '^$' >>"$file"
+  # The overlays patch the Job by name, so it loses the hash with which Helm replaces it.
+  echo "$text" | sed -E -e '/^(# Source:|$)/d' -e 's/learner-[0-9a-f]{8}/learner/' >>"$file"
 }
 for name in replay actor learner network-policy; do
   render "base/$name.yaml"

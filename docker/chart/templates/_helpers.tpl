@@ -1,16 +1,5 @@
 {{/* A template that is about one role takes (list $ ROLE). */}}
 
-{{- define "headrace.experiment" -}}
-{{- if kindIs "string" .Values.experiment }}{{ .Values.experiment }}
-{{- else if .Values.experiment }}{{ toYaml .Values.experiment }}
-{{- end }}
-{{- end }}
-
-{{- define "headrace.isCentral" -}}
-{{- $actor := (include "headrace.experiment" . | fromYaml).actor }}
-{{- if and (kindIs "map" $actor) (eq (toString $actor.inference) "central") }}true{{ end }}
-{{- end }}
-
 {{- define "headrace.labels" -}}
 app.kubernetes.io/name: headrace
 app.kubernetes.io/component: {{ . }}
@@ -84,34 +73,20 @@ resources: {{ toJson $resources }}
 envFrom: {{ toJson . }}
 {{- end }}
 env:
-  - {name: HEADRACE_LOG_FORMAT, value: json}
-  - {name: HEADRACE_METRICS, value: "0.0.0.0:9400"}
-  - name: HEADRACE_TOKEN
-    {{- $isActing := has $role (list "actor" "inference") }}
-    valueFrom: {secretKeyRef: {name: tokens, key: HEADRACE_{{ if $isActing }}ACTOR_{{ end }}TOKEN}}
-  {{- if eq $role "replay" }}
-  - name: HEADRACE_ACTOR_TOKEN
-    valueFrom: {secretKeyRef: {name: tokens, key: HEADRACE_ACTOR_TOKEN}}
-  {{- else }}
-  - {name: HEADRACE_REPLAY, value: "replay:50051"}
+  {{- $variables := include "headrace.variables" . }}
+  {{- if $own.env }}
+  {{- /* Helm 4 refuses a name that stands twice, so the user's takes the place of the chart's. */}}
+  {{- $given := dict }}{{ range $own.env }}{{ $_ := set $given .name true }}{{ end }}
+  {{- range fromYamlArray $variables }}
+  {{- if not (hasKey $given .name) }}
+  - {{ toJson . }}
   {{- end }}
-  {{- if and $isActing $.Values.allowImport }}
-  - {name: HEADRACE_ALLOW_IMPORT, value: {{ join " " $.Values.allowImport | quote }} }
-  {{- end }}
-  {{- if $.Values.tls.enabled }}
-  {{- if ne $role "replay" }}
-  - {name: HEADRACE_TLS_CA, value: /tls/ca.pem}
-  {{- end }}
-  {{- if has $role (list "replay" "inference") }}
-  - {name: HEADRACE_TLS_CERT, value: /certificate/tls.crt}
-  - {name: HEADRACE_TLS_KEY, value: /certificate/tls.key}
-  {{- end }}
-  {{- end }}
-  {{- if eq $role "learner" }}
-  {{- include "headrace.torchrun" $ | nindent 2 }}
   {{- end }}
   {{- range $own.env }}
   - {{ toJson . }}
+  {{- end }}
+  {{- else }}
+  {{- $variables | nindent 2 }}
   {{- end }}
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
@@ -126,6 +101,36 @@ volumeMounts:
   - {name: certificate, mountPath: /certificate, readOnly: true}
   {{- end }}
   {{- end }}
+{{- end }}
+
+{{- define "headrace.variables" -}}
+{{- $ := first . }}{{ $role := last . -}}
+- {name: HEADRACE_LOG_FORMAT, value: json}
+- {name: HEADRACE_METRICS, value: "0.0.0.0:9400"}
+- name: HEADRACE_TOKEN
+  {{- $isActing := has $role (list "actor" "inference") }}
+  valueFrom: {secretKeyRef: {name: tokens, key: HEADRACE_{{ if $isActing }}ACTOR_{{ end }}TOKEN}}
+{{- if eq $role "replay" }}
+- name: HEADRACE_ACTOR_TOKEN
+  valueFrom: {secretKeyRef: {name: tokens, key: HEADRACE_ACTOR_TOKEN}}
+{{- else }}
+- {name: HEADRACE_REPLAY, value: "replay:50051"}
+{{- end }}
+{{- if and $isActing $.Values.allowImport }}
+- {name: HEADRACE_ALLOW_IMPORT, value: {{ join " " $.Values.allowImport | quote }} }
+{{- end }}
+{{- if $.Values.tls.enabled }}
+{{- if ne $role "replay" }}
+- {name: HEADRACE_TLS_CA, value: /tls/ca.pem}
+{{- end }}
+{{- if has $role (list "replay" "inference") }}
+- {name: HEADRACE_TLS_CERT, value: /certificate/tls.crt}
+- {name: HEADRACE_TLS_KEY, value: /certificate/tls.key}
+{{- end }}
+{{- end }}
+{{- if eq $role "learner" }}
+{{- include "headrace.torchrun" $ | nindent 0 }}
+{{- end }}
 {{- end }}
 
 {{- define "headrace.probes" -}}
@@ -146,17 +151,21 @@ readinessProbe:
   timeoutSeconds: {{ .Values.probes.timeoutSeconds }}
 {{- end }}
 
-{{/* A Job cannot be changed, so other values make another Job, which resumes the run. */}}
+{{/*
+A Job cannot be changed, so another spec or experiment makes another Job, which resumes the run. The
+spec holds the name, and so has a stand-in for it until the name is known.
+*/}}
 {{- define "headrace.job" -}}
-{{- $values := omit .Values "actor" "replay" "inference" "networkPolicy" -}}
-learner{{ if .Values.experiment }}-{{ toJson $values | sha256sum | trunc 8 }}{{ end }}
+{{- $spec := include "headrace.jobSpec" . | fromYaml -}}
+learner-{{ list $spec (include "headrace.checksum" .) | toJson | sha256sum | trunc 8 }}
 {{- end }}
 
 {{- define "headrace.torchrun" -}}
 # torchrun reads each of its flags from a PET_ variable.
 - {name: PET_NNODES, value: {{ .Values.learner.nodes | quote }} }
-- {name: PET_MASTER_ADDR, value: {{ include "headrace.job" . }}-0.learner}
+- {name: PET_MASTER_ADDR, value: JOB_NAME-0.learner}
 - {name: PET_MASTER_PORT, value: "29500"}
+- {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "180"} # for the ranks to save, after SIGTERM
 - name: PET_NODE_RANK
   valueFrom:
     fieldRef:
@@ -165,9 +174,4 @@ learner{{ if .Values.experiment }}-{{ toJson $values | sha256sum | trunc 8 }}{{ 
 - {name: PET_NPROC_PER_NODE, value: gpu}
 - {name: HEADRACE_SET, value: learner.device=cuda} # with `auto`, a missing driver would mean the CPU
 {{- end }}
-{{- end }}
-
-{{/* Servers read the experiment only when they start. */}}
-{{- define "headrace.checksum" -}}
-{{ include "headrace.experiment" . | sha256sum | trunc 16 | quote }}
 {{- end }}

@@ -4,8 +4,10 @@ kind: Service
 metadata:
   name: inference
 spec:
-  {{- if eq (int .Values.inference.replicas) 1 }}
-  clusterIP: None # with more, the Service spreads the actors' connections over them
+  {{- /* Chart 0.1.0 gave it an address when there were several replicas, and that cannot change. */}}
+  {{- $live := include "headrace.live" (list . "v1" "Service" "inference") | fromJson }}
+  {{- if eq (dig "spec" "clusterIP" "None" $live) "None" }}
+  clusterIP: None # the name resolves to every ready replica, and actors call each in turn
   {{- end }}
   selector: {app.kubernetes.io/component: inference}
   ports:

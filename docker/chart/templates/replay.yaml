@@ -22,12 +22,12 @@ spec:
     metadata:
       labels:
         {{- include "headrace.labels" "replay" | nindent 8 }}
-      {{- if .Values.experiment }}
+      {{- if include "headrace.experiment" . }}
       annotations: {checksum/experiment: {{ include "headrace.checksum" . }} }
       {{- end }}
     spec:
       {{- include "headrace.pod" (list . "replay") | nindent 6 }}
-      terminationGracePeriodSeconds: 60 # for the last snapshot
+      terminationGracePeriodSeconds: 180 # for the last snapshot
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -48,12 +48,7 @@ spec:
   volumeClaimTemplates:
     - metadata: {name: snapshots}
       spec:
-        accessModes: [ReadWriteOnce]
-        {{- with .Values.replay.snapshots.storageClass }}
-        storageClassName: {{ quote . }}
-        {{- end }}
-        resources:
-          requests: {storage: {{ .Values.replay.snapshots.size }} }
+        {{- include "headrace.snapshotsClaim" . | nindent 8 }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,3 +1,6 @@
+{{- range ternary (list "tokens" "authority" "replay-tls") (list "tokens") .Values.tls.enabled }}
+{{- include "headrace.checkMaker" (list $ "Secret" . $.Values.secrets.create "secrets.create=false") }}
+{{- end }}
 {{- if .Values.secrets.create }}
 {{- /* An upgrade keeps what is there, since running pods have read it. */}}
 {{- $tokens := (lookup "v1" "Secret" .Release.Namespace "tokens").data | default dict }}

@@ -62,7 +62,7 @@ spec:
         - {name: runs, persistentVolumeClaim: {claimName: runs}}
       subdomain: learner
       restartPolicy: Never # which podFailurePolicy requires
-      terminationGracePeriodSeconds: 60 # longer than the 30 s that torchrun gives its ranks
+      terminationGracePeriodSeconds: 190 # longer than torchrun gives its ranks
       initContainers:
         - name: check
           image: "headrace-cpu"
@@ -84,6 +84,7 @@ spec:
             - {name: PET_NNODES, value: "1" }
             - {name: PET_MASTER_ADDR, value: learner-0.learner}
             - {name: PET_MASTER_PORT, value: "29500"}
+            - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "180"} # for the ranks to save, after SIGTERM
             - name: PET_NODE_RANK
               valueFrom:
                 fieldRef:
@@ -115,6 +116,7 @@ spec:
             - {name: PET_NNODES, value: "1" }
             - {name: PET_MASTER_ADDR, value: learner-0.learner}
             - {name: PET_MASTER_PORT, value: "29500"}
+            - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "180"} # for the ranks to save, after SIGTERM
             - name: PET_NODE_RANK
               valueFrom:
                 fieldRef:

@@ -49,7 +49,7 @@ spec:
         - {name: tmp, emptyDir: {sizeLimit: 1Gi }}
         - {name: config, configMap: {name: "experiment" }}
         - {name: certificate, secret: {secretName: replay-tls}}
-      terminationGracePeriodSeconds: 60 # for the last snapshot
+      terminationGracePeriodSeconds: 180 # for the last snapshot
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
