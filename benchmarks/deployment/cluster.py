@@ -42,11 +42,14 @@ def start_control_plane(host, folder, address):
     output("openssl", "genrsa", "-out", key)
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     config = f"--kubeconfig={folder / 'kubeconfig'}"
+    # The API server refuses to list a loopback address as the endpoint of its own Service.
+    loopback = (f"--bind-address={address}", "--endpoint-reconciler-type=none")
     start_logged(host, folder, "etcd", f"--data-dir={folder / 'etcd'}")
     start_logged(
         *(host, folder, "kube-apiserver", "--etcd-servers=http://127.0.0.1:2379"),
         "--watch-cache=false",  # it needs a newer etcd than some distributions have
         f"--advertise-address={address}",
+        *(loopback if address == "127.0.0.1" else ()),
         f"--cert-dir={folder}",
         f"--token-auth-file={folder / 'tokens.csv'}",
         "--kubelet-preferred-address-types=InternalIP",
