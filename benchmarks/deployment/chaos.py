@@ -4,6 +4,11 @@ Run images.py first. Needs root, kubectl and openssl, and takes some minutes.
 
 CartPole would be solved before the third fault. So the run learns slowly, and has no target until
 the faults are over; then the learner is evicted, and resumes with the target.
+
+Each image runs under bubblewrap in a network namespace of its own, with the commands, variables,
+mounts and restart policies that Kustomize renders. "Back" runs from the kill, or from the end of
+the freeze or partition, until the victim's trajectories flow again or an update has data on both
+ranks.
 """
 
 import argparse
