@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -17,9 +16,9 @@ from .batches import AsyncBatches
 from .connection import Connection
 from .deadline import GRACE_SECONDS, Deadline
 from .results import Batch, TableStats, Weights, sum_tables
-from .shards import Shard, Tls, ask_all
+from .shards import Shard, Tls
 from .weights import Fetcher, Publisher
-from .writer import AsyncWriter, Packer
+from .writer import AsyncWriter, WriterCore
 
 DEFAULT_TIMEOUT = 60.0
 _KEYS_PER_REQUEST = 10_000
@@ -56,7 +55,7 @@ class AsyncClient:
         The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
         Unset, that is 4 MB, and up to 64 MB on a link whose round trip is long.
         """
-        return AsyncWriter(Packer(self.connection, table, producer, buffer_bytes))
+        return AsyncWriter(WriterCore(self.connection, table, producer, buffer_bytes))
 
     def batches(
         self,
@@ -74,9 +73,8 @@ class AsyncClient:
         An on-policy learner sets it to keep the data fresh. It lasts until the server restarts.
         With `over_all_shards`, a shard takes more than its share only for a reader that waits.
         """
-        seconds = Deadline(timeout, self._timeout).seconds
         return AsyncBatches(
-            self.connection, table, batch_size, prefetch, max_steps, over_all_shards, seconds
+            self.connection, table, batch_size, prefetch, max_steps, over_all_shards, timeout
         )
 
     async def sample(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
@@ -88,9 +86,9 @@ class AsyncClient:
             batch = await batches.next(timeout=deadline.seconds or GRACE_SECONDS)
             unless_taken.pop_all()
         # There is no wait from here on, so a cancellation cannot lose what is acknowledged.
-        farewell = asyncio.create_task(batches.close(timeout=deadline.left()))
-        self._shards.farewells.add(farewell)
-        farewell.add_done_callback(self._shards.farewells.discard)
+        closing = asyncio.create_task(batches.close(timeout=deadline.left()))
+        self._shards.closing_readers.add(closing)
+        closing.add_done_callback(self._shards.closing_readers.discard)
         return batch
 
     async def update_priorities(
@@ -122,7 +120,7 @@ class AsyncClient:
             return sum(counts) >= len(values)
 
         awaited = "priorities to be updated"
-        return sum(await ask_all(self._shards, update, deadline, awaited, has_all))
+        return sum(await self._shards.ask_all(update, deadline, awaited, has_all))
 
     async def publish_weights(
         self,
@@ -151,21 +149,13 @@ class AsyncClient:
 
     async def stats(self, *, timeout: float | None = None) -> dict[str, TableStats]:
         """Every table, summed over the shards that answer."""
-        tables = defaultdict(list)
-        for answer in await self._stats(True, timeout):
-            for name, table in answer.tables.items():
-                tables[name].append(table)
-        return {name: sum_tables(shards) for name, shards in sorted(tables.items())}
+        return sum_tables(await self._stats(True, timeout))
 
     async def _stats(self, by_producer: bool, timeout: float | None) -> list[pb.GetStatsResponse]:
         deadline = Deadline(timeout, self._timeout)
         request = pb.GetStatsRequest(by_producer=by_producer)
-        return await ask_all(
-            self._shards,
-            lambda s: s.stub.GetStats(request, metadata=s.metadata, timeout=deadline.for_rpc()),
-            deadline,
-            "stats",
-        )
+        answers = await self._shards.call_all(lambda s: s.stub.GetStats, request, deadline, "stats")
+        return list(answers.values())
 
     async def draw_ticket(self, *, timeout: float | None = None) -> int:
         """A number that no other caller gets from these servers, for making seeds."""
@@ -178,7 +168,7 @@ class AsyncClient:
             )
             return response.ticket * len(known) + known.index(shard)
 
-        return min(await ask_all(self._shards, draw, deadline, "a ticket"))
+        return min(await self._shards.ask_all(draw, deadline, "a ticket"))
 
     async def close(self) -> None:
         """Disconnects. Writers that are still open get 2 s to flush, and a loss is logged."""

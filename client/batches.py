@@ -37,8 +37,9 @@ class AsyncBatches:
         prefetch: int,
         max_steps: int | None,
         over_all_shards: bool,
-        timeout: float,
+        timeout: float | None,
     ) -> None:
+        self._timeout = Deadline(timeout, connection.timeout).seconds
         check_integer("batch_size", batch_size, lowest=1, bits=32)
         check_integer("prefetch", prefetch, lowest=0, bits=16)
         check_integer("max_steps", max_steps or 0, lowest=0)
@@ -47,11 +48,10 @@ class AsyncBatches:
         self._inbox = Inbox(connection.shards, opening, over_all_shards)
         connection.inboxes.add(self._inbox)
         self._prefetch = prefetch
-        self._timeout = timeout
         self._awaited = f"a batch of {batch_size:,} from table {table!r}"
-        self._in_hand: dict[ReadLink, list[int]] = {}
-        self._next_jam_check = self._quick_until = 0.0
-        self._was_jammed = False
+        self._current: dict[ReadLink, list[int]] = {}
+        self._next_deadlock_check = self._quick_until = 0.0
+        self._was_deadlocked = False
         close = functools.partial(self._inbox.close, GRACE_SECONDS)
         weakref.finalize(self, connection.shards.finish_later, close).atexit = False
 
@@ -61,18 +61,18 @@ class AsyncBatches:
         deadline = Deadline(timeout, self._timeout)
         if self._connection.shards.is_forked:
             raise ForkedError
-        self._let_go()
+        self._acknowledge_current()
         if inbox.ready and time.monotonic() < self._quick_until:
             inbox.linger()
         else:
-            inbox.hurry()
+            inbox.send_now()
         if not self._has_batch():
             await self._wait(deadline)
-        batch, self._in_hand = inbox.ready.popleft()
-        for link, numbers in self._in_hand.items():
+        batch, self._current = inbox.ready.popleft()
+        for link, numbers in self._current.items():
             link.taken += len(numbers)
-        inbox.want(self._prefetch)
-        self._was_jammed = False
+        inbox.request(self._prefetch)
+        self._was_deadlocked = False
         self._quick_until = time.monotonic() + _QUICK_SECONDS
         return batch
 
@@ -84,29 +84,29 @@ class AsyncBatches:
     async def _wait(self, deadline: Deadline) -> None:
         inbox = self._inbox
         ahead = self._prefetch + 1  # at once, which saves a message when this batch has come
-        inbox.want(ahead)
+        inbox.request(ahead)
         while not await inbox.changed.until(self._has_batch, min(_SHARE_SECONDS, deadline.left())):
-            inbox.want(ahead, from_any_shard=True)
+            inbox.request(ahead, from_any_shard=True)
             if not deadline.left():
                 raise deadline.error(self._awaited, inbox.reasons())
-            if time.monotonic() >= self._next_jam_check:
+            if time.monotonic() >= self._next_deadlock_check:
                 # At random, so that readers in each other's way do not all step back at once.
-                self._next_jam_check = time.monotonic() + random.uniform(0.5, 1.5)
-                lasting = self._was_jammed
-                self._was_jammed = inbox.is_jammed()
-                if lasting and self._was_jammed:
-                    self._was_jammed = False
-                    await inbox.unjam()
+                self._next_deadlock_check = time.monotonic() + random.uniform(0.5, 1.5)
+                lasting = self._was_deadlocked
+                self._was_deadlocked = inbox.is_deadlocked()
+                if lasting and self._was_deadlocked:
+                    self._was_deadlocked = False
+                    await inbox.break_deadlock()
 
     async def acknowledge(self) -> None:
         """Marks the last batch as consumed now, which frees its room in the table."""
-        self._let_go()
-        self._inbox.hurry()
+        self._acknowledge_current()
+        self._inbox.send_now()
 
-    def _let_go(self) -> None:
-        for link, numbers in self._in_hand.items():
+    def _acknowledge_current(self) -> None:
+        for link, numbers in self._current.items():
             link.acknowledge(numbers[-1] + 1)
-        self._in_hand = {}
+        self._current = {}
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Acknowledges the last batch, and returns the prefetched ones to the table."""

@@ -11,15 +11,15 @@ from .batches import AsyncBatches
 from .deadline import Deadline, run
 from .results import Batch, TableStats, Weights, WriterStats
 from .shards import Tls
-from .writer import AsyncWriter, Cut, Cutter, Packer, Trajectory
+from .writer import AsyncWriter, StepBuffer, Steps, Trajectory, WriterCore
 
 
 class Writer:
     """Sends trajectories to one table in the background. Made by `Client.writer`."""
 
-    def __init__(self, packer: Packer) -> None:
-        self._inner = AsyncWriter(packer)
-        self._packer = packer
+    def __init__(self, core: WriterCore) -> None:
+        self._inner = AsyncWriter(core)
+        self._core = core
 
     def put(
         self,
@@ -30,10 +30,10 @@ class Writer:
         steps: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        deadline = Deadline(timeout, self._packer.connection.timeout)
-        parcel = self._packer.pack(trajectory, policy_version, priority, steps)
-        if not self._packer.outbox.try_add(parcel):  # most calls never change threads
-            run(self._packer.add(parcel, deadline))
+        deadline = Deadline(timeout, self._core.connection.timeout)
+        item = self._core.encode(trajectory, policy_version, priority, steps)
+        if not self._core.outbox.try_add(item):  # most calls never change threads
+            run(self._core.add(item, deadline))
 
     def flush(self, *, timeout: float | None = None) -> None:
         run(self._inner.flush(timeout=timeout))
@@ -59,7 +59,7 @@ class StepWriter:
 
     def __init__(self, writer: Writer, length: int) -> None:
         self._writer = writer
-        self._cutter = Cutter(length)
+        self._buffer = StepBuffer(length)
 
     def append(
         self,
@@ -69,15 +69,15 @@ class StepWriter:
         policy_version: int = 0,
         timeout: float | None = None,
     ) -> None:
-        self._put(self._cutter.append(step, policy_version, last), timeout)
+        self._put(self._buffer.append(step, policy_version, last), timeout)
 
     def cut(self, *, timeout: float | None = None) -> None:
-        self._put(self._cutter.rest(), timeout)
+        self._put(self._buffer.rest(), timeout)
 
-    def _put(self, cut: Cut | None, timeout: float | None) -> None:
-        if cut:
-            self._writer.put(cut.trajectory, policy_version=cut.policy_version, timeout=timeout)
-            self._cutter.clear()
+    def _put(self, steps: Steps | None, timeout: float | None) -> None:
+        if steps:
+            self._writer.put(steps.arrays, policy_version=steps.policy_version, timeout=timeout)
+            self._buffer.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +133,7 @@ class Client:
     def writer(
         self, table: str, *, producer: str | None = None, buffer_bytes: int | None = None
     ) -> Writer:
-        return Writer(Packer(self.connection, table, producer, buffer_bytes))
+        return Writer(WriterCore(self.connection, table, producer, buffer_bytes))
 
     def batches(
         self,
@@ -145,21 +145,15 @@ class Client:
         over_all_shards: bool = False,
         timeout: float | None = None,
     ) -> Batches:
-        return Batches(
-            self._inner.batches(
-                table,
-                batch_size,
-                prefetch=prefetch,
-                max_steps=max_steps,
-                over_all_shards=over_all_shards,
-                timeout=timeout,
-            )
+        inner = AsyncBatches(
+            self.connection, table, batch_size, prefetch, max_steps, over_all_shards, timeout
         )
+        return Batches(inner)
 
     def sample(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
         async def sample() -> Batch:
             batch = await self._inner.sample(table, batch_size, timeout=timeout)
-            await asyncio.wait(self.connection.shards.farewells)  # the process may exit next
+            await asyncio.wait(self.connection.shards.closing_readers)  # the process may exit next
             return batch
 
         return run(sample())

@@ -43,13 +43,13 @@ async def _close(
     inboxes: weakref.WeakSet[Inbox],
     seconds: float,
 ) -> None:
-    deadline = Deadline(seconds, 0)
+    deadline = Deadline(seconds)
     try:
         for outbox in list(outboxes):
             with contextlib.suppress(HeadraceError):
                 await outbox.changed.until(outbox.is_flushed, deadline.left())
-        if farewells := shards.farewells:
-            await asyncio.wait(farewells, timeout=LAST_FLUSH_SECONDS)
+        if shards.closing_readers:
+            await asyncio.wait(shards.closing_readers, timeout=LAST_FLUSH_SECONDS)
         # Their last acknowledgements may not have left yet.
         await asyncio.gather(*(inbox.close(GRACE_SECONDS, "client") for inbox in list(inboxes)))
     finally:

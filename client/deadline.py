@@ -13,7 +13,7 @@ import uvloop
 
 from ..core.errors import DeadlineError, HeadraceError, RefusedError
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
 # gRPC reads this when it starts. Its fork handlers abort one child in four of a busy client.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -44,7 +44,7 @@ def _running_loop() -> asyncio.AbstractEventLoop:
         return _loop
 
 
-def run(coroutine: Coroutine[Any, Any, Result]) -> Result:
+def run(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
     if _loop is not None and _owner != os.getpid():
         coroutine.close()
         raise ForkedError
@@ -61,7 +61,7 @@ def run(coroutine: Coroutine[Any, Any, Result]) -> Result:
 
 
 class Deadline:
-    def __init__(self, timeout: float | None, default: float) -> None:
+    def __init__(self, timeout: float | None, default: float = math.inf) -> None:
         self.seconds = default if timeout is None else timeout
         if math.isnan(self.seconds) or self.seconds < 0:
             raise RefusedError(f"A timeout must be zero or more seconds, not {self.seconds}.")

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -14,12 +13,11 @@ from ..proto import replay_pb2 as pb
 from .blocking import Client
 from .deadline import Deadline, run
 from .results import TableStats, sum_tables
-from .shards import Shard, ask_all
 
 _PERIOD_SECONDS = 2.0
-_FAREWELL_SECONDS = 1.0
+_LEAVE_SECONDS = 1.0
 
-Values = Mapping[str, float | None]
+_Values = Mapping[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,37 @@ class Fleet:
     is_finished: bool = False
 
 
+def survey(client: Client, seconds: float) -> Fleet:
+    shards = client.connection.shards
+    request = pb.GetStatsRequest(with_heartbeats=True)
+    answers = run(shards.call_all(lambda s: s.stub.GetStats, request, Deadline(seconds), "stats"))
+    views: dict[str, ShardView | None] = {shard.address: None for shard in shards.known}
+    beats = list[pb.Heartbeat]()
+    for shard, answer in answers.items():
+        used = sum(table.used_bytes for table in answer.tables.values())
+        views[shard.address] = ShardView(answer.busy_share, answer.memory_bytes, used)
+        beats += answer.heartbeats
+    members: dict[bool, dict[str, Member]] = {False: {}, True: {}}
+    for beat in sorted(beats, key=lambda beat: -beat.age_seconds):  # the youngest wins
+        member = Member(beat.name, beat.age_seconds, dict(beat.values), dict(beat.warnings))
+        members[beat.is_rank][beat.name] = member
+    return Fleet(
+        tables=sum_tables(answers.values()),
+        shards=views,
+        actors=sorted(members[False].values(), key=lambda actor: actor.name),
+        ranks=sorted(members[True].values(), key=lambda rank: rank.values.get("rank", 0)),
+        is_finished=max(answers.values(), key=lambda a: a.weights_version).is_finished,
+    )
+
+
+def request_snapshots(client: Client, seconds: float) -> bool:
+    """Asks every shard for a recent snapshot. Returns true if all that answer now have one."""
+    shards = client.connection.shards
+    request = pb.SaveSnapshotRequest()
+    call = shards.call_all(lambda s: s.stub.SaveSnapshot, request, Deadline(seconds), "a snapshot")
+    return all(response.is_saved for response in run(call).values())
+
+
 def send_heartbeat(
     client: Client,
     name: str,
@@ -63,59 +92,9 @@ def send_heartbeat(
     beat = pb.Heartbeat(
         name=name, is_rank=is_rank, values=values, warnings=warnings, is_leaving=values is None
     )
-    deadline = Deadline(seconds, seconds)
-
-    async def send(shard: Shard) -> None:
-        await shard.stub.SendHeartbeat(beat, metadata=shard.metadata, timeout=deadline.for_rpc())
-
-    run(ask_all(client.connection.shards, send, deadline, "a server to hear a heartbeat"))
-
-
-def request_snapshots(client: Client, seconds: float) -> bool:
-    """Asks every shard for a recent snapshot. Returns whether all that answer now have one."""
-    deadline = Deadline(seconds, seconds)
-
-    async def ask(shard: Shard) -> bool:
-        response = await shard.stub.SaveSnapshot(
-            pb.SaveSnapshotRequest(), metadata=shard.metadata, timeout=deadline.for_rpc()
-        )
-        return bool(response.is_saved)
-
-    return all(run(ask_all(client.connection.shards, ask, deadline, "a snapshot")))
-
-
-def survey(client: Client, seconds: float) -> Fleet:
     shards = client.connection.shards
-    deadline = Deadline(seconds, seconds)
-
-    async def ask(shard: Shard) -> tuple[str, pb.GetStatsResponse]:
-        request = pb.GetStatsRequest(with_heartbeats=True)
-        limit = deadline.for_rpc()
-        return shard.address, await shard.stub.GetStats(
-            request, metadata=shard.metadata, timeout=limit
-        )
-
-    answers = dict(run(ask_all(shards, ask, deadline, "stats")))
-    views: dict[str, ShardView | None] = {shard.address: None for shard in shards.known}
-    tables = defaultdict(list)
-    beats = list[pb.Heartbeat]()
-    for address, answer in answers.items():
-        used = sum(table.used_bytes for table in answer.tables.values())
-        views[address] = ShardView(answer.busy_share, answer.memory_bytes, used)
-        beats += answer.heartbeats
-        for name, table in answer.tables.items():
-            tables[name].append(table)
-    members: dict[bool, dict[str, Member]] = {False: {}, True: {}}
-    for beat in sorted(beats, key=lambda beat: -beat.age_seconds):  # the youngest wins
-        member = Member(beat.name, beat.age_seconds, dict(beat.values), dict(beat.warnings))
-        members[beat.is_rank][beat.name] = member
-    return Fleet(
-        tables={name: sum_tables(parts) for name, parts in sorted(tables.items())},
-        shards=views,
-        actors=sorted(members[False].values(), key=lambda actor: actor.name),
-        ranks=sorted(members[True].values(), key=lambda rank: rank.values.get("rank", 0)),
-        is_finished=max(answers.values(), key=lambda a: a.weights_version).is_finished,
-    )
+    awaited = "a server to hear a heartbeat"
+    run(shards.call_all(lambda s: s.stub.SendHeartbeat, beat, Deadline(seconds), awaited))
 
 
 class HeartbeatSender:
@@ -123,7 +102,7 @@ class HeartbeatSender:
         self,
         client: Client,
         name: str,
-        values: Callable[[], Values],
+        values: Callable[[], _Values],
         warnings: Callable[[], Mapping[str, str]] = dict,
         is_rank: bool = False,
     ) -> None:
@@ -145,7 +124,7 @@ class HeartbeatSender:
             self.is_heard = self._send(known, 2 * _PERIOD_SECONDS)
             if self._closed.wait(_PERIOD_SECONDS):
                 break
-        self._send(None, _FAREWELL_SECONDS)
+        self._send(None, _LEAVE_SECONDS)
 
     def _send(self, values: dict[str, float] | None, seconds: float) -> bool:
         with contextlib.suppress(HeadraceError):  # the main thread reports a server that is away
@@ -157,4 +136,4 @@ class HeartbeatSender:
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join(_FAREWELL_SECONDS)
+        self._thread.join(_LEAVE_SECONDS)

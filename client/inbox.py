@@ -5,11 +5,10 @@ import logging
 import math
 import random
 from collections import deque
-from typing import NamedTuple
 
 import numpy as np
 
-from ..core.codec import BYTES_WORTH_A_THREAD, Codec, CorruptMember, Decoded
+from ..core.codec import BYTES_WORTH_A_THREAD, Codec, CorruptPayloadError, Decoded
 from ..core.errors import CorruptError, HeadraceError, RefusedError
 from ..core.signature import check_match
 from ..proto import replay_pb2 as pb
@@ -22,54 +21,10 @@ from .shards import Shard, Shards
 log = logging.getLogger(__name__)
 
 
-def assemble(codec: Codec, arrivals: list[Arrival]) -> Batch | list[int]:
-    """The batch, or the positions of arrivals that are corrupt."""
-    limit = min(link.max_decoded_bytes for link in {arrival.link for arrival in arrivals})
-    decoded = codec.decode_alike([arrival.payload for arrival in arrivals], limit)
-    result = decoded or _decode_each(codec, arrivals)
-    if isinstance(result, list):
-        return result
-    data, lengths = result
-    deliveries = [arrival.delivery for arrival in arrivals]
-    return Batch(
-        data=data,
-        lengths=lengths,
-        steps=np.array([d.steps for d in deliveries], np.int64),
-        policy_versions=np.array([d.policy_version for d in deliveries], np.int64),
-        keys=np.array([d.key for d in deliveries], np.int64),
-        priorities=np.array([d.priority for d in deliveries], np.float64),
-        probabilities=np.array([d.probability for d in deliveries], np.float64),
-        table_sizes=np.array([d.table_size for d in deliveries], np.int64),
-        redelivered=np.array([d.redelivered for d in deliveries], np.bool_),
-    )
-
-
-def _decode_each(codec: Codec, arrivals: list[Arrival]) -> Decoded | list[int]:
-    members = []
-    corrupt = []
-    for position, arrival in enumerate(arrivals):
-        try:
-            members.append(codec.parse(arrival.payload, arrival.link.max_decoded_bytes))
-        except CorruptError:
-            corrupt.append(position)
-    if corrupt:
-        return corrupt
-    try:
-        decoded = codec.decode(members)
-    except CorruptMember as error:
-        return [error.position]
-    return [place for place, arrival in enumerate(arrivals) if arrival.is_overwritten()] or decoded
-
-
-class Ready(NamedTuple):
-    batch: Batch
-    numbers: dict[ReadLink, list[int]]
-
-
 class Inbox:
     def __init__(self, shards: Shards, opening: pb.ReadOpen, over_all_shards: bool) -> None:
         self.changed = Signal()
-        self.ready: deque[Ready] = deque()
+        self.ready: deque[tuple[Batch, dict[ReadLink, list[int]]]] = deque()
         self.failure: BaseException | None = None
         self._shards = shards
         self._opening = opening
@@ -80,11 +35,11 @@ class Inbox:
         self._gathered: list[Arrival] = []
         self._batches_ahead = 0
         self._over_all_shards = over_all_shards
-        self._asks_all = False
+        self._is_asking_all = False
         self._turn = self._next_share = random.getrandbits(16)
         self._warned = False
 
-    def want(self, batches_ahead: int, from_any_shard: bool = False) -> None:
+    def request(self, batches_ahead: int, from_any_shard: bool = False) -> None:
         """Asks each shard for its share, or for all that is missing if shares prove too slow.
 
         What arrives beyond the need would only grow stale here.
@@ -97,28 +52,28 @@ class Inbox:
         missing = batches_ahead * self._size - sum(link.held for link in links)
         if from_any_shard and len(links) > 1:
             for link in links:
-                link.is_behind |= not self._asks_all and link.awaited > 0
-                link.await_next(max(link.awaited, missing))
-            self._asks_all = True
+                link.is_behind |= not self._is_asking_all and link.outstanding > 0
+                link.set_demand(max(link.outstanding, missing))
+            self._is_asking_all = True
         elif links and missing > 0:
             self._ask_in_shares(links, missing)
 
     def _ask_in_shares(self, links: list[ReadLink], missing: int) -> None:
         supplying = [link for link in links if not link.is_behind] or links
-        more = max(0, missing - sum(link.awaited for link in supplying))
+        more = max(0, missing - sum(link.outstanding for link in supplying))
         self._next_share += 1
         for place, link in enumerate(supplying, start=self._next_share):
-            link.await_next(link.awaited + (more + place % len(supplying)) // len(supplying))
+            link.set_demand(link.outstanding + (more + place % len(supplying)) // len(supplying))
         for link in set(links).difference(supplying):
-            link.await_next(1)  # which is how it shows that it is back
+            link.set_demand(1)  # which is how it shows that it is back
 
     def linger(self) -> None:
         for link in self._links.values():
             link.linger()
 
-    def hurry(self) -> None:
+    def send_now(self) -> None:
         for link in self._links.values():
-            link.hurry()
+            link.send_now()
 
     def reasons(self) -> list[str]:
         return [link.waiting_for for link in self._links.values()] or self._shards.unresolved
@@ -139,10 +94,10 @@ class Inbox:
                 link.restart()
         for shard in known:
             if shard not in self._links:
-                self._links[shard] = ReadLink(shard, self._opening, self._review)
-        self.want(self._batches_ahead)
+                self._links[shard] = ReadLink(shard, self._opening, self._on_link_change)
+        self.request(self._batches_ahead)
 
-    def _review(self) -> None:
+    def _on_link_change(self) -> None:
         for link in self._links.values():
             self.failure = self.failure or link.refusal
         self.changed.notify()
@@ -153,11 +108,11 @@ class Inbox:
         gathered = self._gathered
         if len(gathered) + sum(len(link.arrivals) for link in links) < self._size:
             return False
-        if self._asks_all:
-            self._asks_all = False
+        if self._is_asking_all:
+            self._is_asking_all = False
             for link in links:
-                link.await_next(0)
-            self.want(self._batches_ahead)
+                link.set_demand(0)
+            self.request(self._batches_ahead)
         while len(gathered) < self._size:
             self._turn += 1
             if arrivals := links[self._turn % len(links)].arrivals:
@@ -173,26 +128,24 @@ class Inbox:
                 codec = codec or Codec(arrivals[0].link.signature)
                 for link in {arrival.link for arrival in arrivals}:
                     check_match(codec.signature, link.signature)
-                if (
-                    codec.step_bytes * sum(a.delivery.steps for a in arrivals)
-                    > BYTES_WORTH_A_THREAD
-                ):
-                    result = await asyncio.to_thread(assemble, codec, arrivals)
+                steps = sum(arrival.delivery.steps for arrival in arrivals)
+                if steps * codec.step_bytes > BYTES_WORTH_A_THREAD:
+                    result = await asyncio.to_thread(_assemble, codec, arrivals)
                 else:
-                    result = assemble(codec, arrivals)
-                self._file(result)
+                    result = _assemble(codec, arrivals)
+                self._take_result(result)
                 del arrivals, result  # they must not outlive the user's hold on the batch
         except Exception as error:
             self.failure = error
             self.changed.notify()
 
-    def _file(self, result: Batch | list[int]) -> None:
+    def _take_result(self, result: Batch | list[int]) -> None:
         if isinstance(result, Batch):
             numbers: dict[ReadLink, list[int]] = {}
             for arrival in self._gathered:
                 numbers.setdefault(arrival.link, []).append(arrival.number)
             self._gathered = []
-            self.ready.append(Ready(result, numbers))
+            self.ready.append((result, numbers))
             self.changed.notify()
             return
         for position in reversed(result):
@@ -202,12 +155,12 @@ class Inbox:
                 self._warned = True
                 log.warning("Dropping corrupt trajectories; table stats count them by producer.")
 
-    def is_jammed(self) -> bool:
+    def is_deadlocked(self) -> bool:
         """Whether every shard that is up is full of parts of batches, which readers hold."""
         jams = [link.jam for link in self._links.values() if link.is_open]
         return self._opening.partial and bool(jams) and all(jams)
 
-    async def unjam(self) -> None:
+    async def break_deadlock(self) -> None:
         """Returns this reader's part of a batch, so that another reader can finish its own."""
         links = list(self._links.values())
         held = len(self._gathered) + sum(len(link.arrivals) for link in links)
@@ -242,3 +195,42 @@ class Inbox:
             await close_links(self._leaving, seconds)
         finally:
             self._leaving = []
+
+
+def _assemble(codec: Codec, arrivals: list[Arrival]) -> Batch | list[int]:
+    """The batch, or the positions of arrivals that are corrupt."""
+    limit = min(link.max_decoded_bytes for link in {arrival.link for arrival in arrivals})
+    decoded = codec.decode_uniform([arrival.payload for arrival in arrivals], limit)
+    result = decoded or _decode_each(codec, arrivals)
+    if isinstance(result, list):
+        return result
+    data, lengths = result
+    deliveries = [arrival.delivery for arrival in arrivals]
+    return Batch(
+        data=data,
+        lengths=lengths,
+        steps=np.array([d.steps for d in deliveries], np.int64),
+        policy_versions=np.array([d.policy_version for d in deliveries], np.int64),
+        keys=np.array([d.key for d in deliveries], np.int64),
+        priorities=np.array([d.priority for d in deliveries], np.float64),
+        probabilities=np.array([d.probability for d in deliveries], np.float64),
+        table_sizes=np.array([d.table_size for d in deliveries], np.int64),
+        redelivered=np.array([d.redelivered for d in deliveries], np.bool_),
+    )
+
+
+def _decode_each(codec: Codec, arrivals: list[Arrival]) -> Decoded | list[int]:
+    parsed = []
+    corrupt = []
+    for position, arrival in enumerate(arrivals):
+        try:
+            parsed.append(codec.parse(arrival.payload, arrival.link.max_decoded_bytes))
+        except CorruptError:
+            corrupt.append(position)
+    if corrupt:
+        return corrupt
+    try:
+        decoded = codec.decode(parsed)
+    except CorruptPayloadError as error:
+        return [error.position]
+    return [place for place, arrival in enumerate(arrivals) if arrival.is_overwritten()] or decoded

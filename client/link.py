@@ -11,11 +11,11 @@ import grpc
 from ..core.errors import HeadraceError
 from .shards import CALL_ERRORS, Shard
 
-Request = TypeVar("Request")
-Response = TypeVar("Response")
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
 
 
-class Link(Generic[Request, Response]):
+class Link(Generic[_Request, _Response]):
     def __init__(self, shard: Shard, on_change: Callable[[], None]) -> None:
         self.shard = shard
         self.id = uuid.uuid4().hex
@@ -23,27 +23,27 @@ class Link(Generic[Request, Response]):
         """The server has answered on the current stream."""
         self.has_failed = False
         """The last stream broke, and no later one has been answered."""
-        self.waiting_for = shard.silent
+        self.waiting_for = shard.no_answer
         self.refusal: HeadraceError | None = None
         self._on_change = on_change
         self._closing = self._was_open = False
-        self._has_news = asyncio.Event()
+        self._wake_sender = asyncio.Event()
         self.task = asyncio.create_task(self._keep_open())
 
     def _call(self) -> Any:
         raise NotImplementedError
 
-    def _opening(self) -> Request:
+    def _first_request(self) -> _Request:
         """The first message of a stream. Resets what is counted by the stream."""
         raise NotImplementedError
 
-    def _next_request(self) -> Request | None:
+    def _next_request(self) -> _Request | None:
         raise NotImplementedError
 
-    def _farewell(self) -> Request:
+    def _last_request(self) -> _Request:
         raise NotImplementedError
 
-    def _hear(self, response: Response) -> None:
+    def _handle_response(self, response: _Response) -> None:
         raise NotImplementedError
 
     def restart(self) -> None:
@@ -54,7 +54,7 @@ class Link(Generic[Request, Response]):
 
     def close(self) -> None:
         self._closing = True
-        self._has_news.set()
+        self._wake_sender.set()
         if self.has_failed:
             self.task.cancel()
 
@@ -62,15 +62,15 @@ class Link(Generic[Request, Response]):
         pause = 0.02
         while True:
             try:
-                await self._converse()
+                await self._run_stream()
             except asyncio.CancelledError:
                 return  # a stored traceback would keep the call, and so the connection, alive
             except CALL_ERRORS as error:
                 try:
-                    self.waiting_for = self.shard.trouble(error)
+                    self.waiting_for = self.shard.describe_failure(error)
                 except HeadraceError as refusal:
                     # A working client must not die of a crowd that it meets on reconnecting.
-                    if self._was_open and _is_crowded(error):
+                    if self._was_open and _is_at_stream_limit(error):
                         self.waiting_for = str(refusal)
                     else:
                         self.refusal = refusal
@@ -82,34 +82,34 @@ class Link(Generic[Request, Response]):
                 return
             await asyncio.sleep(pause)
 
-    async def _converse(self) -> None:
+    async def _run_stream(self) -> None:
         call = self._call()
-        speaker = asyncio.create_task(self._speak(call, self._opening()))
+        sender = asyncio.create_task(self._send_requests(call, self._first_request()))
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
                 self.is_open = True
                 self._was_open = True
                 self.has_failed = False
-                self._hear(response)
+                self._handle_response(response)
                 self._on_change()
         finally:
-            speaker.cancel()
+            sender.cancel()
             call.cancel()
 
-    async def _speak(self, call: Any, opening: Request) -> None:
+    async def _send_requests(self, call: Any, opening: _Request) -> None:
         # A failed write also fails the read, which is where the cause is reported.
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError, asyncio.CancelledError):
             await call.write(opening)
             while not self._closing:
-                self._has_news.clear()
+                self._wake_sender.clear()
                 if request := self._next_request():
                     await call.write(request)
                 else:
-                    await self._has_news.wait()
-            await call.write(self._farewell())
+                    await self._wake_sender.wait()
+            await call.write(self._last_request())
 
 
-def _is_crowded(error: Exception) -> bool:
+def _is_at_stream_limit(error: Exception) -> bool:
     code = error.code() if isinstance(error, grpc.aio.AioRpcError) else None
     return code is grpc.StatusCode.RESOURCE_EXHAUSTED
 

@@ -16,98 +16,19 @@ from .deadline import GRACE_SECONDS, ForkedError, Signal
 from .link import close_links
 from .results import WriterStats, sum_counts
 from .shards import Shard, Shards
-from .write_link import Parcel, WriteLink
-
-_FAILOVER_SECONDS = 5.0
-"""How long a broken shard gets to say whether it accepted what it was sent."""
+from .write_link import EncodedItem, WriteLink
 
 log = logging.getLogger(__name__)
 
-_MOST_PARCELS = 1024
-_USUAL_BUFFER_BYTES, _LARGEST_BUFFER_BYTES = 4_000_000, 64_000_000
+_FAILOVER_SECONDS = 5.0
+
+_MAX_PENDING = 1024
+_DEFAULT_BUFFER_BYTES = 4_000_000
+_MAX_BUFFER_BYTES = 64_000_000
 _WATCH_SECONDS = 0.25
 _LINGER_SECONDS = 0.05
 """How long offers wait to be batched into one message, which saves CPU on both sides."""
-_LINGER_PARCELS = 128
-
-
-class Router:
-    """Spreads a writer's trajectories over the shards.
-
-    `links`, `dropped` and `in_doubt` may be read from any thread, the rest only on the event loop.
-    """
-
-    def __init__(
-        self,
-        on_change: Callable[[], None],
-        on_accepted: Callable[[list[Parcel]], None],
-        on_returned: Callable[[Reversible[Parcel]], None],
-    ) -> None:
-        self._on_change = on_change
-        self._on_accepted = on_accepted
-        self._on_returned = on_returned
-        self._links: dict[Shard, WriteLink] = {}
-        self._former_drops: Counter[str] = Counter()
-        self._turn = 0
-
-    @property
-    def links(self) -> list[WriteLink]:
-        return list(self._links.values())
-
-    @property
-    def dropped(self) -> dict[str, int]:
-        return sum_counts([self._former_drops, *(link.dropped for link in self.links)])
-
-    @property
-    def in_doubt(self) -> int:
-        """Parcels that wait to hear from a broken shard, while another works."""
-        links = self.links
-        is_any_open = any(link.is_open for link in links)
-        return is_any_open * sum(len(link.parcels) for link in links if link.has_failed)
-
-    def follow(self, known: list[Shard], opening: pb.WriteOpen) -> None:
-        for shard in self._links.keys() - set(known):
-            link = self._links.pop(shard)
-            link.task.cancel()
-            self._on_returned(link.parcels)
-            self._former_drops += link.dropped
-        for shard in known:
-            if shard not in self._links:
-                self._links[shard] = WriteLink(shard, opening, self._on_change, self._on_accepted)
-
-    def cut_links(self) -> None:
-        for link in self._links.values():
-            link.task.cancel()
-        self._links = {}
-
-    def fail_over(self) -> None:
-        """Returns the parcels that wait on a full or broken shard, where another may do better."""
-        links = self._links.values()
-        for link in links:
-            if link.is_silent() and any(other.is_open for other in links if other is not link):
-                link.give_up_stream()  # keepalive would take up to 20 s to find out
-            if link.is_stuck() and any(other.is_spare() for other in links):
-                link.restart()  # which withdraws its offers
-                self._on_returned(link.take_back(in_doubt_too=False))
-            elif link.has_failed and link.parcels:
-                silence = time.monotonic() - link.last_heard
-                give_up = silence > _FAILOVER_SECONDS and any(other.is_open for other in links)
-                self._on_returned(link.take_back(in_doubt_too=give_up))
-
-    def spread(self, waiting: deque[Parcel], pending: int) -> None:
-        """Takes from `waiting` until each link has its share of all that is `pending`."""
-        # A shard that is still connecting has a share, or the quickest would get all of a burst.
-        hopeful = sum(not link.has_failed for link in self._links.values())
-        share = math.ceil(pending / max(hopeful, 1))
-        links = [link for link in self._links.values() if link.has_room(share)]
-        while links and waiting:
-            link = links[0]
-            if len(links) > 1:  # the least busy, and in turn among equals
-                self._turn = (self._turn + 1) % len(links)
-                link = min(links[self._turn :] + links[: self._turn], key=lambda k: len(k.parcels))
-            link.add(waiting.popleft())
-            if not link.has_room(share):
-                links.remove(link)
+_LINGER_ITEMS = 128
 
 
 class Outbox:
@@ -125,15 +46,15 @@ class Outbox:
         self._shards = shards
         self._table = table
         self._is_sized_by_link = buffer_bytes is None
-        self._buffer_bytes = _USUAL_BUFFER_BYTES if buffer_bytes is None else buffer_bytes
+        self._buffer_bytes = _DEFAULT_BUFFER_BYTES if buffer_bytes is None else buffer_bytes
         self._opening: pb.WriteOpen | None = None
-        self._router = Router(self._review, self._settle, self._resend)
-        self._waiting: deque[Parcel] = deque()
-        self._spares: list[memoryview] = []
+        self._router = _Router(self._on_link_change, self._remove, self._resend)
+        self._waiting: deque[EncodedItem] = deque()
+        self._spare_buffers: list[memoryview] = []
         self._limits: list[pb.WriteLimits] = []
         self._accepted = self._pending_bytes = self._new_bytes = 0
         self._lock = threading.Lock()
-        self._lingering = self._hurrying = self._watching = False
+        self._is_timer_set = self._is_due = self._watching = False
         self._failure: HeadraceError | None = None
         self._late_refusal: RefusedError | None = None
         self._has_reported = False
@@ -149,7 +70,7 @@ class Outbox:
         if self.pending or self._accepted or self.is_closed or self._shards.is_closed:
             return False
         self._shards.forget(self._follow_shards)
-        self._router.cut_links()
+        self._router.cancel_links()
         self._opening = None
         self._limits = []
         self._failure = None
@@ -167,66 +88,66 @@ class Outbox:
             self._late_refusal = None
             raise refusal
 
-    def is_invited_raw(self, size: int, steps: int) -> bool:
+    def may_send_raw(self, size: int, steps: int) -> bool:
         """By every shard, since any of them may get it."""
         links = self._router.links
-        return bool(links) and all(link.sharing.invites(size, steps) for link in links)
+        return bool(links) and all(link.slots.accepts(size, steps) for link in links)
 
-    def spare(self) -> memoryview | None:
+    def spare_buffer(self) -> memoryview | None:
         """An uncompressed payload that was accepted. New pages cost more than the copy to them."""
         try:
-            return self._spares.pop()
+            return self._spare_buffers.pop()
         except IndexError:
             return None
 
-    def try_add(self, parcel: Parcel) -> bool:
+    def try_add(self, item: EncodedItem) -> bool:
         """Whether there was room. Raises if the parcel can never be accepted."""
         self._check_usable()
         if not self._limits:
             return False
         for limits in self._limits:
-            self._check(parcel, limits)
-        size = len(parcel.payload)
+            self._check(item, limits)
+        size = len(item.payload)
         with self._lock:
-            full = self._pending_bytes + size > self._buffer_bytes or self.pending >= _MOST_PARCELS
+            full = self._pending_bytes + size > self._buffer_bytes or self.pending >= _MAX_PENDING
             if full and self.pending:
                 return False
             self.pending += 1
             self._pending_bytes += size
             self._new_bytes += size
-            self._waiting.append(parcel)
-        if not self._hurrying and self._is_filling():
-            self._hurrying = True
-            self._loop.call_soon_threadsafe(self.hurry)
-        elif not self._lingering:
-            self._lingering = True
+            self._waiting.append(item)
+        if not self._is_due and self._is_filling():
+            self._is_due = True
+            self._loop.call_soon_threadsafe(self.send_now)
+        elif not self._is_timer_set:
+            self._is_timer_set = True
             self._loop.call_soon_threadsafe(
-                self._loop.call_later, _LINGER_SECONDS, self._end_linger
+                self._loop.call_later, _LINGER_SECONDS, self._on_linger_timer
             )
         return True
 
     def _is_filling(self) -> bool:
-        return len(self._waiting) >= _LINGER_PARCELS or 2 * self._new_bytes > self._buffer_bytes
+        return len(self._waiting) >= _LINGER_ITEMS or 2 * self._new_bytes > self._buffer_bytes
 
-    def _end_linger(self) -> None:
-        self._lingering = False
-        self.hurry()
+    def _on_linger_timer(self) -> None:
+        self._is_timer_set = False
+        self.send_now()
 
-    def hurry(self) -> None:
+    def send_now(self) -> None:
         """Lets all that is waiting go to the shards, now or as soon as they have room."""
-        self._hurrying = True
+        self._is_due = True
         self._new_bytes = 0
         self._dispatch()
 
-    def _check(self, parcel: Parcel, limits: pb.WriteLimits) -> None:
+    def _check(self, item: EncodedItem, limits: pb.WriteLimits) -> None:
         try:
-            if parcel.decoded_bytes > limits.max_decoded_bytes:
+            if item.decoded_bytes > limits.max_decoded_bytes:
                 raise RefusedError(
-                    f"A trajectory of {format_bytes(parcel.decoded_bytes)} is above the "
+                    f"A trajectory of {format_bytes(item.decoded_bytes)} is above the "
                     f"{format_bytes(limits.max_decoded_bytes)} that table {self._table!r} lets "
                     "readers decode. Raise its max_decoded_bytes, or write shorter trajectories."
                 )
-            check_fits(self._table, limits, len(parcel.payload), parcel.offer.steps)
+            check_fits(self._table, limits, len(item.payload), item.offer.steps)
         except RefusedError:
             self.refused["too-large"] += 1
             raise
@@ -234,7 +155,7 @@ class Outbox:
     def is_flushed(self) -> bool:
         if self.pending:
             self._check_usable()
-            self.hurry()
+            self.send_now()
         return not self.pending
 
     def reasons(self) -> list[str]:
@@ -260,33 +181,33 @@ class Outbox:
             self.report_loss()
             self._fail(HeadraceError("The client is closed."))
         self._router.follow(self._shards.known, self._opening)
-        self._review()
+        self._on_link_change()
 
-    def _resend(self, parcels: Reversible[Parcel]) -> None:
-        self._waiting.extendleft(reversed(parcels))
-        self._hurrying = True
+    def _resend(self, items: Reversible[EncodedItem]) -> None:
+        self._waiting.extendleft(reversed(items))
+        self._is_due = True
 
     def _fail(self, failure: HeadraceError) -> None:
         self._failure = self._failure or failure
         self.changed.notify()
 
-    def _settle(self, parcels: list[Parcel], accepted: bool = True) -> None:
-        size = sum(len(parcel.payload) for parcel in parcels)
+    def _remove(self, items: list[EncodedItem], accepted: bool = True) -> None:
+        size = sum(len(item.payload) for item in items)
         with self._lock:
-            self._accepted += accepted * len(parcels)
-            self.pending -= len(parcels)
+            self._accepted += accepted * len(items)
+            self.pending -= len(items)
             self._pending_bytes -= size
-        self._spares += [p.payload for p in parcels if isinstance(p.payload, memoryview)]
+        self._spare_buffers += [p.payload for p in items if isinstance(p.payload, memoryview)]
 
-    def _review(self) -> None:
+    def _on_link_change(self) -> None:
         """Takes in what the links have learnt."""
         links = self._router.links
         limits = [link.limits for link in links if link.limits]
         for link in links:
             self._failure = self._failure or link.refusal
         if self._is_sized_by_link:
-            wanted = _USUAL_BUFFER_BYTES + sum(link.bytes_to_fill for link in links)
-            self._buffer_bytes = min(wanted, _LARGEST_BUFFER_BYTES)
+            wanted = _DEFAULT_BUFFER_BYTES + sum(link.extra_buffer_bytes for link in links)
+            self._buffer_bytes = min(wanted, _MAX_BUFFER_BYTES)
         self._router.fail_over()
         if limits and limits != self._limits:
             self._limits = limits
@@ -300,32 +221,32 @@ class Outbox:
         New limits come with a link's greeting, when it has offered none of its parcels.
         """
         queues = [(self._waiting, limits) for limits in self._limits]
-        queues += [(k.parcels, k.limits) for k in self._router.links if k.is_open and k.limits]
+        queues += [(k.items, k.limits) for k in self._router.links if k.is_open and k.limits]
         for queue, limits in queues:
-            for parcel in queue.copy():
+            for item in queue.copy():
                 try:
-                    self._check(parcel, limits)
+                    self._check(item, limits)
                 except RefusedError as refusal:
-                    queue.remove(parcel)
-                    self._settle([parcel], accepted=False)
+                    queue.remove(item)
+                    self._remove([item], accepted=False)
                     self._late_refusal = refusal
 
     def _watch(self) -> None:
         """Silence is no event, so it takes a timer to notice."""
         self._watching = False
         if not self._failure:
-            self._review()
+            self._on_link_change()
 
     def _dispatch(self) -> None:
         if self.pending and not self._watching and len(self._shards.known) > 1:
             self._watching = True
             self._loop.call_later(_WATCH_SECONDS, self._watch)
-        if not self._hurrying:
+        if not self._is_due:
             return
-        self._router.spread(self._waiting, self.pending)
-        self._hurrying = False
+        self._router.distribute(self._waiting, self.pending)
+        self._is_due = False
         if self._waiting:  # in this order, so that a parcel added meanwhile is never overlooked
-            self._hurrying = True
+            self._is_due = True
 
     @property
     def is_sending(self) -> bool:
@@ -352,10 +273,89 @@ class Outbox:
         finally:
             await self.close(GRACE_SECONDS)
 
-    async def close(self, seconds: float, is_loss_told: bool = False) -> None:
-        self._has_reported |= is_loss_told
+    async def close(self, seconds: float, is_loss_reported: bool = False) -> None:
+        self._has_reported |= is_loss_reported
         self.report_loss()
         self.is_closed = True
         self._fail(HeadraceError("The writer is closed."))
         self._shards.forget(self._follow_shards)
         await close_links(self._router.links, seconds)
+
+
+class _Router:
+    """Spreads a writer's trajectories over the shards.
+
+    `links`, `dropped` and `in_doubt` may be read from any thread, the rest only on the event loop.
+    """
+
+    def __init__(
+        self,
+        on_change: Callable[[], None],
+        on_accepted: Callable[[list[EncodedItem]], None],
+        on_returned: Callable[[Reversible[EncodedItem]], None],
+    ) -> None:
+        self._on_change = on_change
+        self._on_accepted = on_accepted
+        self._on_returned = on_returned
+        self._links: dict[Shard, WriteLink] = {}
+        self._former_drops: Counter[str] = Counter()
+        self._turn = 0
+
+    @property
+    def links(self) -> list[WriteLink]:
+        return list(self._links.values())
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return sum_counts([self._former_drops, *(link.dropped for link in self.links)])
+
+    @property
+    def in_doubt(self) -> int:
+        """Parcels that wait to hear from a broken shard, while another works."""
+        links = self.links
+        is_any_open = any(link.is_open for link in links)
+        return is_any_open * sum(len(link.items) for link in links if link.has_failed)
+
+    def follow(self, known: list[Shard], opening: pb.WriteOpen) -> None:
+        for shard in self._links.keys() - set(known):
+            link = self._links.pop(shard)
+            link.task.cancel()
+            self._on_returned(link.items)
+            self._former_drops += link.dropped
+        for shard in known:
+            if shard not in self._links:
+                self._links[shard] = WriteLink(shard, opening, self._on_change, self._on_accepted)
+
+    def cancel_links(self) -> None:
+        for link in self._links.values():
+            link.task.cancel()
+        self._links = {}
+
+    def fail_over(self) -> None:
+        """Returns the parcels that wait on a full or broken shard, where another may do better."""
+        links = self._links.values()
+        for link in links:
+            if link.is_unresponsive() and any(k.is_open for k in links if k is not link):
+                link.abandon_stream()  # keepalive would take up to 20 s to find out
+            if link.is_blocked() and any(other.is_idle() for other in links):
+                link.restart()  # which withdraws its offers
+                self._on_returned(link.take_back(in_doubt_too=False))
+            elif link.has_failed and link.items:
+                silence = time.monotonic() - link.last_response
+                give_up = silence > _FAILOVER_SECONDS and any(other.is_open for other in links)
+                self._on_returned(link.take_back(in_doubt_too=give_up))
+
+    def distribute(self, waiting: deque[EncodedItem], pending: int) -> None:
+        """Takes from `waiting` until each link has its share of all that is `pending`."""
+        # A shard that is still connecting has a share, or the quickest would get all of a burst.
+        usable = sum(not link.has_failed for link in self._links.values())
+        share = math.ceil(pending / max(usable, 1))
+        links = [link for link in self._links.values() if link.has_room(share)]
+        while links and waiting:
+            link = links[0]
+            if len(links) > 1:  # the least busy, and in turn among equals
+                self._turn = (self._turn + 1) % len(links)
+                link = min(links[self._turn :] + links[: self._turn], key=lambda k: len(k.items))
+            link.add(waiting.popleft())
+            if not link.has_room(share):
+                links.remove(link)

@@ -40,13 +40,13 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         """Deliveries that were handed to the user or found corrupt."""
         self.is_behind = False
         """It was asked in vain, and has sent nothing since."""
-        self._template = opening
+        self._opening = opening
         self._received = self._demand = self._acknowledged = 0
-        self._told = (0, 0, False)
+        self._sent_state = (0, 0, False)
         self._linger: asyncio.TimerHandle | None = None
         self._memory: SharedMemory | None = None
         self._corrupt: list[int] = []
-        self._corrupt_told = self._corrupt_count = 0
+        self._corrupt_sent = self._corrupt_count = 0
         self._announced: deque[pb.Delivery] = deque()
         self._pieces: list[memoryview] = []
         self._pieces_size = 0
@@ -57,42 +57,42 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         return self._received - self.taken
 
     @property
-    def awaited(self) -> int:
+    def outstanding(self) -> int:
         return max(0, self._demand - self._received)
 
-    def await_next(self, count: int) -> None:
+    def set_demand(self, count: int) -> None:
         """Asks for this many beyond those that have arrived, which may be fewer than before."""
-        if count != self.awaited:
+        if count != self.outstanding:
             self._demand = self._received + count
-            self._has_news.set()
+            self._wake_sender.set()
 
     def acknowledge(self, below: int) -> None:
         self._acknowledged = below
         self.jam = pb.JAM_NONE
-        self._has_news.set()
+        self._wake_sender.set()
 
     def reject(self, number: int) -> None:
         self._corrupt.append(number)
         self._corrupt_count += 1
         self.taken += 1
         self._demand = max(self._demand, self._received) + 1
-        self._has_news.set()
+        self._wake_sender.set()
 
     def linger(self) -> None:
         """Holds its next request back for a moment, so that one covers several batches."""
         if not self._linger:
-            self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.hurry)
+            self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.send_now)
 
-    def hurry(self) -> None:
+    def send_now(self) -> None:
         if self._linger:
             self._linger.cancel()
             self._linger = None
-            self._has_news.set()
+            self._wake_sender.set()
 
     def _call(self) -> Any:
         return self.shard.read(metadata=self.shard.metadata)
 
-    def _opening(self) -> pb.ReadRequest:
+    def _first_request(self) -> pb.ReadRequest:
         self._announced.clear()
         self._pieces = []
         self._pieces_size = 0
@@ -100,18 +100,18 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         self._memory = None
         # The last reports may have been lost with the stream, and repeating them is harmless.
         self._corrupt = self._corrupt[-_CORRUPT_PER_REQUEST:]
-        self._corrupt_told = 0
-        request = self._news()
-        request.open.CopyFrom(self._template)
+        self._corrupt_sent = 0
+        request = self._build_request()
+        request.open.CopyFrom(self._opening)
         request.open.reader_id = self.id
         request.open.received = self._received
         return request
 
-    def _news(self) -> pb.ReadRequest:
-        corrupt = self._corrupt[self._corrupt_told :]
+    def _build_request(self) -> pb.ReadRequest:
+        corrupt = self._corrupt[self._corrupt_sent :]
         del self._corrupt[:-_CORRUPT_PER_REQUEST]
-        self._told = self._standing()
-        self._corrupt_told = len(self._corrupt)
+        self._sent_state = self._state()
+        self._corrupt_sent = len(self._corrupt)
         return pb.ReadRequest(
             demand=self._demand,
             acknowledged=self._acknowledged,
@@ -121,18 +121,18 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
             shares_memory=bool(self._memory),
         )
 
-    def _standing(self) -> tuple[int, int, bool]:
+    def _state(self) -> tuple[int, int, bool]:
         return self._demand, self._acknowledged, bool(self._memory)
 
     def _next_request(self) -> pb.ReadRequest | None:
-        return None if self._linger or self._told == self._standing() else self._news()
+        return None if self._linger or self._sent_state == self._state() else self._build_request()
 
-    def _farewell(self) -> pb.ReadRequest:
-        request = self._news()
+    def _last_request(self) -> pb.ReadRequest:
+        request = self._build_request()
         request.close = True
         return request
 
-    def _hear(self, raw: bytes) -> None:
+    def _handle_response(self, raw: bytes) -> None:
         response, data = unpack(pb.ReadResponse, raw)
         if response.signature:
             self.signature = from_wire(response.signature)
@@ -140,7 +140,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
             if response.HasField("shared_memory"):
                 memory = SharedMemory.open(response.shared_memory)
                 self._memory = memory and memory.mapped()
-                self._has_news.set()
+                self._wake_sender.set()
         self.waiting_for = response.waiting_for
         self.jam = response.jam
         self._announced.extend(response.deliveries)

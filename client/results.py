@@ -98,7 +98,15 @@ def sum_counts(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
     return dict(total)
 
 
-def sum_tables(shards: Sequence[pb.TableStats]) -> TableStats:
+def sum_tables(responses: Iterable[pb.GetStatsResponse]) -> dict[str, TableStats]:
+    tables = defaultdict(list)
+    for response in responses:
+        for name, table in response.tables.items():
+            tables[name].append(table)
+    return {name: _sum_table(shards) for name, shards in sorted(tables.items())}
+
+
+def _sum_table(shards: Sequence[pb.TableStats]) -> TableStats:
     producers = defaultdict(list)
     for shard in shards:
         for name, account in shard.producers.items():

@@ -29,11 +29,12 @@ PASSING = {
 CALL_ERRORS = (grpc.aio.AioRpcError, grpc.aio.UsageError)
 """What a call may raise. The second is from one that starts on a closed channel."""
 
-Answer = TypeVar("Answer")
-
 RETRY_SECONDS = 0.1
 STRAGGLER_SECONDS = 1.0
-"""Once one shard has answered, how long the others get, so that a frozen one costs little."""
+"""The time that other shards get once one has answered, so that a frozen shard costs little."""
+
+_Answer = TypeVar("_Answer")
+_Method = Callable[["Shard"], Callable[..., Awaitable[_Answer]]]
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Shard:
             "/headrace.v1.Replay/Read", pb.ReadRequest.SerializeToString, None
         )
 
-    def trouble(self, error: Exception) -> str:
+    def describe_failure(self, error: Exception) -> str:
         """Describes a failure that may pass. Raises for one that will not."""
         if not isinstance(error, grpc.aio.AioRpcError):
             if not self._is_closed:
@@ -96,11 +97,11 @@ class Shard:
         if error.code() not in PASSING:
             raise RefusedError(f"{error.details()} (from {self.address})") from None
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-            return self.silent
+            return self.no_answer
         return f"cannot reach {self.address} ({(error.details() or '').rpartition('error: ')[2]})"
 
     @property
-    def silent(self) -> str:
+    def no_answer(self) -> str:
         return f"{self.address} has not answered"
 
     async def close(self) -> None:
@@ -121,7 +122,7 @@ class Shards:
         self._listeners: list[Callable[[], None]] = []
         self._owner = 0
         self._finishing: set[asyncio.Task[None]] = set()
-        self.farewells: set[asyncio.Task[None]] = set()
+        self.closing_readers: set[asyncio.Task[None]] = set()
         """Readers that are closing in the background. Their acknowledgements are on their way."""
         self.is_closed = False
         self.known: list[Shard] = []
@@ -201,59 +202,66 @@ class Shards:
             self._resolver.cancel()
         await self._replace([])
 
+    async def resolved(self, deadline: Deadline, awaited: str) -> list[Shard]:
+        self.check_open()
+        if self.closing_readers:  # so that a call sees what an earlier `sample` did
+            seconds = min(STRAGGLER_SECONDS, deadline.left())
+            await asyncio.wait(self.closing_readers, timeout=seconds)
+            self.check_open()
+        if not self.known:
+            changed = Signal()
+            self.listen(changed.notify)
+            try:
+                seconds = deadline.for_rpc() or deadline.left()
+                if not await changed.until(lambda: self.known or self.is_closed, seconds):
+                    raise deadline.error(awaited, self.unresolved)
+                self.check_open()
+            finally:
+                self.forget(changed.notify)
+        return self.known
 
-async def known_shards(shards: Shards, deadline: Deadline, awaited: str) -> list[Shard]:
-    shards.check_open()
-    if shards.farewells:  # so that a call sees what an earlier `sample` did
-        await asyncio.wait(shards.farewells, timeout=min(STRAGGLER_SECONDS, deadline.left()))
-        shards.check_open()
-    if not shards.known:
-        changed = Signal()
-        shards.listen(changed.notify)
-        try:
-            seconds = deadline.for_rpc() or deadline.left()
-            if not await changed.until(lambda: shards.known or shards.is_closed, seconds):
-                raise deadline.error(awaited, shards.unresolved)
-            shards.check_open()
-        finally:
-            shards.forget(changed.notify)
-    return shards.known
+    async def call_all(
+        self, method: _Method[_Answer], request: object, deadline: Deadline, awaited: str
+    ) -> dict[Shard, _Answer]:
+        async def call(shard: Shard) -> tuple[Shard, _Answer]:
+            timeout = deadline.for_rpc()
+            return shard, await method(shard)(request, metadata=shard.metadata, timeout=timeout)
 
+        return dict(await self.ask_all(call, deadline, awaited))
 
-async def ask_all(
-    shards: Shards,
-    ask: Callable[[Shard], Awaitable[Answer]],
-    deadline: Deadline,
-    awaited: str,
-    is_enough: Callable[[list[Answer]], bool] = lambda _: False,
-) -> list[Answer]:
-    """The answers of the shards that can be reached, which is at least one."""
-    answers: list[Answer] = []
-    troubles: dict[Shard, str] = {}
+    async def ask_all(
+        self,
+        ask: Callable[[Shard], Awaitable[_Answer]],
+        deadline: Deadline,
+        awaited: str,
+        is_enough: Callable[[list[_Answer]], bool] = lambda _: False,
+    ) -> list[_Answer]:
+        answers: list[_Answer] = []
+        failures: dict[Shard, str] = {}
 
-    async def ask_one(shard: Shard) -> None:
-        try:
-            answers.append(await ask(shard))
-        except CALL_ERRORS as error:
-            troubles[shard] = shard.trouble(error)
+        async def ask_one(shard: Shard) -> None:
+            try:
+                answers.append(await ask(shard))
+            except CALL_ERRORS as error:
+                failures[shard] = shard.describe_failure(error)
 
-    while True:
-        known = await known_shards(shards, deadline, awaited)
-        tasks = pending = {asyncio.create_task(ask_one(shard)) for shard in known}
-        try:
-            while pending and not answers:
-                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            stragglers = Deadline(STRAGGLER_SECONDS, 0)
-            while pending and not is_enough(answers) and (left := stragglers.left()):
-                _, pending = await asyncio.wait(
-                    pending, timeout=left, return_when=asyncio.FIRST_COMPLETED
-                )
-        finally:
-            errors = [t.exception() for t in tasks if not t.cancel() and not t.cancelled()]
-        for error in filter(None, errors):
-            raise error
-        if answers:
-            return answers
-        if not deadline.left():
-            raise deadline.error(awaited, troubles.values())
-        await asyncio.sleep(min(RETRY_SECONDS, deadline.left()))
+        while True:
+            known = await self.resolved(deadline, awaited)
+            tasks = pending = {asyncio.create_task(ask_one(shard)) for shard in known}
+            try:
+                while pending and not answers:
+                    _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                stragglers = Deadline(STRAGGLER_SECONDS)
+                while pending and not is_enough(answers) and (left := stragglers.left()):
+                    _, pending = await asyncio.wait(
+                        pending, timeout=left, return_when=asyncio.FIRST_COMPLETED
+                    )
+            finally:
+                errors = [t.exception() for t in tasks if not t.cancel() and not t.cancelled()]
+            for error in filter(None, errors):
+                raise error
+            if answers:
+                return answers
+            if not deadline.left():
+                raise deadline.error(awaited, failures.values())
+            await asyncio.sleep(min(RETRY_SECONDS, deadline.left()))

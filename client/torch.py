@@ -1,5 +1,6 @@
 """Batches from replay as a torch dataset. Only this module of the SDK needs torch."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,16 +32,13 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         tls: Tls | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        self._addresses = addresses
-        self._token = token
-        self._tls = tls
-        self._timeout = timeout
+        self._connect = functools.partial(Client, addresses, token=token, tls=tls, timeout=timeout)
         self._table = table
         self._batch_size = batch_size
         self._prefetch = prefetch
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        client = Client(self._addresses, token=self._token, tls=self._tls, timeout=self._timeout)
+        client = self._connect()
         with client, client.batches(self._table, self._batch_size, prefetch=self._prefetch) as it:
             for batch in it:
                 try:

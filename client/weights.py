@@ -11,19 +11,11 @@ from ..core.protocol import CHUNK_BYTES, MAX_REQUEST_BYTES, check_integer
 from ..proto import replay_pb2 as pb
 from .deadline import Deadline, Signal
 from .results import Weights
-from .shards import (
-    CALL_ERRORS,
-    RETRY_SECONDS,
-    STRAGGLER_SECONDS,
-    Shard,
-    Shards,
-    ask_all,
-    known_shards,
-)
+from .shards import CALL_ERRORS, RETRY_SECONDS, STRAGGLER_SECONDS, Shard, Shards
 
 _CHECK_SECONDS = 1.0
 """How often a publisher looks for a shard that has lost the weights."""
-_TURN_SECONDS = 2.0
+_SECONDS_PER_SHARD = 2.0
 """How long a fetch waits on one of several shards before it tries the next."""
 
 
@@ -35,9 +27,9 @@ class Publisher:
         self._header = pb.WeightsHeader()
         self._data = b""
         self._changed = Signal()
-        self._keepers: dict[Shard, asyncio.Task[None]] = {}
+        self._tasks: dict[Shard, asyncio.Task[None]] = {}
         self._stored: dict[Shard, pb.WeightsHeader] = {}
-        self._troubles: dict[Shard, str] = {}
+        self._failures: dict[Shard, str] = {}
         self._refusal: HeadraceError | None = None
         self._started = False
 
@@ -71,18 +63,18 @@ class Publisher:
 
         def is_stored() -> bool:
             self._shards.check_open()
-            return any(map(has_it, keepers))
+            return any(map(has_it, tasks))
 
         newest = earlier[0].version
-        keepers = self._keepers
+        tasks = self._tasks
         try:
             if not await self._changed.until(is_stored, deadline.left()):
-                reasons = [self._troubles.get(s, s.silent) for s in keepers]
+                reasons = [self._failures.get(s, s.no_answer) for s in tasks]
                 raise deadline.error(
                     "a server to store the weights", reasons or self._shards.unresolved
                 )
             await self._changed.until(
-                lambda: all(has_it(shard) or shard in self._troubles for shard in keepers),
+                lambda: all(has_it(shard) or shard in self._failures for shard in tasks),
                 min(STRAGGLER_SECONDS, deadline.left()),
             )
         except RefusedError:
@@ -92,40 +84,40 @@ class Publisher:
 
     def _follow_shards(self) -> None:
         self._changed.notify()
-        for shard in self._keepers.keys() - set(self._shards.known):
-            self._keepers.pop(shard).cancel()
+        for shard in self._tasks.keys() - set(self._shards.known):
+            self._tasks.pop(shard).cancel()
             self._stored.pop(shard, None)
-            self._troubles.pop(shard, None)
+            self._failures.pop(shard, None)
         for shard in self._shards.known:
-            if shard not in self._keepers:
-                self._keepers[shard] = asyncio.create_task(self._keep(shard))
+            if shard not in self._tasks:
+                self._tasks[shard] = asyncio.create_task(self._keep_in_sync(shard))
 
-    async def _keep(self, shard: Shard) -> None:
+    async def _keep_in_sync(self, shard: Shard) -> None:
         while True:
             header = self._header
             data = self._data
             try:
-                await self._supply(shard, header, data)
-                self._troubles.pop(shard, None)
+                await self._upload_if_missing(shard, header, data)
+                self._failures.pop(shard, None)
             except CALL_ERRORS as error:
                 try:
-                    self._troubles[shard] = shard.trouble(error)
+                    self._failures[shard] = shard.describe_failure(error)
                 except HeadraceError as refusal:
                     if header is self._header:
                         self._refusal = refusal
             del data
             self._changed.notify()
             await self._wait_for_other_than(
-                header, RETRY_SECONDS if shard in self._troubles else _CHECK_SECONDS
+                header, RETRY_SECONDS if shard in self._failures else _CHECK_SECONDS
             )
 
     async def _wait_for_other_than(self, header: pb.WeightsHeader, seconds: float) -> None:
         await self._changed.until(lambda: self._header is not header, seconds)
 
-    async def _supply(self, shard: Shard, header: pb.WeightsHeader, data: bytes) -> None:
+    async def _upload_if_missing(self, shard: Shard, header: pb.WeightsHeader, data: bytes) -> None:
         if not header.version:
             return
-        if self._stored.get(shard) is header or shard in self._troubles:
+        if self._stored.get(shard) is header or shard in self._failures:
             stats = await shard.stub.GetStats(pb.GetStatsRequest(), metadata=shard.metadata)
             if self._stored.get(shard) is header and stats.weights_version >= header.version:
                 return
@@ -150,23 +142,23 @@ class Fetcher:
     async def fetch(self, newer_than: int, deadline: Deadline) -> Weights:
         awaited = f"weights newer than version {newer_than}" if newer_than else "weights"
         reasons: dict[Shard, str] = {}
-        if not newer_than and len(await known_shards(self._shards, deadline, awaited)) > 1:
-            await self._turn_to_newest(deadline, awaited)
+        if not newer_than and len(await self._shards.resolved(deadline, awaited)) > 1:
+            await self._switch_to_newest(deadline, awaited)
         while True:
-            known = await known_shards(self._shards, deadline, awaited)
+            known = await self._shards.resolved(deadline, awaited)
             shard = known[self._turn % len(known)]
             wait = deadline.left()
             if len(known) > 1:
-                wait = min(wait, _TURN_SECONDS, deadline.seconds / (len(known) + 1))
+                wait = min(wait, _SECONDS_PER_SHARD, deadline.seconds / (len(known) + 1))
             try:
                 if weights := await _download(shard, newer_than, wait, deadline, self._header_only):
                     return weights
                 reasons[shard] = "none were published"
             except CALL_ERRORS as error:
-                reasons[shard] = shard.trouble(error)
+                reasons[shard] = shard.describe_failure(error)
                 await asyncio.sleep(min(RETRY_SECONDS / len(known), deadline.left()))
             except TimeoutError:
-                reasons[shard] = shard.silent
+                reasons[shard] = shard.no_answer
             except asyncio.CancelledError:
                 # Closing a channel cancels its calls, and a shard that leaves its name is closed.
                 self._shards.check_open()
@@ -176,20 +168,16 @@ class Fetcher:
             if not deadline.left():
                 raise deadline.error(awaited, reasons.values())
 
-    async def _turn_to_newest(self, deadline: Deadline, awaited: str) -> None:
+    async def _switch_to_newest(self, deadline: Deadline, awaited: str) -> None:
         """Switches to the shard with the newest weights.
 
         A shard that was restored after the publisher left may be behind for good.
         """
 
-        async def version(shard: Shard) -> tuple[int, Shard]:
-            stats = await shard.stub.GetStats(
-                pb.GetStatsRequest(), metadata=shard.metadata, timeout=deadline.for_rpc()
-            )
-            return stats.weights_version, shard
-
-        answers = await ask_all(self._shards, version, deadline, awaited)
-        _, newest = max(random.sample(answers, len(answers)), key=lambda answer: answer[0])
+        request = pb.GetStatsRequest()
+        stats = await self._shards.call_all(lambda s: s.stub.GetStats, request, deadline, awaited)
+        shuffled = random.sample(list(stats), len(stats))  # so that ties spread the load
+        newest = max(shuffled, key=lambda shard: stats[shard].weights_version)
         if newest in self._shards.known:
             self._turn = self._shards.known.index(newest)
 

@@ -11,34 +11,253 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.protocol import CHUNK_BYTES, Bytes, pack, take_bytes
-from ..core.shared_memory import LARGEST_SHARED, NO_SLOT, SMALLEST_SHARED, TOKEN, SharedMemory
+from ..core.shared_memory import LARGEST_SHARED, NO_SLOT, PLACEHOLDER, SMALLEST_SHARED, SharedMemory
 from ..core.signature import Signature
 from ..proto import replay_pb2 as pb
 from .link import Link
 from .shards import CALL_ERRORS, Shard
 
-_MOST_CALLS = 128
+_MAX_PIECE_CALLS = 128
 
 _ITEM_OVERHEAD = 8192
 """More than a payload's header and the server's bookkeeping take."""
 
-_STUCK_MEMORY_SECONDS = 1.0
+_BLOCKED_SECONDS = 1.0
 """Keeps parcels from being passed back and forth between shards that are all full."""
-_SILENT_SECONDS = 1.0
+_UNRESPONSIVE_SECONDS = 1.0
 """A shard answers an offer within a tenth of this, with credit or with why there is none."""
-_SHORT_SECONDS = 0.0015
+_LOW_LATENCY_SECONDS = 0.0015
 """One message in each such round trip keeps a server busy. Pieces would only add calls."""
-_BYTES_FOR_A_SECOND = 1200e6
+_BUFFER_PER_RTT_SECOND = 1200e6
 """Of round trip. From its offer to its acknowledgement, a trajectory takes about four."""
-_BUFFER_FOR_CREDIT = 3
-_BYTES_FOR_RAW = 12_000_000
+_BUFFER_PER_CREDIT = 3
+_RAW_BUFFER_BYTES = 12_000_000
 """Uncompressed, few trajectories fit in the usual buffer, and each would cost a message."""
 _BYTES_WORTH_PIECES = 4 * CHUNK_BYTES
 _WITHOUT_PIECES_SECONDS = 5.0
 """After one has failed, since a proxy may send them to another server than their stream."""
 
 
-class RoundTrip:
+@dataclass(slots=True, eq=False)
+class EncodedItem:
+    payload: bytes | memoryview
+    offer: pb.Offer
+    decoded_bytes: int
+    signature: Signature
+    is_raw: bool
+    """It was left uncompressed, to go through shared memory."""
+    stream_size: int = 0
+    """What it took of the credit."""
+
+
+class WriteLink(Link[bytes, pb.WriteResponse]):
+    def __init__(
+        self,
+        shard: Shard,
+        opening: pb.WriteOpen,
+        on_change: Callable[[], None],
+        on_accepted: Callable[[list[EncodedItem]], None],
+    ) -> None:
+        super().__init__(shard, on_change)
+        self.items: deque[EncodedItem] = deque()
+        """Unacknowledged, in the order in which the server numbers them."""
+        self.limits: pb.WriteLimits | None = None
+        self.last_response = time.monotonic()
+        self.slots = SlotWriter()
+        self._was_raw = False
+        self._opening = opening
+        self._on_accepted = on_accepted
+        self._acknowledged = 0
+        self._last_blocked = -math.inf
+        self._dropped: Counter[str] = Counter()
+        self._dropped_earlier: Counter[str] = Counter()
+        self._in_doubt = 0
+        """How many of `parcels` had credit, so that the server may have accepted them."""
+        self._offered = self._credit = self._credit_used = 0
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._stream = self._window_end = self._sent = self._credit_acknowledged = 0
+        self._pieces = _PieceSender(shard, self._on_piece_done)
+        self._to_credit = _RoundTripTimer()
+        self._to_acknowledgement = _RoundTripTimer()
+        self._backlogged_writers = 0
+        self._next_pieces = self._last_progress = -math.inf
+
+    @property
+    def _round_trip_seconds(self) -> float:
+        """0 if unknown. Credit may also wait for room, and an acknowledgement for more data."""
+        seconds = min(self._to_credit.seconds, self._to_acknowledgement.seconds)
+        return seconds if math.isfinite(seconds) else 0
+
+    @property
+    def _has_high_latency(self) -> bool:
+        """Each other writer has a message in flight too, and makes the answers slower."""
+        return self._round_trip_seconds > _LOW_LATENCY_SECONDS * max(1, self._backlogged_writers)
+
+    @property
+    def extra_buffer_bytes(self) -> int:
+        """How much more a writer should hold to keep this link full."""
+        if self._was_raw:
+            return _RAW_BUFFER_BYTES // max(1, self._backlogged_writers)
+        if not self._has_high_latency:
+            return 0
+        in_use = max(0, self._credit - self._credit_acknowledged)
+        in_flight = int(self._round_trip_seconds * _BUFFER_PER_RTT_SECOND)
+        return min(in_flight, _BUFFER_PER_CREDIT * in_use)
+
+    @property
+    def dropped(self) -> Counter[str]:
+        return self._dropped + self._dropped_earlier
+
+    def has_room(self, share: int) -> bool:
+        most = min(share, self.limits.max_offers) if self.is_open and self.limits else 0
+        return len(self.items) < most
+
+    def is_blocked(self) -> bool:
+        """The shard has said that it has no room, and has been sent nothing of what waits."""
+        return self.is_open and bool(self.waiting_for and self.items) and not self._in_doubt
+
+    def is_idle(self) -> bool:
+        recently_blocked = time.monotonic() - self._last_blocked < _BLOCKED_SECONDS
+        return self.is_open and not self.items and not recently_blocked
+
+    def is_unresponsive(self) -> bool:
+        """It owes an answer, and nothing has moved for long: it may be frozen or cut off."""
+        is_owed = self.is_open and bool(self.items) and not self.waiting_for
+        return is_owed and time.monotonic() - self._last_progress > _UNRESPONSIVE_SECONDS
+
+    def abandon_stream(self) -> None:
+        self.restart()
+        self.has_failed = True
+        self.waiting_for = self.shard.no_answer
+        # From now, as it may be this process that stood still.
+        self.last_response = time.monotonic() - _UNRESPONSIVE_SECONDS
+
+    def add(self, item: EncodedItem) -> None:
+        if not self.items:
+            self._last_progress = time.monotonic()
+        self.items.append(item)
+        self._was_raw = item.is_raw
+        self._wake_sender.set()
+
+    def take_back(self, in_doubt_too: bool) -> list[EncodedItem]:
+        """Removes parcels from a broken or restarted link, for another shard to take."""
+        if in_doubt_too and self._in_doubt:
+            # The server's count for this id no longer says which parcel comes next.
+            self.id = uuid.uuid4().hex
+            self._acknowledged = 0
+            self._in_doubt = 0
+            self._dropped_earlier = self.dropped
+            self._dropped = Counter()
+            self.restart()
+        return [self.items.pop() for _ in range(len(self.items) - self._in_doubt)][::-1]
+
+    async def _run_stream(self) -> None:
+        self._pieces = pieces = _PieceSender(self.shard, self._on_piece_done)
+        try:
+            await super()._run_stream()
+        finally:
+            pieces.cancel()
+
+    def restart(self) -> None:
+        self._pieces.cancel()
+        super().restart()
+
+    def _on_piece_done(self, has_arrived: bool) -> None:
+        if has_arrived:
+            self._last_progress = time.monotonic()
+            if self._unsent:
+                self._wake_sender.set()
+        elif self.is_open and not self._closing:
+            self._next_pieces = time.monotonic() + _WITHOUT_PIECES_SECONDS
+            self.restart()
+
+    def _call(self) -> Any:
+        return self.shard.write(metadata=self.shard.metadata)
+
+    def _first_request(self) -> bytes:
+        self._offered = self._credit = self._credit_used = 0
+        self._credit_acknowledged = self._sent = 0
+        self._unsent.clear()
+        self.slots.begin_stream()
+        self._to_credit.begin_stream()
+        self._to_acknowledgement.begin_stream()
+        request = pb.WriteRequest(open=self._opening)
+        request.open.writer_id = self.id
+        request.open.acknowledged = self._acknowledged
+        return request.SerializeToString()
+
+    def _next_request(self) -> bytes | None:
+        if not self.is_open:
+            return None
+        offers = []
+        for item in itertools.islice(self.items, self._offered, None):
+            if item.is_raw:
+                item.offer.wants_slot = bool(self.slots.memory)
+            offers.append(item.offer)
+        self._offered = len(self.items)
+        offered_bytes = sum(len(PLACEHOLDER) if o.wants_slot else o.size for o in offers)
+        self._to_credit.note_request(offered_bytes)
+        used_before = self._credit_used
+        while self._credit_used < self._credit:
+            item = self.items[self._in_doubt]
+            wants_slot = item.offer.wants_slot
+            payload = self.slots.place(item.payload) if wants_slot else item.payload
+            if payload is None:
+                self.restart()
+                return None
+            item.stream_size = len(payload)
+            self._unsent.append(payload)
+            self._credit_used += len(payload)
+            self._in_doubt += 1
+        self._to_acknowledgement.note_request(self._credit_used - used_before)
+        data = self._send_data() if self._unsent else []
+        return pack(pb.WriteRequest(offers=offers), data) if offers or data else None
+
+    def _send_data(self) -> list[bytes | memoryview]:
+        """Sends pieces if the stream has fallen behind. Returns what is for the stream itself."""
+        now = time.monotonic()
+        use_pieces = self._has_high_latency and now >= self._next_pieces
+        if use_pieces and (self._pieces or self._window_end - self._sent > _BYTES_WORTH_PIECES):
+            self._sent = self._pieces.send(self._unsent, self._stream, self._sent, self._window_end)
+        if self._pieces:
+            return []
+        data = take_bytes(self._unsent, CHUNK_BYTES)
+        self._sent += sum(map(len, data))
+        self._last_progress = now
+        return data
+
+    def _last_request(self) -> bytes:
+        return pb.WriteRequest(close=True).SerializeToString()
+
+    def _handle_response(self, response: pb.WriteResponse) -> None:
+        count = response.acknowledged - self._acknowledged
+        self._acknowledged = response.acknowledged
+        accepted = [self.items.popleft() for _ in range(count)]
+        self._on_accepted(accepted)
+        if response.HasField("limits"):
+            self.limits = response.limits
+            self._stream = response.stream
+            self._in_doubt = 0
+        else:
+            self._credit_acknowledged += sum(item.stream_size for item in accepted)
+            self._offered -= count
+            self._in_doubt -= count
+        self._credit = response.credit
+        self.slots.handle_response(response)
+        self._to_credit.note_answer(response.credit)
+        self._to_acknowledgement.note_answer(self._credit_acknowledged)
+        self._window_end = response.window_end
+        self._backlogged_writers = response.backlogged_writers
+        self.waiting_for = response.waiting_for
+        if response.dropped:
+            self._dropped |= Counter(dict(response.dropped))  # a restarted server counts from 0
+        self.last_response = self._last_progress = time.monotonic()
+        if response.waiting_for:
+            self._last_blocked = self.last_response
+        self._wake_sender.set()
+
+
+class _RoundTripTimer:
     """The quickest that the server has answered for bytes that it was told of."""
 
     def __init__(self) -> None:
@@ -63,7 +282,7 @@ class RoundTrip:
             self._asked_at = math.inf
 
 
-class Pieces:
+class _PieceSender:
     """Sends the data of a Write stream as many calls at once.
 
     The server keeps gRPC's window shut, to bound its memory, so a stream moves one message in a
@@ -82,7 +301,7 @@ class Pieces:
 
     def send(self, unsent: deque[Bytes], stream: int, offset: int, window_end: int) -> int:
         """Takes what the window allows from `unsent`, which starts at `offset`. Returns its end."""
-        while unsent and offset < window_end and len(self._calls) < _MOST_CALLS:
+        while unsent and offset < window_end and len(self._calls) < _MAX_PIECE_CALLS:
             data = take_bytes(unsent, min(CHUNK_BYTES, window_end - offset))
             request = pack(pb.Piece(stream=stream, offset=offset), data)
             self._calls.add(asyncio.create_task(self._call(request)))
@@ -104,7 +323,7 @@ class Pieces:
         self._calls.clear()
 
 
-class Sharing:
+class SlotWriter:
     """`invites` may be called from any thread."""
 
     def __init__(self) -> None:
@@ -118,17 +337,17 @@ class Sharing:
         self._has_tried = self._has_failed
         self._slots.clear()
 
-    def hear(self, response: pb.WriteResponse) -> None:
-        invitation = response.sharing
+    def handle_response(self, response: pb.WriteResponse) -> None:
+        terms = response.sharing
         if not self._has_tried and response.HasField("sharing"):
             self._has_tried = True
-            self._can_check_slots = invitation.stamps_granted_slots
-            self.memory = SharedMemory.open(invitation.memory)
-        self._bytes_for_an_item = invitation.bytes_for_an_item
-        self._bytes_for_a_step = invitation.bytes_for_a_step
+            self._can_check_slots = terms.stamps_granted_slots
+            self.memory = SharedMemory.open(terms.memory)
+        self._bytes_for_an_item = terms.bytes_for_an_item
+        self._bytes_for_a_step = terms.bytes_for_a_step
         self._slots.extend(response.slots)
 
-    def invites(self, size: int, steps: int) -> bool:
+    def accepts(self, size: int, steps: int) -> bool:
         """Whether arrays of this size are to go uncompressed."""
         most = min(max(self._bytes_for_an_item, steps * self._bytes_for_a_step), LARGEST_SHARED)
         return bool(self.memory) and SMALLEST_SHARED <= size <= most - _ITEM_OVERHEAD
@@ -149,221 +368,4 @@ class Sharing:
         except OSError:
             self._has_failed = True  # so later streams do not try again
             return None
-        return TOKEN
-
-
-@dataclass(slots=True, eq=False)
-class Parcel:
-    payload: bytes | memoryview
-    offer: pb.Offer
-    decoded_bytes: int
-    signature: Signature
-    is_raw: bool
-    """It was left uncompressed, to go through shared memory."""
-    stream_size: int = 0
-    """What it took of the credit."""
-
-
-class WriteLink(Link[bytes, pb.WriteResponse]):
-    def __init__(
-        self,
-        shard: Shard,
-        opening: pb.WriteOpen,
-        on_change: Callable[[], None],
-        on_accepted: Callable[[list[Parcel]], None],
-    ) -> None:
-        super().__init__(shard, on_change)
-        self.parcels: deque[Parcel] = deque()
-        """Unacknowledged, in the order in which the server numbers them."""
-        self.limits: pb.WriteLimits | None = None
-        self.last_heard = time.monotonic()
-        self.sharing = Sharing()
-        self._was_raw = False
-        self._template = opening
-        self._on_accepted = on_accepted
-        self._acknowledged = 0
-        self._last_stuck = -math.inf
-        self._dropped: Counter[str] = Counter()
-        self._dropped_earlier: Counter[str] = Counter()
-        self._in_doubt = 0
-        """How many of `parcels` had credit, so that the server may have accepted them."""
-        self._offered = self._credit = self._credit_used = 0
-        self._unsent: deque[bytes | memoryview] = deque()
-        self._stream = self._window_end = self._sent = self._credit_settled = 0
-        self._pieces = Pieces(shard, self._hear_of_piece)
-        self._to_credit = RoundTrip()
-        self._to_acknowledgement = RoundTrip()
-        self._backlogged_writers = 0
-        self._next_pieces = self._last_moved = -math.inf
-
-    @property
-    def _round_trip_seconds(self) -> float:
-        """0 if unknown. Credit may also wait for room, and an acknowledgement for more data."""
-        seconds = min(self._to_credit.seconds, self._to_acknowledgement.seconds)
-        return seconds if math.isfinite(seconds) else 0
-
-    @property
-    def _is_long(self) -> bool:
-        """Each other writer has a message in flight too, and makes the answers slower."""
-        return self._round_trip_seconds > _SHORT_SECONDS * max(1, self._backlogged_writers)
-
-    @property
-    def bytes_to_fill(self) -> int:
-        """How much more a writer should hold to keep this link full."""
-        if self._was_raw:
-            return _BYTES_FOR_RAW // max(1, self._backlogged_writers)
-        if not self._is_long:
-            return 0
-        in_use = max(0, self._credit - self._credit_settled)
-        in_flight = int(self._round_trip_seconds * _BYTES_FOR_A_SECOND)
-        return min(in_flight, _BUFFER_FOR_CREDIT * in_use)
-
-    @property
-    def dropped(self) -> Counter[str]:
-        return self._dropped + self._dropped_earlier
-
-    def has_room(self, share: int) -> bool:
-        most = min(share, self.limits.max_offers) if self.is_open and self.limits else 0
-        return len(self.parcels) < most
-
-    def is_stuck(self) -> bool:
-        """The shard has said that it has no room, and has been sent nothing of what waits."""
-        return self.is_open and bool(self.waiting_for and self.parcels) and not self._in_doubt
-
-    def is_spare(self) -> bool:
-        recently_stuck = time.monotonic() - self._last_stuck < _STUCK_MEMORY_SECONDS
-        return self.is_open and not self.parcels and not recently_stuck
-
-    def is_silent(self) -> bool:
-        """It owes an answer, and nothing has moved for long: it may be frozen or cut off."""
-        is_owed = self.is_open and bool(self.parcels) and not self.waiting_for
-        return is_owed and time.monotonic() - self._last_moved > _SILENT_SECONDS
-
-    def give_up_stream(self) -> None:
-        self.restart()
-        self.has_failed = True
-        self.waiting_for = self.shard.silent
-        # From now, as it may be this process that stood still.
-        self.last_heard = time.monotonic() - _SILENT_SECONDS
-
-    def add(self, parcel: Parcel) -> None:
-        if not self.parcels:
-            self._last_moved = time.monotonic()
-        self.parcels.append(parcel)
-        self._was_raw = parcel.is_raw
-        self._has_news.set()
-
-    def take_back(self, in_doubt_too: bool) -> list[Parcel]:
-        """Removes parcels from a broken or restarted link, for another shard to take."""
-        if in_doubt_too and self._in_doubt:
-            # The server's count for this id no longer says which parcel comes next.
-            self.id = uuid.uuid4().hex
-            self._acknowledged = 0
-            self._in_doubt = 0
-            self._dropped_earlier = self.dropped
-            self._dropped = Counter()
-            self.restart()
-        return [self.parcels.pop() for _ in range(len(self.parcels) - self._in_doubt)][::-1]
-
-    async def _converse(self) -> None:
-        self._pieces = pieces = Pieces(self.shard, self._hear_of_piece)
-        try:
-            await super()._converse()
-        finally:
-            pieces.cancel()
-
-    def restart(self) -> None:
-        self._pieces.cancel()
-        super().restart()
-
-    def _hear_of_piece(self, has_arrived: bool) -> None:
-        if has_arrived:
-            self._last_moved = time.monotonic()
-            if self._unsent:
-                self._has_news.set()
-        elif self.is_open and not self._closing:
-            self._next_pieces = time.monotonic() + _WITHOUT_PIECES_SECONDS
-            self.restart()
-
-    def _call(self) -> Any:
-        return self.shard.write(metadata=self.shard.metadata)
-
-    def _opening(self) -> bytes:
-        self._offered = self._credit = self._credit_used = self._credit_settled = self._sent = 0
-        self._unsent.clear()
-        self.sharing.begin_stream()
-        self._to_credit.begin_stream()
-        self._to_acknowledgement.begin_stream()
-        request = pb.WriteRequest(open=self._template)
-        request.open.writer_id = self.id
-        request.open.acknowledged = self._acknowledged
-        return request.SerializeToString()
-
-    def _next_request(self) -> bytes | None:
-        if not self.is_open:
-            return None
-        offers = []
-        for parcel in itertools.islice(self.parcels, self._offered, None):
-            if parcel.is_raw:
-                parcel.offer.wants_slot = bool(self.sharing.memory)
-            offers.append(parcel.offer)
-        self._offered = len(self.parcels)
-        self._to_credit.note_request(sum(len(TOKEN) if o.wants_slot else o.size for o in offers))
-        used_before = self._credit_used
-        while self._credit_used < self._credit:
-            parcel = self.parcels[self._in_doubt]
-            wants_slot = parcel.offer.wants_slot
-            payload = self.sharing.place(parcel.payload) if wants_slot else parcel.payload
-            if payload is None:
-                self.restart()
-                return None
-            parcel.stream_size = len(payload)
-            self._unsent.append(payload)
-            self._credit_used += len(payload)
-            self._in_doubt += 1
-        self._to_acknowledgement.note_request(self._credit_used - used_before)
-        data = self._send_data() if self._unsent else []
-        return pack(pb.WriteRequest(offers=offers), data) if offers or data else None
-
-    def _send_data(self) -> list[bytes | memoryview]:
-        """Sends pieces if the stream has fallen behind. Returns what is for the stream itself."""
-        now = time.monotonic()
-        pieces_pay = self._is_long and now >= self._next_pieces
-        if pieces_pay and (self._pieces or self._window_end - self._sent > _BYTES_WORTH_PIECES):
-            self._sent = self._pieces.send(self._unsent, self._stream, self._sent, self._window_end)
-        if self._pieces:
-            return []
-        data = take_bytes(self._unsent, CHUNK_BYTES)
-        self._sent += sum(map(len, data))
-        self._last_moved = now
-        return data
-
-    def _farewell(self) -> bytes:
-        return pb.WriteRequest(close=True).SerializeToString()
-
-    def _hear(self, response: pb.WriteResponse) -> None:
-        count = response.acknowledged - self._acknowledged
-        self._acknowledged = response.acknowledged
-        accepted = [self.parcels.popleft() for _ in range(count)]
-        self._on_accepted(accepted)
-        if response.HasField("limits"):
-            self.limits = response.limits
-            self._stream = response.stream
-            self._in_doubt = 0
-        else:
-            self._credit_settled += sum(parcel.stream_size for parcel in accepted)
-            self._offered -= count
-            self._in_doubt -= count
-        self._credit = response.credit
-        self.sharing.hear(response)
-        self._to_credit.note_answer(response.credit)
-        self._to_acknowledgement.note_answer(self._credit_settled)
-        self._window_end = response.window_end
-        self._backlogged_writers = response.backlogged_writers
-        self.waiting_for = response.waiting_for
-        if response.dropped:
-            self._dropped |= Counter(dict(response.dropped))  # a restarted server counts from 0
-        self.last_heard = self._last_moved = time.monotonic()
-        if response.waiting_for:
-            self._last_stuck = self.last_heard
-        self._has_news.set()
+        return PLACEHOLDER

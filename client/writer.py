@@ -22,18 +22,18 @@ from .connection import LAST_FLUSH_SECONDS, Connection, flush_at_exit
 from .deadline import GRACE_SECONDS, Deadline
 from .outbox import Outbox
 from .results import WriterStats
-from .write_link import Parcel
+from .write_link import EncodedItem
 
 Trajectory = Mapping[str, ArrayLike]
 
 _RATIO_WORTH_ZSTD = 25
 """Frames that shrink this much, as Atari's do, are quicker to compress than to copy."""
-_RAW_TURNS = 127
+_RAW_BETWEEN_PROBES = 127
 
 log = logging.getLogger(__name__)
 
 
-class Packer:
+class WriterCore:
     """Only its writer holds it. If that is let go unclosed, what it took is still sent."""
 
     def __init__(
@@ -45,15 +45,15 @@ class Packer:
         self.outbox = Outbox(connection.shards, table, buffer_bytes)
         self.table = table
         self._codec: Codec | None = None
-        self._raw_turns = 0
+        self._raw_left = 0
         """How many more may go uncompressed, before zstd is tried again."""
         connection.outboxes.add(self.outbox)
         flush_at_exit(self.outbox)
         weakref.finalize(self, connection.shards.finish_later, self.outbox.drain).atexit = False
 
-    def pack(
+    def encode(
         self, trajectory: Trajectory, policy_version: int, priority: float, steps: int | None
-    ) -> Parcel:
+    ) -> EncodedItem:
         try:
             if not isinstance(trajectory, Mapping):
                 raise RefusedError("A trajectory must be a dict of arrays by name.")
@@ -74,27 +74,27 @@ class Packer:
         offer = pb.Offer(
             size=len(payload), steps=steps, policy_version=policy_version, priority=priority
         )
-        return Parcel(payload, offer, size, codec.signature, isinstance(payload, memoryview))
+        return EncodedItem(payload, offer, size, codec.signature, isinstance(payload, memoryview))
 
     def _encode_large(
         self, codec: Codec, arrays: list[Array], size: int, steps: int
     ) -> bytes | memoryview:
-        if self._raw_turns > 0 and self.outbox.is_invited_raw(size, steps):
-            self._raw_turns -= 1
-            return codec.encode_raw(arrays, self.outbox.spare())
+        if self._raw_left > 0 and self.outbox.may_send_raw(size, steps):
+            self._raw_left -= 1
+            return codec.encode_raw(arrays, self.outbox.spare_buffer())
         payload = codec.encode(arrays)
-        self._raw_turns = _RAW_TURNS if size < _RATIO_WORTH_ZSTD * len(payload) else 0
+        self._raw_left = _RAW_BETWEEN_PROBES if size < _RATIO_WORTH_ZSTD * len(payload) else 0
         return payload
 
-    async def add(self, parcel: Parcel, deadline: Deadline) -> None:
+    async def add(self, item: EncodedItem, deadline: Deadline) -> None:
         outbox = self.outbox
-        if outbox.try_add(parcel):
+        if outbox.try_add(item):
             return
-        signature = to_wire(parcel.signature)
+        signature = to_wire(item.signature)
         outbox.connect(pb.WriteOpen(table=self.table, producer=self._producer, signature=signature))
-        outbox.hurry()
+        outbox.send_now()
         try:
-            added = await outbox.changed.until(lambda: outbox.try_add(parcel), deadline.left())
+            added = await outbox.changed.until(lambda: outbox.try_add(item), deadline.left())
         except RefusedError:
             if outbox.start_over():  # the next trajectory may well have another shape
                 self._codec = None
@@ -103,65 +103,13 @@ class Packer:
             raise deadline.error(f"room to write to table {self.table!r}", outbox.reasons())
 
 
-class HeldStep(NamedTuple):
-    rows: dict[str, Array]
-    policy_version: int
-
-
-class Cut(NamedTuple):
-    trajectory: dict[str, Array]
-    policy_version: int
-
-
-class Cutter:
-    """Holds steps until they make a trajectory.
-
-    Changes nothing until `clear`, so a step whose `put` timed out can be appended again.
-    """
-
-    def __init__(self, length: int) -> None:
-        if length < 1:
-            raise RefusedError(f"A trajectory's length must be at least 1, not {length}.")
-        self._length = length
-        self._owner = os.getpid()
-        self._steps: list[HeldStep] = []
-        self._signature: Signature | None = None
-
-    def append(self, step: Mapping[str, ArrayLike], policy_version: int, last: bool) -> Cut | None:
-        """Holds the step, or returns the trajectory that it completes."""
-        # Copied, since environments reuse their buffers.
-        rows = {name: as_array(name, value)[np.newaxis].copy() for name, value in step.items()}
-        signature = signature_of(rows)
-        self._signature = self._signature or signature
-        check_match(self._signature, signature)
-        if last or len(self._steps) + 1 == self._length:
-            return _join([*self._steps, HeldStep(rows, policy_version)])
-        self._steps.append(HeldStep(rows, policy_version))
-        return None
-
-    def rest(self) -> Cut | None:
-        return _join(self._steps) if self._steps else None
-
-    def clear(self) -> None:
-        self._steps.clear()
-
-    def __del__(self) -> None:
-        if getattr(self, "_steps", None) and os.getpid() == self._owner:
-            log.warning("A step writer was let go with %d steps. Call cut().", len(self._steps))
-
-
-def _join(steps: list[HeldStep]) -> Cut:
-    trajectory = {name: np.concatenate([s.rows[name] for s in steps]) for name in steps[0].rows}
-    return Cut(trajectory, min(step.policy_version for step in steps))
-
-
 class AsyncWriter:
     """Sends trajectories to one table in the background. Made by `AsyncClient.writer`."""
 
-    def __init__(self, packer: Packer) -> None:
-        self._packer = packer
-        self._outbox = packer.outbox
-        self._timeout = packer.connection.timeout
+    def __init__(self, core: WriterCore) -> None:
+        self._core = core
+        self._outbox = core.outbox
+        self._timeout = core.connection.timeout
 
     async def put(
         self,
@@ -181,17 +129,17 @@ class AsyncWriter:
         arguments = (trajectory, policy_version, priority, steps)
         arrays = trajectory.values() if isinstance(trajectory, Mapping) else ()
         if sum(getattr(array, "nbytes", 0) for array in arrays) > BYTES_WORTH_A_THREAD:
-            parcel = await asyncio.to_thread(self._packer.pack, *arguments)
+            item = await asyncio.to_thread(self._core.encode, *arguments)
         else:
-            parcel = self._packer.pack(*arguments)
-        await self._packer.add(parcel, deadline)
+            item = self._core.encode(*arguments)
+        await self._core.add(item, deadline)
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Waits until a server has accepted all that was put. After a timeout, sending goes on."""
         outbox = self._outbox
         deadline = Deadline(timeout, self._timeout)
         if not await outbox.changed.until(outbox.is_flushed, deadline.left()):
-            awaited = f"table {self._packer.table!r} to accept {outbox.pending:,} trajectories"
+            awaited = f"table {self._core.table!r} to accept {outbox.pending:,} trajectories"
             raise deadline.error(awaited, outbox.reasons())
         outbox.raise_late_refusal()
 
@@ -204,15 +152,15 @@ class AsyncWriter:
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Flushes and disconnects. What is still pending after a timeout is given up."""
-        is_told = False
+        is_reported = False
         try:
             if not self._outbox.is_closed:
                 await self.flush(timeout=timeout)
         except HeadraceError:
-            is_told = True
+            is_reported = True
             raise
         finally:
-            await self._outbox.close(GRACE_SECONDS, is_told)
+            await self._outbox.close(GRACE_SECONDS, is_reported)
 
     async def __aenter__(self) -> Self:
         return self
@@ -229,12 +177,61 @@ class AsyncWriter:
                 await self._outbox.close(GRACE_SECONDS)
 
 
+class Steps(NamedTuple):
+    arrays: dict[str, Array]
+    policy_version: int
+
+
+class StepBuffer:
+    """Holds steps until they make a trajectory.
+
+    Changes nothing until `clear`, so a step whose `put` timed out can be appended again.
+    """
+
+    def __init__(self, length: int) -> None:
+        if length < 1:
+            raise RefusedError(f"A trajectory's length must be at least 1, not {length}.")
+        self._length = length
+        self._owner = os.getpid()
+        self._steps: list[Steps] = []
+        self._signature: Signature | None = None
+
+    def append(
+        self, step: Mapping[str, ArrayLike], policy_version: int, last: bool
+    ) -> Steps | None:
+        """Holds the step, or returns the trajectory that it completes."""
+        # Copied, since environments reuse their buffers.
+        rows = {name: as_array(name, value)[np.newaxis].copy() for name, value in step.items()}
+        signature = signature_of(rows)
+        self._signature = self._signature or signature
+        check_match(self._signature, signature)
+        if last or len(self._steps) + 1 == self._length:
+            return _join([*self._steps, Steps(rows, policy_version)])
+        self._steps.append(Steps(rows, policy_version))
+        return None
+
+    def rest(self) -> Steps | None:
+        return _join(self._steps) if self._steps else None
+
+    def clear(self) -> None:
+        self._steps.clear()
+
+    def __del__(self) -> None:
+        if getattr(self, "_steps", None) and os.getpid() == self._owner:
+            log.warning("A step writer was let go with %d steps. Call cut().", len(self._steps))
+
+
+def _join(steps: list[Steps]) -> Steps:
+    arrays = {name: np.concatenate([s.arrays[name] for s in steps]) for name in steps[0].arrays}
+    return Steps(arrays, min(step.policy_version for step in steps))
+
+
 class AsyncStepWriter:
     """Takes one step at a time. Leaving its block writes the steps that are left."""
 
     def __init__(self, writer: AsyncWriter, length: int) -> None:
         self._writer = writer
-        self._cutter = Cutter(length)
+        self._buffer = StepBuffer(length)
 
     async def append(
         self,
@@ -245,18 +242,17 @@ class AsyncStepWriter:
         timeout: float | None = None,
     ) -> None:
         """`last` ends the trajectory early. If this raises, the step was not taken."""
-        await self._put(self._cutter.append(step, policy_version, last), timeout)
+        await self._put(self._buffer.append(step, policy_version, last), timeout)
 
     async def cut(self, *, timeout: float | None = None) -> None:
         """Writes the steps that are held, as a short trajectory."""
-        await self._put(self._cutter.rest(), timeout)
+        await self._put(self._buffer.rest(), timeout)
 
-    async def _put(self, cut: Cut | None, timeout: float | None) -> None:
-        if cut:
-            await self._writer.put(
-                cut.trajectory, policy_version=cut.policy_version, timeout=timeout
-            )
-            self._cutter.clear()
+    async def _put(self, steps: Steps | None, timeout: float | None) -> None:
+        if steps:
+            arrays, version = steps
+            await self._writer.put(arrays, policy_version=version, timeout=timeout)
+            self._buffer.clear()
 
     async def __aenter__(self) -> Self:
         return self

@@ -24,18 +24,18 @@ Decoded = tuple[dict[str, Array], dict[str, NDArray[np.int64]]]
 
 BYTES_WORTH_A_THREAD = 256 * 1024
 """Less is quicker to encode or decode on the event loop."""
-_BYTES_FOR_A_DECODER = 8_000_000
-_MOST_DECODERS = 8
-_LARGEST_ALIKE_BYTES = 16_384
+_BYTES_PER_THREAD = 8_000_000
+_MAX_THREADS = 8
+_MAX_UNIFORM_BYTES = 16_384
 """Above this, the copy that joins payloads costs more than it saves."""
 _VERSION = 1
 _RAW = 0
 _ZSTD = 1
 _CHECKSUM = struct.Struct("<I")
-_WORTH_COMPRESSING = 2048
-_WORTHWHILE_SHARE = 7 / 8
+_MIN_BYTES_TO_COMPRESS = 2048
+_MAX_COMPRESSED_FRACTION = 7 / 8
 """Of its size, to which a field must shrink to be worth decompressing."""
-_UNTRIED_AFTER_FAILURE = 15
+_SKIPS_AFTER_POOR_RATIO = 15
 _MAX_ZSTD_WINDOW = 1 << 23
 
 
@@ -61,50 +61,12 @@ class Column(NamedTuple):
     data: memoryview
 
 
-class CorruptMember(CorruptError):
+class CorruptPayloadError(CorruptError):
     """Names the member of a batch that failed to decode."""
 
     def __init__(self, position: int) -> None:
         super().__init__(f"member {position} of the batch does not decode to its stated size")
         self.position = position
-
-
-def signature_of(trajectory: Mapping[str, ArrayLike]) -> Signature:
-    fields = []
-    for name, value in trajectory.items():
-        if not isinstance(name, str):
-            raise RefusedError(f"A field's name must be a string, not {name!r}.")
-        array = as_array(name, value)
-        if array.ndim == 0:
-            raise RefusedError(f"Field {name!r} is not an array with time as its first axis.")
-        dtype = array.dtype.str[1:] if array.dtype.kind in "SU" else array.dtype.name
-        fields.append(Field(name, dtype, array.shape[1:]))
-    return make_signature(fields)
-
-
-def as_array(name: str, value: ArrayLike) -> Array:
-    _check_unmasked(f"Field {name!r}", value)
-    try:
-        return np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise RefusedError(f"Field {name!r} is not an array: {error}") from None
-
-
-def as_bytes(what: str, value: Any) -> bytes:
-    """Refuses what `bytes` would turn into addresses or zeros."""
-    _check_unmasked(what, value)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.tobytes()
-    if not isinstance(value, np.ndarray | numbers.Number):
-        with contextlib.suppress(TypeError, ValueError):
-            return bytes(value)
-    kind = "an array of objects" if isinstance(value, np.ndarray) else type(value).__name__
-    raise RefusedError(f"{what} must be bytes, not {kind}. Serialise them first.")
-
-
-def _check_unmasked(what: str, value: Any) -> None:
-    if isinstance(value, np.ndarray) and hasattr(value, "mask") and value.mask.any():
-        raise RefusedError(f"{what} has masked entries, which bytes cannot show. Fill them.")
 
 
 class Codec:
@@ -114,7 +76,7 @@ class Codec:
         self._row_bytes = [dtype.itemsize * math.prod(shape) for _, dtype, shape in self._layout]
         self.step_bytes = sum(self._row_bytes)
         self._header = struct.Struct("<B" + "IBQ" * len(signature))
-        self._untried = [0] * len(signature)
+        self._skips_left = [0] * len(signature)
         """How many more arrays of each field go raw, since zstd gained too little on the last."""
 
     def arrays(self, trajectory: Mapping[str, ArrayLike]) -> list[Array]:
@@ -153,11 +115,11 @@ class Codec:
         parts = []
         for index, array in enumerate(arrays):
             data: bytes | memoryview
-            if array.nbytes < _WORTH_COMPRESSING:
+            if array.nbytes < _MIN_BYTES_TO_COMPRESS:
                 encoding, data = _RAW, array.tobytes()
             else:
                 raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-                encoding, data = self._shrink(index, raw) if may_compress else (_RAW, raw)
+                encoding, data = self._maybe_compress(index, raw) if may_compress else (_RAW, raw)
             header += (len(array), encoding, len(data))
             parts.append(data)
         parts.insert(0, self._header.pack(*header))
@@ -166,13 +128,13 @@ class Codec:
             checksum = crc32(part, checksum)
         return [_CHECKSUM.pack(checksum), *parts]
 
-    def _shrink(self, index: int, raw: memoryview) -> tuple[int, bytes | memoryview]:
-        if self._untried[index] > 0:
-            self._untried[index] -= 1
-        elif len(data := _zstd.compressor.compress(raw)) <= _WORTHWHILE_SHARE * len(raw):
+    def _maybe_compress(self, index: int, raw: memoryview) -> tuple[int, bytes | memoryview]:
+        if self._skips_left[index] > 0:
+            self._skips_left[index] -= 1
+        elif len(data := _zstd.compressor.compress(raw)) <= _MAX_COMPRESSED_FRACTION * len(raw):
             return _ZSTD, data
         else:
-            self._untried[index] = _UNTRIED_AFTER_FAILURE
+            self._skips_left[index] = _SKIPS_AFTER_POOR_RATIO
         return _RAW, raw
 
     def parse(self, payload: bytes | memoryview, max_decoded_bytes: int) -> list[Column]:
@@ -201,12 +163,12 @@ class Codec:
             raise CorruptError("the payload would decode to more than max_decoded_bytes")
         return columns
 
-    def decode_alike(
+    def decode_uniform(
         self, payloads: Sequence[bytes | memoryview], max_decoded_bytes: int
     ) -> Decoded | None:
         """Stacks small, raw, intact payloads with one header at once. Any others give None."""
         size = len(payloads[0])
-        if size > _LARGEST_ALIKE_BYTES or set(map(len, payloads)) != {size}:
+        if size > _MAX_UNIFORM_BYTES or set(map(len, payloads)) != {size}:
             return None
         try:
             columns = self.parse(payloads[0], max_decoded_bytes)
@@ -230,26 +192,27 @@ class Codec:
             offset += len(first)
         return data, lengths
 
-    def decode(self, members: Sequence[Sequence[Column]]) -> Decoded:
+    def decode(self, payloads: Sequence[Sequence[Column]]) -> Decoded:
         """Stacks parsed payloads, padding time with zeros. Returns the arrays and true lengths."""
         data = {}
         lengths = {}
         for index, (name, dtype, shape) in enumerate(self._layout):
-            rows = [member[index].rows for member in members]
+            columns = [payload[index] for payload in payloads]
+            rows = [column.rows for column in columns]
             longest = max(rows)
             row_bytes = self._row_bytes[index]
             allocate = np.empty if min(rows) == longest else np.zeros
             try:
-                flat = allocate(len(members) * longest * row_bytes, np.uint8)
+                flat = allocate(len(payloads) * longest * row_bytes, np.uint8)
             except MemoryError:
-                raise _too_long(name, [member[index] for member in members], row_bytes) from None
-            _fill(flat.data, [member[index] for member in members], row_bytes)
-            data[name] = flat.view(dtype).reshape(len(members), longest, *shape)
+                raise _explain_memory_error(name, columns, row_bytes) from None
+            _decode_into(flat.data, columns, row_bytes)
+            data[name] = flat.view(dtype).reshape(len(payloads), longest, *shape)
             lengths[name] = np.array(rows, np.int64)
         return data, lengths
 
 
-def _fill(view: memoryview, columns: Sequence[Column], row_bytes: int) -> None:
+def _decode_into(view: memoryview, columns: Sequence[Column], row_bytes: int) -> None:
     """Decodes each column into its own equal part. zstd lets other threads run."""
     stride = len(view) // len(columns)
 
@@ -260,30 +223,14 @@ def _fill(view: memoryview, columns: Sequence[Column], row_bytes: int) -> None:
             if encoding == _RAW:
                 target[:] = data
             elif not _decompress(data, target):
-                raise CorruptMember(position)
+                raise CorruptPayloadError(position)
 
-    threads = min(len(view) // _BYTES_FOR_A_DECODER, _MOST_DECODERS)
+    threads = min(len(view) // _BYTES_PER_THREAD, _MAX_THREADS)
     if threads < 2 or (threads := min(threads, usable_cores())) < 2:
         fill_every(1, 0)
         return
     with concurrent.futures.ThreadPoolExecutor(threads, "decoder") as pool:
         list(pool.map(functools.partial(fill_every, threads), range(threads)))
-
-
-def _too_long(name: str, columns: Sequence[Column], row_bytes: int) -> HeadraceError:
-    """The error for a batch that decodes to too much.
-
-    A wrong length in one member must not pass for a batch that is too large.
-    """
-    position, longest = max(enumerate(columns), key=lambda pair: pair[1].rows)
-    size = longest.rows * row_bytes
-    if longest.encoding == _ZSTD and not _decompress(longest.data, np.empty(size, np.uint8).data):
-        return CorruptMember(position)
-    return RefusedError(
-        f"Padded to its longest trajectory, field {name!r} of this batch needs "
-        f"{format_bytes(size * len(columns))}, which is more memory than there is. Ask for "
-        "smaller batches, or lower the table's max_decoded_bytes to drop such trajectories."
-    )
 
 
 def _decompress(data: memoryview, target: memoryview) -> bool:
@@ -293,3 +240,57 @@ def _decompress(data: memoryview, target: memoryview) -> bool:
         return reader.readinto(target) == len(target) and not reader.read(1)
     except zstandard.ZstdError:
         return False
+
+
+def _explain_memory_error(name: str, columns: Sequence[Column], row_bytes: int) -> HeadraceError:
+    """The error for a batch that decodes to too much.
+
+    A wrong length in one member must not pass for a batch that is too large.
+    """
+    position, longest = max(enumerate(columns), key=lambda pair: pair[1].rows)
+    size = longest.rows * row_bytes
+    if longest.encoding == _ZSTD and not _decompress(longest.data, np.empty(size, np.uint8).data):
+        return CorruptPayloadError(position)
+    return RefusedError(
+        f"Padded to its longest trajectory, field {name!r} of this batch needs "
+        f"{format_bytes(size * len(columns))}, which is more memory than there is. Ask for "
+        "smaller batches, or lower the table's max_decoded_bytes to drop such trajectories."
+    )
+
+
+def signature_of(trajectory: Mapping[str, ArrayLike]) -> Signature:
+    fields = []
+    for name, value in trajectory.items():
+        if not isinstance(name, str):
+            raise RefusedError(f"A field's name must be a string, not {name!r}.")
+        array = as_array(name, value)
+        if array.ndim == 0:
+            raise RefusedError(f"Field {name!r} is not an array with time as its first axis.")
+        dtype = array.dtype.str[1:] if array.dtype.kind in "SU" else array.dtype.name
+        fields.append(Field(name, dtype, array.shape[1:]))
+    return make_signature(fields)
+
+
+def as_array(name: str, value: ArrayLike) -> Array:
+    _check_unmasked(f"Field {name!r}", value)
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise RefusedError(f"Field {name!r} is not an array: {error}") from None
+
+
+def as_bytes(what: str, value: Any) -> bytes:
+    """Refuses what `bytes` would turn into addresses or zeros."""
+    _check_unmasked(what, value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.tobytes()
+    if not isinstance(value, np.ndarray | numbers.Number):
+        with contextlib.suppress(TypeError, ValueError):
+            return bytes(value)
+    kind = "an array of objects" if isinstance(value, np.ndarray) else type(value).__name__
+    raise RefusedError(f"{what} must be bytes, not {kind}. Serialise them first.")
+
+
+def _check_unmasked(what: str, value: Any) -> None:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and value.mask.any():
+        raise RefusedError(f"{what} has masked entries, which bytes cannot show. Fill them.")

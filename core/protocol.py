@@ -46,20 +46,16 @@ CHANNEL_OPTIONS: Options = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 
-PUBLIC_TOKENS = ("public-learner-token", "public-actor-token")
-"""The first release's compose file had these as its defaults."""
 
 RUN_SPEC = "headrace.run"
 FINISHED = "headrace.finished"
 
 MAX_PRIORITY = 1e30
 """Far below the largest float, so that a table's sum of priorities stays finite."""
-_UNITS = ("bytes", "steps", "items")
-MAX_HEARTBEAT_BYTES = 2048
 SILENT_SECONDS = 15.0
 """A member with no heartbeat for this long is silent. They come every 2 s."""
 
-Message = TypeVar("Message", pb.WriteRequest, pb.Piece, pb.ReadResponse)
+_Message = TypeVar("_Message", pb.WriteRequest, pb.Piece, pb.ReadResponse)
 Bytes = bytes | memoryview
 
 _DATA_TAG = b"\x0a"
@@ -97,10 +93,22 @@ def check_token(token: str | None) -> None:
         raise ConfigError("A token must be printable ASCII, with no spaces or line breaks.")
 
 
-def fill_of(table: Any) -> float:
-    """How full a table is, by the tightest of the bounds in its stats."""
-    bounds = [(getattr(table, f"used_{unit}"), getattr(table, f"max_{unit}")) for unit in _UNITS]
-    return float(max(used / bound for used, bound in bounds if bound))
+def check_integer(what: str, value: int, lowest: int, bits: int = 63) -> None:
+    if not hasattr(value, "__index__") or not lowest <= value < 1 << bits:
+        raise RefusedError(
+            f"{what} must be an integer from {lowest} to 2**{bits}-1, not {value!r}."
+        )
+
+
+def check_priority(priority: float) -> None:
+    if not 0 <= priority <= MAX_PRIORITY:  # false for NaN too
+        raise RefusedError(f"A priority must be between 0 and {MAX_PRIORITY:g}, not {priority}.")
+
+
+def check_offer(steps: int, policy_version: int, priority: float) -> None:
+    check_integer("A trajectory's steps", steps, lowest=1, bits=32)
+    check_integer("A policy version", policy_version, lowest=0)
+    check_priority(priority)
 
 
 def check_fits(table: str, limits: pb.WriteLimits, size: int, steps: int) -> None:
@@ -118,38 +126,27 @@ def check_fits(table: str, limits: pb.WriteLimits, size: int, steps: int) -> Non
         )
 
 
-def check_integer(what: str, value: int, lowest: int, bits: int = 63) -> None:
-    if not hasattr(value, "__index__") or not lowest <= value < 1 << bits:
-        raise RefusedError(
-            f"{what} must be an integer from {lowest} to 2**{bits}-1, not {value!r}."
-        )
+def fill_of(table: Any) -> float:
+    """How full a table is, by the tightest of the bounds in its stats."""
+    units = ("bytes", "steps", "items")
+    bounds = [(getattr(table, f"used_{unit}"), getattr(table, f"max_{unit}")) for unit in units]
+    return float(max(used / bound for used, bound in bounds if bound))
 
 
-def check_offer(steps: int, policy_version: int, priority: float) -> None:
-    check_integer("A trajectory's steps", steps, lowest=1, bits=32)
-    check_integer("A policy version", policy_version, lowest=0)
-    check_priority(priority)
-
-
-def check_priority(priority: float) -> None:
-    if not 0 <= priority <= MAX_PRIORITY:  # false for NaN too
-        raise RefusedError(f"A priority must be between 0 and {MAX_PRIORITY:g}, not {priority}.")
-
-
-def take_bytes(parts: deque[Bytes], most: int) -> list[Bytes]:
+def take_bytes(parts: deque[Bytes], limit: int) -> list[Bytes]:
     """Removes up to `most` bytes from the front of `parts`."""
     taken = []
-    while parts and most:
+    while parts and limit:
         part = parts.popleft()
-        if len(part) > most:
-            parts.appendleft(memoryview(part)[most:])
-            part = memoryview(part)[:most]
+        if len(part) > limit:
+            parts.appendleft(memoryview(part)[limit:])
+            part = memoryview(part)[:limit]
         taken.append(part)
-        most -= len(part)
+        limit -= len(part)
     return taken
 
 
-def pack(message: Message, data: list[Bytes]) -> bytes:
+def pack(message: _Message, data: list[Bytes]) -> bytes:
     """Protobuf would copy payload bytes two or three times each way, which is half of a server's
     work. The result is ordinary protobuf: `data` is field 1 of these messages, and a message's
     fields may simply be laid one after another.
@@ -163,7 +160,7 @@ def pack(message: Message, data: list[Bytes]) -> bytes:
     return b"".join((prefix, *data, message.SerializeToString()))
 
 
-def unpack(kind: type[Message], raw: bytes) -> tuple[Message, memoryview]:
+def unpack(kind: type[_Message], raw: bytes) -> tuple[_Message, memoryview]:
     """The message and its data, which the message itself then lacks or repeats."""
     start = end = 0
     if raw.startswith(_DATA_TAG):
@@ -176,6 +173,5 @@ def unpack(kind: type[Message], raw: bytes) -> tuple[Message, memoryview]:
                     end = place + 2 + size
                 break
     message = kind.FromString(raw[end:])
-    return message, memoryview(message.data) if message.HasField("data") else memoryview(raw)[
-        start:end
-    ]
+    data = memoryview(message.data) if message.HasField("data") else memoryview(raw)[start:end]
+    return message, data

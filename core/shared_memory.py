@@ -16,9 +16,10 @@ _SLOT_BYTES = 8 << 20
 _STAMP = struct.Struct("<Q")
 _PREFIX = "headrace-"
 _NO_KEY = 2**64 - 1
-SMALLEST_SHARED, LARGEST_SHARED = 128 << 10, _SLOT_BYTES - _STAMP.size
+SMALLEST_SHARED = 128 << 10
+LARGEST_SHARED = _SLOT_BYTES - _STAMP.size
 NO_SLOT = -1
-TOKEN = b"\0"
+PLACEHOLDER = b"\0"
 """Stands in a Write stream for a payload that is in its slot."""
 
 _opened: "weakref.WeakValueDictionary[str, SharedMemory]" = weakref.WeakValueDictionary()

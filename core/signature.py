@@ -9,7 +9,7 @@ from .errors import RefusedError
 
 MAX_FIELDS = 256
 MAX_NAME_LENGTH = 128
-MAX_AXES = 16
+_MAX_AXES = 16
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64"),
     *("uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64"),
@@ -44,8 +44,8 @@ def make_signature(fields: Iterable[Field]) -> Signature:
                 f"Field {field.name!r} has type {field.dtype[:40]}. "
                 f"Convert it to one of: {', '.join(DTYPES)}, a time, or text of a fixed width."
             )
-        if len(field.shape) >= MAX_AXES:
-            raise RefusedError(f"Field {field.name!r} may have {MAX_AXES} axes at most.")
+        if len(field.shape) >= _MAX_AXES:
+            raise RefusedError(f"Field {field.name!r} may have {_MAX_AXES} axes at most.")
     return signature
 
 

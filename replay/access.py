@@ -11,7 +11,9 @@ from pathlib import Path
 import grpc
 
 from ..core.errors import ConfigError
-from ..core.protocol import PUBLIC_TOKENS, check_token, join_address, split_address
+from ..core.protocol import check_token, join_address, split_address
+
+_PUBLIC_TOKENS = ("public-learner-token", "public-actor-token")
 
 
 class Role(enum.IntEnum):
@@ -36,16 +38,15 @@ class Access:
             check_token(token)
         if self.actor_token and self.token in (None, self.actor_token):
             raise ConfigError("--actor-token needs a different --token beside it, for learners.")
-        if any((self.tls_cert, self.tls_key, self.tls_client_ca)) and not (
-            self.tls_cert and self.tls_key
-        ):
+        has_pair = self.tls_cert and self.tls_key
+        if (self.tls_cert or self.tls_key or self.tls_client_ca) and not has_pair:
             raise ConfigError("TLS needs both --tls-cert and --tls-key.")
 
     def bind(self, server: grpc.aio.Server, listen: str) -> str:
         """Returns the address, with the port that was chosen."""
         host, port = split_address(listen)
         self.check_host(host)
-        credentials = self.credentials()
+        credentials = self._credentials()
         try:
             if credentials:
                 port = server.add_secure_port(join_address(host, port), credentials)
@@ -64,7 +65,7 @@ class Access:
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"Cannot listen on {host!r}: {error}. Change --listen.") from None
         local = all(ipaddress.ip_address(address).is_loopback for address in addresses)
-        if not local and {self.token, self.actor_token}.intersection(PUBLIC_TOKENS):
+        if not local and {self.token, self.actor_token}.intersection(_PUBLIC_TOKENS):
             raise ConfigError(
                 f"That token is public, so on {host} it keeps nobody out. Set HEADRACE_TOKEN and "
                 "HEADRACE_ACTOR_TOKEN to random ones, as from `openssl rand -hex 24`."
@@ -83,7 +84,7 @@ class Access:
                 return role
         return Role.STRANGER
 
-    def credentials(self) -> grpc.ServerCredentials | None:
+    def _credentials(self) -> grpc.ServerCredentials | None:
         if not (self.tls_cert and self.tls_key):
             return None
         try:

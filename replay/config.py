@@ -13,8 +13,9 @@ from ..core.system import raise_file_limit
 
 OnFull = Literal["block", "drop-oldest", "drop-newest", "drop-lowest-priority", "fair-share"]
 
-_BYTES_BESIDE_BUDGET, _BUDGET_FACTOR = 110_000_000, 1.1
-"""The bound of docs/replay.md, with no connections and no weights."""
+# The memory bound of docs/replay.md, for a server with no connections and no weights.
+_BYTES_BESIDE_BUDGET = 110_000_000
+_BUDGET_FACTOR = 1.1
 
 
 class TableConfig(Settings):

@@ -4,19 +4,10 @@ from collections.abc import Iterable
 
 from ..core.errors import RefusedError, format_bytes
 from .ledger import Item
-from .streams import Outlet
+from .streams import ReaderStream
 from .table import Table
 
 _HUGE = 2**64
-
-
-def check_batch_fits(table: Table, size: int) -> None:
-    """Refuses a batch that the table's item bounds rule out. `DeadlockCheck` does the rest."""
-    table.limiter.check_batch(size)
-    limit = table.config.sample_limit
-    max_items = table.config.max_items
-    if limit and max_items and size > limit * max_items:
-        raise RefusedError(why_batch_never_fits(table, size, "max_items"))
 
 
 class DeadlockCheck:
@@ -31,34 +22,40 @@ class DeadlockCheck:
         """Offers that found the table full while a reader waited, since anything was dealt."""
         self._smallest_size = self._fewest_steps = _HUGE
 
+    def check_batch_size(self, size: int) -> None:
+        table = self._table
+        table.limiter.check_batch(size)
+        limit = table.config.sample_limit
+        if limit and table.config.max_items and size > limit * table.config.max_items:
+            raise RefusedError(why_batch_never_fits(table, size, "max_items"))
+
     def note_grant(self, item: Item, overflowed: bool) -> None:
         self._overflows += overflowed
         self._smallest_size = min(self._smallest_size, item.size)
         self._fewest_steps = min(self._fewest_steps, item.steps)
 
-    def note_deal(self) -> None:
+    def note_reader_served(self) -> None:
         self._overflows = 0
 
-    def is_jammed(self, offer: Item | None) -> bool:
+    def is_held_by_readers(self, offer: Item | None) -> bool:
         is_full = bool(self._blocking_bound(offer) or self._overflows)
         return is_full and not self._table.queued.items
 
     def impossible_bound(
-        self, outlet: Outlet, outlets: Iterable[Outlet], offer: Item | None
+        self, reader: ReaderStream, readers: Iterable[ReaderStream], offer: Item | None
     ) -> str:
         """The bound that keeps the table from ever holding enough for this reader, if any."""
         table = self._table
-        if table.out.items:
+        if table.leased.items:
             return ""
-        if self._overflows >= outlet.batch_size:  # one large item among small ones proves nothing
-            bound = table.bound_below(outlet.needs(), self._smallest_size, self._fewest_steps)
+        if self._overflows >= reader.batch_size:  # one large item among small ones proves nothing
+            bound = table.bound_below(reader.needs(), self._smallest_size, self._fewest_steps)
             self._overflows = 0
-            self._smallest_size = _HUGE
-            self._fewest_steps = _HUGE
+            self._smallest_size = self._fewest_steps = _HUGE
             return bound
         # The offer waits for the reader, and the reader for the offer.
         bound = self._blocking_bound(offer)
-        return bound if bound and all(o.batch_size >= outlet.batch_size for o in outlets) else ""
+        return bound if bound and all(r.batch_size >= reader.batch_size for r in readers) else ""
 
     def _blocking_bound(self, offer: Item | None) -> str:
         """The bound that holds up the offer under `block`, when nothing is on its way in."""
@@ -68,19 +65,11 @@ class DeadlockCheck:
         return table.exceeded(table.used, offer)
 
 
-def _bound(table: Table, name: str) -> str:
-    if name == "max_bytes":
-        return f"max_bytes = {format_bytes(table.config.max_bytes)}"
-    if name == "max_items":
-        return f"max_items = {table.config.max_items:,}"
-    origin = "" if table.config.max_steps else ", as a reader asked"
-    return f"max_steps = {table.max_steps:,}{origin}"
-
-
 def why_writer_waits(table: Table, item: Item) -> str:
     if bound := table.exceeded(table.used, item):
-        return f"table {table.name!r} is full ({_bound(table, bound)}) until a reader takes more"
-    if table.has_enough:
+        limit = _describe_bound(table, bound)
+        return f"table {table.name!r} is full ({limit}) until a reader takes more"
+    if table.is_at_step_share:
         return f"table {table.name!r} has its share of steps until a reader takes more"
     if not table.limiter.may_insert(table.reserved.items + 1):
         return f"readers of table {table.name!r} are behind its samples_per_insert"
@@ -102,8 +91,8 @@ def why_reader_waits(table: Table, count: int, writers: int, lag_drops: int) -> 
         state += f", below its min_size of {config.min_size:,}"
     elif queued and not table.limiter.may_sample(count):
         state += ", but writers are behind its samples_per_insert"
-    if out := table.out.items:
-        state += f", {out:,} out with readers"
+    if leased := table.leased.items:
+        state += f", {leased:,} out with readers"
     return f"{state} and {writers:,} writer{'s' * (writers != 1)}"
 
 
@@ -119,5 +108,14 @@ def why_batch_never_fits(table: Table, count: int, bound: str) -> str:
         )
     return (
         f"{need} can never be drawn from table {table.name!r}{held}. "
-        f"Raise its {_bound(table, bound)}, or ask for less."
+        f"Raise its {_describe_bound(table, bound)}, or ask for less."
     )
+
+
+def _describe_bound(table: Table, name: str) -> str:
+    if name == "max_bytes":
+        return f"max_bytes = {format_bytes(table.config.max_bytes)}"
+    if name == "max_items":
+        return f"max_items = {table.config.max_items:,}"
+    origin = "" if table.config.max_steps else ", as a reader asked"
+    return f"max_steps = {table.max_steps:,}{origin}"

@@ -1,24 +1,22 @@
 """Who wrote what, and what became of it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..core.errors import RefusedError
-from ..core.shared_memory import NO_SLOT, TOKEN
+from ..core.shared_memory import NO_SLOT, PLACEHOLDER
 
 DELIVERED = "delivered"
 """The one fate that is not a drop. Every other fate is the reason for the drop."""
 DROP_REASONS = ("evicted", "full", "age", "lag", "corrupt")
-FORMER_PRODUCERS = "(former producers)"
+_FORMER_PRODUCERS = "(former producers)"
 
 
+@dataclass(slots=True, eq=False)
 class Account:
-    __slots__ = ("accepted", "delivered", "dropped")
-
-    def __init__(self) -> None:
-        self.accepted = 0
-        self.delivered = 0
-        self.dropped: Counter[str] = Counter()
+    accepted: int = 0
+    delivered: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: "Account") -> None:
         self.accepted += other.accepted
@@ -26,44 +24,38 @@ class Account:
         self.dropped.update(other.dropped)
 
 
+@dataclass(slots=True, eq=False)
 class Producer:
-    __slots__ = ("account", "name", "open_writers")
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.account = Account()
-        self.open_writers = 0
+    name: str
+    account: Account = field(default_factory=Account)
+    open_writers: int = 0
 
 
+@dataclass(slots=True, eq=False)
 class Author:
-    """One writer, across its reconnects. Its count of accepted items is what removes duplicates."""
-
-    __slots__ = ("accepted", "dropped", "producer")
-
-    def __init__(self, producer: Producer) -> None:
-        self.producer = producer
-        self.accepted = 0
-        self.dropped: dict[str, int] = {}
+    producer: Producer
+    accepted: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
 
 
 class Ledger:
     def __init__(self, max_producers: int) -> None:
         self.producers: dict[str, Producer] = {}
-        self.former = Producer(FORMER_PRODUCERS)
+        self.former = Producer(_FORMER_PRODUCERS)
         self.refused: Counter[str] = Counter()
         self.sampled = 0
         self._max_producers = max_producers
 
     def producer(self, name: str) -> Producer:
-        if name == FORMER_PRODUCERS:
+        if name == _FORMER_PRODUCERS:
             return self.former
         if name not in self.producers:
             if len(self.producers) >= self._max_producers:
-                self._retire_one()
+                self._merge_idle_producer()
             self.producers[name] = Producer(name)
         return self.producers[name]
 
-    def _retire_one(self) -> None:
+    def _merge_idle_producer(self) -> None:
         idle = next((p for p in self.producers.values() if not p.open_writers), None)
         if idle is None:
             self.refused["producers"] += 1
@@ -73,19 +65,19 @@ class Ledger:
             )
         del self.producers[idle.name]
         self.former.account.add(idle.account)
-        idle.name = FORMER_PRODUCERS
+        idle.name = _FORMER_PRODUCERS
         idle.account = self.former.account
 
     def accept(self, author: Author) -> None:
         author.accepted += 1
         author.producer.account.accepted += 1
 
-    def settle(self, author: Author, fate: str) -> None:
-        if fate == DELIVERED:
+    def record_outcome(self, author: Author, outcome: str) -> None:
+        if outcome == DELIVERED:
             author.producer.account.delivered += 1
         else:
-            author.producer.account.dropped[fate] += 1
-            author.dropped[fate] = author.dropped.get(fate, 0) + 1
+            author.producer.account.dropped[outcome] += 1
+            author.dropped[outcome] = author.dropped.get(outcome, 0) + 1
 
     def accounts(self) -> dict[str, Account]:
         everyone = (*self.producers.values(), self.former)
@@ -111,7 +103,7 @@ class Item:
     slot: int = NO_SLOT
     """Where it is in shared memory. `chunks` then shows that slot, which will be used again."""
     key: int = 0
-    born: float = 0.0
+    inserted_at: float = 0.0
     draws: int = 0
     """How often it has been sampled, not counting draws that came back."""
     leases: int = 0
@@ -119,17 +111,17 @@ class Item:
     unsent: int = 0
     """How many are still to be sent, and so need the payload."""
     redelivered: bool = False
-    fate: str = ""
+    outcome: str = ""
     """Set once, when the ledger counts it as delivered or dropped."""
 
     @property
     def stream_size(self) -> int:
         """What it takes of a Write stream's data."""
-        return self.size if self.slot == NO_SLOT else len(TOKEN)
+        return self.size if self.slot == NO_SLOT else len(PLACEHOLDER)
 
 
 @dataclass(slots=True)
-class Load:
+class Usage:
     overhead: int
     bytes: int = 0
     steps: int = 0

@@ -14,6 +14,35 @@ from .ledger import Item
 _Entry = tuple[float, int]
 
 
+class Index:
+    """A view of a table's queued items, which the table keeps up to date."""
+
+    def add(self, item: Item) -> None:
+        raise NotImplementedError
+
+    def remove(self, item: Item) -> None:
+        raise NotImplementedError
+
+    def reprioritize(self, item: Item) -> None:
+        """Notes a new priority. Only an index that orders by priority has anything to do."""
+
+
+class Sampler(Index):
+    def draw(self) -> tuple[int, float]:
+        """A key, and the probability with which it was chosen. The table is not empty."""
+        raise NotImplementedError
+
+
+class Evictor(Index):
+    def victim(self) -> int:
+        """The key to drop next. The table is not empty."""
+        raise NotImplementedError
+
+    def outranks(self, victim: Item, new_item: Item) -> bool:
+        """Whether the newcomer should be dropped instead."""
+        return False
+
+
 class Ranking:
     """Finds the key with the lowest rank, and the lowest key among equals."""
 
@@ -33,14 +62,14 @@ class Ranking:
             self._sorted.appendleft(entry)
         else:
             heapq.heappush(self._heap, entry)
-        self._sweep()
+        self._compact()
 
     def remove(self, key: int) -> None:
         entry = self._current.pop(key)
         if self._sorted and self._sorted[0] is entry:
             self._sorted.popleft()
         else:
-            self._sweep()
+            self._compact()
 
     def first(self) -> int:
         current = self._current
@@ -52,7 +81,7 @@ class Ranking:
             heapq.heappop(heap)
         return (heap if not run or (heap and heap[0] < run[0]) else run)[0][1]
 
-    def _sweep(self) -> None:
+    def _compact(self) -> None:
         """Removes outdated entries once they are a third of all."""
         current = self._current
         if len(self._sorted) + len(self._heap) > 1.5 * len(current) + 8:
@@ -61,21 +90,8 @@ class Ranking:
             heapq.heapify(self._heap)
 
 
-class Index:
-    """A view of a table's queued items, which the table keeps up to date."""
-
-    def add(self, item: Item) -> None:
-        raise NotImplementedError
-
-    def remove(self, item: Item) -> None:
-        raise NotImplementedError
-
-    def reprioritize(self, item: Item) -> None:
-        """Notes a new priority. Only an index that orders by priority has anything to do."""
-
-
-class Ordered(Index):
-    def __init__(self, rank: Callable[[Item], float]) -> None:
+class Ordered(Sampler, Evictor):
+    def __init__(self, rank: Callable[[Item], float] = lambda _: 0) -> None:
         self._rank = rank
         self._ranking = Ranking()
         self.first = self._ranking.first
@@ -86,19 +102,14 @@ class Ordered(Index):
     def remove(self, item: Item) -> None:
         self._ranking.remove(item.key)
 
-
-class Sampler(Index):
-    def draw(self) -> tuple[int, float]:
-        """A key, and the probability with which it was chosen. The table is not empty."""
-        raise NotImplementedError
-
-
-class InOrder(Ordered, Sampler):
     def draw(self) -> tuple[int, float]:
         return self.first(), 1.0
 
+    def victim(self) -> int:
+        return self.first()
 
-class Uniform(Sampler):
+
+class _Uniform(Sampler):
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
         self._keys: list[int] = []
@@ -119,7 +130,7 @@ class Uniform(Sampler):
         return self._rng.choice(self._keys), 1 / len(self._keys)
 
 
-class Prioritized(Uniform):
+class _Prioritized(_Uniform):
     """Draws in proportion to priority ** exponent (Schaul et al., 2015), from a sum tree.
 
     Level 0 holds the weights, and each level above holds the sums of pairs below it. Sums are
@@ -173,45 +184,24 @@ class Prioritized(Uniform):
 def make_sampler(config: TableConfig, rng: random.Random) -> Sampler:
     match config.sampler:
         case "fifo":
-            return InOrder(lambda _: 0)
+            return Ordered()
         case "lifo":
-            return InOrder(lambda item: -item.key)
+            return Ordered(lambda item: -item.key)
         case "uniform":
-            return Uniform(rng)
+            return _Uniform(rng)
         case "prioritized":
-            return Prioritized(rng, config.priority_exponent)
+            return _Prioritized(rng, config.priority_exponent)
 
 
-class Evictor(Index):
-    def victim(self) -> int:
-        """The key to drop next. The table is not empty."""
-        raise NotImplementedError
-
-    def spares(self, victim: Item, newcomer: Item) -> bool:
-        """Whether the newcomer should be dropped instead."""
-        return False
-
-
-class Oldest(Ordered, Evictor):
-    def __init__(self) -> None:
-        super().__init__(lambda _: 0)
-
-    def victim(self) -> int:
-        return self.first()
-
-
-class LowestPriority(Ordered, Evictor):
+class _LowestPriority(Ordered):
     def __init__(self) -> None:
         super().__init__(lambda item: item.priority)
 
     def reprioritize(self, item: Item) -> None:
         self.add(item)
 
-    def victim(self) -> int:
-        return self.first()
-
-    def spares(self, victim: Item, newcomer: Item) -> bool:
-        return newcomer.priority < victim.priority
+    def outranks(self, victim: Item, new_item: Item) -> bool:
+        return new_item.priority < victim.priority
 
 
 @dataclass(slots=True)
@@ -220,7 +210,7 @@ class _Share:
     bytes: int = 0
 
 
-class FairShare(Evictor):
+class _FairShare(Evictor):
     """Takes the oldest item of the producer that has most bytes queued."""
 
     def __init__(self, overhead: int) -> None:
@@ -255,11 +245,11 @@ class FairShare(Evictor):
 def make_evictor(policy: OnFull, overhead: int) -> Evictor | None:
     match policy:
         case "drop-oldest":
-            return Oldest()
+            return Ordered()
         case "drop-lowest-priority":
-            return LowestPriority()
+            return _LowestPriority()
         case "fair-share":
-            return FairShare(overhead)
+            return _FairShare(overhead)
         case "block" | "drop-newest":
             return None
 

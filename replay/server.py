@@ -21,7 +21,7 @@ from .state import State, readings
 
 _SERVICE_NAME = DESCRIPTOR.full_name
 _TICK_SECONDS = 0.1
-_TICKS_FOR_READINGS = 5
+_TICKS_PER_READING = 5
 _STUCK_SECONDS = 30.0
 _LINGER_SECONDS = 10.0
 """How long the server stays after a run finishes, so that actors hear of it."""
@@ -60,7 +60,7 @@ async def serve(
 
     saver = snapshots and asyncio.create_task(snapshots.save_every(config.snapshot_seconds, stop))
     try:
-        await _keep_time(state, stop, vitals, exit_when_finished)
+        await _tick_loop(state, stop, vitals, exit_when_finished)
     finally:
         vitals.is_ready = False
         vitals.alive_until = math.inf
@@ -71,13 +71,13 @@ async def serve(
         await snapshots.save_last()
 
 
-async def _keep_time(state: State, stop: Stop, vitals: Vitals, exit_when_finished: bool) -> None:
+async def _tick_loop(state: State, stop: Stop, vitals: Vitals, exit_when_finished: bool) -> None:
     # Finished weights from a snapshot end nothing: their run may be about to go on.
     restored = state.weights.version
     last_unfinished = time.monotonic()
     for tick in itertools.count():
         now = time.monotonic()
-        if tick % _TICKS_FOR_READINGS == 0:  # copied, since another thread serves them
+        if tick % _TICKS_PER_READING == 0:  # copied, since another thread serves them
             vitals.read = list(readings(state)).copy
         vitals.is_ready = True
         vitals.alive_until = now + _STUCK_SECONDS

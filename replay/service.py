@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -13,15 +14,15 @@ from ..core.protocol import check_priority, unpack
 from ..proto import replay_pb2 as pb
 from .access import Access, Role
 from .config import ReplayConfig
-from .exchange import Exchange, Interrupted
+from .exchange import AbortedError, Exchange
 from .snapshots import Snapshots
 from .state import State
-from .streams import Intake, Outlet, write_limits
+from .streams import ReaderStream, WriterStream, write_limits
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class _Written:
+class _WriteRequest:
     """A WriteRequest whose data was not copied."""
 
     def __init__(self, raw: bytes) -> None:
@@ -31,11 +32,7 @@ class _Written:
         self.close = request.close
 
 
-def _parse_piece(raw: bytes) -> tuple[pb.Piece, memoryview]:
-    return unpack(pb.Piece, raw)
-
-
-Request = TypeVar("Request", _Written, pb.ReadRequest)
+_Request = TypeVar("_Request", _WriteRequest, pb.ReadRequest)
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Replay"]
 _LONGEST_WAIT_SECONDS = 60.0
@@ -49,7 +46,7 @@ class Service:
         self._access = access
         self.snapshots: Snapshots | None = None
         self._open_calls = 0
-        self._writers: dict[int, tuple[Exchange, Intake]] = {}
+        self._writers: dict[int, tuple[Exchange, WriterStream]] = {}
 
     def handler(self) -> grpc.GenericRpcHandler:
         """The gRPC handler of all methods.
@@ -62,17 +59,15 @@ class Service:
             (True, False): grpc.stream_unary_rpc_method_handler,
             (True, True): grpc.stream_stream_rpc_method_handler,
         }
-        uncopied: dict[str, Any] = {"Write": _Written, "WritePiece": _parse_piece}
-        handlers = {
-            method.name: shapes[method.client_streaming, method.server_streaming](
-                getattr(self, method.name),
-                uncopied.get(method.name) or getattr(pb, method.input_type.name).FromString,
-                None
-                if method.name == "Read"
-                else getattr(pb, method.output_type.name).SerializeToString,
+        # These skip protobuf's copies of the payloads. Read's responses are serialised already.
+        parsers: dict[str, Any] = {"Write": _WriteRequest, "WritePiece": partial(unpack, pb.Piece)}
+        handlers = {}
+        for method in DESCRIPTOR.methods:
+            parse = parsers.get(method.name) or getattr(pb, method.input_type.name).FromString
+            serialize = getattr(pb, method.output_type.name).SerializeToString
+            handlers[method.name] = shapes[method.client_streaming, method.server_streaming](
+                getattr(self, method.name), parse, None if method.name == "Read" else serialize
             )
-            for method in DESCRIPTOR.methods
-        }
         return grpc.method_handlers_generic_handler(DESCRIPTOR.full_name, handlers)
 
     @contextlib.asynccontextmanager
@@ -98,7 +93,7 @@ class Service:
         self._open_calls += 1
         try:
             yield
-        except (RefusedError, Interrupted) as error:
+        except (RefusedError, AbortedError) as error:
             # The error is in a cycle with frames that hold the last message. Left to the garbage
             # collector, a client that is refused again and again would fill our memory.
             traceback.clear_frames(error.__traceback__)
@@ -109,88 +104,87 @@ class Service:
         finally:
             self._open_calls -= 1
 
-    async def _first(self, context: Context) -> Any:
-        request = await self._read_soon(context)
+    async def _read_first(self, context: Context) -> Any:
+        request = await self._read_with_timeout(context)
         if request is grpc.aio.EOF or not request.open.table:
             raise RefusedError("A stream's first message must have `open`, with a table.")
         return request
 
-    async def _read_soon(self, context: Context) -> Any:
+    async def _read_with_timeout(self, context: Context) -> Any:
         try:
             async with asyncio.timeout(self._config.credit_seconds):
                 return await context.read()
         except TimeoutError:
-            raise Interrupted("The client stopped sending.") from None
+            raise AbortedError("The client stopped sending.") from None
 
     async def Write(self, _: object, context: Context) -> None:
         async with self._call(context, Role.ACTOR):
-            first: _Written = await self._first(context)
+            first: _WriteRequest = await self._read_first(context)
             exchange = self._state.exchange(first.open.table)
             woken = asyncio.Event()
-            intake = exchange.open_writer(first.open, woken.set)
+            writer = exchange.open_writer(first.open, woken.set)
 
             def status() -> pb.WriteResponse:
                 return pb.WriteResponse(
-                    credit=intake.credit,
-                    acknowledged=intake.author.accepted,
-                    dropped=intake.author.dropped,
-                    waiting_for=intake.waiting_for,
-                    window_end=intake.window_end,
+                    credit=writer.credit,
+                    acknowledged=writer.author.accepted,
+                    dropped=writer.author.dropped,
+                    waiting_for=writer.waiting_for,
+                    window_end=writer.window_end,
                     backlogged_writers=exchange.backlogged_writers,
-                    sharing=exchange.invitation(),
-                    slots=intake.tell_slots(),
+                    sharing=exchange.sharing_info(),
+                    slots=writer.pop_new_slots(),
                 )
 
-            async def speak() -> None:
+            async def send() -> None:
                 await context.write(status())
 
-            def hear(request: _Written) -> None:
-                exchange.hear_writer(intake, request.offers, request.data)
+            def handle(request: _WriteRequest) -> None:
+                exchange.handle_write(writer, request.offers, request.data)
 
             done = False
             try:
-                self._writers[intake.stream] = (exchange, intake)
-                greeting = status()
-                greeting.stream = intake.stream
-                greeting.limits.CopyFrom(write_limits(exchange.table))
-                await context.write(greeting)
-                done = await _converse(context, intake, first, woken, hear, speak)
+                self._writers[writer.stream_id] = (exchange, writer)
+                first_response = status()
+                first_response.stream = writer.stream_id
+                first_response.limits.CopyFrom(write_limits(exchange.table))
+                await context.write(first_response)
+                done = await _run_stream(context, writer, first, woken, handle, send)
             finally:
-                del self._writers[intake.stream]
-                exchange.close_writer(intake, for_good=done)
+                del self._writers[writer.stream_id]
+                exchange.close_writer(writer, is_final=done)
             if done:
-                await speak()
+                await send()
 
     async def WritePiece(
         self, request: tuple[pb.Piece, memoryview], context: Context
     ) -> pb.WritePieceResponse:
         async with self._call(context, Role.ACTOR):
             piece, data = request
-            exchange, intake = self._writers.get(piece.stream, (None, None))
-            if not exchange or not intake or intake.ended:
-                raise Interrupted("The piece's stream has ended.")
-            exchange.hear_piece(intake, piece.offset, data)
+            exchange, writer = self._writers.get(piece.stream, (None, None))
+            if not exchange or not writer or writer.end_error:
+                raise AbortedError("The piece's stream has ended.")
+            exchange.handle_piece(writer, piece.offset, data)
             return pb.WritePieceResponse()
 
     async def Read(self, _: object, context: Context) -> None:
         async with self._call(context, Role.LEARNER):
-            first: pb.ReadRequest = await self._first(context)
+            first: pb.ReadRequest = await self._read_first(context)
             exchange = self._state.exchange(first.open.table)
             woken = asyncio.Event()
-            outlet = exchange.open_reader(first.open, woken.set)
+            reader = exchange.open_reader(first.open, woken.set)
 
-            async def speak() -> None:
-                if response := exchange.next_response(outlet):
+            async def send() -> None:
+                if response := exchange.next_response(reader):
                     woken.set()
                     await context.write(response)
 
             done = False
             try:
-                done = await _converse(
-                    context, outlet, first, woken, lambda r: exchange.hear_reader(outlet, r), speak
-                )
+                handle = partial(exchange.handle_read, reader)
+                done = await _run_stream(context, reader, first, woken, handle, send)
             finally:
-                exchange.close_reader(outlet, for_good=done)
+                exchange.close_reader(reader, is_final=done)
 
     async def UpdatePriorities(
         self, request: pb.UpdatePrioritiesRequest, context: Context
@@ -206,7 +200,7 @@ class Service:
 
     async def PublishWeights(self, _: object, context: Context) -> pb.PublishWeightsResponse:
         async def chunks() -> AsyncIterator[pb.WeightsChunk]:
-            while (chunk := await self._read_soon(context)) is not grpc.aio.EOF:
+            while (chunk := await self._read_with_timeout(context)) is not grpc.aio.EOF:
                 yield chunk
 
         async with self._call(context, Role.LEARNER):
@@ -217,15 +211,15 @@ class Service:
     async def GetWeights(self, request: pb.GetWeightsRequest, context: Context) -> None:
         async with self._call(context, Role.ACTOR):
             store = self._state.weights
-            turns = self._state.download_turns
+            limiter = self._state.download_limiter
             seconds = min(_LONGEST_WAIT_SECONDS, request.wait_seconds)
             if not (newest := await store.wait_for_newer(request.newer_than, seconds)):
                 return
-            if request.header_only or turns.has_a_wait:  # or we would seem frozen
+            if request.header_only or limiter.would_wait:  # or we would seem frozen
                 await context.write(pb.WeightsChunk(header=newest))
             if request.header_only:
                 return
-            async with turns.take(newest.size) as note_chunk:
+            async with limiter.take(newest.size) as note_chunk:
                 with contextlib.closing(store.download()) as chunks:
                     for chunk in chunks:
                         note_chunk()
@@ -242,7 +236,7 @@ class Service:
 
     async def SendHeartbeat(self, beat: pb.Heartbeat, context: Context) -> pb.SendHeartbeatResponse:
         async with self._call(context, Role.LEARNER if beat.is_rank else Role.ACTOR):
-            self._state.heartbeats.hear(beat)
+            self._state.heartbeats.record(beat)
             return pb.SendHeartbeatResponse()
 
     async def SaveSnapshot(
@@ -258,37 +252,37 @@ class Service:
             return pb.SaveSnapshotResponse(is_saved=is_saved)
 
 
-async def _converse(
+async def _run_stream(
     context: Context,
-    stream: Intake | Outlet,
-    first: Request,
+    stream: WriterStream | ReaderStream,
+    first: _Request,
     woken: asyncio.Event,
-    hear: Callable[[Request], None],
-    speak: Callable[[], Awaitable[None]],
+    handle: Callable[[_Request], None],
+    send: Callable[[], Awaitable[None]],
 ) -> bool:
     """Listens and speaks at once. Returns whether the client said that it is done for good."""
 
-    async def listen() -> bool:
+    async def receive() -> bool:
         request: Any = first
-        while request is not grpc.aio.EOF and not stream.ended:
-            hear(request)
+        while request is not grpc.aio.EOF and not stream.end_error:
+            handle(request)
             if request.close:
                 return True
             request = None  # do not hold a message's memory while waiting for the next
             request = await context.read()
         return False
 
-    listener = asyncio.create_task(listen())
-    listener.add_done_callback(lambda _: woken.set())
+    receiver = asyncio.create_task(receive())
+    receiver.add_done_callback(lambda _: woken.set())
     try:
         while True:
             await woken.wait()
             woken.clear()
-            if stream.ended:
-                raise stream.ended
-            if listener.done():
-                return listener.result()
-            await speak()
+            if stream.end_error:
+                raise stream.end_error
+            if receiver.done():
+                return receiver.result()
+            await send()
     finally:
-        if not listener.cancel() and not listener.cancelled():
-            listener.exception()  # marks it as seen, where the call ended for another reason
+        if not receiver.cancel() and not receiver.cancelled():
+            receiver.exception()  # marks it as seen, where the call ended for another reason

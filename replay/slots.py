@@ -21,11 +21,11 @@ class Slots:
         self._shrinkable: dict[int, int] = {}
         """How much is in use of each slot that has pages to spare."""
         self._max_bytes = config.max_bytes
-        self._used_bytes = self._resident_bytes = self._resident_after_sweep = 0
-        self._retired: dict[str, list[int]] = {}
+        self._used_bytes = self._resident_bytes = self._resident_after_release = 0
+        self._quarantined: dict[str, list[int]] = {}
         """The slots that each writer was granted on a stream that has ended, by its id."""
 
-    def invitation(self, max_steps: int | None) -> pb.Sharing | None:
+    def sharing_info(self, max_steps: int | None) -> pb.Sharing | None:
         """For payloads so small that the table is full of steps or items before it is of bytes.
 
         Compressing those would make room for nothing more.
@@ -60,8 +60,8 @@ class Slots:
         if self._shrinkable:
             self._shrink_to(self._max_bytes - table_bytes + self._used_bytes)
 
-    def _shrink_to(self, most_bytes: int) -> None:
-        while self._resident_bytes > most_bytes and self._shrinkable:
+    def _shrink_to(self, limit: int) -> None:
+        while self._resident_bytes > limit and self._shrinkable:
             oldest = next(iter(self._shrinkable))
             self._resize(oldest, self._shrinkable.pop(oldest))
 
@@ -72,7 +72,7 @@ class Slots:
         self._resident_bytes += size - self._resident[slot]
         self._resident[slot] = size
 
-    def seal(self, item: Item) -> None:
+    def commit(self, item: Item) -> None:
         assert self.memory
         self.memory.stamp(item.slot, item.key)
         item.chunks = (self.memory.view(item.slot, item.size),)
@@ -85,24 +85,24 @@ class Slots:
         self._used_bytes -= footprint(item.size)
         item.slot = NO_SLOT
 
-    def retire(self, item: Item, writer_id: str) -> None:
+    def quarantine(self, item: Item, writer_id: str) -> None:
         """Keeps the slot from others, since its writer may only be paused, and write there yet."""
         self._shrinkable.pop(item.slot, None)
         self._resize(item.slot, 0)
-        self._retired.setdefault(writer_id, []).append(item.slot)
+        self._quarantined.setdefault(writer_id, []).append(item.slot)
         self._used_bytes -= footprint(item.size)
         item.slot = NO_SLOT
 
-    def take_back_from(self, writer_id: str) -> None:
+    def reclaim_from(self, writer_id: str) -> None:
         """Frees a writer's retired slots. By sending data on a new stream, it has left them."""
-        self._free[:0] = self._retired.pop(writer_id, [])
+        self._free[:0] = self._quarantined.pop(writer_id, [])
 
-    def sweep(self) -> None:
+    def release_stray_pages(self) -> None:
         """Gives back the pages that a client has touched after the server gave it up."""
         if not self.memory:
             return
         resident = self.memory.resident_bytes()
-        if resident > self._resident_bytes and resident != self._resident_after_sweep:
+        if resident > self._resident_bytes and resident != self._resident_after_release:
             for slot, size in enumerate(self._resident):
                 self.memory.shrink(slot, size)
-            self._resident_after_sweep = self.memory.resident_bytes()
+            self._resident_after_release = self.memory.resident_bytes()

@@ -27,18 +27,18 @@ from .weights import Version
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-CHECKSUM = struct.Struct("<I")
+_VERSION = 1
+_CHECKSUM = struct.Struct("<I")
 _MAGIC = b"HEADRACE"
 _PREAMBLE = struct.Struct("<8sIQ")  # magic, version, length of the JSON header
 # key, size, steps, policy version, priority, age, acknowledged draws, redelivered, author, fate
 _ITEM = struct.Struct("<QQIQddQ?IB")
-_FATES = ("", DELIVERED, "evicted", "age", "lag", "corrupt")
+_OUTCOMES = ("", DELIVERED, "evicted", "age", "lag", "corrupt")
 # A crash loses the keys that were issued after the snapshot. Readers may still hold some.
 _KEYS_SKIPPED = 1 << 36
 
-_KEPT = 2
-_PAUSE_FOR_A_SNAPSHOT = 10
+_SNAPSHOTS_KEPT = 2
+_RECENT_FACTOR = 10
 """A snapshot counts as recent for this many times as long as it took to write."""
 # The event loop gathers this much at a time, and a thread writes it.
 _SLICE_BYTES = 2_000_000
@@ -61,7 +61,7 @@ def dump(state: State) -> Iterator[bytes]:
         "tables": [table.header for table in tables],
     }
     text = json.dumps(header).encode()
-    yield _PREAMBLE.pack(_MAGIC, VERSION, len(text)) + text
+    yield _PREAMBLE.pack(_MAGIC, _VERSION, len(text)) + text
     yield from chunks
     for table in tables:
         yield from table.records()
@@ -102,29 +102,29 @@ class _TableDump:
             author = self._writers.get(item.author)
             if author is None:
                 author = self._producers.get(item.author.producer, former)
-            chunks = () if item.fate else tuple(map(bytes, item.chunks))  # a slot is used again
+            chunks = () if item.outcome else tuple(map(bytes, item.chunks))  # a slot is used again
             yield _ITEM.pack(
                 *(item.key, item.size if chunks else 0, item.steps, item.policy_version),
-                *(item.priority, self._now - item.born, item.draws - item.leases),
-                *(item.redelivered or item.leases > 0, author, _FATES.index(item.fate)),
+                *(item.priority, self._now - item.inserted_at, item.draws - item.leases),
+                *(item.redelivered or item.leases > 0, author, _OUTCOMES.index(item.outcome)),
             )
             yield from chunks
 
 
-def verify(path: Path) -> None:
+def _verify(path: Path) -> None:
     with path.open("rb") as file:
         preamble = file.read(_PREAMBLE.size)
-        left = path.stat().st_size - _PREAMBLE.size - CHECKSUM.size
+        left = path.stat().st_size - _PREAMBLE.size - _CHECKSUM.size
         if left < 0 or not preamble.startswith(_MAGIC):
             raise CorruptError("it is not a snapshot, or is cut short")
         checksum = zlib.crc32(preamble)
         for chunk in _read_chunks(file, left):
             checksum = zlib.crc32(chunk, checksum)
-        if file.read() != CHECKSUM.pack(checksum):
+        if file.read() != _CHECKSUM.pack(checksum):
             raise CorruptError("it does not match its checksum")
-    if (version := _PREAMBLE.unpack(preamble)[1]) > VERSION:
+    if (version := _PREAMBLE.unpack(preamble)[1]) > _VERSION:
         raise ConfigError(
-            f"{path} has format {version}, and this release reads up to {VERSION}. "
+            f"{path} has format {version}, and this release reads up to {_VERSION}. "
             "Upgrade Headrace, or change replay.snapshot_dir."
         )
 
@@ -151,7 +151,7 @@ def load(path: Path, state: State) -> None:
 
 def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downtime: float) -> None:
     table = exchange.table
-    ledger = exchange.table.ledger
+    ledger = table.ledger
     if saved["signature"]:
         table.signature = tuple(Field(n, t, tuple(shape)) for n, t, shape in saved["signature"])
     table.next_key = saved["next_key"] + _KEYS_SKIPPED
@@ -167,23 +167,21 @@ def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downt
         producer.account.delivered += delivered
         producer.account.dropped.update(dropped)
     for writer_id, name, accepted, dropped in saved["writers"]:
-        author = exchange.authors[writer_id] = Author(producers[name])
-        author.accepted = accepted
-        author.dropped = dropped
+        exchange.authors[writer_id] = Author(producers[name], accepted, dropped)
     authors = [*exchange.authors.values(), *map(Author, producers.values())]
 
     then = table.clock() - downtime
     evicted_before = ledger.total().dropped["evicted"]
     for _ in range(saved["items"]):
         record = _ITEM.unpack(file.read(_ITEM.size))
-        key, size, steps, version, priority, age, draws, redelivered, author_number, fate = record
-        item = Item(authors[author_number], size, steps, version, priority)
+        key, size, steps, version, priority, age, draws, redelivered, author, outcome = record
+        item = Item(authors[author], size, steps, version, priority)
         item.key = key
-        item.born = then - age
+        item.inserted_at = then - age
         item.draws = draws
         item.redelivered = redelivered
-        if fate:
-            _settle_departed(table, item, _FATES[fate])
+        if outcome:
+            _count_departed(table, item, _OUTCOMES[outcome])
         else:
             item.chunks = tuple(_read_chunks(file, size))
             _restore_item(table, item, saved["items"])
@@ -191,9 +189,9 @@ def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downt
         log.warning("Restoring table %r: %d trajectories count as evicted.", table.name, evicted)
 
 
-def _settle_departed(table: Table, item: Item, fate: str) -> None:
-    table.ledger.settle(item.author, fate)
-    if fate == DELIVERED:
+def _count_departed(table: Table, item: Item, outcome: str) -> None:
+    table.ledger.record_outcome(item.author, outcome)
+    if outcome == DELIVERED:
         table.ledger.sampled += 1
         table.limiter.samples += 1
 
@@ -201,7 +199,7 @@ def _settle_departed(table: Table, item: Item, fate: str) -> None:
 def _restore_item(table: Table, item: Item, saved_count: int) -> None:
     limit = table.config.sample_limit
     if limit and item.draws >= limit:  # the limit is lower than when it was saved
-        table.ledger.settle(item.author, DELIVERED)
+        table.ledger.record_outcome(item.author, DELIVERED)
     elif (bound := table.exceeded(table.used, item)) and not table.config.evicts:
         raise ConfigError(
             f"The snapshot has {saved_count:,} trajectories for table {table.name!r}, and only "
@@ -241,7 +239,7 @@ class Snapshots:
         damaged = []
         for path in reversed(files):
             try:
-                verify(path)
+                _verify(path)
             except (CorruptError, OSError) as error:
                 log.warning("Snapshot %s is damaged: %s.", path, error)
                 damaged.append(path)
@@ -295,7 +293,7 @@ class Snapshots:
                     checksum = 0
                     while gathered := _gather(pieces):
                         checksum = await asyncio.to_thread(_write, file, gathered, checksum)
-                    file.write(CHECKSUM.pack(checksum))
+                    file.write(_CHECKSUM.pack(checksum))
                 await asyncio.to_thread(self._finish, partial, number)
         except OSError as error:
             partial.unlink(missing_ok=True)
@@ -305,13 +303,13 @@ class Snapshots:
             ) from None
         finally:
             self._last_tried = now = time.monotonic()
-        self._recent_until = now + _PAUSE_FOR_A_SNAPSHOT * (now - started)
+        self._recent_until = now + _RECENT_FACTOR * (now - started)
 
     def _finish(self, partial: Path, number: int) -> None:
         flush_to_disk(partial)
         partial.rename(self._folder / f"{number:010}.snapshot")
         flush_to_disk(self._folder)  # before any predecessor is removed
-        for old in self._files()[:-_KEPT]:
+        for old in self._files()[:-_SNAPSHOTS_KEPT]:
             old.unlink()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from ..core.errors import RefusedError, suggest
 from ..core.machine import resident_bytes
-from ..core.protocol import FINISHED, MAX_HEARTBEAT_BYTES, SILENT_SECONDS, fill_of
+from ..core.protocol import FINISHED, SILENT_SECONDS, fill_of
 from ..core.signature import check_name
 from ..core.vitals import Reading
 from ..proto import replay_pb2 as pb
@@ -15,13 +15,13 @@ from .config import ReplayConfig
 from .exchange import Exchange
 from .ledger import DROP_REASONS, Ledger
 from .table import Table
-from .weights import Turns, WeightStore
+from .weights import DownloadLimiter, WeightStore
 
-_MEMORY_SECONDS = 5.0
+_SMOOTHING_SECONDS = 5.0
+_HEARTBEAT_EXPIRY_SECONDS = 120.0
+_MAX_HEARTBEAT_BYTES = 2048
 
-_FORGOTTEN_SECONDS = 120.0
-
-_TABLE_FIGURES = {
+_TABLE_METRICS = {
     "accepted_total": "Trajectories accepted.",
     "delivered_total": "Trajectories acknowledged by a reader.",
     "queued": "Trajectories waiting.",
@@ -29,66 +29,6 @@ _TABLE_FIGURES = {
     "used_bytes": "What counts against the budget.",
     "max_bytes": "The budget.",
 }
-
-
-class BusyMeter:
-    """The share of time in which the event loop was not idle, smoothed over a few seconds."""
-
-    def __init__(self) -> None:
-        self.share = 0.0
-        self._time = time.monotonic()
-        self._cpu = time.thread_time()
-
-    def note_tick(self, asked_seconds: float) -> None:
-        """Measures the time since the last tick.
-
-        A late tick counts as work: under a CPU quota, a full loop uses little of a core.
-        """
-        now = time.monotonic()
-        cpu = time.thread_time()
-        passed = now - self._time
-        latest = min(1.0, max(cpu - self._cpu, passed - asked_seconds) / passed)
-        self.share += (latest - self.share) * min(1.0, passed / _MEMORY_SECONDS)
-        self._time = now
-        self._cpu = cpu
-
-
-class Heartbeats:
-    """At most `most` of each role, so that no crowd of actors can push out a rank."""
-
-    def __init__(self, most: int, clock: Callable[[], float]) -> None:
-        self._most = most
-        self._clock = clock
-        self._by_role: dict[bool, dict[str, tuple[float, bytes]]] = {False: {}, True: {}}
-
-    def hear(self, beat: pb.Heartbeat) -> None:
-        check_name("A heartbeat's name", beat.name)
-        if beat.ByteSize() > MAX_HEARTBEAT_BYTES:
-            raise RefusedError(f"A heartbeat may be {MAX_HEARTBEAT_BYTES:,} bytes at most.")
-        if not all(map(math.isfinite, beat.values.values())):
-            raise RefusedError("A heartbeat's values must be finite.")
-        known = self._by_role[beat.is_rank]
-        known.pop(beat.name, None)  # so that they stay in order of age
-        if not beat.is_leaving:
-            known[beat.name] = (self._clock(), beat.SerializeToString())
-        if len(known) > self._most:
-            del known[next(iter(known))]
-
-    def recent(self) -> list[pb.Heartbeat]:
-        beats = []
-        now = self._clock()
-        for known in self._by_role.values():
-            for heard, data in known.values():
-                if now - heard < _FORGOTTEN_SECONDS:
-                    beats.append(pb.Heartbeat.FromString(data))
-                    beats[-1].age_seconds = now - heard
-        return beats
-
-    def count_actors(self) -> tuple[int, int]:
-        """How many are active, and how many silent."""
-        ages = [self._clock() - heard for heard, _ in self._by_role[False].values()]
-        active = sum(age < SILENT_SECONDS for age in ages)
-        return active, sum(age < _FORGOTTEN_SECONDS for age in ages) - active
 
 
 class State:
@@ -101,12 +41,12 @@ class State:
             for name, table in config.all_tables.items()
         }
         self.weights = WeightStore(config.max_weights_bytes)
-        self.download_turns = Turns(
-            lambda: any(exchange.is_crowded for exchange in self.exchanges.values()),
+        self.download_limiter = DownloadLimiter(
+            lambda: any(exchange.is_congested for exchange in self.exchanges.values()),
             lambda: sum(exchange.bytes_received for exchange in self.exchanges.values()),
         )
         self.heartbeats = Heartbeats(config.max_producers, time.monotonic)
-        self.busy = BusyMeter()
+        self.busy = _BusyMeter()
         self.tickets = 0
 
     @property
@@ -125,7 +65,7 @@ class State:
     def note_new_weights(self) -> None:
         for exchange in self.exchanges.values():
             exchange.table.weights_version = self.weights.version
-            exchange.pump()
+            exchange.schedule()
 
     def stats(
         self, by_producer: bool = False, with_heartbeats: bool = False
@@ -140,6 +80,66 @@ class State:
         )
 
 
+class _BusyMeter:
+    """The share of time in which the event loop was not idle, smoothed over a few seconds."""
+
+    def __init__(self) -> None:
+        self.share = 0.0
+        self._time = time.monotonic()
+        self._cpu = time.thread_time()
+
+    def note_tick(self, asked_seconds: float) -> None:
+        """Measures the time since the last tick.
+
+        A late tick counts as work: under a CPU quota, a full loop uses little of a core.
+        """
+        now = time.monotonic()
+        cpu = time.thread_time()
+        passed = now - self._time
+        latest = min(1.0, max(cpu - self._cpu, passed - asked_seconds) / passed)
+        self.share += (latest - self.share) * min(1.0, passed / _SMOOTHING_SECONDS)
+        self._time = now
+        self._cpu = cpu
+
+
+class Heartbeats:
+    """At most `most` of each role, so that no crowd of actors can push out a rank."""
+
+    def __init__(self, limit: int, clock: Callable[[], float]) -> None:
+        self._limit = limit
+        self._clock = clock
+        self._by_role: dict[bool, dict[str, tuple[float, bytes]]] = {False: {}, True: {}}
+
+    def record(self, beat: pb.Heartbeat) -> None:
+        check_name("A heartbeat's name", beat.name)
+        if beat.ByteSize() > _MAX_HEARTBEAT_BYTES:
+            raise RefusedError(f"A heartbeat may be {_MAX_HEARTBEAT_BYTES:,} bytes at most.")
+        if not all(map(math.isfinite, beat.values.values())):
+            raise RefusedError("A heartbeat's values must be finite.")
+        known = self._by_role[beat.is_rank]
+        known.pop(beat.name, None)  # so that they stay in order of age
+        if not beat.is_leaving:
+            known[beat.name] = (self._clock(), beat.SerializeToString())
+        if len(known) > self._limit:
+            del known[next(iter(known))]
+
+    def recent(self) -> list[pb.Heartbeat]:
+        beats = []
+        now = self._clock()
+        for known in self._by_role.values():
+            for received_at, data in known.values():
+                if now - received_at < _HEARTBEAT_EXPIRY_SECONDS:
+                    beats.append(pb.Heartbeat.FromString(data))
+                    beats[-1].age_seconds = now - received_at
+        return beats
+
+    def count_actors(self) -> tuple[int, int]:
+        """How many are active, and how many silent."""
+        ages = [self._clock() - received_at for received_at, _ in self._by_role[False].values()]
+        active = sum(age < SILENT_SECONDS for age in ages)
+        return active, sum(age < _HEARTBEAT_EXPIRY_SECONDS for age in ages) - active
+
+
 def _table_stats(table: Table, by_producer: bool) -> pb.TableStats:
     total = table.ledger.total()
     accounts = table.ledger.accounts() if by_producer else {}
@@ -147,7 +147,7 @@ def _table_stats(table: Table, by_producer: bool) -> pb.TableStats:
         accepted=total.accepted,
         delivered=total.delivered,
         queued=table.queued.items,
-        out_with_readers=table.out.items,
+        out_with_readers=table.leased.items,
         dropped=total.dropped,
         queued_bytes=table.queued.bytes,
         queued_steps=table.queued.steps,
@@ -169,9 +169,9 @@ def _table_stats(table: Table, by_producer: bool) -> pb.TableStats:
 def readings(state: State) -> Iterator[Reading]:
     for name, table in state.stats().tables.items():
         labels = {"table": name}
-        for figure, meaning in _TABLE_FIGURES.items():
-            value = getattr(table, figure.removesuffix("_total"))
-            yield Reading(f"headrace_table_{figure}", meaning, value, labels)
+        for metric, meaning in _TABLE_METRICS.items():
+            value = getattr(table, metric.removesuffix("_total"))
+            yield Reading(f"headrace_table_{metric}", meaning, value, labels)
         yield Reading("headrace_table_fill_ratio", "Of its tightest bound.", fill_of(table), labels)
         for reason in DROP_REASONS:  # all from 0, or `rate` would miss the first drops
             dropped = table.dropped.get(reason, 0)

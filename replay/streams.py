@@ -12,10 +12,10 @@ from ..proto import replay_pb2 as pb
 from .ledger import Author, Item
 from .table import Draw, Table
 
-MAX_OFFERS = 256
+_MAX_OFFERS = 256
 # Payloads sent in crumbs are joined, since each piece costs memory that no budget counts.
-_SMALLEST_CHUNK = 32 * 1024
-_MOST_EARLY_PIECES = 1024
+_MIN_CHUNK_BYTES = 32 * 1024
+_MAX_EARLY_PIECES = 1024
 _BYTES_WORTH_ACKNOWLEDGING = 2_000_000
 """A writer on a long link must be able to go on before all that has credit has arrived."""
 
@@ -30,11 +30,11 @@ def write_limits(table: Table) -> pb.WriteLimits:
         item_overhead=table.overhead,
         max_steps=table.max_steps or 0,
         max_decoded_bytes=table.config.max_decoded_bytes,
-        max_offers=MAX_OFFERS,
+        max_offers=_MAX_OFFERS,
     )
 
 
-def agreed_signature(table: Table, fields: Iterable[pb.Field]) -> Signature:
+def check_signature(table: Table, fields: Iterable[pb.Field]) -> Signature:
     try:
         signature = from_wire(fields)
         check_match(table.signature or signature, signature)
@@ -44,7 +44,7 @@ def agreed_signature(table: Table, fields: Iterable[pb.Field]) -> Signature:
     return signature
 
 
-class Intake:
+class WriterStream:
     def __init__(
         self,
         table: Table,
@@ -54,7 +54,7 @@ class Intake:
         wake: Callable[[], None],
     ) -> None:
         self.writer_id = writer_id
-        self.stream = 1 + secrets.randbits(63)
+        self.stream_id = 1 + secrets.randbits(63)
         self.author = author
         self.wake = wake
         self.offered: deque[Item] = deque()
@@ -63,7 +63,7 @@ class Intake:
         self.credit = 0
         self.last_progress = table.clock()
         self.waiting_for = ""
-        self.ended: Exception | None = None
+        self.end_error: Exception | None = None
         """Why the server ended this stream."""
         self._table = table
         self._signature = signature
@@ -77,7 +77,7 @@ class Intake:
         self._unreserved: deque[int] = deque()
         """Where each granted item starts that is only being counted."""
         self._acknowledged_at = 0
-        self._untold_slots: list[int] = []
+        self._new_slots: list[int] = []
 
     @property
     def window_end(self) -> int:
@@ -88,8 +88,8 @@ class Intake:
         return self._offered_bytes - self._received > CHUNK_BYTES
 
     def offer(self, offers: Sequence[pb.Offer]) -> None:
-        if len(self.offered) + len(self.granted) + len(offers) > MAX_OFFERS:
-            raise self._refuse("protocol", f"More than {MAX_OFFERS} offers are unacknowledged.")
+        if len(self.offered) + len(self.granted) + len(offers) > _MAX_OFFERS:
+            raise self._refuse("protocol", f"More than {_MAX_OFFERS} offers are unacknowledged.")
         if not self.offered and not self.granted:
             self.last_progress = self._table.clock()
         limits = write_limits(self._table)
@@ -108,7 +108,7 @@ class Intake:
             self._offered_bytes += item.size
         # Only an offer that can fit sets the signature, so that a mistake can still be put right.
         if self._table.signature != self._signature:
-            self._table.signature = agreed_signature(self._table, to_wire(self._signature))
+            self._table.signature = check_signature(self._table, to_wire(self._signature))
 
     def grant(self, keep: bool) -> None:
         if not self.granted:
@@ -120,14 +120,14 @@ class Intake:
         if item.wants_slot:
             if keep:
                 self._table.slots.assign(item)
-            self._untold_slots.append(item.slot)
+            self._new_slots.append(item.slot)
             self._offered_bytes -= item.size - item.stream_size
         self.credit += item.stream_size
         self.waiting_for = ""
         self.wake()
 
-    def tell_slots(self) -> list[int]:
-        slots, self._untold_slots = self._untold_slots, []
+    def pop_new_slots(self) -> list[int]:
+        slots, self._new_slots = self._new_slots, []
         return slots
 
     def receive(self, data: memoryview, offset: int | None = None) -> None:
@@ -141,7 +141,7 @@ class Intake:
         self._early_bytes += len(data)
         room = self.window_end - self._received
         fits = 0 < offset - self._received <= room - len(data) and self._early_bytes <= room
-        if not fits or not data or offset in self._early or len(self._early) >= _MOST_EARLY_PIECES:
+        if not fits or not data or offset in self._early or len(self._early) >= _MAX_EARLY_PIECES:
             raise self._refuse("protocol", "A piece is outside the window, or was sent twice.")
         self._early[offset] = data
         self.last_progress = self._table.clock()
@@ -164,7 +164,7 @@ class Intake:
                 self._finish()
 
     def _keep(self, chunk: bytes) -> None:
-        if self._chunks and len(self._chunks[-1]) < _SMALLEST_CHUNK > len(chunk):
+        if self._chunks and len(self._chunks[-1]) < _MIN_CHUNK_BYTES > len(chunk):
             self._chunks[-1] += chunk
         else:
             self._chunks.append(chunk)
@@ -198,7 +198,7 @@ class Intake:
         return RefusedError(message)
 
 
-class Outlet:
+class ReaderStream:
     def __init__(self, table: Table, opening: pb.ReadOpen, wake: Callable[[], None]) -> None:
         self.reader_id = opening.reader_id
         self.wake = wake
@@ -206,22 +206,22 @@ class Outlet:
         self.partial = opening.partial
         self.demand = 0
         self.shares_memory = False
-        self.ended: Exception | None = None
+        self.end_error: Exception | None = None
         """Why the server ended this stream."""
-        self.cut_off_at: float | None = None
+        self.disconnected_at: float | None = None
         self._table = table
-        self._dealt = self._acknowledged = opening.received
+        self._drawn = self._acknowledged = opening.received
         self._corrupt = 0
         self._leases: dict[int, Item] = {}
         self._unsent: deque[Draw] = deque()
         self._unsent_data: deque[bytes | memoryview] = deque()
-        self._told_signature = False
-        self._explanation = self._told = ("", pb.JAM_NONE)
+        self._has_sent_signature = False
+        self._explanation = self._sent_explanation = ("", pb.JAM_NONE)
 
-    def take_over(self, earlier: "Outlet") -> None:
+    def take_over(self, earlier: "ReaderStream") -> None:
         """Keeps what the reader received on its earlier stream, and returns the rest."""
-        self._leases, self._corrupt = earlier.hand_over(received=self._dealt)
-        self._acknowledged = min(self._leases, default=self._dealt)
+        self._leases, self._corrupt = earlier.hand_over(received=self._drawn)
+        self._acknowledged = min(self._leases, default=self._drawn)
 
     def hand_over(self, received: int) -> tuple[dict[int, Item], int]:
         """The leases of what was received, and the count of corrupt ones. Releases the rest."""
@@ -229,8 +229,8 @@ class Outlet:
         self.release()
         return kept, self._corrupt
 
-    def hear(self, request: pb.ReadRequest) -> None:
-        if request.acknowledged > self._dealt - len(self._unsent):
+    def handle_request(self, request: pb.ReadRequest) -> None:
+        if request.acknowledged > self._drawn - len(self._unsent):
             raise RefusedError("The reader acknowledged deliveries that it was never sent.")
         for number in request.corrupt:
             if item := self._leases.pop(number, None):
@@ -246,46 +246,46 @@ class Outlet:
 
     @property
     def unmet(self) -> int:
-        return self.demand - self._dealt if self.needs() else 0
+        return self.demand - self._drawn if self.needs() else 0
 
     def needs(self) -> int:
         """How many draws it takes at once, which is none when its demand is met."""
         # The rest of a batch, so that one with a corrupt member or a cut stream is made whole.
-        rest = self.batch_size - (self._dealt - self._corrupt) % self.batch_size
-        count = min(1 if self.partial else rest, self.demand - self._dealt)
-        full = self._dealt - self._acknowledged + count > MAX_LEASES
-        return 0 if full or self.cut_off_at is not None else max(count, 0)
+        rest = self.batch_size - (self._drawn - self._corrupt) % self.batch_size
+        count = min(1 if self.partial else rest, self.demand - self._drawn)
+        full = self._drawn - self._acknowledged + count > MAX_LEASES
+        return 0 if full or self.disconnected_at is not None else max(count, 0)
 
-    def deal(self, count: int) -> None:
+    def draw(self, count: int) -> None:
         for _ in range(count):
             draw = self._table.draw()
-            self._leases[self._dealt] = draw.item
+            self._leases[self._drawn] = draw.item
             self._unsent.append(draw)
-            self._dealt += 1
-        self._explanation = self._told = ("", pb.JAM_NONE)
+            self._drawn += 1
+        self._explanation = self._sent_explanation = ("", pb.JAM_NONE)
         self.wake()
 
-    def explain(self, waiting_for: str, jammed: bool) -> None:
+    def explain(self, waiting_for: str, is_held_by_readers: bool) -> None:
         jam = pb.JAM_NONE
-        if jammed:
-            alone = len(self._leases) >= self._table.out.items
+        if is_held_by_readers:
+            alone = len(self._leases) >= self._table.leased.items
             jam = pb.JAM_BY_THIS_READER if alone else pb.JAM_BY_READERS
         self._explanation = (waiting_for, jam)
-        if self._explanation != self._told:
+        if self._explanation != self._sent_explanation:
             self.wake()
 
     def next_response(self) -> bytes | None:
         response = pb.ReadResponse()
         if not self._unsent and not self._unsent_data:
-            if self._explanation == self._told:
+            if self._explanation == self._sent_explanation:
                 return None
-            response.waiting_for, response.jam = self._told = self._explanation
-        if self._table.signature and not self._told_signature:
+            response.waiting_for, response.jam = self._sent_explanation = self._explanation
+        if self._table.signature and not self._has_sent_signature:
             response.signature.extend(to_wire(self._table.signature))
             response.max_decoded_bytes = self._table.config.max_decoded_bytes
-            if invitation := self._table.slots.invitation(self._table.max_steps):
-                response.shared_memory.CopyFrom(invitation.memory)
-            self._told_signature = True
+            if sharing_info := self._table.slots.sharing_info(self._table.max_steps):
+                response.shared_memory.CopyFrom(sharing_info.memory)
+            self._has_sent_signature = True
         size = sum(map(len, self._unsent_data))
         for _ in range(min(len(self._unsent), _DELIVERIES_PER_RESPONSE)):
             if size >= _RESPONSE_BYTES:
@@ -314,7 +314,7 @@ class Outlet:
         for draw in self._unsent:
             self._table.note_sent(draw.item)
         for item in reversed(self._leases.values()):
-            self._table.give_back(item)
+            self._table.requeue(item)
         self._leases.clear()
         self._unsent.clear()
         self._unsent_data.clear()

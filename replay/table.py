@@ -14,7 +14,7 @@ from ..core.errors import ConfigError, format_bytes
 from ..core.shared_memory import NO_SLOT
 from ..core.signature import Signature
 from .config import TableConfig
-from .ledger import DELIVERED, Item, Ledger, Load
+from .ledger import DELIVERED, Item, Ledger, Usage
 from .sampling import Evictor, Index, Ordered, RatioLimiter, make_evictor, make_sampler
 from .slots import Slots
 
@@ -63,10 +63,10 @@ class Table:
         self.next_key = rng.getrandbits(62)
         self._policy = config.full_policy
         self._sample_limit = config.sample_limit
-        self._draws_made_of_queued = 0
+        self._queued_draws = 0
 
         self._sampler = make_sampler(config, rng)
-        self._by_age = Ordered(lambda _: 0) if config.max_age_seconds else None
+        self._by_age = Ordered() if config.max_age_seconds else None
         expires_by_lag = config.max_policy_lag is not None
         self._by_version = Ordered(lambda item: item.policy_version) if expires_by_lag else None
         self._indexes: list[Index] = [
@@ -77,10 +77,10 @@ class Table:
         if self._evictor is not None:
             self._indexes.append(self._evictor)
 
-        self.used = Load(self.overhead)
-        self.queued = Load(self.overhead)
-        self.reserved = Load(self.overhead)
-        self.out = Load(self.overhead)
+        self.used = Usage(self.overhead)
+        self.queued = Usage(self.overhead)
+        self.reserved = Usage(self.overhead)
+        self.leased = Usage(self.overhead)
         """Drawn for the last time, and not yet acknowledged."""
         if config.min_size * (self.overhead + 1) > config.max_bytes:
             raise ConfigError(
@@ -93,10 +93,9 @@ class Table:
 
     def reserve(self, item: Item, wanted_batch: int = 0) -> Verdict:
         """Makes room for an offered item. `wanted_batch` is what a waiting reader needs."""
-        short = self.queued.items < self.config.min_size or not self._has_draws(wanted_batch)
-        if not self.limiter.may_insert(self.reserved.items + 1) and (
-            not short or self.reserved.items
-        ):
+        is_starved = self.queued.items < self.config.min_size or not self._has_draws(wanted_batch)
+        is_ahead = not self.limiter.may_insert(self.reserved.items + 1)
+        if is_ahead and (not is_starved or self.reserved.items):
             return Verdict.WAIT
         if self.exceeded(self.used, item):
             verdict = self._make_room(item, wanted_batch)
@@ -107,15 +106,15 @@ class Table:
         return Verdict.GRANT
 
     @property
-    def has_enough(self) -> bool:
+    def is_at_step_share(self) -> bool:
         if not self.idle_steps or self._policy != "block":
             return False
         return self.used.steps >= self.idle_steps and self.queued.items >= self.config.min_size - 1
 
-    def exceeded(self, load: Load, item: Item, share: float = 1) -> str:
+    def exceeded(self, usage: Usage, item: Item, share: float = 1) -> str:
         """The bound that `item` would break on top of `load`, if any."""
-        size = load.bytes + item.size + self.overhead
-        return self._broken_bound(size, load.steps + item.steps, load.items + 1, share)
+        size = usage.bytes + item.size + self.overhead
+        return self._broken_bound(size, usage.steps + item.steps, usage.items + 1, share)
 
     def bound_below(self, draws: int, size: int, steps: int) -> str:
         """The bound that enough items of this size for `draws` would break, if any."""
@@ -135,7 +134,7 @@ class Table:
     def _make_room(self, item: Item, wanted_batch: int) -> Verdict:
         if self._evictor is None:
             return Verdict.WAIT if self._policy == "block" else Verdict.DROP
-        if self.exceeded(self.out, item):
+        if self.exceeded(self.leased, item):
             return Verdict.DROP
         if self.reserved.items and (
             wanted_batch or self.exceeded(self.reserved, item, _CREDIT_SHARE)
@@ -150,39 +149,39 @@ class Table:
 
     def _choose_victims(self, evictor: Evictor, item: Item) -> list[Item] | Verdict:
         """All that must go to make room, so that none goes in vain."""
-        left = Load(self.overhead, self.used.bytes, self.used.steps, self.used.items)
-        passed: list[Item] = []
+        left = Usage(self.overhead, self.used.bytes, self.used.steps, self.used.items)
+        victims: list[Item] = []
         try:
-            while len(passed) < self.queued.items:
+            while len(victims) < self.queued.items:
                 victim = self.items[evictor.victim()]
-                if evictor.spares(victim, item):
+                if evictor.outranks(victim, item):
                     return Verdict.DROP
                 if victim.unsent:  # its memory would not be freed yet
                     break
                 left.remove(victim)
                 if not self.exceeded(left, item):
-                    return [*passed, victim]
+                    return [*victims, victim]
                 evictor.remove(victim)
-                passed.append(victim)
+                victims.append(victim)
             return Verdict.WAIT
         finally:
-            for victim in reversed(passed):
+            for victim in reversed(victims):
                 evictor.add(victim)
 
     def cancel(self, item: Item, writer_id: str = "") -> None:
         self.used.remove(item)
         self.reserved.remove(item)
         if item.slot != NO_SLOT:
-            self.slots.retire(item, writer_id)
+            self.slots.quarantine(item, writer_id)
 
     def commit(self, item: Item) -> None:
         """Queues a reserved item, whose payload has arrived."""
         self.reserved.remove(item)
         item.key = self.next_key
-        item.born = self.clock()
+        item.inserted_at = self.clock()
         self.next_key += 1
         if item.slot != NO_SLOT:
-            self.slots.seal(item)
+            self.slots.commit(item)
         self.items[item.key] = item
         self.ledger.accept(item.author)
         self.limiter.inserts += 1
@@ -191,12 +190,12 @@ class Table:
     def discard(self, item: Item) -> None:
         """Counts an item that was given the verdict DROP."""
         self.ledger.accept(item.author)
-        self.ledger.settle(item.author, "full")
+        self.ledger.record_outcome(item.author, "full")
 
     def restore(self, item: Item) -> None:
         """Queues an item that the ledger already counts as accepted, evicting where it must."""
         if self.exceeded(self.used, item) and self._make_room(item, 0) is not Verdict.GRANT:
-            self.ledger.settle(item.author, "evicted")
+            self.ledger.record_outcome(item.author, "evicted")
             return
         self.used.add(item)
         self.items[item.key] = item
@@ -213,7 +212,7 @@ class Table:
 
     def _has_draws(self, count: int) -> bool:
         limit = self._sample_limit
-        return not limit or self.queued.items * limit - self._draws_made_of_queued >= count
+        return not limit or self.queued.items * limit - self._queued_draws >= count
 
     def draw(self) -> Draw:
         key, probability = self._sampler.draw()
@@ -222,31 +221,31 @@ class Table:
         item.leases += 1
         item.unsent += 1
         item.draws += 1
-        self._draws_made_of_queued += 1
+        self._queued_draws += 1
         self.limiter.samples += 1
         if item.draws == self._sample_limit:
             self._dequeue(item)
-            self.out.add(item)
+            self.leased.add(item)
         return draw
 
     def note_sent(self, item: Item) -> None:
         """Notes that a draw no longer needs the item's payload."""
         item.unsent -= 1
-        if item.fate and not item.unsent:
+        if item.outcome and not item.unsent:
             self._free(item)
 
     def acknowledge(self, item: Item) -> None:
         self.ledger.sampled += 1
         item.leases -= 1
-        if not item.fate and not item.leases and not self._is_queued(item):
-            self.out.remove(item)
-            self._settle(item, DELIVERED)
+        if not item.outcome and not item.leases and not self._is_queued(item):
+            self.leased.remove(item)
+            self._finish(item, DELIVERED)
 
-    def give_back(self, item: Item) -> None:
+    def requeue(self, item: Item) -> None:
         """Undoes a draw that its reader never acknowledged."""
         self.limiter.samples -= 1
         item.leases -= 1
-        if not item.fate:
+        if not item.outcome:
             self._withdraw(item)
             item.draws -= 1
             item.redelivered = True
@@ -256,9 +255,9 @@ class Table:
         """Drops an item that a reader could not decode."""
         self.limiter.samples -= 1
         item.leases -= 1
-        if not item.fate:
+        if not item.outcome:
             self._withdraw(item)
-            self._settle(item, "corrupt")
+            self._finish(item, "corrupt")
 
     def set_priorities(self, updates: Iterable[tuple[int, float]]) -> int:
         updated = 0
@@ -275,7 +274,10 @@ class Table:
         """Drops what is too old. Returns how many items it dropped for their policy lag."""
         if self._by_age and self.config.max_age_seconds:
             cutoff = self.clock() - self.config.max_age_seconds
-            while self.queued.items and (item := self.items[self._by_age.first()]).born < cutoff:
+            while self.queued.items:
+                item = self.items[self._by_age.first()]
+                if item.inserted_at >= cutoff:
+                    break
                 self._drop_queued(item, "age")
         before = self.queued.items
         if self._by_version and self.config.max_policy_lag is not None:
@@ -294,13 +296,13 @@ class Table:
 
     def _enqueue(self, item: Item) -> None:
         self.queued.add(item)
-        self._draws_made_of_queued += item.draws
+        self._queued_draws += item.draws
         for index in self._indexes:
             index.add(item)
 
     def _dequeue(self, item: Item) -> None:
         self.queued.remove(item)
-        self._draws_made_of_queued -= item.draws
+        self._queued_draws -= item.draws
         for index in self._indexes:
             index.remove(item)
 
@@ -308,16 +310,16 @@ class Table:
         if self._is_queued(item):
             self._dequeue(item)
         else:
-            self.out.remove(item)
+            self.leased.remove(item)
 
     def _drop_queued(self, item: Item, reason: str) -> None:
         self._dequeue(item)
-        self._settle(item, reason)
+        self._finish(item, reason)
 
-    def _settle(self, item: Item, fate: str) -> None:
-        item.fate = fate
+    def _finish(self, item: Item, outcome: str) -> None:
+        item.outcome = outcome
         del self.items[item.key]
-        self.ledger.settle(item.author, fate)
+        self.ledger.record_outcome(item.author, outcome)
         if not item.unsent:
             self._free(item)
 

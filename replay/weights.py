@@ -13,11 +13,11 @@ from ..proto import replay_pb2 as pb
 
 _OLDER_VERSIONS_KEPT = 2
 
-_TURNS = 8
+_MAX_DOWNLOADS = 8
 _GRACE_SECONDS = 1.0
-_SLOWEST_BYTES_PER_SECOND = 4e6
+_MIN_BYTES_PER_SECOND = 4e6
 """A download that falls behind this pace goes on, but gives its turn to the next."""
-_SHARE_OF_CROWD = 0.25
+_BYTES_OUT_PER_BYTE_IN = 0.25
 """While writers crowd the server, the bytes of weights that go out for each byte that comes in."""
 _POLL_SECONDS = 0.02
 
@@ -65,7 +65,7 @@ class WeightStore:
                     header.CopyFrom(message.header)
                     self._check(header)
                 data = message.data
-                size = size + len(data)
+                size += len(data)
                 checksum = zlib.crc32(data, checksum)
                 if size > header.size:
                     break
@@ -128,60 +128,61 @@ class WeightStore:
                 return
 
 
-class Turns:
+class DownloadLimiter:
     """It lets a few downloads run at a time, in the order in which they were asked for. All at
     once, a thousand would crowd out the writers, and each would hold buffers meanwhile.
     """
 
-    def __init__(self, is_crowded: Callable[[], bool], bytes_received: Callable[[], int]) -> None:
-        self._is_crowded = is_crowded
+    def __init__(self, is_congested: Callable[[], bool], bytes_received: Callable[[], int]) -> None:
+        self._is_congested = is_congested
         self._bytes_received = bytes_received
-        self._free = asyncio.Semaphore(_TURNS)
-        self._line = asyncio.Lock()
-        self._next_earned = 0.0
+        self._free = asyncio.Semaphore(_MAX_DOWNLOADS)
+        self._queue = asyncio.Lock()
+        self._next_allowance = 0.0
 
     @property
-    def has_a_wait(self) -> bool:
-        return self._free.locked() or self._line.locked() or self._must_yield()
+    def would_wait(self) -> bool:
+        return self._free.locked() or self._queue.locked() or self._is_throttled()
 
-    def _earned(self) -> float:
+    def _allowance(self) -> float:
         """The slowest pace is granted anyway, so that stalled writers cannot stop the weights."""
-        by_time = time.monotonic() * _SLOWEST_BYTES_PER_SECOND
-        return by_time + self._bytes_received() * _SHARE_OF_CROWD
+        by_time = time.monotonic() * _MIN_BYTES_PER_SECOND
+        return by_time + self._bytes_received() * _BYTES_OUT_PER_BYTE_IN
 
-    def _must_yield(self) -> bool:
-        return self._is_crowded() and self._earned() < self._next_earned
+    def _is_throttled(self) -> bool:
+        return self._is_congested() and self._allowance() < self._next_allowance
 
     @contextlib.asynccontextmanager
     async def take(self, size: int) -> AsyncIterator[Callable[[], None]]:
         """Yields a function to call before each chunk of a download of `size` bytes."""
-        async with self._line:
-            while self._must_yield():
+        async with self._queue:
+            while self._is_throttled():
                 await asyncio.sleep(_POLL_SECONDS)
             await self._free.acquire()
-            earned = self._earned()
+            allowance = self._allowance()
             # Little is saved up, and a calm leaves no debt.
-            self._next_earned = min(earned, max(self._next_earned, earned - _TURNS * size)) + size
+            spent = max(self._next_allowance, allowance - _MAX_DOWNLOADS * size)
+            self._next_allowance = min(allowance, spent) + size
         loop = asyncio.get_running_loop()
         due = loop.time() + _GRACE_SECONDS
         is_held = True
 
-        def give_up() -> None:
+        def release() -> None:
             nonlocal is_held
             if is_held:
                 is_held = False
                 self._free.release()
 
-        timer = loop.call_at(due, give_up)
+        timer = loop.call_at(due, release)
 
         def note_chunk() -> None:
             nonlocal due, timer
             timer.cancel()
-            due += CHUNK_BYTES / _SLOWEST_BYTES_PER_SECOND
-            timer = loop.call_at(due, give_up)
+            due += CHUNK_BYTES / _MIN_BYTES_PER_SECOND
+            timer = loop.call_at(due, release)
 
         try:
             yield note_chunk
         finally:
             timer.cancel()
-            give_up()
+            release()

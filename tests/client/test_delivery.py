@@ -140,7 +140,7 @@ def test_each_accepted_trajectory_is_consumed_once_through_kills_and_cuts(
 def test_large_trajectories_arrive_whole_and_once_though_their_pieces_are_cut_off(
     serve, connect, proxy, monkeypatch
 ):
-    monkeypatch.setattr("headrace.client.write_link._SHORT_SECONDS", 0)
+    monkeypatch.setattr("headrace.client.write_link._LOW_LATENCY_SECONDS", 0)
     server = serve("--max-bytes=8MB")
     line, count = proxy(server), 30
     writing = threading.Thread(

@@ -12,7 +12,7 @@ import pytest
 from support import ids, is_balanced, numbered, wait_until
 
 from headrace.client import AsyncClient, Client
-from headrace.client import deadline as background
+from headrace.client.deadline import run
 
 
 async def interrupted(call, chance):
@@ -62,7 +62,7 @@ def test_each_trajectory_is_returned_once_or_is_in_the_ledger(serve, connect, se
                     for _ in range(chance.randrange(6)):
                         returned.extend(await read_some(client, chance))
 
-    background.run(main())
+    run(main())
     client = connect(server)
     wait_until(lambda: not client.stats()["default"].out_with_readers)
     if left := client.stats()["default"].queued:
@@ -98,7 +98,7 @@ def test_what_cannot_be_sent_is_logged_however_its_writer_ends(serve, connect, c
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(writer.close(), 0.3)
 
-    background.run(cancelled_close())
+    run(cancelled_close())
     assert caplog.messages == ["Closed with 2 trajectories not accepted by a server."]
     with contextlib.suppress(KeyError), connect(server, timeout=0.2).writer("default") as writer:
         writer.put(numbered(0))

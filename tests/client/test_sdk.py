@@ -14,7 +14,7 @@ import pytest
 from support import HEADRACE, free_port, ids, is_balanced, numbered, wait_until, write
 
 from headrace.client import AsyncClient, Client, HeadraceError, RefusedError
-from headrace.client import deadline as background
+from headrace.client.deadline import run
 
 
 def test_trajectories_come_out_in_order_and_the_ledger_says_so(serve, connect):
@@ -256,7 +256,7 @@ def test_the_async_client_does_the_same(serve):
             return seen, (await client.stats())["default"].delivered
 
     # gRPC wants one event loop in a process, and other tests have started this one.
-    assert background.run(scenario(serve(max_items=4).address)) == ([*range(20)], 20)
+    assert run(scenario(serve(max_items=4).address)) == ([*range(20)], 20)
 
 
 def test_threads_may_share_a_writer(serve, connect):
@@ -399,7 +399,7 @@ def test_closing_a_client_at_any_turn_of_a_call_gives_its_own_error(turns, caplo
         assert not (await asyncio.wait(tasks, timeout=5))[1]
         return [task.exception() for task in tasks]
 
-    errors = filter(None, background.run(main()))
+    errors = filter(None, run(main()))
     assert {(type(error), str(error)) for error in errors} == {
         (HeadraceError, "The client is closed.")
     }

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import ids, wait_until
 
-from headrace.client import inbox as assembly
+from headrace.client import inbox
 from headrace.core.codec import Codec, signature_of
 from headrace.proto import replay_pb2 as pb
 from headrace.proto.replay_pb2_grpc import ReplayStub
@@ -41,7 +41,7 @@ def held(client):
     return client.stats()["default"].used_bytes
 
 
-def invite(client, writer, batches, size=1):
+def start_sharing(client, writer, batches, size=1):
     """Passes batches until one has gone uncompressed, and leaves the table empty."""
 
     def went_raw():
@@ -61,7 +61,7 @@ def test_large_and_small_trajectories_keep_their_order_and_skip_the_connection(
     line = proxy(serve(max_items=16))
     client = connect(line)
     with client.writer("default") as writer, client.batches("default", 4) as batches:
-        invite(client, writer, batches, size=4)
+        start_sharing(client, writer, batches, size=4)
         before, lengths = line.request_bytes, itertools.cycle([4, 1, 9, 5, 2])
         for first in range(0, 60, 12):
             for number in range(first, first + 12):
@@ -74,7 +74,7 @@ def test_large_and_small_trajectories_keep_their_order_and_skip_the_connection(
 def test_a_readers_bound_in_steps_lets_a_table_share(serve, connect):
     client = connect(serve())
     with client.writer("default") as writer, client.batches("default", 1, max_steps=64) as batches:
-        invite(client, writer, batches)
+        start_sharing(client, writer, batches)
         writer.put(frames(1), steps=np.int8(4))  # too narrow a type to count bytes in
         writer.flush()
         assert held(client) > RAW
@@ -82,10 +82,10 @@ def test_a_readers_bound_in_steps_lets_a_table_share(serve, connect):
 
 
 def test_frames_that_come_to_shrink_a_lot_are_compressed_again(serve, connect, monkeypatch):
-    monkeypatch.setattr("headrace.client.writer._RAW_TURNS", 3)
+    monkeypatch.setattr("headrace.client.writer._RAW_BETWEEN_PROBES", 3)
     client, sizes = connect(serve(max_items=16)), []
     with client.writer("default") as writer, client.batches("default", 1, prefetch=0) as batches:
-        invite(client, writer, batches)
+        start_sharing(client, writer, batches)
         for ratio in [100] * 7 + [20] * 2:
             writer.put(frames(1, ratio=ratio))
             writer.flush()
@@ -101,7 +101,7 @@ def test_a_reader_that_cannot_share_gets_what_is_there_and_then_it_is_compressed
         client.batches("default", 1, prefetch=0) as batches,
         grpc.insecure_channel(server.address) as channel,
     ):
-        invite(client, writer, batches)
+        start_sharing(client, writer, batches)
         put(writer, [7])
         opening = pb.ReadOpen(table="default", reader_id="far", batch_size=1)
         requests = [pb.ReadRequest(open=opening, demand=1)]
@@ -121,14 +121,14 @@ def test_a_snapshot_keeps_what_was_in_slots_and_the_next_server_shares_too(
     server = serve(**settings)
     client = connect(server)
     with client.writer("default") as writer, client.batches("default", 1, prefetch=0) as batches:
-        invite(client, writer, batches)
+        start_sharing(client, writer, batches)
         put(writer, [1, 2, 3])
         writer.put(frames(4))
         assert server.stop(signal.SIGTERM) == 0
         serve(listen=server.address, **settings)
         assert [whole(batches.next()) for _ in range(4)] == [[1], [2], [3], [4]]
         batches.acknowledge()
-        invite(client, writer, batches)
+        start_sharing(client, writer, batches)
 
 
 def test_a_reader_that_was_given_up_never_takes_what_replaced_its_trajectory(
@@ -136,7 +136,7 @@ def test_a_reader_that_was_given_up_never_takes_what_replaced_its_trajectory(
 ):
     server = serve(max_items=2, reconnect_seconds=0)
     client, line = connect(server), proxy(server)
-    decode, has_frozen = assembly._decode_each, []
+    decode, has_frozen = inbox._decode_each, []
 
     def freeze_first(codec, arrivals):
         """Meanwhile another reader takes 1, and 3 is written to its slot."""
@@ -153,8 +153,8 @@ def test_a_reader_that_was_given_up_never_takes_what_replaced_its_trajectory(
         return decode(codec, arrivals)
 
     with client.writer("default") as writer, connect(line).batches("default", 2) as batches:
-        invite(client, writer, batches, size=2)
-        monkeypatch.setattr(assembly, "_decode_each", freeze_first)
+        start_sharing(client, writer, batches, size=2)
+        monkeypatch.setattr(inbox, "_decode_each", freeze_first)
         put(writer, [1, 2])
         assert whole(batches.next()) == [2, 2]  # a reader that died sees its batch twice
         batches.acknowledge()
@@ -167,7 +167,7 @@ def test_a_reader_that_was_given_up_never_takes_what_replaced_its_trajectory(
 def test_a_writer_that_cannot_write_there_goes_on_through_its_stream(serve, connect, monkeypatch):
     client = connect(serve(max_items=8))
     with client.writer("default") as writer, client.batches("default", 1) as batches:
-        invite(client, writer, batches)
+        start_sharing(client, writer, batches)
         monkeypatch.setattr("os.pwrite", lambda *_: 0)
         put(writer, [1, 2])
         before = held(client)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from headrace.core.codec import Codec, CorruptMember, as_bytes, signature_of
+from headrace.core.codec import Codec, CorruptPayloadError, as_bytes, signature_of
 from headrace.core.errors import CorruptError, RefusedError
 from headrace.core.signature import DTYPES
 
@@ -50,7 +50,7 @@ def test_payloads_of_one_shape_decode_at_once_as_they_do_one_by_one(first, posit
     trajectories = [first, {name: values[::-1] for name, values in first.items()}, first]
     codec = Codec(signature_of(first))
     payloads = [codec.encode(codec.arrays(each)) for each in trajectories]
-    found = codec.decode_alike(payloads, LIMIT)
+    found = codec.decode_uniform(payloads, LIMIT)
     for ours, theirs in zip(found, round_trip(*trajectories), strict=True):
         for name, values in theirs.items():
             assert (ours[name].dtype, ours[name].shape) == (values.dtype, values.shape)
@@ -58,13 +58,15 @@ def test_payloads_of_one_shape_decode_at_once_as_they_do_one_by_one(first, posit
             assert ours[name].flags.writeable
     damaged = bytearray(payloads[2])
     damaged[position % len(damaged)] ^= 1
-    assert codec.decode_alike([*payloads, bytes(damaged)], LIMIT) is None
+    assert codec.decode_uniform([*payloads, bytes(damaged)], LIMIT) is None
 
 
 def test_payloads_of_one_size_with_other_lengths_are_not_taken_for_alike():
     trajectories = {"a": [1], "b": [2, 3]}, {"a": [1, 2], "b": [3]}
     codec = Codec(signature_of(trajectories[0]))
-    assert codec.decode_alike([codec.encode(codec.arrays(t)) for t in trajectories], LIMIT) is None
+    assert (
+        codec.decode_uniform([codec.encode(codec.arrays(t)) for t in trajectories], LIMIT) is None
+    )
 
 
 def test_a_field_goes_raw_while_it_does_not_compress():
@@ -136,7 +138,7 @@ def test_a_fuzzed_payload_is_corrupt_or_decodes_within_the_limit(changes):
 def test_a_wrong_length_is_blamed_on_its_payload_and_not_on_the_batch():
     liar = sealed(BODY[:1] + struct.pack("<I", 250_000) + BODY[5:])
     members = [CODEC.parse(payload, 10**9) for payload in (sealed(BODY), liar)]
-    with pytest.raises(CorruptMember) as error:
+    with pytest.raises(CorruptPayloadError) as error:
         CODEC.decode(members[:1] * 30_000 + members[1:])
     assert error.value.position == 30_000
 
@@ -177,7 +179,7 @@ def test_weights_that_have_no_meaning_as_bytes_are_refused(value):
 
 
 def test_a_large_batch_decodes_alike_on_several_threads_and_names_its_corrupt_member(monkeypatch):
-    monkeypatch.setattr("headrace.core.codec._BYTES_FOR_A_DECODER", 1)
+    monkeypatch.setattr("headrace.core.codec._BYTES_PER_THREAD", 1)
     monkeypatch.setattr("headrace.core.codec.usable_cores", lambda: 3)
     trajectories = [{"x": np.full((600 + n, 4), n + 1, np.uint8)} for n in range(7)]
     codec = Codec(signature_of(trajectories[0]))
@@ -188,6 +190,6 @@ def test_a_large_batch_decodes_alike_on_several_threads_and_names_its_corrupt_me
             row, np.pad(trajectory["x"], ((0, 606 - len(trajectory["x"])), (0, 0)))
         )
     members[5] = [members[5][0]._replace(rows=3)]
-    with pytest.raises(CorruptMember) as caught:
+    with pytest.raises(CorruptPayloadError) as caught:
         codec.decode(members)
     assert caught.value.position == 5

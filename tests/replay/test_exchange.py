@@ -23,34 +23,34 @@ class Writer:
         signature = [pb.Field(name="x", dtype="uint8")]
         opening = pb.WriteOpen(writer_id=name, producer=producer or name, signature=signature)
         self.exchange, self.sent = exchange, 0
-        self.intake = exchange.open_writer(opening, lambda: None)
+        self.stream = exchange.open_writer(opening, lambda: None)
 
     def offer(self, count, size=10):
         offers = [pb.Offer(size=size, steps=1)] * count
-        self.exchange.hear_writer(self.intake, offers, memoryview(b""))
+        self.exchange.handle_write(self.stream, offers, memoryview(b""))
 
     def send(self):
-        while size := self.intake.credit - self.sent:
+        while size := self.stream.credit - self.sent:
             self.sent += size
-            self.exchange.hear_writer(self.intake, [], memoryview(bytes(size)))
+            self.exchange.handle_write(self.stream, [], memoryview(bytes(size)))
 
 
 class Reader:
     def __init__(self, exchange, batch_size, name="r"):
         self.exchange, self.batch_size, self.got = exchange, batch_size, []
         opening = pb.ReadOpen(reader_id=name, batch_size=batch_size)
-        self.outlet = exchange.open_reader(opening, lambda: None)
+        self.stream = exchange.open_reader(opening, lambda: None)
 
     def take(self):
         """Acknowledges what it has, and asks for a batch more. Returns whether one came."""
         had = len(self.got)
         request = pb.ReadRequest(demand=had + self.batch_size, acknowledged=had)
-        self.exchange.hear_reader(self.outlet, request)
+        self.exchange.handle_read(self.stream, request)
         self.receive()
         return len(self.got) > had
 
     def receive(self):
-        while response := self.exchange.next_response(self.outlet):
+        while response := self.exchange.next_response(self.stream):
             self.got += pb.ReadResponse.FromString(response).deliveries
 
 
@@ -59,7 +59,7 @@ def test_pieces_in_any_order_make_the_same_payloads(order):
     exchange, data = make_exchange(), bytes(range(30))
     (writer := Writer(exchange, "w")).offer(3)
     for number in order:
-        exchange.hear_piece(writer.intake, 5 * number, memoryview(data)[5 * number :][:5])
+        exchange.handle_piece(writer.stream, 5 * number, memoryview(data)[5 * number :][:5])
     items = exchange.table.items.values()
     assert [b"".join(item.chunks) for item in items] == [data[:10], data[10:20], data[20:]]
 
@@ -70,34 +70,34 @@ def test_a_piece_beyond_its_credit_or_sent_twice_ends_the_stream_and_frees_its_r
     (writer := Writer(exchange, "w")).offer(1)
     *good, (offset, size) = pieces
     for start, length in good:
-        exchange.hear_piece(writer.intake, start, memoryview(bytes(length)))
+        exchange.handle_piece(writer.stream, start, memoryview(bytes(length)))
     with pytest.raises(RefusedError):
-        exchange.hear_piece(writer.intake, offset, memoryview(bytes(size)))
-    assert writer.intake.ended
+        exchange.handle_piece(writer.stream, offset, memoryview(bytes(size)))
+    assert writer.stream.end_error
     assert exchange.table.used.bytes == 0
 
 
 def test_the_window_ends_where_credit_has_no_room_behind_it():
     exchange = make_exchange(max_items=2, on_full="drop-newest")
     (writer := Writer(exchange, "w")).offer(4)
-    assert (writer.intake.credit, writer.intake.window_end) == (40, 20)
+    assert (writer.stream.credit, writer.stream.window_end) == (40, 20)
     with pytest.raises(RefusedError, match="outside the window"):
-        exchange.hear_piece(writer.intake, 20, memoryview(bytes(10)))
+        exchange.handle_piece(writer.stream, 20, memoryview(bytes(10)))
 
 
 def test_a_crowd_is_many_writers_that_are_sending_and_not_many_that_wait():
-    for room, is_crowded in ((40, True), (4, False)):
+    for room, is_congested in ((40, True), (4, False)):
         exchange = make_exchange(max_items=room)
         writers = [Writer(exchange, str(number), "one") for number in range(40)]
         for writer in writers:
             writer.offer(1)
         exchange.tick()
-        assert exchange.is_crowded == is_crowded
+        assert exchange.is_congested == is_congested
         for writer in writers:
             writer.send()
         exchange.table.clock.now += 2
         exchange.tick()
-        assert not exchange.is_crowded
+        assert not exchange.is_congested
 
 
 def test_a_backlog_is_more_than_one_message_with_or_without_credit():
@@ -122,7 +122,7 @@ def test_blocked_writers_take_turns_however_much_each_offers():
         for writer in writers:
             writer.send()
         reader.take()
-    assert [writer.intake.author.accepted for writer in writers] == [11, 10, 10]
+    assert [writer.stream.author.accepted for writer in writers] == [11, 10, 10]
 
 
 def test_a_stream_of_small_items_does_not_starve_a_large_one():
@@ -143,12 +143,12 @@ def test_credit_that_is_never_used_goes_to_the_next_writer():
     idle.offer(1)
     busy.offer(1)
     exchange.tick()
-    assert (busy.intake.credit, idle.intake.ended) == (0, None)
-    assert "max_items = 1" in busy.intake.waiting_for
+    assert (busy.stream.credit, idle.stream.end_error) == (0, None)
+    assert "max_items = 1" in busy.stream.waiting_for
     exchange.table.clock.now += 31
     exchange.tick()
-    assert busy.intake.credit == 10
-    assert "credit unused" in str(idle.intake.ended)
+    assert busy.stream.credit == 10
+    assert "credit unused" in str(idle.stream.end_error)
 
 
 def test_a_flood_of_evicting_writers_still_lets_a_table_sized_batch_gather():
@@ -187,14 +187,14 @@ def test_the_limiter_holds_its_ratio_and_never_stops_both_sides(
     for reads in turns:
         reader.take() if reads else writer.send()
         reader.receive()
-        owed = (writer.intake.author.accepted - min_size) * ratio - len(reader.got)
+        owed = (writer.stream.author.accepted - min_size) * ratio - len(reader.got)
         assert not reader.got or owed >= -tolerance
         assert limit or owed <= tolerance
-    before = (writer.intake.author.accepted, len(reader.got))
+    before = (writer.stream.author.accepted, len(reader.got))
     for _ in range(2):
         reader.take()
         writer.send()
-    assert (writer.intake.author.accepted, len(reader.got)) != before or before[0] == 256
+    assert (writer.stream.author.accepted, len(reader.got)) != before or before[0] == 256
 
 
 @pytest.mark.parametrize("policy", ["block", "drop-oldest", "drop-newest", "fair-share"])
@@ -204,12 +204,12 @@ def test_a_batch_that_the_table_can_never_hold_is_refused_with_the_bound(policy,
     writer, reader = Writer(exchange, "w"), Reader(exchange, 8)
     reader.take()
     exchange.tick()
-    assert reader.outlet.ended is None
+    assert reader.stream.end_error is None
     writer.offer(20)
     writer.send()
     exchange.tick()
-    assert "A batch of 8 can never be drawn" in str(reader.outlet.ended)
-    assert next(iter(bound)) in str(reader.outlet.ended)
+    assert "A batch of 8 can never be drawn" in str(reader.stream.end_error)
+    assert next(iter(bound)) in str(reader.stream.end_error)
 
 
 @pytest.mark.parametrize("policy", ["drop-oldest", "drop-newest"])
@@ -221,7 +221,7 @@ def test_one_large_item_does_not_make_a_batch_of_small_ones_impossible(policy):
         writer.offer(count, size)
         writer.send()
         exchange.tick()
-    assert reader.outlet.ended is None
+    assert reader.stream.end_error is None
     assert reader.take()
 
 
@@ -233,7 +233,7 @@ def test_a_batch_is_refused_once_items_have_grown_too_large_for_it():
         writer.offer(count, size)
         writer.send()
         exchange.tick()
-    assert "max_bytes" in str(reader.outlet.ended)
+    assert "max_bytes" in str(reader.stream.end_error)
 
 
 def test_a_reader_that_holds_draws_of_every_item_does_not_keep_new_ones_out():
@@ -244,7 +244,7 @@ def test_a_reader_that_holds_draws_of_every_item_does_not_keep_new_ones_out():
         writer.send()
         assert exchange.table.queued.items == 5
         reader.take()
-    assert writer.intake.author.dropped == {"evicted": 5}
+    assert writer.stream.author.dropped == {"evicted": 5}
 
 
 def test_draws_that_a_frozen_reader_was_never_sent_hold_up_eviction_until_it_is_given_up():
@@ -252,15 +252,15 @@ def test_draws_that_a_frozen_reader_was_never_sent_hold_up_eviction_until_it_is_
     writer, frozen = Writer(exchange, "w"), Reader(exchange, 4)
     writer.offer(1)
     writer.send()
-    exchange.hear_reader(frozen.outlet, pb.ReadRequest(demand=4))
+    exchange.handle_read(frozen.stream, pb.ReadRequest(demand=4))
     writer.offer(1)
-    exchange.close_reader(frozen.outlet, for_good=False)
+    exchange.close_reader(frozen.stream, is_final=False)
     writer.send()
-    assert writer.intake.author.accepted == 1
+    assert writer.stream.author.accepted == 1
     exchange.table.clock.now += 4
     exchange.tick()
     writer.send()
-    assert writer.intake.author.accepted == 2
+    assert writer.stream.author.accepted == 2
 
 
 def test_a_min_size_that_the_budget_cannot_hold_is_refused_at_start():
@@ -275,7 +275,7 @@ def test_producers_that_left_are_merged_and_too_many_at_once_are_refused():
         writer.offer(1)
         writer.send()
         if name in "abc":
-            exchange.close_writer(writer.intake, for_good=True)
+            exchange.close_writer(writer.stream, is_final=True)
     with pytest.raises(RefusedError, match="max_producers"):
         Writer(exchange, "f")
     reader = Reader(exchange, 5)

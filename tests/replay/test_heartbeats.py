@@ -29,10 +29,10 @@ def test_heartbeats_need_their_roles_token_and_stay_text(serve, connect, headrac
 def test_heartbeats_are_bounded_go_silent_and_are_forgotten():
     now = [0]
     beats = Heartbeats(3, lambda: now[0])
-    beats.hear(pb.Heartbeat(name="rank", is_rank=True))
+    beats.record(pb.Heartbeat(name="rank", is_rank=True))
     for name in "abcdb":
         now[0] += 10
-        beats.hear(pb.Heartbeat(name=name))
+        beats.record(pb.Heartbeat(name=name))
     ages = {beat.name: beat.age_seconds for beat in beats.recent()}
     assert (ages, beats.count_actors()) == ({"rank": 50, "c": 20, "d": 10, "b": 0}, (2, 1))
     now[0] += 115

@@ -8,8 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tables import make_table
 
-from headrace.client.write_link import Sharing
-from headrace.core.shared_memory import NO_SLOT, SMALLEST_SHARED, TOKEN, SharedMemory, footprint
+from headrace.client.write_link import SlotWriter
+from headrace.core.shared_memory import (
+    NO_SLOT,
+    PLACEHOLDER,
+    SMALLEST_SHARED,
+    SharedMemory,
+    footprint,
+)
 from headrace.proto import replay_pb2 as pb
 from headrace.replay.ledger import Author, Item
 
@@ -49,26 +55,28 @@ def test_payloads_of_any_sizes_stay_intact_and_their_pages_within_the_bound(move
 
 def test_the_slots_of_a_writer_that_was_given_up_are_not_used_until_it_is_back():
     table, slots = make_table(max_shared_bytes=4 * SMALLEST_SHARED), []
-    while table.slots.invitation(max_steps=1):
+    while table.slots.sharing_info(max_steps=1):
         item = granted(table, SMALLEST_SHARED)
         slots.append(item.slot)
         table.cancel(item, "paused")
     assert sorted(slots) == list(range(8))
-    table.slots.take_back_from("another")
+    table.slots.reclaim_from("another")
     assert granted(table, SMALLEST_SHARED).slot == NO_SLOT
-    table.slots.take_back_from("paused")
+    table.slots.reclaim_from("paused")
     assert granted(table, SMALLEST_SHARED).slot != NO_SLOT
 
 
 def test_a_writer_that_wakes_up_writes_no_slot_that_was_taken_back():
-    table, sharing = make_table(), Sharing()
+    table, writer = make_table(), SlotWriter()
     items = [granted(table, SMALLEST_SHARED) for _ in range(2)]
-    invitation = table.slots.invitation(max_steps=1)
-    sharing.hear(pb.WriteResponse(sharing=invitation, slots=[item.slot for item in items]))
-    assert sharing.place(bytes(SMALLEST_SHARED)) == TOKEN
+    sharing_info = table.slots.sharing_info(max_steps=1)
+    writer.handle_response(
+        pb.WriteResponse(sharing=sharing_info, slots=[item.slot for item in items])
+    )
+    assert writer.place(bytes(SMALLEST_SHARED)) == PLACEHOLDER
     for item in items:
         table.cancel(item)
-    assert sharing.place(bytes(SMALLEST_SHARED)) is None
+    assert writer.place(bytes(SMALLEST_SHARED)) is None
     assert table.slots.memory.resident_bytes() == 0
 
 
@@ -80,7 +88,7 @@ def test_what_a_client_writes_after_it_was_given_up_is_given_back():
     for each in (slot, live.slot):
         memory.write(each, b"x" * 1_000_000)
     table.commit(live)
-    table.slots.sweep()
+    table.slots.release_stray_pages()
     assert memory.resident_bytes() == footprint(1_000_000)
     assert bytes(live.chunks[0]) == b"x" * 1_000_000
 
@@ -109,8 +117,8 @@ def test_idle_pages_give_way_to_payloads_that_come_in_the_stream():
     ],
 )
 def test_only_a_queue_invites_and_only_what_leaves_it_room_for_as_many(settings, for_an_item):
-    invitation = make_table(**settings).slots.invitation(max_steps=None)
-    assert (invitation and invitation.bytes_for_an_item) == for_an_item
+    sharing_info = make_table(**settings).slots.sharing_info(max_steps=None)
+    assert (sharing_info and sharing_info.bytes_for_an_item) == for_an_item
 
 
 def test_a_limit_on_addresses_is_not_spent_on_shared_memory(monkeypatch):

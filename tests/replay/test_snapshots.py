@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, ids, is_balanced, numbered, wait_until, write
 from tables import fill
 
-from headrace.replay import snapshots as snapshot_format
+from headrace.replay import snapshots
 from headrace.replay.config import ReplayConfig
 from headrace.replay.state import State
 
@@ -122,7 +122,7 @@ def test_items_that_leave_while_a_snapshot_is_written_are_freed_and_accounted_fo
     state, restored = State(config), State(config)
     table = state.exchanges["default"].table
     items = fill(table, [1.0] * 6, size=1000)
-    pieces = snapshot_format.dump(state)
+    pieces = snapshots.dump(state)
     data = next(pieces)
     table.note_sent(drawn := table.draw().item)
     table.acknowledge(drawn)
@@ -130,7 +130,7 @@ def test_items_that_leave_while_a_snapshot_is_written_are_freed_and_accounted_fo
     assert [bool(item.chunks) for item in items] == [False] * 3 + [True] * 3
     data += b"".join(pieces)
     (tmp_path / "file").write_bytes(data)
-    snapshot_format.load(tmp_path / "file", restored)
+    snapshots.load(tmp_path / "file", restored)
     after = restored.stats(by_producer=False).tables["default"]
     assert (after.accepted, after.delivered, after.queued) == (6, 1, 3)
     assert dict(after.dropped) == {"evicted": 2}

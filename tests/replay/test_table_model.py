@@ -34,9 +34,9 @@ class Entry:
     steps: int
     version: int
     priority: float
-    born: float = 0
+    inserted_at: float = 0
     draws: int = 0
-    fate: str = ""
+    outcome: str = ""
 
 
 class TableMachine(RuleBasedStateMachine):
@@ -65,10 +65,10 @@ class TableMachine(RuleBasedStateMachine):
         self.reserved, self.accepted, self.leases, self.unsent = [], [], [], []
 
     def queued(self):
-        return [e for e in self.accepted if not e.fate and e.draws != self.limit]
+        return [e for e in self.accepted if not e.outcome and e.draws != self.limit]
 
     def held(self):
-        return {*self.reserved, *self.unsent, *(e for e in self.accepted if not e.fate)}
+        return {*self.reserved, *self.unsent, *(e for e in self.accepted if not e.outcome)}
 
     @staticmethod
     def load(entries):
@@ -94,7 +94,7 @@ class TableMachine(RuleBasedStateMachine):
             return Verdict.GRANT
         if self.policy in ("block", "drop-newest"):
             return Verdict.WAIT if self.policy == "block" else Verdict.DROP
-        out = [e for e in self.accepted if not e.fate and e.draws == self.limit]
+        out = [e for e in self.accepted if not e.outcome and e.draws == self.limit]
         if not self.fits({*out, new}):
             return Verdict.DROP
         if self.reserved and not self.fits({*self.reserved, new}, share=0.25):
@@ -110,7 +110,7 @@ class TableMachine(RuleBasedStateMachine):
                 return Verdict.WAIT
             victims.add(victim)
         for victim in victims:
-            victim.fate = "evicted"
+            victim.outcome = "evicted"
         return Verdict.GRANT
 
     @rule(
@@ -137,7 +137,7 @@ class TableMachine(RuleBasedStateMachine):
             assert verdict is self.expected_verdict(new)
             if verdict is Verdict.DROP:
                 table.discard(item)
-                new.fate = "full"
+                new.outcome = "full"
                 self.accepted.append(new)
             elif verdict is Verdict.GRANT:
                 self.reserved.append(new)
@@ -150,7 +150,7 @@ class TableMachine(RuleBasedStateMachine):
         entry = self.reserved.pop(which % len(self.reserved))
         if arrives:
             self.table.commit(entry.item)
-            entry.born = self.table.clock.now
+            entry.inserted_at = self.table.clock.now
             self.accepted.append(entry)
         else:
             self.table.cancel(entry.item)
@@ -185,28 +185,28 @@ class TableMachine(RuleBasedStateMachine):
         self.unsent.clear()
 
     @precondition(lambda self: self.leases)
-    @rule(which=index, how=st.sampled_from(["acknowledge", "acknowledge", "give_back", "reject"]))
+    @rule(which=index, how=st.sampled_from(["acknowledge", "acknowledge", "requeue", "reject"]))
     def end_lease(self, which, how):
         entry = self.leases.pop(which % len(self.leases))
         if self.unsent.count(entry) > self.leases.count(entry):
             self.unsent.remove(entry)
             self.table.note_sent(entry.item)
         getattr(self.table, how)(entry.item)
-        if entry.fate:
+        if entry.outcome:
             return
         if how == "reject":
-            entry.fate = "corrupt"
-        elif how == "give_back":
+            entry.outcome = "corrupt"
+        elif how == "requeue":
             entry.draws -= 1
         elif entry.draws == self.limit and entry not in self.leases:
-            entry.fate = "delivered"
+            entry.outcome = "delivered"
 
-    @precondition(lambda self: any(e.fate != "full" for e in self.accepted))
+    @precondition(lambda self: any(e.outcome != "full" for e in self.accepted))
     @rule(which=index, priority=priorities)
     def set_priority(self, which, priority):
-        keyed = [e for e in self.accepted if e.fate != "full"]
+        keyed = [e for e in self.accepted if e.outcome != "full"]
         entry = keyed[which % len(keyed)]
-        assert self.table.set_priorities([(entry.item.key, priority)]) == (not entry.fate)
+        assert self.table.set_priorities([(entry.item.key, priority)]) == (not entry.outcome)
         entry.priority = priority
 
     @rule(seconds=st.integers(0, 2), versions=st.integers(0, 1))
@@ -216,30 +216,30 @@ class TableMachine(RuleBasedStateMachine):
         table.weights_version += versions
         table.expire()
         for entry in self.queued():
-            if self.max_age and table.clock.now - entry.born > self.max_age:
-                entry.fate = "age"
+            if self.max_age and table.clock.now - entry.inserted_at > self.max_age:
+                entry.outcome = "age"
             elif self.max_lag and table.weights_version - entry.version > self.max_lag:
-                entry.fate = "lag"
+                entry.outcome = "lag"
 
     @invariant()
     def holds_what_the_model_holds_within_the_bounds(self):
         table = self.table
-        assert list(table.items.values()) == [e.item for e in self.accepted if not e.fate]
+        assert list(table.items.values()) == [e.item for e in self.accepted if not e.outcome]
         for load, entries in ((table.used, self.held()), (table.queued, self.queued())):
             assert (load.bytes, load.steps, load.items) == self.load(entries)
         assert self.fits(self.held())
-        gone = (e for e in self.accepted if e.fate != "full" and e not in self.held())
+        gone = (e for e in self.accepted if e.outcome != "full" and e not in self.held())
         assert not any(entry.item.chunks for entry in gone)
 
     @invariant()
     def accounts_for_every_item_by_producer(self):
         for name, author in self.authors.items():
-            fates = Counter(e.fate for e in self.accepted if e.producer == name)
+            outcomes = Counter(e.outcome for e in self.accepted if e.producer == name)
             account = author.producer.account
-            assert account.accepted == author.accepted == fates.total()
-            fates.pop("", None)
-            assert account.delivered == fates.pop("delivered", 0)
-            assert dict(account.dropped) == author.dropped == dict(fates)
+            assert account.accepted == author.accepted == outcomes.total()
+            outcomes.pop("", None)
+            assert account.delivered == outcomes.pop("delivered", 0)
+            assert dict(account.dropped) == author.dropped == dict(outcomes)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

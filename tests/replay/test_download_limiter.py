@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 from types import SimpleNamespace
 
-from headrace.replay import weights as turns
+from headrace.replay import weights
 
 
 @contextlib.asynccontextmanager
 async def downloads(server, count, size, seconds):
     """Yields the numbers of those that have begun."""
-    line, begun = turns.Turns(lambda: server.is_crowded, lambda: server.received), []
+    limiter, begun = (
+        weights.DownloadLimiter(lambda: server.is_congested, lambda: server.received),
+        [],
+    )
 
     async def download(number):
-        async with line.take(size):
+        async with limiter.take(size):
             begun.append(number)
             await asyncio.sleep(seconds)
 
@@ -23,7 +26,7 @@ async def downloads(server, count, size, seconds):
         task.cancel()
 
 
-async def settle(begun, count):
+async def expect_begun(begun, count):
     async with asyncio.timeout(20):
         while len(begun) < count:
             await asyncio.sleep(0.01)
@@ -33,9 +36,9 @@ async def settle(begun, count):
 
 def test_stalled_downloads_hold_their_turns_only_for_a_while(monkeypatch):
     async def run(grace, expected):
-        monkeypatch.setattr(turns, "_GRACE_SECONDS", grace)
-        async with downloads(SimpleNamespace(is_crowded=False, received=0), 20, 1, 99) as begun:
-            await settle(begun, expected)
+        monkeypatch.setattr(weights, "_GRACE_SECONDS", grace)
+        async with downloads(SimpleNamespace(is_congested=False, received=0), 20, 1, 99) as begun:
+            await expect_begun(begun, expected)
 
     asyncio.run(run(99, 8))
     asyncio.run(run(0.05, 20))
@@ -43,12 +46,12 @@ def test_stalled_downloads_hold_their_turns_only_for_a_while(monkeypatch):
 
 def test_beside_a_crowd_weights_go_out_as_trajectories_come_in():
     async def run():
-        server, size = SimpleNamespace(is_crowded=True, received=10**15), 10**10
+        server, size = SimpleNamespace(is_congested=True, received=10**15), 10**10
         async with downloads(server, 30, size, 0) as begun:
-            await settle(begun, 9)  # what may be saved up
+            await expect_begun(begun, 9)  # what may be saved up
             server.received += 12 * size
-            await settle(begun, 12)
-            server.is_crowded = False
-            await settle(begun, 30)
+            await expect_begun(begun, 12)
+            server.is_congested = False
+            await expect_begun(begun, 30)
 
     asyncio.run(run())
