@@ -1,4 +1,4 @@
-"""The client for asyncio. The blocking client wraps it."""
+"""The SDK's client for asyncio. The blocking client wraps it."""
 
 import asyncio
 import contextlib
@@ -25,12 +25,7 @@ _KEYS_PER_REQUEST = 10_000
 
 
 class AsyncClient:
-    """Talks to one replay server, or to several shards. It connects when first used.
-
-    `addresses` is HOST:PORT, or several as a list or joined by commas. A name that resolves to
-    several addresses stands for all of them. `token` defaults to HEADRACE_TOKEN. `timeout` is the
-    seconds that a call may take unless it is given its own; `math.inf` waits for ever.
-    """
+    """The asyncio form of `Client`, which documents the arguments of every method."""
 
     def __init__(
         self,
@@ -41,7 +36,7 @@ class AsyncClient:
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self.connection = Connection(addresses, token, tls, timeout)
-        """Internal."""
+        """The connection is internal to Headrace."""
         self._shards = self.connection.shards
         self._timeout = self.connection.timeout
         self._publisher = Publisher(self._shards)
@@ -50,11 +45,7 @@ class AsyncClient:
     def writer(
         self, table: str, *, producer: str | None = None, buffer_bytes: int | None = None
     ) -> AsyncWriter:
-        """`producer` is its name in the ledger, by default this host and process.
-
-        The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
-        Unset, that is 4 MB, and up to 64 MB on a link whose round trip is long.
-        """
+        """Returns a writer that sends trajectories to `table` in the background."""
         return AsyncWriter(WriterCore(self.connection, table, producer, buffer_bytes))
 
     def batches(
@@ -67,25 +58,20 @@ class AsyncClient:
         over_all_shards: bool = False,
         timeout: float | None = None,
     ) -> AsyncBatches:
-        """Iterates over batches, `prefetch` ahead. `timeout` applies to each batch.
-
-        `max_steps` bounds a table that was configured without a bound in steps, on each shard.
-        An on-policy learner sets it to keep the data fresh. It lasts until the server restarts.
-        With `over_all_shards`, a shard takes more than its share only for a reader that waits.
-        """
+        """Returns an iterator over batches from `table`, which fetches `prefetch` ahead."""
         return AsyncBatches(
             self.connection, table, batch_size, prefetch, max_steps, over_all_shards, timeout
         )
 
     async def sample(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
-        """Takes one batch and acknowledges it. For a loop, `batches` is faster."""
+        """Returns one batch and acknowledges it. In a loop, `batches` is faster."""
         deadline = Deadline(timeout, self._timeout)
         batches = self.batches(table, batch_size, prefetch=0)
         async with contextlib.AsyncExitStack() as unless_taken:
             await unless_taken.enter_async_context(batches)
             batch = await batches.next(timeout=deadline.seconds or GRACE_SECONDS)
             unless_taken.pop_all()
-        # There is no wait from here on, so a cancellation cannot lose what is acknowledged.
+        # Nothing is awaited from here on, so a cancellation cannot lose an acknowledged batch.
         closing = asyncio.create_task(batches.close(timeout=deadline.left()))
         self._shards.closing_readers.add(closing)
         closing.add_done_callback(self._shards.closing_readers.discard)
@@ -94,7 +80,7 @@ class AsyncClient:
     async def update_priorities(
         self, table: str, keys: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
     ) -> int:
-        """Returns how many of `keys` were still in the table."""
+        """Sets the priorities of `keys`, and returns how many were still in the table."""
         deadline = Deadline(timeout, self._timeout)
         key_list = np.asarray(keys, np.uint64).ravel().tolist()
         values = np.asarray(priorities, np.float64).ravel().tolist()
@@ -130,25 +116,22 @@ class AsyncClient:
         metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Replaces the weights on every shard. Versions start at 1 and only go up.
-
-        While this client is open, it also gives them to a shard that restarts or comes late.
-        """
+        """Replaces the weights on every shard. Versions start at 1 and only go up."""
         deadline = Deadline(timeout, self._timeout)
         await self._publisher.publish(
             as_bytes("The weights", data), version, metadata or {}, deadline
         )
 
     async def weights(self, *, newer_than: int = 0, timeout: float | None = None) -> Weights:
-        """The newest weights, as soon as their version is above `newer_than`."""
+        """Returns the newest weights, as soon as their version is above `newer_than`."""
         return await self._fetcher.fetch(newer_than, Deadline(timeout, self._timeout))
 
     async def weights_version(self, *, timeout: float | None = None) -> int:
-        """The newest version on any shard, or 0."""
+        """Returns the newest version of the weights on any shard, or 0 if there are none."""
         return max(answer.weights_version for answer in await self._stats(False, timeout))
 
     async def stats(self, *, timeout: float | None = None) -> dict[str, TableStats]:
-        """Every table, summed over the shards that answer."""
+        """Returns the stats of every table by name, summed over the shards that answer."""
         return sum_tables(await self._stats(True, timeout))
 
     async def _stats(self, by_producer: bool, timeout: float | None) -> list[pb.GetStatsResponse]:
@@ -158,7 +141,7 @@ class AsyncClient:
         return list(answers.values())
 
     async def draw_ticket(self, *, timeout: float | None = None) -> int:
-        """A number that no other caller gets from these servers, for making seeds."""
+        """Returns a number that no other caller gets from these servers, to make a seed from."""
         deadline = Deadline(timeout, self._timeout)
 
         async def draw(shard: Shard) -> int:

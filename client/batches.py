@@ -16,18 +16,13 @@ from .results import Batch
 from .shards import STRAGGLER_SECONDS
 
 _SHARE_SECONDS = 0.05
-"""How long the shards get to supply equal shares of a batch."""
+"""The shards get this long to supply equal shares of a batch. Then any shard may fill it."""
 _QUICK_SECONDS = 0.001
-"""A user who is back so soon would spend more on a request for each batch than on the batch."""
+"""If the caller is back this soon, requests are merged: one per batch would cost too much."""
 
 
 class AsyncBatches:
-    """Batches from one table, fetched and decoded ahead. Made by `AsyncClient.batches`.
-
-    A batch is acknowledged when you ask for the next, call `acknowledge`, or leave the block
-    without an exception. Until then it counts against the table's bounds, and goes back to the
-    table if this process dies.
-    """
+    """The asyncio form of `Batches`, which says when a batch is acknowledged."""
 
     def __init__(
         self,
@@ -44,7 +39,7 @@ class AsyncBatches:
         check_integer("prefetch", prefetch, lowest=0, bits=16)
         check_integer("max_steps", max_steps or 0, lowest=0)
         opening = pb.ReadOpen(table=table, batch_size=batch_size, max_steps=max_steps or 0)
-        self._connection = connection  # which it keeps open
+        self._connection = connection  # this reference keeps the connection open
         self._inbox = Inbox(connection.shards, opening, over_all_shards)
         connection.inboxes.add(self._inbox)
         self._prefetch = prefetch
@@ -56,7 +51,7 @@ class AsyncBatches:
         weakref.finalize(self, connection.shards.finish_later, close).atexit = False
 
     async def next(self, *, timeout: float | None = None) -> Batch:
-        """The next batch. A timeout loses nothing, and the iterator stays usable."""
+        """Returns the next batch. A timeout loses nothing, and the iterator stays usable."""
         inbox = self._inbox
         deadline = Deadline(timeout, self._timeout)
         if self._connection.shards.is_forked:
@@ -83,18 +78,18 @@ class AsyncBatches:
 
     async def _wait(self, deadline: Deadline) -> None:
         inbox = self._inbox
-        ahead = self._prefetch + 1  # at once, which saves a message when this batch has come
+        ahead = self._prefetch + 1  # ask for the prefetch too, which saves a message later
         inbox.request(ahead)
         while not await inbox.changed.until(self._has_batch, min(_SHARE_SECONDS, deadline.left())):
             inbox.request(ahead, from_any_shard=True)
             if not deadline.left():
                 raise deadline.error(self._awaited, inbox.reasons())
             if time.monotonic() >= self._next_deadlock_check:
-                # At random, so that readers in each other's way do not all step back at once.
+                # The jitter keeps readers that block each other from all backing off at once.
                 self._next_deadlock_check = time.monotonic() + random.uniform(0.5, 1.5)
-                lasting = self._was_deadlocked
+                is_lasting = self._was_deadlocked
                 self._was_deadlocked = inbox.is_deadlocked()
-                if lasting and self._was_deadlocked:
+                if is_lasting and self._was_deadlocked:
                     self._was_deadlocked = False
                     await inbox.break_deadlock()
 

@@ -1,4 +1,4 @@
-"""What a client and all that it makes have in common, and how that is released."""
+"""The connection that a client shares with its writers and iterators, and its cleanup."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,11 @@ from .outbox import Outbox
 from .shards import Shards, Tls
 
 LAST_FLUSH_SECONDS = 2.0
-"""For a flush that nobody asked for, and that must not hold up an exception or an exit."""
+"""The time limit of an implicit flush, which must not hold up an exception or an exit."""
 
 
 class Connection:
-    """The client, its writers and its iterators hold it. It closes when the last is garbage."""
+    """A client's shards and buffers. It closes once no client, writer or iterator holds it."""
 
     def __init__(
         self, addresses: str | Sequence[str], token: str | None, tls: Tls | None, timeout: float
@@ -50,7 +50,7 @@ async def _close(
                 await outbox.changed.until(outbox.is_flushed, deadline.left())
         if shards.closing_readers:
             await asyncio.wait(shards.closing_readers, timeout=LAST_FLUSH_SECONDS)
-        # Their last acknowledgements may not have left yet.
+        # The readers' last acknowledgements may not have been sent yet.
         await asyncio.gather(*(inbox.close(GRACE_SECONDS, "client") for inbox in list(inboxes)))
     finally:
         await shards.close()

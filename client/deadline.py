@@ -15,7 +15,7 @@ from ..core.errors import DeadlineError, HeadraceError, RefusedError
 
 _Result = TypeVar("_Result")
 
-# gRPC reads this when it starts. Its fork handlers abort one child in four of a busy client.
+# gRPC reads this at start. With its fork handlers on, one in four forks of a busy client aborts.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _lock = threading.Lock()
@@ -23,7 +23,7 @@ _loop: asyncio.AbstractEventLoop | None = None
 _owner = 0
 
 GRACE_SECONDS = 0.25
-"""How long a call may overrun its deadline, to get the server's own error."""
+"""A call may overrun its deadline by this much, to receive the server's own error."""
 
 
 class ForkedError(HeadraceError):
@@ -45,6 +45,7 @@ def _running_loop() -> asyncio.AbstractEventLoop:
 
 
 def run(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+    """Runs `coroutine` on the background event loop, and blocks until it has a result."""
     if _loop is not None and _owner != os.getpid():
         coroutine.close()
         raise ForkedError
@@ -54,13 +55,15 @@ def run(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
     except concurrent.futures.CancelledError:
         raise HeadraceError("The client is closed.") from None
     finally:
-        future.cancel()  # after Ctrl-C
+        future.cancel()  # stops the coroutine after Ctrl-C
         # An error's traceback holds this frame and all its callers', and the future holds the
         # error. That cycle would keep the callers' batches until a rare full collection.
         del future
 
 
 class Deadline:
+    """The end of a call's time: `timeout` seconds from now, or `default` if that is None."""
+
     def __init__(self, timeout: float | None, default: float = math.inf) -> None:
         self.seconds = default if timeout is None else timeout
         if math.isnan(self.seconds) or self.seconds < 0:
@@ -79,7 +82,7 @@ class Deadline:
 
 
 class Signal:
-    """Wakes those that wait for a condition, so that they check it again."""
+    """A condition variable for one event loop. `notify` makes its waiters check again."""
 
     def __init__(self) -> None:
         self._waiters: list[asyncio.Future[None]] = []
@@ -90,7 +93,7 @@ class Signal:
                 waiter.set_result(None)
 
     async def until(self, condition: Callable[[], Any], seconds: float = math.inf) -> bool:
-        """Whether `condition` came true in time. It is not called again once it has."""
+        """Returns true if `condition` came true in time. It is never called again after that."""
         loop = asyncio.get_running_loop()
         end = time.monotonic() + seconds
         while not condition():

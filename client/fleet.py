@@ -1,4 +1,4 @@
-"""Internal: heartbeats to replay, and the view of a whole run that comes back from it."""
+"""Internal: sends heartbeats to the replay servers, and reads a whole run's status from them."""
 
 import contextlib
 import math
@@ -22,6 +22,8 @@ _Values = Mapping[str, float | None]
 
 @dataclass(frozen=True)
 class Member:
+    """An actor or a learner rank, as its last heartbeat describes it."""
+
     name: str
     age_seconds: float
     values: Mapping[str, float]
@@ -41,9 +43,11 @@ class ShardView:
 
 @dataclass(frozen=True)
 class Fleet:
+    """The status of a run's tables, shards, actors and learner ranks."""
+
     tables: dict[str, TableStats]
     shards: dict[str, ShardView | None]
-    """By address. None for one that did not answer."""
+    """The shards by address. The value is None for one that did not answer."""
     actors: list[Member]
     ranks: list[Member]
     is_finished: bool = False
@@ -60,7 +64,7 @@ def survey(client: Client, seconds: float) -> Fleet:
         views[shard.address] = ShardView(answer.busy_share, answer.memory_bytes, used)
         beats += answer.heartbeats
     members: dict[bool, dict[str, Member]] = {False: {}, True: {}}
-    for beat in sorted(beats, key=lambda beat: -beat.age_seconds):  # the youngest wins
+    for beat in sorted(beats, key=lambda beat: -beat.age_seconds):  # the newest one wins
         member = Member(beat.name, beat.age_seconds, dict(beat.values), dict(beat.warnings))
         members[beat.is_rank][beat.name] = member
     return Fleet(
@@ -98,6 +102,8 @@ def send_heartbeat(
 
 
 class HeartbeatSender:
+    """Sends a process's heartbeats from a background thread, until it is closed."""
+
     def __init__(
         self,
         client: Client,
@@ -127,7 +133,7 @@ class HeartbeatSender:
         self._send(None, _LEAVE_SECONDS)
 
     def _send(self, values: dict[str, float] | None, seconds: float) -> bool:
-        with contextlib.suppress(HeadraceError):  # the main thread reports a server that is away
+        with contextlib.suppress(HeadraceError):  # the main thread reports an unreachable server
             send_heartbeat(
                 self._client, self._name, self._is_rank, values, self._warnings(), seconds
             )

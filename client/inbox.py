@@ -25,6 +25,7 @@ class Inbox:
     def __init__(self, shards: Shards, opening: pb.ReadOpen, over_all_shards: bool) -> None:
         self.changed = Signal()
         self.ready: deque[tuple[Batch, dict[ReadLink, list[int]]]] = deque()
+        """The decoded batches, each with the numbers of its deliveries on each link."""
         self.failure: BaseException | None = None
         self._shards = shards
         self._opening = opening
@@ -40,9 +41,9 @@ class Inbox:
         self._warned = False
 
     def request(self, batches_ahead: int, from_any_shard: bool = False) -> None:
-        """Asks each shard for its share, or for all that is missing if shares prove too slow.
+        """Asks each shard for its share of what is missing, or with `from_any_shard` for all.
 
-        What arrives beyond the need would only grow stale here.
+        It asks for no more than `batches_ahead`, since any surplus would only grow stale here.
         """
         if self._decoder is None:
             self._decoder = asyncio.create_task(self._keep_decoding())
@@ -65,7 +66,7 @@ class Inbox:
         for place, link in enumerate(supplying, start=self._next_share):
             link.set_demand(link.outstanding + (more + place % len(supplying)) // len(supplying))
         for link in set(links).difference(supplying):
-            link.set_demand(1)  # which is how it shows that it is back
+            link.set_demand(1)  # a lagging shard shows that it is back by answering
 
     def linger(self) -> None:
         for link in self._links.values():
@@ -134,7 +135,7 @@ class Inbox:
                 else:
                     result = _assemble(codec, arrivals)
                 self._take_result(result)
-                del arrivals, result  # they must not outlive the user's hold on the batch
+                del arrivals, result  # free the payloads as soon as the user drops the batch
         except Exception as error:
             self.failure = error
             self.changed.notify()
@@ -156,12 +157,12 @@ class Inbox:
                 log.warning("Dropping corrupt trajectories; table stats count them by producer.")
 
     def is_deadlocked(self) -> bool:
-        """Whether every shard that is up is full of parts of batches, which readers hold."""
+        """Returns true if every live shard is full of partial batches that readers hold."""
         jams = [link.jam for link in self._links.values() if link.is_open]
         return self._opening.partial and bool(jams) and all(jams)
 
     async def break_deadlock(self) -> None:
-        """Returns this reader's part of a batch, so that another reader can finish its own."""
+        """Gives back this reader's partial batch, so that another reader can finish its own."""
         links = list(self._links.values())
         held = len(self._gathered) + sum(len(link.arrivals) for link in links)
         if held >= self._size:
@@ -181,7 +182,7 @@ class Inbox:
                 self._follow_shards()
 
     async def close(self, seconds: float, closed: str = "batch iterator") -> None:
-        """A second call waits for the same goodbyes as the first."""
+        """Closes the links. A second call waits for the same links as the first."""
         self.failure = self.failure or HeadraceError(f"The {closed} is closed.")
         self._shards.forget(self._follow_shards)
         if self._decoder:
@@ -198,7 +199,7 @@ class Inbox:
 
 
 def _assemble(codec: Codec, arrivals: list[Arrival]) -> Batch | list[int]:
-    """The batch, or the positions of arrivals that are corrupt."""
+    """Returns the decoded batch, or the positions of the arrivals that are corrupt."""
     limit = min(link.max_decoded_bytes for link in {arrival.link for arrival in arrivals})
     decoded = codec.decode_uniform([arrival.payload for arrival in arrivals], limit)
     result = decoded or _decode_each(codec, arrivals)

@@ -16,13 +16,15 @@ _Response = TypeVar("_Response")
 
 
 class Link(Generic[_Request, _Response]):
+    """A reconnecting stream. Subclasses supply the requests and handle the responses."""
+
     def __init__(self, shard: Shard, on_change: Callable[[], None]) -> None:
         self.shard = shard
         self.id = uuid.uuid4().hex
         self.is_open = False
-        """The server has answered on the current stream."""
+        """This is true once the server has answered on the current stream."""
         self.has_failed = False
-        """The last stream broke, and no later one has been answered."""
+        """This is true from when a stream breaks until the server answers on a later one."""
         self.waiting_for = shard.no_answer
         self.refusal: HeadraceError | None = None
         self._on_change = on_change
@@ -34,7 +36,7 @@ class Link(Generic[_Request, _Response]):
         raise NotImplementedError
 
     def _first_request(self) -> _Request:
-        """The first message of a stream. Resets what is counted by the stream."""
+        """Returns the message that opens a stream, and resets the per-stream counters."""
         raise NotImplementedError
 
     def _next_request(self) -> _Request | None:
@@ -47,7 +49,7 @@ class Link(Generic[_Request, _Response]):
         raise NotImplementedError
 
     def restart(self) -> None:
-        """Drops the current stream, because its opening no longer holds."""
+        """Cancels the current stream and opens a new one, with a fresh first request."""
         self.task.cancel()
         self.is_open = False
         self.task = asyncio.create_task(self._keep_open())
@@ -69,7 +71,7 @@ class Link(Generic[_Request, _Response]):
                 try:
                     self.waiting_for = self.shard.describe_failure(error)
                 except HeadraceError as refusal:
-                    # A working client must not die of a crowd that it meets on reconnecting.
+                    # A client that was working retries if it reconnects to a full server.
                     if self._was_open and _is_at_stream_limit(error):
                         self.waiting_for = str(refusal)
                     else:
@@ -115,7 +117,7 @@ def _is_at_stream_limit(error: Exception) -> bool:
 
 
 async def close_links(links: Collection[Link[Any, Any]], seconds: float) -> None:
-    """Says goodbye on each, and cuts those that are not answered in time."""
+    """Sends each link's last request, and cancels those that do not end in `seconds`."""
     for link in links:
         link.close()
     try:

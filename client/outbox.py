@@ -21,21 +21,22 @@ from .write_link import EncodedItem, WriteLink
 log = logging.getLogger(__name__)
 
 _FAILOVER_SECONDS = 5.0
+"""A broken shard gets this long to say what it accepted, before that is sent to another."""
 
 _MAX_PENDING = 1024
 _DEFAULT_BUFFER_BYTES = 4_000_000
 _MAX_BUFFER_BYTES = 64_000_000
 _WATCH_SECONDS = 0.25
 _LINGER_SECONDS = 0.05
-"""How long offers wait to be batched into one message, which saves CPU on both sides."""
+"""Offers wait this long to share a message with others, which saves CPU on both sides."""
 _LINGER_ITEMS = 128
 
 
 class Outbox:
     """The trajectories that a writer holds until a server accepts them.
 
-    `is_invited_raw`, `spare`, `try_add` and `stats` may be called from any thread, the rest only
-    on the event loop.
+    `may_send_raw`, `spare_buffer`, `try_add` and `stats` may be called from any thread, and the
+    rest only on the event loop.
     """
 
     def __init__(self, shards: Shards, table: str, buffer_bytes: int | None) -> None:
@@ -66,7 +67,7 @@ class Outbox:
             self._shards.listen(self._follow_shards)
 
     def start_over(self) -> bool:
-        """Forgets the opening and all that followed from it, unless a parcel was ever taken."""
+        """Disconnects and forgets the signature, unless an item was ever taken or it is closed."""
         if self.pending or self._accepted or self.is_closed or self._shards.is_closed:
             return False
         self._shards.forget(self._follow_shards)
@@ -83,25 +84,25 @@ class Outbox:
             raise type(self._failure)(*self._failure.args)
 
     def raise_late_refusal(self) -> None:
-        """Reports, once, a parcel that was taken and then fell outside new limits."""
+        """Raises, once, for an item that was taken and then broke a shard's new limits."""
         if refusal := self._late_refusal:
             self._late_refusal = None
             raise refusal
 
     def may_send_raw(self, size: int, steps: int) -> bool:
-        """By every shard, since any of them may get it."""
+        """Returns true if every shard takes this size uncompressed, as any may get the item."""
         links = self._router.links
         return bool(links) and all(link.slots.accepts(size, steps) for link in links)
 
     def spare_buffer(self) -> memoryview | None:
-        """An uncompressed payload that was accepted. New pages cost more than the copy to them."""
+        """Returns an accepted raw payload to reuse, since new pages cost more than the copy."""
         try:
             return self._spare_buffers.pop()
         except IndexError:
             return None
 
     def try_add(self, item: EncodedItem) -> bool:
-        """Whether there was room. Raises if the parcel can never be accepted."""
+        """Buffers `item`, or returns false if there is no room. Raises if it can never fit."""
         self._check_usable()
         if not self._limits:
             return False
@@ -134,7 +135,7 @@ class Outbox:
         self.send_now()
 
     def send_now(self) -> None:
-        """Lets all that is waiting go to the shards, now or as soon as they have room."""
+        """Ends the linger, so that waiting items go out as soon as the shards have room."""
         self._is_due = True
         self._new_bytes = 0
         self._dispatch()
@@ -200,7 +201,7 @@ class Outbox:
         self._spare_buffers += [p.payload for p in items if isinstance(p.payload, memoryview)]
 
     def _on_link_change(self) -> None:
-        """Takes in what the links have learnt."""
+        """Updates the limits, the buffer's size and the routing from the links' state."""
         links = self._router.links
         limits = [link.limits for link in links if link.limits]
         for link in links:
@@ -216,10 +217,8 @@ class Outbox:
         self.changed.notify()
 
     def _refuse_what_no_longer_fits(self) -> None:
-        """Refuses held trajectories that break a shard's new limits.
-
-        New limits come with a link's greeting, when it has offered none of its parcels.
-        """
+        """Refuses the buffered items that break a shard's new limits."""
+        # Limits come with a stream's first response, so its link has not offered any items yet.
         queues = [(self._waiting, limits) for limits in self._limits]
         queues += [(k.items, k.limits) for k in self._router.links if k.is_open and k.limits]
         for queue, limits in queues:
@@ -232,7 +231,7 @@ class Outbox:
                     self._late_refusal = refusal
 
     def _watch(self) -> None:
-        """Silence is no event, so it takes a timer to notice."""
+        """Checks the links on a timer, since an unresponsive shard causes no event."""
         self._watching = False
         if not self._failure:
             self._on_link_change()
@@ -245,7 +244,7 @@ class Outbox:
             return
         self._router.distribute(self._waiting, self.pending)
         self._is_due = False
-        if self._waiting:  # in this order, so that a parcel added meanwhile is never overlooked
+        if self._waiting:  # checked after the reset, so an item added meanwhile is not missed
             self._is_due = True
 
     @property
@@ -253,7 +252,7 @@ class Outbox:
         return bool(self.pending) and not self._failure and self._loop.is_running()
 
     def report_loss(self) -> None:
-        """Logs, once, what was taken and will now never be sent."""
+        """Logs, once, the trajectories that were taken and will now never be sent."""
         if self._shards.is_forked or self._has_reported:
             return
         if self.pending:
@@ -263,10 +262,10 @@ class Outbox:
         self._has_reported = bool(self.pending or self._late_refusal)
 
     def __del__(self) -> None:
-        self.report_loss()  # its event loop ended first
+        self.report_loss()  # the event loop ended before the writer was closed
 
     async def drain(self) -> None:
-        """Sends all that it holds, however long that takes, and then closes."""
+        """Sends everything in the buffer, however long that takes, and then closes."""
         try:
             with contextlib.suppress(HeadraceError):
                 await self.changed.until(self.is_flushed)
@@ -311,7 +310,7 @@ class _Router:
 
     @property
     def in_doubt(self) -> int:
-        """Parcels that wait to hear from a broken shard, while another works."""
+        """Returns the number of items that wait on a broken shard while another one works."""
         links = self.links
         is_any_open = any(link.is_open for link in links)
         return is_any_open * sum(len(link.items) for link in links if link.has_failed)
@@ -332,13 +331,13 @@ class _Router:
         self._links = {}
 
     def fail_over(self) -> None:
-        """Returns the parcels that wait on a full or broken shard, where another may do better."""
+        """Takes items back from a full or broken shard, if another may do better."""
         links = self._links.values()
         for link in links:
             if link.is_unresponsive() and any(k.is_open for k in links if k is not link):
                 link.abandon_stream()  # keepalive would take up to 20 s to find out
             if link.is_blocked() and any(other.is_idle() for other in links):
-                link.restart()  # which withdraws its offers
+                link.restart()  # a new stream withdraws the offers
                 self._on_returned(link.take_back(in_doubt_too=False))
             elif link.has_failed and link.items:
                 silence = time.monotonic() - link.last_response
@@ -346,14 +345,14 @@ class _Router:
                 self._on_returned(link.take_back(in_doubt_too=give_up))
 
     def distribute(self, waiting: deque[EncodedItem], pending: int) -> None:
-        """Takes from `waiting` until each link has its share of all that is `pending`."""
-        # A shard that is still connecting has a share, or the quickest would get all of a burst.
+        """Moves items from `waiting` to the links, until each has its share of `pending`."""
+        # Count shards that are still connecting, or the quickest would get all of a burst.
         usable = sum(not link.has_failed for link in self._links.values())
         share = math.ceil(pending / max(usable, 1))
         links = [link for link in self._links.values() if link.has_room(share)]
         while links and waiting:
             link = links[0]
-            if len(links) > 1:  # the least busy, and in turn among equals
+            if len(links) > 1:  # pick the least busy, round-robin among equals
                 self._turn = (self._turn + 1) % len(links)
                 link = min(links[self._turn :] + links[: self._turn], key=lambda k: len(k.items))
             link.add(waiting.popleft())

@@ -17,15 +17,20 @@ _LINGER_SECONDS = 0.002
 
 
 class Arrival(NamedTuple):
+    """A delivery that has arrived whole, with its number on its link."""
+
     link: "ReadLink"
     number: int
     delivery: pb.Delivery
     payload: bytes | memoryview
     memory: SharedMemory | None = None
-    """Where the payload is, if it did not come in the stream."""
+    """The shared memory that holds the payload, if it did not come in the stream."""
 
     def is_overwritten(self) -> bool:
-        """The server gave this reader up, and has used the slot again. Ask after copying."""
+        """Returns true if the server timed this reader out and reused the slot.
+
+        The answer counts only if it is asked for after the payload was copied.
+        """
         return bool(self.memory and not self.memory.holds(self.delivery.slot, self.delivery.key))
 
 
@@ -37,9 +42,9 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         self.max_decoded_bytes = 0
         self.jam = pb.JAM_NONE
         self.taken = 0
-        """Deliveries that were handed to the user or found corrupt."""
+        """The number of deliveries that were handed to the user or found corrupt."""
         self.is_behind = False
-        """It was asked in vain, and has sent nothing since."""
+        """This is true if the shard was late with its share, and has sent nothing since."""
         self._opening = opening
         self._received = self._demand = self._acknowledged = 0
         self._sent_state = (0, 0, False)
@@ -53,7 +58,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
 
     @property
     def held(self) -> int:
-        """Deliveries that have arrived, and are not yet taken."""
+        """Returns the number of deliveries that have arrived and are not yet taken."""
         return self._received - self.taken
 
     @property
@@ -61,7 +66,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         return max(0, self._demand - self._received)
 
     def set_demand(self, count: int) -> None:
-        """Asks for this many beyond those that have arrived, which may be fewer than before."""
+        """Asks for `count` deliveries beyond those received, which may lower the demand."""
         if count != self.outstanding:
             self._demand = self._received + count
             self._wake_sender.set()
@@ -79,7 +84,7 @@ class ReadLink(Link[pb.ReadRequest, bytes]):
         self._wake_sender.set()
 
     def linger(self) -> None:
-        """Holds its next request back for a moment, so that one covers several batches."""
+        """Delays the next request for a moment, so that it covers several batches."""
         if not self._linger:
             self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.send_now)
 

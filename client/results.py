@@ -1,4 +1,4 @@
-"""What the SDK's calls return."""
+"""The types that the SDK's calls return."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,23 +13,23 @@ from ..proto import replay_pb2 as pb
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Batch:
-    """Trajectories stacked along a new first axis. The other arrays have one entry for each."""
+    """Trajectories stacked along a new first axis. Each array has one entry per trajectory."""
 
     data: dict[str, NDArray[Any]]
-    """By field: (batch, time, ...). Shorter trajectories are padded with zeros."""
+    """The arrays by field name, shaped (batch, time, ...) and padded with zeros in time."""
     lengths: dict[str, NDArray[np.int64]]
-    """By field: how many rows are not padding."""
+    """The number of real rows in each trajectory, by field name."""
     steps: NDArray[np.int64]
     policy_versions: NDArray[np.int64]
     keys: NDArray[np.int64]
-    """For `update_priorities`."""
+    """The trajectories' ids, to pass to `update_priorities`."""
     priorities: NDArray[np.float64]
     probabilities: NDArray[np.float64]
-    """The chance of each draw, within its shard."""
+    """The probability of each draw, within its shard."""
     table_sizes: NDArray[np.int64]
-    """How many trajectories its shard drew from."""
+    """The number of trajectories that each was drawn from, within its shard."""
     redelivered: NDArray[np.bool_]
-    """It was sent to a reader before and came back unacknowledged."""
+    """This is true for a trajectory that an earlier reader got and never acknowledged."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -45,17 +45,17 @@ class Weights:
 @dataclass(frozen=True, kw_only=True)
 class WriterStats:
     accepted: int
-    """Acknowledged by a server. Includes those that it dropped afterwards."""
+    """The trajectories that a server acknowledged, including those that it then dropped."""
     pending: int
-    """Put, and not yet acknowledged."""
+    """The trajectories that were put and are not yet acknowledged."""
     in_doubt: int = 0
-    """Of those, how many a broken shard may have accepted. They will soon go to another."""
+    """The pending ones that a broken shard may have accepted. They will soon go to another."""
     dropped: dict[str, int]
-    """By reason, as of the server's last answer."""
+    """The trajectories that were dropped, by reason, as of the server's last answer."""
     refused: dict[str, int]
-    """By reason. Each of these raised an error and was never accepted."""
+    """The trajectories that raised an error and were never accepted, by reason."""
     waiting_for: str
-    """What holds the pending ones up, in words. Empty while any shard is taking them."""
+    """The reason why the pending ones wait. It is empty while any shard is taking them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,7 @@ class ProducerStats:
 
 @dataclass(frozen=True, kw_only=True)
 class TableStats:
-    """Summed over shards. accepted = delivered + queued + out_with_readers + all of dropped."""
+    """A table's sums over shards: accepted = delivered + queued + out_with_readers + dropped."""
 
     accepted: int
     delivered: int
@@ -76,11 +76,11 @@ class TableStats:
     dropped: dict[str, int]
     refused: dict[str, int]
     sampled: int
-    """Acknowledged draws. More than `delivered` where a trajectory is sampled several times."""
+    """The acknowledged draws, which exceed `delivered` if items are sampled several times."""
     queued_bytes: int
     queued_steps: int
     used_bytes: int
-    """What counts against `max_bytes`: queued, out with readers, and granted to writers."""
+    """The bytes that count against `max_bytes`: queued, with readers, or granted to writers."""
     used_steps: int
     used_items: int
     max_bytes: int
@@ -88,7 +88,7 @@ class TableStats:
     max_items: int | None
     producers: dict[str, ProducerStats]
     shards: int
-    """How many shards answered."""
+    """The number of shards that answered."""
 
 
 def sum_counts(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:

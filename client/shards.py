@@ -26,8 +26,9 @@ PASSING = {
     grpc.StatusCode.INTERNAL,
     grpc.StatusCode.UNKNOWN,
 }
+"""These status codes are transient, so the call may be tried again."""
 CALL_ERRORS = (grpc.aio.AioRpcError, grpc.aio.UsageError)
-"""What a call may raise. The second is from one that starts on a closed channel."""
+"""A gRPC call may raise these. `UsageError` comes from starting one on a closed channel."""
 
 RETRY_SECONDS = 0.1
 STRAGGLER_SECONDS = 1.0
@@ -39,11 +40,11 @@ _Method = Callable[["Shard"], Callable[..., Awaitable[_Answer]]]
 
 @dataclass(frozen=True)
 class Tls:
-    """PEM files. Without `ca`, the server's certificate must come from a public authority."""
+    """The paths of PEM files. Without `ca`, the server needs a publicly signed certificate."""
 
     ca: str | Path | None = None
     cert: str | Path | None = None
-    """With `key`, for a server that asks for a client certificate."""
+    """The client's certificate, given with `key`, for a server that asks for one."""
     key: str | Path | None = None
 
 
@@ -79,7 +80,7 @@ class Shard:
             self.channel = grpc.aio.insecure_channel(address, options)
         self._is_closed = False
         self.stub = ReplayStub(self.channel)
-        # These leave the messages that carry payloads to core.framing.
+        # These stubs pass payloads as bytes, for `pack` and `unpack` of core.protocol.
         self.write: Any = self.channel.stream_stream(
             "/headrace.v1.Replay/Write", None, pb.WriteResponse.FromString
         )
@@ -89,7 +90,7 @@ class Shard:
         )
 
     def describe_failure(self, error: Exception) -> str:
-        """Describes a failure that may pass. Raises for one that will not."""
+        """Returns a description of a transient failure. Raises for a permanent one."""
         if not isinstance(error, grpc.aio.AioRpcError):
             if not self._is_closed:
                 raise error
@@ -110,6 +111,8 @@ class Shard:
 
 
 class Shards:
+    """The current shards. A background task resolves the names again, and tells listeners."""
+
     def __init__(self, addresses: str | Sequence[str], token: str | None, tls: Tls | None) -> None:
         names = addresses.split(",") if isinstance(addresses, str) else addresses
         if not names:
@@ -123,10 +126,10 @@ class Shards:
         self._owner = 0
         self._finishing: set[asyncio.Task[None]] = set()
         self.closing_readers: set[asyncio.Task[None]] = set()
-        """Readers that are closing in the background. Their acknowledgements are on their way."""
+        """The readers that are closing in the background, with acknowledgements to send."""
         self.is_closed = False
         self.known: list[Shard] = []
-        """Sorted by address."""
+        """The shards that the names resolve to, sorted by address."""
         self.unresolved = ["the addresses are still being looked up"]
 
     @property
@@ -134,7 +137,7 @@ class Shards:
         return self._owner not in (0, os.getpid())
 
     def finish_later(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Runs `work` on the loop that these shards use, if any. A finaliser may call it."""
+        """Schedules `work` on the shards' event loop, if any. A finaliser may call this."""
 
         def start() -> None:
             self._finishing.add(task := asyncio.create_task(work()))
@@ -191,7 +194,7 @@ class Shards:
             found = await _look_up(host, port)
         except (OSError, UnicodeError) as error:
             return f"cannot resolve {host} ({error})"  # its last addresses stay in use
-        # One family only, or a server with both kinds of address would count as two shards.
+        # Use one address family, or a server with IPv4 and IPv6 would count as two shards.
         found = [info for info in found if info[0] == socket.AF_INET] or found
         self._names[name] = [join_address(str(info[4][0]), port) for info in found]
         return ""
@@ -203,6 +206,7 @@ class Shards:
         await self._replace([])
 
     async def resolved(self, deadline: Deadline, awaited: str) -> list[Shard]:
+        """Returns the shards, once at least one address has resolved."""
         self.check_open()
         if self.closing_readers:  # so that a call sees what an earlier `sample` did
             seconds = min(STRAGGLER_SECONDS, deadline.left())
@@ -223,6 +227,8 @@ class Shards:
     async def call_all(
         self, method: _Method[_Answer], request: object, deadline: Deadline, awaited: str
     ) -> dict[Shard, _Answer]:
+        """Sends one request to every shard, as `ask_all` does. Returns the answers by shard."""
+
         async def call(shard: Shard) -> tuple[Shard, _Answer]:
             timeout = deadline.for_rpc()
             return shard, await method(shard)(request, metadata=shard.metadata, timeout=timeout)
@@ -236,6 +242,7 @@ class Shards:
         awaited: str,
         is_enough: Callable[[list[_Answer]], bool] = lambda _: False,
     ) -> list[_Answer]:
+        """Returns the answers of the reachable shards, retrying until there is at least one."""
         answers: list[_Answer] = []
         failures: dict[Shard, str] = {}
 

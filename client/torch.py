@@ -1,4 +1,4 @@
-"""Batches from replay as a torch dataset. Only this module of the SDK needs torch."""
+"""A torch dataset of batches from a replay table. Only this module of the SDK needs torch."""
 
 import functools
 from collections.abc import Iterator, Sequence

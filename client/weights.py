@@ -1,4 +1,4 @@
-"""Publishing weights to every shard, and fetching them from any."""
+"""Publishes weights to every shard, and fetches them from any one."""
 
 import asyncio
 import io
@@ -14,13 +14,13 @@ from .results import Weights
 from .shards import CALL_ERRORS, RETRY_SECONDS, STRAGGLER_SECONDS, Shard, Shards
 
 _CHECK_SECONDS = 1.0
-"""How often a publisher looks for a shard that has lost the weights."""
+"""A publisher checks this often for a shard that has lost the weights."""
 _SECONDS_PER_SHARD = 2.0
-"""How long a fetch waits on one of several shards before it tries the next."""
+"""A fetch waits this long on one of several shards before it tries the next."""
 
 
 class Publisher:
-    """Keeps the newest weights, and keeps every shard supplied with them until it is closed."""
+    """Uploads the newest weights to every shard that lacks them, until the client closes."""
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
@@ -132,7 +132,7 @@ def _chunks(header: pb.WeightsHeader, data: bytes) -> Iterator[pb.WeightsChunk]:
 
 
 class Fetcher:
-    """Stays with one shard for as long as it delivers, so that watchers spread over the shards."""
+    """Downloads weights from a random shard while that works, so that clients spread out."""
 
     def __init__(self, shards: Shards, header_only: bool = False) -> None:
         self._shards = shards
@@ -160,7 +160,7 @@ class Fetcher:
             except TimeoutError:
                 reasons[shard] = shard.no_answer
             except asyncio.CancelledError:
-                # Closing a channel cancels its calls, and a shard that leaves its name is closed.
+                # A shard that DNS no longer lists is closed, which cancels its calls.
                 self._shards.check_open()
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
@@ -171,7 +171,7 @@ class Fetcher:
     async def _switch_to_newest(self, deadline: Deadline, awaited: str) -> None:
         """Switches to the shard with the newest weights.
 
-        A shard that was restored after the publisher left may be behind for good.
+        A shard that was restored after the publisher left may never catch up.
         """
 
         request = pb.GetStatsRequest()

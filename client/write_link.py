@@ -20,22 +20,22 @@ from .shards import CALL_ERRORS, Shard
 _MAX_PIECE_CALLS = 128
 
 _ITEM_OVERHEAD = 8192
-"""More than a payload's header and the server's bookkeeping take."""
+"""This is an upper bound on a payload's header plus the server's bookkeeping for it."""
 
 _BLOCKED_SECONDS = 1.0
-"""Keeps parcels from being passed back and forth between shards that are all full."""
+"""A full shard gets no rerouted items for this long, or full shards would pass them around."""
 _UNRESPONSIVE_SECONDS = 1.0
-"""A shard answers an offer within a tenth of this, with credit or with why there is none."""
+"""A live shard answers an offer in a tenth of this, with credit or the reason it has none."""
 _LOW_LATENCY_SECONDS = 0.0015
-"""One message in each such round trip keeps a server busy. Pieces would only add calls."""
+"""Below this round-trip time, one stream keeps a server busy, and pieces would only add calls."""
 _BUFFER_PER_RTT_SECOND = 1200e6
-"""Of round trip. From its offer to its acknowledgement, a trajectory takes about four."""
+"""The buffer for each second of round-trip time. An item is in flight for about four trips."""
 _BUFFER_PER_CREDIT = 3
 _RAW_BUFFER_BYTES = 12_000_000
-"""Uncompressed, few trajectories fit in the usual buffer, and each would cost a message."""
+"""The extra buffer for raw trajectories. Without it, so few fit that each needs a message."""
 _BYTES_WORTH_PIECES = 4 * CHUNK_BYTES
 _WITHOUT_PIECES_SECONDS = 5.0
-"""After one has failed, since a proxy may send them to another server than their stream."""
+"""Pieces pause this long after one fails, since a proxy may route them to the wrong server."""
 
 
 @dataclass(slots=True, eq=False)
@@ -45,9 +45,9 @@ class EncodedItem:
     decoded_bytes: int
     signature: Signature
     is_raw: bool
-    """It was left uncompressed, to go through shared memory."""
+    """This is true if the payload was left uncompressed, to go through shared memory."""
     stream_size: int = 0
-    """What it took of the credit."""
+    """The bytes of credit that the item used."""
 
 
 class WriteLink(Link[bytes, pb.WriteResponse]):
@@ -60,7 +60,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
     ) -> None:
         super().__init__(shard, on_change)
         self.items: deque[EncodedItem] = deque()
-        """Unacknowledged, in the order in which the server numbers them."""
+        """The unacknowledged items, in the order in which the server numbers them."""
         self.limits: pb.WriteLimits | None = None
         self.last_response = time.monotonic()
         self.slots = SlotWriter()
@@ -72,7 +72,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         self._dropped: Counter[str] = Counter()
         self._dropped_earlier: Counter[str] = Counter()
         self._in_doubt = 0
-        """How many of `parcels` had credit, so that the server may have accepted them."""
+        """The number of `items` that had credit, and so may have been accepted."""
         self._offered = self._credit = self._credit_used = 0
         self._unsent: deque[bytes | memoryview] = deque()
         self._stream = self._window_end = self._sent = self._credit_acknowledged = 0
@@ -84,18 +84,19 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
 
     @property
     def _round_trip_seconds(self) -> float:
-        """0 if unknown. Credit may also wait for room, and an acknowledgement for more data."""
+        """Returns the round-trip time, or 0 if it is unknown."""
+        # Either may be too long: credit can wait for room, and an acknowledgement for more data.
         seconds = min(self._to_credit.seconds, self._to_acknowledgement.seconds)
         return seconds if math.isfinite(seconds) else 0
 
     @property
     def _has_high_latency(self) -> bool:
-        """Each other writer has a message in flight too, and makes the answers slower."""
+        # Each other busy writer has a message in flight too, which slows the server's answers.
         return self._round_trip_seconds > _LOW_LATENCY_SECONDS * max(1, self._backlogged_writers)
 
     @property
     def extra_buffer_bytes(self) -> int:
-        """How much more a writer should hold to keep this link full."""
+        """Returns how much more the writer should buffer to keep this link busy."""
         if self._was_raw:
             return _RAW_BUFFER_BYTES // max(1, self._backlogged_writers)
         if not self._has_high_latency:
@@ -113,7 +114,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         return len(self.items) < most
 
     def is_blocked(self) -> bool:
-        """The shard has said that it has no room, and has been sent nothing of what waits."""
+        """Returns true if the shard says it is full, and was sent none of the waiting items."""
         return self.is_open and bool(self.waiting_for and self.items) and not self._in_doubt
 
     def is_idle(self) -> bool:
@@ -121,7 +122,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         return self.is_open and not self.items and not recently_blocked
 
     def is_unresponsive(self) -> bool:
-        """It owes an answer, and nothing has moved for long: it may be frozen or cut off."""
+        """Returns true if an answer is long overdue, as from a frozen or unreachable shard."""
         is_owed = self.is_open and bool(self.items) and not self.waiting_for
         return is_owed and time.monotonic() - self._last_progress > _UNRESPONSIVE_SECONDS
 
@@ -129,7 +130,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         self.restart()
         self.has_failed = True
         self.waiting_for = self.shard.no_answer
-        # From now, as it may be this process that stood still.
+        # Count the silence from now, since it may be this process that was paused.
         self.last_response = time.monotonic() - _UNRESPONSIVE_SECONDS
 
     def add(self, item: EncodedItem) -> None:
@@ -140,9 +141,9 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         self._wake_sender.set()
 
     def take_back(self, in_doubt_too: bool) -> list[EncodedItem]:
-        """Removes parcels from a broken or restarted link, for another shard to take."""
+        """Removes items from a broken or restarted link, for another shard to take."""
         if in_doubt_too and self._in_doubt:
-            # The server's count for this id no longer says which parcel comes next.
+            # The server's count for this id no longer says which item comes next.
             self.id = uuid.uuid4().hex
             self._acknowledged = 0
             self._in_doubt = 0
@@ -214,7 +215,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
         return pack(pb.WriteRequest(offers=offers), data) if offers or data else None
 
     def _send_data(self) -> list[bytes | memoryview]:
-        """Sends pieces if the stream has fallen behind. Returns what is for the stream itself."""
+        """Sends pieces if the stream has fallen behind. Returns the data for the stream itself."""
         now = time.monotonic()
         use_pieces = self._has_high_latency and now >= self._next_pieces
         if use_pieces and (self._pieces or self._window_end - self._sent > _BYTES_WORTH_PIECES):
@@ -258,7 +259,7 @@ class WriteLink(Link[bytes, pb.WriteResponse]):
 
 
 class _RoundTripTimer:
-    """The quickest that the server has answered for bytes that it was told of."""
+    """Measures the shortest time from sending a byte count to the server's answer for it."""
 
     def __init__(self) -> None:
         self.seconds = math.inf
@@ -276,31 +277,31 @@ class _RoundTripTimer:
         self._asked += size
 
     def note_answer(self, total: int) -> None:
-        """`total` counts from the start of the stream."""
+        """Notes that the server has answered for `total` bytes since the stream began."""
         if total > self._asked_before and math.isfinite(self._asked_at):
             self.seconds = min(self.seconds, time.monotonic() - self._asked_at)
             self._asked_at = math.inf
 
 
 class _PieceSender:
-    """Sends the data of a Write stream as many calls at once.
+    """Sends the data of a Write stream as many concurrent `WritePiece` calls.
 
-    The server keeps gRPC's window shut, to bound its memory, so a stream moves one message in a
-    round trip. Calls side by side have a window each, and credit says how many there may be.
+    The server keeps gRPC's flow-control window small, to bound its memory, so a stream moves only
+    one message per round trip. Each call has its own window, and credit limits their number.
     """
 
     def __init__(self, shard: Shard, on_answer: Callable[[bool], None]) -> None:
-        """`on_answer` is told whether a call succeeded."""
+        """`on_answer` is called after each piece, with true if it arrived."""
         self._shard = shard
         self._on_answer = on_answer
         self._calls: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
-        """The calls that are unanswered."""
+        """Returns the number of unanswered calls."""
         return len(self._calls)
 
     def send(self, unsent: deque[Bytes], stream: int, offset: int, window_end: int) -> int:
-        """Takes what the window allows from `unsent`, which starts at `offset`. Returns its end."""
+        """Sends what the window allows of `unsent`, from `offset`. Returns the new offset."""
         while unsent and offset < window_end and len(self._calls) < _MAX_PIECE_CALLS:
             data = take_bytes(unsent, min(CHUNK_BYTES, window_end - offset))
             request = pack(pb.Piece(stream=stream, offset=offset), data)
@@ -324,7 +325,7 @@ class _PieceSender:
 
 
 class SlotWriter:
-    """`invites` may be called from any thread."""
+    """Writes payloads to a shard's shared memory. Only `accepts` is safe on any thread."""
 
     def __init__(self) -> None:
         self.memory: SharedMemory | None = None
@@ -348,15 +349,15 @@ class SlotWriter:
         self._slots.extend(response.slots)
 
     def accepts(self, size: int, steps: int) -> bool:
-        """Whether arrays of this size are to go uncompressed."""
+        """Returns true if the shard wants a trajectory of this size uncompressed."""
         most = min(max(self._bytes_for_an_item, steps * self._bytes_for_a_step), LARGEST_SHARED)
         return bool(self.memory) and SMALLEST_SHARED <= size <= most - _ITEM_OVERHEAD
 
     def place(self, payload: bytes | memoryview) -> bytes | memoryview | None:
-        """Writes the next payload that asked for a slot. Returns what is then for the stream.
+        """Writes a payload to its slot, if it got one. Returns the bytes for the stream.
 
-        Returns None if the stream must start again: the server has taken the slot back while this
-        process stood still, or it cannot be written, as under `ulimit -f`.
+        Returns None if the stream must restart: the server took the slot back while this process
+        was paused, or the slot cannot be written, as under `ulimit -f`.
         """
         if (slot := self._slots.popleft()) == NO_SLOT:
             return payload

@@ -1,4 +1,4 @@
-"""The asynchronous writer, which checks, cuts and encodes trajectories."""
+"""The writers for asyncio, and the encoding and step buffering shared with the blocking ones."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class WriterCore:
-    """Only its writer holds it. If that is let go unclosed, what it took is still sent."""
+    """The part that both kinds of writer share: it encodes trajectories into the outbox.
+
+    If it is garbage collected without being closed, what the outbox holds is still sent.
+    """
 
     def __init__(
         self, connection: Connection, table: str, producer: str | None, buffer_bytes: int | None
@@ -46,7 +49,7 @@ class WriterCore:
         self.table = table
         self._codec: Codec | None = None
         self._raw_left = 0
-        """How many more may go uncompressed, before zstd is tried again."""
+        """The number of trajectories that may go uncompressed before zstd is tried again."""
         connection.outboxes.add(self.outbox)
         flush_at_exit(self.outbox)
         weakref.finalize(self, connection.shards.finish_later, self.outbox.drain).atexit = False
@@ -104,7 +107,7 @@ class WriterCore:
 
 
 class AsyncWriter:
-    """Sends trajectories to one table in the background. Made by `AsyncClient.writer`."""
+    """The asyncio form of `Writer`, which documents the arguments of every method."""
 
     def __init__(self, core: WriterCore) -> None:
         self._core = core
@@ -120,11 +123,7 @@ class AsyncWriter:
         steps: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Copies a trajectory into the writer's buffer, waiting for room there.
-
-        Its arrays have time first. `steps` defaults to the length of the shortest. If this
-        raises, the trajectory was not taken; `flush` tells when a server has accepted it.
-        """
+        """Copies a dict of time-first arrays into the writer's buffer, waiting for room."""
         deadline = Deadline(timeout, self._timeout)
         arguments = (trajectory, policy_version, priority, steps)
         arrays = trajectory.values() if isinstance(trajectory, Mapping) else ()
@@ -135,7 +134,7 @@ class AsyncWriter:
         await self._core.add(item, deadline)
 
     async def flush(self, *, timeout: float | None = None) -> None:
-        """Waits until a server has accepted all that was put. After a timeout, sending goes on."""
+        """Waits until a server has accepted everything. After a timeout, sending goes on."""
         outbox = self._outbox
         deadline = Deadline(timeout, self._timeout)
         if not await outbox.changed.until(outbox.is_flushed, deadline.left()):
@@ -147,11 +146,11 @@ class AsyncWriter:
         return self._outbox.stats()
 
     def step_writer(self, length: int) -> "AsyncStepWriter":
-        """Cuts the steps of one environment into trajectories of up to `length`."""
+        """Returns a writer that groups one environment's steps into trajectories of `length`."""
         return AsyncStepWriter(self, length)
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Flushes and disconnects. What is still pending after a timeout is given up."""
+        """Flushes and disconnects. Whatever is still pending after a timeout is lost."""
         is_reported = False
         try:
             if not self._outbox.is_closed:
@@ -183,9 +182,9 @@ class Steps(NamedTuple):
 
 
 class StepBuffer:
-    """Holds steps until they make a trajectory.
+    """Collects steps into a trajectory.
 
-    Changes nothing until `clear`, so a step whose `put` timed out can be appended again.
+    Completing one changes nothing until `clear`, so after a timeout the step can be appended again.
     """
 
     def __init__(self, length: int) -> None:
@@ -199,8 +198,8 @@ class StepBuffer:
     def append(
         self, step: Mapping[str, ArrayLike], policy_version: int, last: bool
     ) -> Steps | None:
-        """Holds the step, or returns the trajectory that it completes."""
-        # Copied, since environments reuse their buffers.
+        """Buffers the step, or returns the trajectory that it completes."""
+        # Copy the arrays, since environments reuse their buffers.
         rows = {name: as_array(name, value)[np.newaxis].copy() for name, value in step.items()}
         signature = signature_of(rows)
         self._signature = self._signature or signature
@@ -227,7 +226,7 @@ def _join(steps: list[Steps]) -> Steps:
 
 
 class AsyncStepWriter:
-    """Takes one step at a time. Leaving its block writes the steps that are left."""
+    """Takes one step at a time. Leaving its `async with` block writes the remaining steps."""
 
     def __init__(self, writer: AsyncWriter, length: int) -> None:
         self._writer = writer
@@ -241,11 +240,11 @@ class AsyncStepWriter:
         policy_version: int = 0,
         timeout: float | None = None,
     ) -> None:
-        """`last` ends the trajectory early. If this raises, the step was not taken."""
+        """Adds a step, and ends the trajectory if `last`. If this raises, it was not added."""
         await self._put(self._buffer.append(step, policy_version, last), timeout)
 
     async def cut(self, *, timeout: float | None = None) -> None:
-        """Writes the steps that are held, as a short trajectory."""
+        """Writes the buffered steps now, as a shorter trajectory."""
         await self._put(self._buffer.rest(), timeout)
 
     async def _put(self, steps: Steps | None, timeout: float | None) -> None:

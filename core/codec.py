@@ -1,4 +1,4 @@
-"""Turns a trajectory into a payload, and payloads into a batch. docs/protocol.md has the layout."""
+"""Encodes trajectories as payloads and decodes them into batches. See docs/protocol.md."""
 
 import concurrent.futures
 import contextlib
@@ -23,27 +23,24 @@ Array = NDArray[Any]
 Decoded = tuple[dict[str, Array], dict[str, NDArray[np.int64]]]
 
 BYTES_WORTH_A_THREAD = 256 * 1024
-"""Less is quicker to encode or decode on the event loop."""
+"""Anything smaller is quicker to encode or decode on the event loop than on a thread."""
 _BYTES_PER_THREAD = 8_000_000
 _MAX_THREADS = 8
 _MAX_UNIFORM_BYTES = 16_384
-"""Above this, the copy that joins payloads costs more than it saves."""
+"""`decode_uniform` joins payloads with a copy, which above this size costs more than it saves."""
 _VERSION = 1
 _RAW = 0
 _ZSTD = 1
 _CHECKSUM = struct.Struct("<I")
 _MIN_BYTES_TO_COMPRESS = 2048
 _MAX_COMPRESSED_FRACTION = 7 / 8
-"""Of its size, to which a field must shrink to be worth decompressing."""
+"""A field is sent raw unless zstd shrinks it to this fraction, since decompressing takes time."""
 _SKIPS_AFTER_POOR_RATIO = 15
 _MAX_ZSTD_WINDOW = 1 << 23
 
 
 class _Zstd(threading.local):
-    """A thread's own zstd contexts.
-
-    Contexts are costly to make and may not be shared between threads.
-    """
+    """Each thread's zstd contexts, which are costly to make and cannot be shared."""
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1)
@@ -62,14 +59,16 @@ class Column(NamedTuple):
 
 
 class CorruptPayloadError(CorruptError):
-    """Names the member of a batch that failed to decode."""
+    """The payload at `position` in a batch failed to decode."""
 
     def __init__(self, position: int) -> None:
-        super().__init__(f"member {position} of the batch does not decode to its stated size")
+        super().__init__(f"payload {position} of the batch does not decode to its stated size")
         self.position = position
 
 
 class Codec:
+    """The encoder and decoder for trajectories of one signature."""
+
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self._layout = [(f.name, np.dtype(f.dtype).newbyteorder("<"), f.shape) for f in signature]
@@ -77,10 +76,10 @@ class Codec:
         self.step_bytes = sum(self._row_bytes)
         self._header = struct.Struct("<B" + "IBQ" * len(signature))
         self._skips_left = [0] * len(signature)
-        """How many more arrays of each field go raw, since zstd gained too little on the last."""
+        """The number of arrays of each field to send raw before zstd is tried on it again."""
 
     def arrays(self, trajectory: Mapping[str, ArrayLike]) -> list[Array]:
-        """The trajectory's arrays in the signature's order. Refuses any that do not match it."""
+        """Returns the trajectory's arrays in the signature's order. Refuses a mismatch."""
         arrays = []
         for name, dtype, shape in self._layout:
             array = trajectory.get(name)
@@ -103,7 +102,7 @@ class Codec:
         return b"".join(self._parts(arrays, may_compress=True))
 
     def encode_raw(self, arrays: Sequence[Array], spare: memoryview | None) -> memoryview:
-        """Writes over `spare`, an earlier result, if it has the same size."""
+        """Encodes without compression, into the buffer `spare` if that has the right size."""
         parts = [np.frombuffer(part, np.uint8) for part in self._parts(arrays, may_compress=False)]
         if spare is None or len(spare) != sum(map(len, parts)):
             return np.concatenate(parts).data
@@ -138,7 +137,7 @@ class Codec:
         return _RAW, raw
 
     def parse(self, payload: bytes | memoryview, max_decoded_bytes: int) -> list[Column]:
-        """Checks a payload and finds its fields, allocating nothing that the payload asks for."""
+        """Checks a payload and locates its fields, without allocating the sizes it states."""
         view = memoryview(payload)
         offset = _CHECKSUM.size + self._header.size
         if len(view) < offset:
@@ -166,7 +165,7 @@ class Codec:
     def decode_uniform(
         self, payloads: Sequence[bytes | memoryview], max_decoded_bytes: int
     ) -> Decoded | None:
-        """Stacks small, raw, intact payloads with one header at once. Any others give None."""
+        """Stacks small, raw, intact payloads with equal headers in one go, or returns None."""
         size = len(payloads[0])
         if size > _MAX_UNIFORM_BYTES or set(map(len, payloads)) != {size}:
             return None
@@ -193,7 +192,7 @@ class Codec:
         return data, lengths
 
     def decode(self, payloads: Sequence[Sequence[Column]]) -> Decoded:
-        """Stacks parsed payloads, padding time with zeros. Returns the arrays and true lengths."""
+        """Returns the payloads stacked by field and zero-padded in time, and their lengths."""
         data = {}
         lengths = {}
         for index, (name, dtype, shape) in enumerate(self._layout):
@@ -213,7 +212,7 @@ class Codec:
 
 
 def _decode_into(view: memoryview, columns: Sequence[Column], row_bytes: int) -> None:
-    """Decodes each column into its own equal part. zstd lets other threads run."""
+    """Decodes each column into its own slice of `view`. Threads help: zstd releases the GIL."""
     stride = len(view) // len(columns)
 
     def fill_every(step: int, first: int) -> None:
@@ -234,7 +233,7 @@ def _decode_into(view: memoryview, columns: Sequence[Column], row_bytes: int) ->
 
 
 def _decompress(data: memoryview, target: memoryview) -> bool:
-    """Decodes straight into `target`, so a lying frame cannot make us allocate."""
+    """Decompresses straight into `target`, so a frame with a false size allocates nothing."""
     try:
         reader = _zstd.decompressor.stream_reader(data)
         return reader.readinto(target) == len(target) and not reader.read(1)
@@ -243,9 +242,9 @@ def _decompress(data: memoryview, target: memoryview) -> bool:
 
 
 def _explain_memory_error(name: str, columns: Sequence[Column], row_bytes: int) -> HeadraceError:
-    """The error for a batch that decodes to too much.
+    """Returns the error for a batch that could not be allocated.
 
-    A wrong length in one member must not pass for a batch that is too large.
+    One payload with a false length must be reported as corrupt, and not as too large a batch.
     """
     position, longest = max(enumerate(columns), key=lambda pair: pair[1].rows)
     size = longest.rows * row_bytes
@@ -280,7 +279,7 @@ def as_array(name: str, value: ArrayLike) -> Array:
 
 
 def as_bytes(what: str, value: Any) -> bytes:
-    """Refuses what `bytes` would turn into addresses or zeros."""
+    """Converts `value`, but refuses object arrays and numbers, which give pointers or zeros."""
     _check_unmasked(what, value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.tobytes()

@@ -1,4 +1,4 @@
-"""What server and clients must agree on: gRPC options, tokens, limits and framing."""
+"""The rules that server and clients share: gRPC options, addresses, tokens, limits, framing."""
 
 import os
 import re
@@ -10,14 +10,14 @@ from ..proto import replay_pb2 as pb
 from .errors import ConfigError, RefusedError, format_bytes
 
 MAX_REQUEST_BYTES = 256 * 1024
-"""gRPC holds a whole message for each stream before we see it, outside any budget."""
+"""Requests are small because gRPC buffers a whole one for each stream, outside any budget."""
 CHUNK_BYTES = MAX_REQUEST_BYTES - 16 * 1024
-"""Leaves room in a request for a full window of offers."""
+"""The payload bytes in one request. The rest is room for as many offers as a writer may make."""
 
-Options = list[tuple[str, int | str]]
+_Options = list[tuple[str, int | str]]
 
-# A peer that is frozen or cut off is noticed within 20 s.
-_KEEPALIVE: Options = [
+# With these, a peer that is frozen or unreachable is noticed within 20 s.
+_KEEPALIVE: _Options = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
@@ -25,7 +25,7 @@ _KEEPALIVE: Options = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
-SERVER_OPTIONS: Options = [
+SERVER_OPTIONS: _Options = [
     *_KEEPALIVE,
     ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
@@ -37,7 +37,7 @@ SERVER_OPTIONS: Options = [
     ("grpc.so_reuseport", 0),
 ]
 
-CHANNEL_OPTIONS: Options = [
+CHANNEL_OPTIONS: _Options = [
     *_KEEPALIVE,
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
@@ -46,14 +46,14 @@ CHANNEL_OPTIONS: Options = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 
-
+# Keys in the metadata of published weights.
 RUN_SPEC = "headrace.run"
 FINISHED = "headrace.finished"
 
 MAX_PRIORITY = 1e30
-"""Far below the largest float, so that a table's sum of priorities stays finite."""
+"""This is far below the largest float, so that a table's sum of priorities stays finite."""
 SILENT_SECONDS = 15.0
-"""A member with no heartbeat for this long is silent. They come every 2 s."""
+"""An actor or rank counts as silent after this long with no heartbeat. They come every 2 s."""
 
 _Message = TypeVar("_Message", pb.WriteRequest, pb.Piece, pb.ReadResponse)
 Bytes = bytes | memoryview
@@ -73,7 +73,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def read_token_files() -> None:
-    """`NAME_FILE` stands in for a variable that is not set, as is usual in containers."""
+    """Sets each unset token variable from the file named by `NAME_FILE`, as containers expect."""
     for name in ("HEADRACE_TOKEN", "HEADRACE_ACTOR_TOKEN"):
         if (path := os.environ.get(f"{name}_FILE")) and not os.environ.get(name):
             try:
@@ -85,10 +85,7 @@ def read_token_files() -> None:
 
 
 def check_token(token: str | None) -> None:
-    """Refuses a token that cannot be sent.
-
-    gRPC metadata carries only printable ASCII. The message leaves the secret out.
-    """
+    """Refuses a token that gRPC metadata cannot carry. The message leaves the secret out."""
     if token is not None and not re.fullmatch(r"[!-~]{1,1024}", token):
         raise ConfigError("A token must be printable ASCII, with no spaces or line breaks.")
 
@@ -127,14 +124,14 @@ def check_fits(table: str, limits: pb.WriteLimits, size: int, steps: int) -> Non
 
 
 def fill_of(table: Any) -> float:
-    """How full a table is, by the tightest of the bounds in its stats."""
+    """Returns how full a table is, as the largest used fraction of any bound in its stats."""
     units = ("bytes", "steps", "items")
     bounds = [(getattr(table, f"used_{unit}"), getattr(table, f"max_{unit}")) for unit in units]
     return float(max(used / bound for used, bound in bounds if bound))
 
 
 def take_bytes(parts: deque[Bytes], limit: int) -> list[Bytes]:
-    """Removes up to `most` bytes from the front of `parts`."""
+    """Removes and returns up to `limit` bytes from the front of `parts`."""
     taken = []
     while parts and limit:
         part = parts.popleft()
@@ -147,9 +144,10 @@ def take_bytes(parts: deque[Bytes], limit: int) -> list[Bytes]:
 
 
 def pack(message: _Message, data: list[Bytes]) -> bytes:
-    """Protobuf would copy payload bytes two or three times each way, which is half of a server's
-    work. The result is ordinary protobuf: `data` is field 1 of these messages, and a message's
-    fields may simply be laid one after another.
+    """Serialises `message` with `data` as its field 1, copying the data only once.
+
+    Protobuf would copy it two or three times each way, which is half of a server's work. The result
+    is ordinary protobuf, since a message's fields may simply be concatenated.
     """
     size = sum(map(len, data))
     prefix = bytearray(_DATA_TAG)
@@ -161,7 +159,7 @@ def pack(message: _Message, data: list[Bytes]) -> bytes:
 
 
 def unpack(kind: type[_Message], raw: bytes) -> tuple[_Message, memoryview]:
-    """The message and its data, which the message itself then lacks or repeats."""
+    """Returns a message and a view of its data. The message's own `data` may be left unset."""
     start = end = 0
     if raw.startswith(_DATA_TAG):
         size = 0

@@ -12,7 +12,7 @@ from ..proto import replay_pb2 as pb
 from .system import make_memory_file, open_memory_file
 
 _SLOT_BYTES = 8 << 20
-"""The file is sparse, so a slot costs only what is written to it."""
+"""The file is sparse, so a slot costs only the pages that are written."""
 _STAMP = struct.Struct("<Q")
 _PREFIX = "headrace-"
 _NO_KEY = 2**64 - 1
@@ -20,7 +20,7 @@ SMALLEST_SHARED = 128 << 10
 LARGEST_SHARED = _SLOT_BYTES - _STAMP.size
 NO_SLOT = -1
 PLACEHOLDER = b"\0"
-"""Stands in a Write stream for a payload that is in its slot."""
+"""A Write stream carries this byte in place of a payload that is in a slot."""
 
 _opened: "weakref.WeakValueDictionary[str, SharedMemory]" = weakref.WeakValueDictionary()
 
@@ -31,7 +31,7 @@ def footprint(size: int) -> int:
 
 
 class SharedMemory:
-    """Each slot has a stamp, which is the key of the trajectory in it, and then its payload."""
+    """A memory file of equal slots. Each holds a stamp (its item's key), then a payload."""
 
     def __init__(self, descriptor: int, name: str) -> None:
         weakref.finalize(self, os.close, descriptor).atexit = False
@@ -43,14 +43,14 @@ class SharedMemory:
         name = secrets.token_hex(16)
         try:
             memory = cls(make_memory_file(_PREFIX + name, slots * _SLOT_BYTES), name)
-            memory.shrink(0, 0)  # which a sandbox may not allow
+            memory.shrink(0, 0)  # fail now if a sandbox forbids freeing pages
         except OSError:
             return None
         return memory
 
     @classmethod
     def open(cls, address: pb.SharedMemory) -> "SharedMemory | None":
-        """None if the server is on another host, in another container, or another user's."""
+        """Returns None if the server has another host, container or user than this process."""
         if memory := _opened.get(address.name):
             return memory
         try:
@@ -61,7 +61,7 @@ class SharedMemory:
         return memory
 
     def mapped(self) -> "SharedMemory | None":
-        """Itself, ready to be read. None if the process may not have so many addresses."""
+        """Maps the file for reading and returns self, or None if address space is limited."""
         try:
             return self if self._map else None
         except OSError:
@@ -70,13 +70,13 @@ class SharedMemory:
     @functools.cached_property
     def _map(self) -> mmap.mmap:
         if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-            raise OSError("under `ulimit -v`, the holes would use up what the process needs")
+            raise OSError("under `ulimit -v`, the sparse file would use up the address space")
         mapping = mmap.mmap(self._descriptor, 0)
-        mapping.madvise(mmap.MADV_DONTDUMP)  # a core dump would fill in every hole
+        mapping.madvise(mmap.MADV_DONTDUMP)  # a core dump would allocate the whole sparse file
         return mapping
 
     def write(self, slot: int, payload: bytes | memoryview) -> None:
-        """By a system call, which lets other threads run and spares the writer a mapping."""
+        """Writes with `pwrite`, which releases the GIL and needs no mapping in the writer."""
         if os.pwrite(self._descriptor, payload, slot * _SLOT_BYTES + _STAMP.size) < len(payload):
             raise OSError("out of shared memory")
 
@@ -98,6 +98,6 @@ class SharedMemory:
         return 512 * os.fstat(self._descriptor).st_blocks
 
     def shrink(self, slot: int, kept: int) -> None:
-        """Gives the system back all of a slot but its first `kept` bytes, a number of pages."""
+        """Frees a slot's memory past its first `kept` bytes, which must be whole pages."""
         if kept < _SLOT_BYTES:
             self._map.madvise(mmap.MADV_REMOVE, slot * _SLOT_BYTES + kept, _SLOT_BYTES - kept)

@@ -28,7 +28,7 @@ class Field(NamedTuple):
 
 
 Signature = tuple[Field, ...]
-"""Sorted by name, so that the order in which a writer lists its fields never matters."""
+"""The fields are sorted by name, so the order in which a writer lists them never matters."""
 
 
 def make_signature(fields: Iterable[Field]) -> Signature:

@@ -1,4 +1,4 @@
-"""Who may connect, and which token may call what."""
+"""The server's access control: where it may listen, its TLS files, and what each token allows."""
 
 import enum
 import hmac
@@ -14,14 +14,15 @@ from ..core.errors import ConfigError
 from ..core.protocol import check_token, join_address, split_address
 
 _PUBLIC_TOKENS = ("public-learner-token", "public-actor-token")
+"""These were published as the defaults of a compose file, so they are no secret."""
 
 
 class Role(enum.IntEnum):
     STRANGER = 0
     ACTOR = 1
-    """May write trajectories, fetch weights, draw tickets, send heartbeats and see stats."""
+    """An actor may write, fetch weights, draw tickets, send heartbeats and see stats."""
     LEARNER = 2
-    """May also read trajectories, update priorities and publish weights."""
+    """A learner may also read trajectories, update priorities and publish weights."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Access:
             raise ConfigError("TLS needs both --tls-cert and --tls-key.")
 
     def bind(self, server: grpc.aio.Server, listen: str) -> str:
-        """Returns the address, with the port that was chosen."""
+        """Makes `server` listen, and returns its address with the port that was chosen."""
         host, port = split_address(listen)
         self.check_host(host)
         credentials = self._credentials()

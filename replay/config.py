@@ -1,4 +1,4 @@
-"""The replay server's settings. Those that can only deadlock are refused here."""
+"""The replay server's settings, and the checks that refuse those that could never work."""
 
 import contextlib
 from pathlib import Path
@@ -20,28 +20,28 @@ _BUDGET_FACTOR = 1.1
 
 class TableConfig(Settings):
     max_bytes: Size = ByteSize(256_000_000)
-    """Covers payloads, their overhead, credit granted to writers and what is out with readers."""
+    """The budget for payloads, their overhead, writers' credit and unacknowledged batches."""
     max_items: Count | None = None
     max_steps: Count | None = None
     on_full: OnFull | None = None
-    """Unset: `block` if sampling removes trajectories, otherwise `drop-oldest`."""
+    """The default is `block` if sampling removes trajectories, and `drop-oldest` otherwise."""
     sampler: Literal["fifo", "lifo", "uniform", "prioritized"] = "fifo"
     priority_exponent: Annotated[NotNegative, Field(le=8)] = 1.0
     max_times_sampled: Count | None = None
-    """Unset: 1 for `fifo` and `lifo`, and no limit for the others."""
+    """The default is 1 for `fifo` and `lifo`, and no limit for the other samplers."""
     max_policy_lag: Whole | None = None
-    """Drop a trajectory that is more versions than this behind the published weights."""
+    """A trajectory is dropped once it is more versions than this behind the newest weights."""
     max_age_seconds: Positive | None = None
     min_size: Count = 1
     """Readers wait while the table has fewer trajectories than this."""
     samples_per_insert: Positive | None = None
-    """Whichever side gets ahead of this ratio waits for the other."""
+    """The ratio of samples to inserts. Whichever side gets ahead of it waits for the other."""
     ratio_tolerance: Positive = 1024.0
-    """How many samples either side may be ahead."""
+    """The number of samples by which either side may be ahead."""
     max_decoded_bytes: Size = ByteSize(512_000_000)
-    """The most that one trajectory may cost a reader."""
+    """The largest size that one trajectory may have once a reader has decoded it."""
     max_shared_bytes: Size | None = ByteSize(256_000_000)
-    """A queue that would fit in this uncompressed uses shared memory on its host. Null: never."""
+    """A queue uses shared memory if it would fit in this uncompressed. Null turns that off."""
 
     @property
     def sample_limit(self) -> int | None:
@@ -82,20 +82,20 @@ class TableConfig(Settings):
 
 
 class ReplayConfig(TableConfig):
-    """Table settings given here describe a single table named `default`."""
+    """The server's settings. Table settings at this level describe one table, `default`."""
 
     tables: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")], TableConfig] = {}
     snapshot_dir: Path | None = None
     snapshot_seconds: Positive = 300.0
     max_weights_bytes: Size = ByteSize(512_000_000)
     max_streams: Count = 4096
-    """Writers, readers and waits for weights, all together."""
+    """The limit on open calls: writers, readers and waits for weights, all together."""
     max_producers: Count = 1024
-    """Distinct producer names in a table. Those that have left are merged to make room."""
+    """The limit on producer names in a table. Those that have left are merged to make room."""
     reconnect_seconds: NotNegative = 3.0
-    """How long a reader that was cut off keeps the batches that it holds."""
+    """The time for which a disconnected reader keeps its unacknowledged batches."""
     credit_seconds: Positive = 30.0
-    """How long a writer may sit on credit without sending."""
+    """The time for which a writer may hold credit without sending."""
 
     @model_validator(mode="after")
     def _one_place_for_tables(self) -> Self:
@@ -125,9 +125,6 @@ def check_budget_fits(config: ReplayConfig) -> None:
 
 
 def allow_many_connections() -> None:
-    """Raises the limit on open files.
-
-    Each takes a descriptor, and the usual soft limit of 1,024 is far below `max_streams`.
-    """
+    """Raises the limit on open files, since the usual 1,024 is far below `max_streams`."""
     with contextlib.suppress(ValueError, OSError):
         raise_file_limit()

@@ -11,18 +11,19 @@ _HUGE = 2**64
 
 
 class DeadlockCheck:
-    """Finds a table that is too full ever to serve its reader.
+    """Detects a table that fills up before it can serve its reader a batch.
 
-    `offer` is always the one that is next in line for credit, if there is any.
+    The argument `offer` is always the offer that is next in line for credit, if there is one.
     """
 
     def __init__(self, table: Table) -> None:
         self._table = table
         self._overflows = 0
-        """Offers that found the table full while a reader waited, since anything was dealt."""
+        """The offers that found the table full while a reader waited, since the last draw."""
         self._smallest_size = self._fewest_steps = _HUGE
 
     def check_batch_size(self, size: int) -> None:
+        """Refuses a batch size that `max_items` or the ratio limiter rules out in advance."""
         table = self._table
         table.limiter.check_batch(size)
         limit = table.config.sample_limit
@@ -38,27 +39,28 @@ class DeadlockCheck:
         self._overflows = 0
 
     def is_held_by_readers(self, offer: Item | None) -> bool:
+        """Returns true if the table is full, yet has nothing queued because readers hold it."""
         is_full = bool(self._blocking_bound(offer) or self._overflows)
         return is_full and not self._table.queued.items
 
     def impossible_bound(
         self, reader: ReaderStream, readers: Iterable[ReaderStream], offer: Item | None
     ) -> str:
-        """The bound that keeps the table from ever holding enough for this reader, if any."""
+        """Returns the bound that keeps the table from ever holding this reader's batch, or ""."""
         table = self._table
         if table.leased.items:
             return ""
-        if self._overflows >= reader.batch_size:  # one large item among small ones proves nothing
+        if self._overflows >= reader.batch_size:  # a few overflows may be just one large item
             bound = table.bound_below(reader.needs(), self._smallest_size, self._fewest_steps)
             self._overflows = 0
             self._smallest_size = self._fewest_steps = _HUGE
             return bound
-        # The offer waits for the reader, and the reader for the offer.
+        # The offer waits for the reader to free room, and the reader waits for the offer.
         bound = self._blocking_bound(offer)
         return bound if bound and all(r.batch_size >= reader.batch_size for r in readers) else ""
 
     def _blocking_bound(self, offer: Item | None) -> str:
-        """The bound that holds up the offer under `block`, when nothing is on its way in."""
+        """Returns the bound that blocks `offer` while no other item is on its way in, or ""."""
         table = self._table
         if table.config.full_policy != "block" or table.reserved.items or offer is None:
             return ""
@@ -77,7 +79,7 @@ def why_writer_waits(table: Table, item: Item) -> str:
 
 
 def why_reader_waits(table: Table, count: int, writers: int, lag_drops: int) -> str:
-    """`lag_drops` counts what has expired by policy lag since anything was last sampled."""
+    """Returns the reason in words. `lag_drops` counts drops for policy lag since the last draw."""
     queued = table.queued.items
     config = table.config
     if lag_drops:

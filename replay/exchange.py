@@ -1,4 +1,4 @@
-"""Matches one table's writers and readers: grants credit and deals batches, each in turn."""
+"""Schedules a table's streams in round-robin order: credit for writers, batches for readers."""
 
 import logging
 import math
@@ -28,10 +28,12 @@ class AbortedError(HeadraceError):
 
 
 class Exchange:
+    """The scheduler of one table. It is synchronous, and wakes a stream that has news."""
+
     def __init__(self, table: Table, config: ReplayConfig) -> None:
         self.table = table
         self.authors: OrderedDict[str, Author] = OrderedDict()
-        """Writers that may reconnect, by id, with the one that was last heard from at the end."""
+        """The writers that may reconnect, by id. The most recently seen is at the end."""
         self._config = config
         self._writers: dict[str, WriterStream] = {}
         self._readers: dict[str, ReaderStream] = {}
@@ -48,11 +50,11 @@ class Exchange:
 
     @property
     def is_congested(self) -> bool:
-        """Many writers are sending at once, and what they send is fresh enough to be used."""
+        """Returns true if many writers are sending at once, and nothing is dropped for lag."""
         return self.table.clock() < self._congested_until and not self._lag_drops
 
     def sharing_info(self) -> pb.Sharing | None:
-        """None while any reader would have to be sent the uncompressed payloads."""
+        """Returns the terms for using shared memory, or None unless all readers can open it."""
         if self._readers and all(reader.shares_memory for reader in self._readers.values()):
             return self.table.slots.sharing_info(self.table.max_steps)
         return None
@@ -68,7 +70,7 @@ class Exchange:
         if earlier := self._writers.get(opening.writer_id):
             self._end_writer(earlier, AbortedError("The same writer opened another stream."))
         author = self.authors.pop(opening.writer_id, None) or Author(producer)
-        if author.producer is not producer:  # its name was merged away while it was gone
+        if author.producer is not producer:  # its producer was merged while it was away
             author = Author(producer, author.accepted, author.dropped)
         author.accepted = max(author.accepted, opening.acknowledged)
         producer.open_writers += 1
@@ -152,7 +154,7 @@ class Exchange:
     def next_response(self, reader: ReaderStream) -> bytes | None:
         response = reader.next_response()
         if response and self._writer_queue and self.table.config.evicts:
-            self.schedule()  # what was waiting to be sent can now be evicted
+            self.schedule()  # the items just sent can now be evicted
         return response
 
     def close_reader(self, reader: ReaderStream, is_final: bool) -> None:
@@ -171,19 +173,19 @@ class Exchange:
         reader.end_error = why
         reader.wake()
 
-    # Matching
+    # Scheduling
 
     def schedule(self) -> None:
-        """Does all that can be done now. Readers go first, so that they get what is about to go."""
+        """Serves readers and then writers, so that readers get items before they are evicted."""
         self._lag_drops += self.table.expire()
         wanted_batch = self._serve_readers()
         if wanted_batch or self._has_room_for_a_turn():
             self._grant(wanted_batch)
 
     def _has_room_for_a_turn(self) -> bool:
-        """Whether to grant credit now.
+        """Returns false while a full table has freed too little room to be worth a message.
 
-        Credit for a full table waits until it is worth a message, or until the next tick.
+        The next tick grants that room anyway.
         """
         if self._full_at is None:
             return True
@@ -193,7 +195,7 @@ class Exchange:
         return items - used.items >= enough or size - used.bytes >= 8 * CHUNK_BYTES
 
     def _serve_readers(self) -> int:
-        """Returns the smallest number of draws for which a reader is left waiting."""
+        """Draws for readers in turn. Returns the smallest draw still waited for, or 0."""
         queue = self._reader_queue
         while True:
             wanted = []
@@ -215,7 +217,7 @@ class Exchange:
         queue = self._writer_queue
         self._full_at = None
         while queue and self._grant_one(queue[0], wanted_batch):
-            # A turn is a message's worth, since messages are what costs the server time.
+            # Each turn grants one message's worth, since the server's cost is per message.
             writer = queue.popleft()
             turn_ends = writer.credit + CHUNK_BYTES
             for _ in range(_ITEMS_PER_TURN - 1):
@@ -244,14 +246,14 @@ class Exchange:
             return False
         self._deadlock.note_grant(item, overflows)
         writer.grant(keep=verdict is Verdict.GRANT)
-        if item.wants_slot:  # it earns weights their share of the link all the same
+        if item.wants_slot:  # count shared bytes too, since they pace weight downloads
             self.bytes_received += item.size - item.stream_size
         return True
 
-    # Time
+    # Timeouts
 
     def tick(self) -> None:
-        """Ends what has waited too long, and tells the rest why they wait."""
+        """Ends the streams that have timed out, and tells the others why they wait."""
         now = self.table.clock()
         config = self._config
         for reader in list(self._readers.values()):
@@ -277,10 +279,7 @@ class Exchange:
             self._explain_to_reader(reader)
 
     def _end_oversized_offers(self) -> None:
-        """Ends the streams whose next offer can never fit.
-
-        A reader may have set max_steps below an offer that is already in line.
-        """
+        """Ends the next writer's stream if a reader has set `max_steps` below its offer."""
         if self._writer_queue and (max_steps := self.table.max_steps):
             head = self._writer_queue[0]
             if head.offered[0].steps > max_steps:

@@ -1,4 +1,4 @@
-"""Who wrote what, and what became of it."""
+"""A table's accounting: its items, who wrote each, and how many were delivered or dropped."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from ..core.errors import RefusedError
 from ..core.shared_memory import NO_SLOT, PLACEHOLDER
 
 DELIVERED = "delivered"
-"""The one fate that is not a drop. Every other fate is the reason for the drop."""
+"""An item's outcome is either this or the reason why it was dropped."""
 DROP_REASONS = ("evicted", "full", "age", "lag", "corrupt")
 _FORMER_PRODUCERS = "(former producers)"
 
@@ -26,6 +26,8 @@ class Account:
 
 @dataclass(slots=True, eq=False)
 class Producer:
+    """A name under which the ledger counts trajectories. Several writers may share one."""
+
     name: str
     account: Account = field(default_factory=Account)
     open_writers: int = 0
@@ -33,12 +35,16 @@ class Producer:
 
 @dataclass(slots=True, eq=False)
 class Author:
+    """A writer's counts across its reconnects. `accepted` tells it where to resume."""
+
     producer: Producer
     accepted: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
 
 
 class Ledger:
+    """The accounts of one table, by producer."""
+
     def __init__(self, max_producers: int) -> None:
         self.producers: dict[str, Producer] = {}
         self.former = Producer(_FORMER_PRODUCERS)
@@ -92,36 +98,40 @@ class Ledger:
 
 @dataclass(slots=True, eq=False)
 class Item:
+    """One trajectory in a table. The server never decodes its payload."""
+
     author: Author
     size: int
     steps: int
     policy_version: int
     priority: float
     chunks: tuple[bytes | memoryview, ...] = ()
-    """The payload in the pieces in which it came: no joining copy, and no large allocation."""
+    """The payload as it arrived. Joining it would cost a copy and a large allocation."""
     wants_slot: bool = False
     slot: int = NO_SLOT
-    """Where it is in shared memory. `chunks` then shows that slot, which will be used again."""
+    """The item's slot in shared memory. `chunks` is then a view of it, valid until reuse."""
     key: int = 0
     inserted_at: float = 0.0
     draws: int = 0
-    """How often it has been sampled, not counting draws that came back."""
+    """The number of times it was sampled, not counting draws that were requeued."""
     leases: int = 0
-    """How many of those draws are unacknowledged."""
+    """The number of those draws that readers have not acknowledged yet."""
     unsent: int = 0
-    """How many are still to be sent, and so need the payload."""
+    """The number of draws that are not sent yet, and so still need the payload."""
     redelivered: bool = False
     outcome: str = ""
-    """Set once, when the ledger counts it as delivered or dropped."""
+    """The outcome is set once, when the ledger counts the item as delivered or dropped."""
 
     @property
     def stream_size(self) -> int:
-        """What it takes of a Write stream's data."""
+        """Returns the bytes that the item takes in a Write stream."""
         return self.size if self.slot == NO_SLOT else len(PLACEHOLDER)
 
 
 @dataclass(slots=True)
 class Usage:
+    """The bytes, steps and count of a set of items, to compare with a table's bounds."""
+
     overhead: int
     bytes: int = 0
     steps: int = 0

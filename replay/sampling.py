@@ -1,4 +1,4 @@
-"""The orders in which a table samples and evicts, and the limiter on samples for each insert."""
+"""A table's samplers and eviction policies, and its limiter on samples per insert."""
 
 import heapq
 import random
@@ -15,7 +15,7 @@ _Entry = tuple[float, int]
 
 
 class Index:
-    """A view of a table's queued items, which the table keeps up to date."""
+    """An ordering of a table's queued items, which the table keeps up to date."""
 
     def add(self, item: Item) -> None:
         raise NotImplementedError
@@ -29,22 +29,22 @@ class Index:
 
 class Sampler(Index):
     def draw(self) -> tuple[int, float]:
-        """A key, and the probability with which it was chosen. The table is not empty."""
+        """Returns a key and the probability of drawing it. The table must not be empty."""
         raise NotImplementedError
 
 
 class Evictor(Index):
     def victim(self) -> int:
-        """The key to drop next. The table is not empty."""
+        """Returns the key to evict next. The table must not be empty."""
         raise NotImplementedError
 
     def outranks(self, victim: Item, new_item: Item) -> bool:
-        """Whether the newcomer should be dropped instead."""
+        """Returns true if `victim` should stay, and the new item be dropped instead."""
         return False
 
 
 class Ranking:
-    """Finds the key with the lowest rank, and the lowest key among equals."""
+    """A priority queue of keys with lazy removal. `first` has the lowest (rank, key)."""
 
     def __init__(self) -> None:
         self._current: dict[int, _Entry] = {}
@@ -82,7 +82,7 @@ class Ranking:
         return (heap if not run or (heap and heap[0] < run[0]) else run)[0][1]
 
     def _compact(self) -> None:
-        """Removes outdated entries once they are a third of all."""
+        """Removes outdated entries once they are a third of all entries."""
         current = self._current
         if len(self._sorted) + len(self._heap) > 1.5 * len(current) + 8:
             self._sorted = deque(e for e in self._sorted if current.get(e[1]) is e)
@@ -91,6 +91,8 @@ class Ranking:
 
 
 class Ordered(Sampler, Evictor):
+    """An index that yields the item of lowest rank, and the oldest among equals."""
+
     def __init__(self, rank: Callable[[Item], float] = lambda _: 0) -> None:
         self._rank = rank
         self._ranking = Ranking()
@@ -211,7 +213,7 @@ class _Share:
 
 
 class _FairShare(Evictor):
-    """Takes the oldest item of the producer that has most bytes queued."""
+    """Evicts the oldest item of the producer that has the most bytes queued."""
 
     def __init__(self, overhead: int) -> None:
         self._overhead = overhead
@@ -255,7 +257,7 @@ def make_evictor(policy: OnFull, overhead: int) -> Evictor | None:
 
 
 class RatioLimiter:
-    """Each insert earns `samples_per_insert` samples. The first `min_size` inserts are free."""
+    """Allows `samples_per_insert` samples for each insert after the first `min_size`."""
 
     def __init__(self, config: TableConfig) -> None:
         self._ratio = config.samples_per_insert

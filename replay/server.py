@@ -24,7 +24,7 @@ _TICK_SECONDS = 0.1
 _TICKS_PER_READING = 5
 _STUCK_SECONDS = 30.0
 _LINGER_SECONDS = 10.0
-"""How long the server stays after a run finishes, so that actors hear of it."""
+"""The server stays up this long after a run finishes, so that its actors can find out."""
 
 
 async def serve(
@@ -36,7 +36,7 @@ async def serve(
     vitals: Vitals,
     exit_when_finished: bool,
 ) -> None:
-    """Calls `ready` with the address once clients can connect."""
+    """Serves until `stop`. Calls `ready` with the address once clients can connect."""
     check_budget_fits(config)
     allow_many_connections()
     state = State(config)
@@ -72,12 +72,12 @@ async def serve(
 
 
 async def _tick_loop(state: State, stop: Stop, vitals: Vitals, exit_when_finished: bool) -> None:
-    # Finished weights from a snapshot end nothing: their run may be about to go on.
+    # Final weights restored from a snapshot do not stop the server: their run may be resuming.
     restored = state.weights.version
     last_unfinished = time.monotonic()
     for tick in itertools.count():
         now = time.monotonic()
-        if tick % _TICKS_PER_READING == 0:  # copied, since another thread serves them
+        if tick % _TICKS_PER_READING == 0:  # a copy, since another thread serves the metrics
             vitals.read = list(readings(state)).copy
         vitals.is_ready = True
         vitals.alive_until = now + _STUCK_SECONDS

@@ -1,4 +1,4 @@
-"""The gRPC methods. They carry messages to and from the exchanges, and decide nothing."""
+"""The server's gRPC methods. They only pass messages to and from the exchanges and stores."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class _WriteRequest:
-    """A WriteRequest whose data was not copied."""
+    """A parsed WriteRequest whose `data` is a view of the received bytes, not a copy."""
 
     def __init__(self, raw: bytes) -> None:
         request, self.data = unpack(pb.WriteRequest, raw)
@@ -49,17 +49,14 @@ class Service:
         self._writers: dict[int, tuple[Exchange, WriterStream]] = {}
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """The gRPC handler of all methods.
-
-        Registered by hand, since the generated code would serialise payloads itself.
-        """
+        """Registers the methods by hand, since the generated code would copy each payload."""
         shapes: dict[tuple[bool, bool], Any] = {
             (False, False): grpc.unary_unary_rpc_method_handler,
             (False, True): grpc.unary_stream_rpc_method_handler,
             (True, False): grpc.stream_unary_rpc_method_handler,
             (True, True): grpc.stream_stream_rpc_method_handler,
         }
-        # These skip protobuf's copies of the payloads. Read's responses are serialised already.
+        # These parsers do not copy payloads. Read's responses are already serialised.
         parsers: dict[str, Any] = {"Write": _WriteRequest, "WritePiece": partial(unpack, pb.Piece)}
         handlers = {}
         for method in DESCRIPTOR.methods:
@@ -72,7 +69,7 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def _call(self, context: Context, needed: Role) -> AsyncIterator[None]:
-        """Admits a call, and turns our errors into status codes."""
+        """Checks a call's token and the stream limit, and turns errors into status codes."""
         metadata = dict(context.invocation_metadata() or ())
         role = self._access.role(str(metadata.get("authorization", "")))
         if role is Role.STRANGER:
@@ -215,7 +212,7 @@ class Service:
             seconds = min(_LONGEST_WAIT_SECONDS, request.wait_seconds)
             if not (newest := await store.wait_for_newer(request.newer_than, seconds)):
                 return
-            if request.header_only or limiter.would_wait:  # or we would seem frozen
+            if request.header_only or limiter.would_wait:  # show a waiting client we are alive
                 await context.write(pb.WeightsChunk(header=newest))
             if request.header_only:
                 return
@@ -260,7 +257,7 @@ async def _run_stream(
     handle: Callable[[_Request], None],
     send: Callable[[], Awaitable[None]],
 ) -> bool:
-    """Listens and speaks at once. Returns whether the client said that it is done for good."""
+    """Receives and sends concurrently. Returns true if the client closed for good."""
 
     async def receive() -> bool:
         request: Any = first
@@ -285,4 +282,4 @@ async def _run_stream(
             await send()
     finally:
         if not receiver.cancel() and not receiver.cancelled():
-            receiver.exception()  # marks it as seen, where the call ended for another reason
+            receiver.exception()  # keeps asyncio from logging it as never retrieved

@@ -1,4 +1,4 @@
-"""Snapshots: the file of format 1, when one is written, which are kept and which is restored."""
+"""Saves a server's state to disk and restores it. docs/replay.md gives the file format."""
 
 import asyncio
 import fcntl
@@ -31,10 +31,10 @@ _VERSION = 1
 _CHECKSUM = struct.Struct("<I")
 _MAGIC = b"HEADRACE"
 _PREAMBLE = struct.Struct("<8sIQ")  # magic, version, length of the JSON header
-# key, size, steps, policy version, priority, age, acknowledged draws, redelivered, author, fate
+# key, size, steps, policy version, priority, age, acknowledged draws, redelivered, author, outcome
 _ITEM = struct.Struct("<QQIQddQ?IB")
 _OUTCOMES = ("", DELIVERED, "evicted", "age", "lag", "corrupt")
-# A crash loses the keys that were issued after the snapshot. Readers may still hold some.
+# A restore skips this many keys, since readers may hold keys issued after the snapshot.
 _KEYS_SKIPPED = 1 << 36
 
 _SNAPSHOTS_KEPT = 2
@@ -46,10 +46,10 @@ _SLICE_PIECES = 2_000
 
 
 def dump(state: State) -> Iterator[bytes]:
-    """The file without its checksum, in pieces, between which the server may go on working.
+    """Yields the file without its checksum, in pieces. The server may work between them.
 
-    The first piece fixes the moment that the snapshot describes. An item that leaves before its
-    turn is written as its fate alone, so the snapshot keeps no payload alive.
+    The snapshot describes the moment of the first piece. An item that leaves the table before it is
+    written is recorded by its outcome alone, so the snapshot keeps no payload alive.
     """
     tables = [_TableDump(exchange) for exchange in state.exchanges.values()]
     weights = state.weights.newest
@@ -72,8 +72,8 @@ class _TableDump:
         table = exchange.table
         self._items = deque(table.items.values())
         self._now = table.clock()
-        # Items name their author by its place in the header. Those of writers that have closed
-        # need only a producer, and follow the writers in the same numbering.
+        # An item refers to its author by index: first the writers that may reconnect, then the
+        # producers, which stand in for writers that have closed.
         self._writers = {author: n for n, author in enumerate(exchange.authors.values())}
         producers = (table.ledger.former, *table.ledger.producers.values())
         self._producers = {p: n for n, p in enumerate(producers, start=len(self._writers))}
@@ -102,7 +102,9 @@ class _TableDump:
             author = self._writers.get(item.author)
             if author is None:
                 author = self._producers.get(item.author.producer, former)
-            chunks = () if item.outcome else tuple(map(bytes, item.chunks))  # a slot is used again
+            chunks = (
+                () if item.outcome else tuple(map(bytes, item.chunks))
+            )  # copy: slots are reused
             yield _ITEM.pack(
                 *(item.key, item.size if chunks else 0, item.steps, item.policy_version),
                 *(item.priority, self._now - item.inserted_at, item.draws - item.leases),
@@ -215,6 +217,8 @@ def _read_chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 class Snapshots:
+    """A locked folder of snapshots. One is written at a time, and the last two are kept."""
+
     def __init__(self, folder: Path, state: State) -> None:
         self._folder = folder
         self._state = state
@@ -246,7 +250,7 @@ class Snapshots:
                 continue
             load(path, self._state)
             log.info("Restored %s.", path)
-            for bad in damaged:  # so that it never counts as one of those that are kept
+            for bad in damaged:  # renamed, so that it never displaces a good snapshot
                 bad.rename(bad.with_name(f"{bad.name}.damaged"))
             return
         if files:
@@ -262,7 +266,7 @@ class Snapshots:
                 await asyncio.wait([self._begin()])
 
     async def save_unless_recent(self, seconds: float) -> bool:
-        """Returns false if the snapshot is not yet written after `seconds`. It goes on then."""
+        """Returns false if the snapshot takes over `seconds`. Writing continues even then."""
         if time.monotonic() < self._recent_until:
             return True
         done, _ = await asyncio.wait([writing := self._begin()], timeout=seconds)
@@ -276,7 +280,7 @@ class Snapshots:
         await self._save()
 
     def _begin(self) -> asyncio.Task[None]:
-        """Returns the snapshot that is being written, which it starts if there is none."""
+        """Returns the task that is writing a snapshot, and starts one if there is none."""
         if not self._writing or self._writing.done():
             self._writing = asyncio.create_task(self._save())
             self._writing.add_done_callback(_log_failure)

@@ -1,4 +1,4 @@
-"""Everything that one replay server holds, and the statistics that it gives of it."""
+"""A replay server's tables, weights and heartbeats, and the statistics made from them."""
 
 import math
 import random
@@ -26,8 +26,8 @@ _TABLE_METRICS = {
     "delivered_total": "Trajectories acknowledged by a reader.",
     "queued": "Trajectories waiting.",
     "out_with_readers": "Trajectories sent and not yet acknowledged.",
-    "used_bytes": "What counts against the budget.",
-    "max_bytes": "The budget.",
+    "used_bytes": "Bytes that count against the budget.",
+    "max_bytes": "The table's budget in bytes.",
 }
 
 
@@ -81,7 +81,7 @@ class State:
 
 
 class _BusyMeter:
-    """The share of time in which the event loop was not idle, smoothed over a few seconds."""
+    """Measures the fraction of time that the event loop is busy, smoothed over a few seconds."""
 
     def __init__(self) -> None:
         self.share = 0.0
@@ -89,10 +89,7 @@ class _BusyMeter:
         self._cpu = time.thread_time()
 
     def note_tick(self, asked_seconds: float) -> None:
-        """Measures the time since the last tick.
-
-        A late tick counts as work: under a CPU quota, a full loop uses little of a core.
-        """
+        """Counts a late tick as work too, since under a CPU quota a full loop uses little CPU."""
         now = time.monotonic()
         cpu = time.thread_time()
         passed = now - self._time
@@ -103,7 +100,7 @@ class _BusyMeter:
 
 
 class Heartbeats:
-    """At most `most` of each role, so that no crowd of actors can push out a rank."""
+    """The last heartbeats. Each role has its own `limit`, so actors cannot push out a rank."""
 
     def __init__(self, limit: int, clock: Callable[[], float]) -> None:
         self._limit = limit
@@ -117,7 +114,7 @@ class Heartbeats:
         if not all(map(math.isfinite, beat.values.values())):
             raise RefusedError("A heartbeat's values must be finite.")
         known = self._by_role[beat.is_rank]
-        known.pop(beat.name, None)  # so that they stay in order of age
+        known.pop(beat.name, None)  # reinsert, to keep the dict in order of age
         if not beat.is_leaving:
             known[beat.name] = (self._clock(), beat.SerializeToString())
         if len(known) > self._limit:
@@ -134,7 +131,7 @@ class Heartbeats:
         return beats
 
     def count_actors(self) -> tuple[int, int]:
-        """How many are active, and how many silent."""
+        """Returns the numbers of active and of silent actors."""
         ages = [self._clock() - received_at for received_at, _ in self._by_role[False].values()]
         active = sum(age < SILENT_SECONDS for age in ages)
         return active, sum(age < _HEARTBEAT_EXPIRY_SECONDS for age in ages) - active
@@ -172,11 +169,12 @@ def readings(state: State) -> Iterator[Reading]:
         for metric, meaning in _TABLE_METRICS.items():
             value = getattr(table, metric.removesuffix("_total"))
             yield Reading(f"headrace_table_{metric}", meaning, value, labels)
-        yield Reading("headrace_table_fill_ratio", "Of its tightest bound.", fill_of(table), labels)
-        for reason in DROP_REASONS:  # all from 0, or `rate` would miss the first drops
+        meaning = "The used fraction of the table's tightest bound."
+        yield Reading("headrace_table_fill_ratio", meaning, fill_of(table), labels)
+        for reason in DROP_REASONS:  # report zeros too, or `rate` misses the first drops
             dropped = table.dropped.get(reason, 0)
             both = labels | {"reason": reason}
             yield Reading("headrace_table_dropped_total", "Trajectories dropped.", dropped, both)
     for kind, count in zip(("active", "silent"), state.heartbeats.count_actors(), strict=True):
-        yield Reading("headrace_actors", "By their heartbeats.", count, {"state": kind})
+        yield Reading("headrace_actors", "Actors, by heartbeat state.", count, {"state": kind})
     yield Reading("headrace_run_finished", "1 if the weights are final.", state.is_finished)

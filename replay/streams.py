@@ -13,11 +13,11 @@ from .ledger import Author, Item
 from .table import Draw, Table
 
 _MAX_OFFERS = 256
-# Payloads sent in crumbs are joined, since each piece costs memory that no budget counts.
+# Smaller chunks are joined, since each chunk costs memory that no budget counts.
 _MIN_CHUNK_BYTES = 32 * 1024
 _MAX_EARLY_PIECES = 1024
 _BYTES_WORTH_ACKNOWLEDGING = 2_000_000
-"""A writer on a long link must be able to go on before all that has credit has arrived."""
+"""Acknowledging this often lets a distant writer go on before all its credit is used."""
 
 MAX_LEASES = 32_768
 _RESPONSE_BYTES = 2_000_000
@@ -45,6 +45,8 @@ def check_signature(table: Table, fields: Iterable[pb.Field]) -> Signature:
 
 
 class WriterStream:
+    """A writer's stream. Each item is offered, granted credit, received and then committed."""
+
     def __init__(
         self,
         table: Table,
@@ -59,12 +61,12 @@ class WriterStream:
         self.wake = wake
         self.offered: deque[Item] = deque()
         self.granted: deque[tuple[Item, bool]] = deque()
-        """Items with credit, and whether each is to be kept or is only being counted."""
+        """The items with credit. The flag is false for one that will be counted and dropped."""
         self.credit = 0
         self.last_progress = table.clock()
         self.waiting_for = ""
         self.end_error: Exception | None = None
-        """Why the server ended this stream."""
+        """The reason why the server ended this stream, if it has."""
         self._table = table
         self._signature = signature
         self._offered_bytes = 0
@@ -72,10 +74,10 @@ class WriterStream:
         self._arrived = 0
         self._chunks: list[bytes] = []
         self._early: dict[int, memoryview] = {}
-        """Pieces that wait for the data before them, by offset. Their room is reserved."""
+        """The pieces that arrived out of order, by offset. Their room is already reserved."""
         self._early_bytes = 0
         self._unreserved: deque[int] = deque()
-        """Where each granted item starts that is only being counted."""
+        """The stream offset of each granted item that will be dropped, and so has no room."""
         self._acknowledged_at = 0
         self._new_slots: list[int] = []
 
@@ -106,7 +108,7 @@ class WriterStream:
                 raise self._refuse("invalid", str(error)) from None
             self.offered.append(item)
             self._offered_bytes += item.size
-        # Only an offer that can fit sets the signature, so that a mistake can still be put right.
+        # Only a valid offer sets the table's signature, so a refused writer can try another.
         if self._table.signature != self._signature:
             self._table.signature = check_signature(self._table, to_wire(self._signature))
 
@@ -131,7 +133,7 @@ class WriterStream:
         return slots
 
     def receive(self, data: memoryview, offset: int | None = None) -> None:
-        """Takes the stream's next bytes, or a piece."""
+        """Takes the stream's next bytes, or the piece of it that starts at `offset`."""
         if offset is None or offset == self._received:
             self._take(data)
             while early := self._early.pop(self._received, None):
@@ -199,6 +201,8 @@ class WriterStream:
 
 
 class ReaderStream:
+    """A reader's stream. Each draw is numbered, and leased until it is acknowledged."""
+
     def __init__(self, table: Table, opening: pb.ReadOpen, wake: Callable[[], None]) -> None:
         self.reader_id = opening.reader_id
         self.wake = wake
@@ -207,7 +211,7 @@ class ReaderStream:
         self.demand = 0
         self.shares_memory = False
         self.end_error: Exception | None = None
-        """Why the server ended this stream."""
+        """The reason why the server ended this stream, if it has."""
         self.disconnected_at: float | None = None
         self._table = table
         self._drawn = self._acknowledged = opening.received
@@ -219,12 +223,12 @@ class ReaderStream:
         self._explanation = self._sent_explanation = ("", pb.JAM_NONE)
 
     def take_over(self, earlier: "ReaderStream") -> None:
-        """Keeps what the reader received on its earlier stream, and returns the rest."""
+        """Keeps the leases of what the reader received on its earlier stream."""
         self._leases, self._corrupt = earlier.hand_over(received=self._drawn)
         self._acknowledged = min(self._leases, default=self._drawn)
 
     def hand_over(self, received: int) -> tuple[dict[int, Item], int]:
-        """The leases of what was received, and the count of corrupt ones. Releases the rest."""
+        """Returns the leases below `received` and the corrupt count, and requeues the rest."""
         kept = {n: self._leases.pop(n) for n in list(self._leases) if n < received}
         self.release()
         return kept, self._corrupt
@@ -249,8 +253,8 @@ class ReaderStream:
         return self.demand - self._drawn if self.needs() else 0
 
     def needs(self) -> int:
-        """How many draws it takes at once, which is none when its demand is met."""
-        # The rest of a batch, so that one with a corrupt member or a cut stream is made whole.
+        """Returns the number of draws that the reader needs at once, or 0 if it needs none."""
+        # Complete the current batch, which a corrupt item or a reconnect may have left short.
         rest = self.batch_size - (self._drawn - self._corrupt) % self.batch_size
         count = min(1 if self.partial else rest, self.demand - self._drawn)
         full = self._drawn - self._acknowledged + count > MAX_LEASES
@@ -310,7 +314,7 @@ class ReaderStream:
         return pack(response, take_bytes(self._unsent_data, _RESPONSE_BYTES))
 
     def release(self) -> None:
-        """Returns all that is unacknowledged to the table."""
+        """Requeues every draw that the reader has not acknowledged."""
         for draw in self._unsent:
             self._table.note_sent(draw.item)
         for item in reversed(self._leases.values()):

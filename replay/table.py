@@ -1,7 +1,7 @@
-"""A bounded table. Synchronous, with an injected clock, so that a model can drive it in tests.
+"""A bounded table. It is synchronous and takes its clock, so tests can drive it directly.
 
-An item is reserved, then queued, then perhaps out with a reader, and ends delivered or dropped.
-It counts against the bounds from its reservation until it has ended and is no longer being sent.
+An item is reserved, then queued, then perhaps leased to a reader, and ends delivered or dropped. It
+counts against the bounds from its reservation until it has ended and is no longer being sent.
 """
 
 import enum
@@ -18,10 +18,10 @@ from .ledger import DELIVERED, Item, Ledger, Usage
 from .sampling import Evictor, Index, Ordered, RatioLimiter, make_evictor, make_sampler
 from .slots import Slots
 
-# Bytes that an item costs beside its payload. A test holds these above what is measured.
+# The bytes that an item costs beside its payload. A test checks them against a measurement.
 _ITEM_BYTES = 512
 _INDEX_BYTES = 256
-# Where credit evicts, it may take only this share of a bound, or a flood would empty the queue.
+# Credit that evicts may take only this fraction of a bound, or a flood would empty the queue.
 _CREDIT_SHARE = 0.25
 
 
@@ -52,13 +52,13 @@ class Table:
         self.clock = clock
         self.max_steps = config.max_steps
         self.idle_steps: int | None = None
-        """Its share of a bound on all shards. It takes more only for a reader that waits."""
+        """This shard's share of `max_steps`. It takes more only while a reader waits."""
         self.signature: Signature | None = None
         self.weights_version = 0
         self.limiter = RatioLimiter(config)
         self.slots = Slots(config)
         self.items: dict[int, Item] = {}
-        """Queued or out with readers, oldest first."""
+        """The items that are queued or leased, by key, oldest first."""
         # A random start keeps the keys of different shards apart.
         self.next_key = rng.getrandbits(62)
         self._policy = config.full_policy
@@ -81,7 +81,7 @@ class Table:
         self.queued = Usage(self.overhead)
         self.reserved = Usage(self.overhead)
         self.leased = Usage(self.overhead)
-        """Drawn for the last time, and not yet acknowledged."""
+        """The items that were drawn for the last time, and are not yet acknowledged."""
         if config.min_size * (self.overhead + 1) > config.max_bytes:
             raise ConfigError(
                 f"Table {name!r} cannot hold min_size = {config.min_size:,} trajectories in "
@@ -92,7 +92,7 @@ class Table:
     # Writing
 
     def reserve(self, item: Item, wanted_batch: int = 0) -> Verdict:
-        """Makes room for an offered item. `wanted_batch` is what a waiting reader needs."""
+        """Makes room for an offered item. `wanted_batch` is the draw a reader waits for."""
         is_starved = self.queued.items < self.config.min_size or not self._has_draws(wanted_batch)
         is_ahead = not self.limiter.may_insert(self.reserved.items + 1)
         if is_ahead and (not is_starved or self.reserved.items):
@@ -112,12 +112,12 @@ class Table:
         return self.used.steps >= self.idle_steps and self.queued.items >= self.config.min_size - 1
 
     def exceeded(self, usage: Usage, item: Item, share: float = 1) -> str:
-        """The bound that `item` would break on top of `load`, if any."""
+        """Returns the name of the bound that `item` would break on top of `usage`, or ""."""
         size = usage.bytes + item.size + self.overhead
         return self._broken_bound(size, usage.steps + item.steps, usage.items + 1, share)
 
     def bound_below(self, draws: int, size: int, steps: int) -> str:
-        """The bound that enough items of this size for `draws` would break, if any."""
+        """Returns the bound broken by enough items of this size to supply `draws`, or ""."""
         count = math.ceil(draws / self._sample_limit) if self._sample_limit else 1
         count = max(count, self.config.min_size)
         return self._broken_bound(count * (size + self.overhead), count * steps, count)
@@ -148,7 +148,7 @@ class Table:
         return Verdict.GRANT
 
     def _choose_victims(self, evictor: Evictor, item: Item) -> list[Item] | Verdict:
-        """All that must go to make room, so that none goes in vain."""
+        """Returns the items to evict for `item`, or a verdict if evicting cannot make room."""
         left = Usage(self.overhead, self.used.bytes, self.used.steps, self.used.items)
         victims: list[Item] = []
         try:

@@ -1,4 +1,4 @@
-"""The policy store: the newest weights, shared by every download."""
+"""Stores the newest policy weights, and limits how many clients download them at once."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,9 @@ _OLDER_VERSIONS_KEPT = 2
 _MAX_DOWNLOADS = 8
 _GRACE_SECONDS = 1.0
 _MIN_BYTES_PER_SECOND = 4e6
-"""A download that falls behind this pace goes on, but gives its turn to the next."""
+"""A download that falls below this rate continues, but no longer counts against the limit."""
 _BYTES_OUT_PER_BYTE_IN = 0.25
-"""While writers crowd the server, the bytes of weights that go out for each byte that comes in."""
+"""The bytes of weights that a congested server sends for each byte of trajectories received."""
 _POLL_SECONDS = 0.02
 
 
@@ -39,7 +39,7 @@ class Version:
 
 
 class WeightStore:
-    """Keeps the newest version, two older ones while they are being sent, and one arriving."""
+    """Keeps the newest version, up to two older ones being downloaded, and one upload."""
 
     def __init__(self, max_bytes: int) -> None:
         self.newest: Version | None = None
@@ -96,7 +96,7 @@ class WeightStore:
             self._older.append(self.newest)
         self.newest = version
         if len(self._older) > _OLDER_VERSIONS_KEPT:
-            # The slowest download starts again, so that it never costs a faster one its turn.
+            # Discard the version with the slowest downloads, so that faster ones can finish.
             slowest = min(self._older, key=lambda v: max(d.speed() for d in v.downloads))
             self._older.remove(slowest)
             slowest.chunks.clear()
@@ -111,6 +111,7 @@ class WeightStore:
         return self.newest.header if self.newest and self.version > version else None
 
     def download(self) -> Generator[pb.WeightsChunk]:
+        """Yields the newest version's chunks, and starts over if that version is discarded."""
         while version := self.newest:
             download = _Download()
             count = len(version.chunks)
@@ -129,8 +130,9 @@ class WeightStore:
 
 
 class DownloadLimiter:
-    """It lets a few downloads run at a time, in the order in which they were asked for. All at
-    once, a thousand would crowd out the writers, and each would hold buffers meanwhile.
+    """Admits a few downloads at a time, in order, and throttles them under congestion.
+
+    A thousand at once would take the writers' bandwidth, and each would hold buffers meanwhile.
     """
 
     def __init__(self, is_congested: Callable[[], bool], bytes_received: Callable[[], int]) -> None:
@@ -145,7 +147,7 @@ class DownloadLimiter:
         return self._free.locked() or self._queue.locked() or self._is_throttled()
 
     def _allowance(self) -> float:
-        """The slowest pace is granted anyway, so that stalled writers cannot stop the weights."""
+        """Returns the bytes allowed so far. It also grows with time, in case writers stall."""
         by_time = time.monotonic() * _MIN_BYTES_PER_SECOND
         return by_time + self._bytes_received() * _BYTES_OUT_PER_BYTE_IN
 
@@ -154,13 +156,13 @@ class DownloadLimiter:
 
     @contextlib.asynccontextmanager
     async def take(self, size: int) -> AsyncIterator[Callable[[], None]]:
-        """Yields a function to call before each chunk of a download of `size` bytes."""
+        """Admits a download of `size` bytes. Yields a function to call before each chunk."""
         async with self._queue:
             while self._is_throttled():
                 await asyncio.sleep(_POLL_SECONDS)
             await self._free.acquire()
             allowance = self._allowance()
-            # Little is saved up, and a calm leaves no debt.
+            # Unused allowance is capped, and downloads made without congestion leave no debt.
             spent = max(self._next_allowance, allowance - _MAX_DOWNLOADS * size)
             self._next_allowance = min(allowance, spent) + size
         loop = asyncio.get_running_loop()

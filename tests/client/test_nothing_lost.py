@@ -16,7 +16,7 @@ from headrace.client.deadline import run
 
 
 async def interrupted(call, chance):
-    """The result of a call that is cancelled at a random moment, or None."""
+    """Cancels a call at a random moment. Returns its result in a list, or None."""
     task = asyncio.ensure_future(call)
     await asyncio.sleep(chance.choice([0, 0.0005, 0.002, 0.01, 0.05]) * chance.random())
     for _ in range(chance.choice([1, 1, 2])):

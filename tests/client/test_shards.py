@@ -148,7 +148,7 @@ def test_readers_that_each_hold_part_of_a_batch_do_not_deadlock(serve, connect):
 
 @pytest.fixture
 def hosts(monkeypatch):
-    """What the name replay.test stands for."""
+    """Returns the list of addresses that the name replay.test resolves to."""
     hosts = ["127.0.0.1"]
 
     async def look_up(name, port):
@@ -161,7 +161,7 @@ def hosts(monkeypatch):
 
 
 def test_a_wait_for_weights_follows_a_name_to_another_address(serve, connect, hosts):
-    """As when a shard's pod is replaced."""
+    """The address changes like this when a shard's pod is replaced."""
     port = free_port()
     old, new = (connect(serve(listen=f"127.0.0.{n}:{port}")) for n in (1, 2))
     old.publish_weights(b"old", 1)

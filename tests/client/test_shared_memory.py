@@ -1,4 +1,4 @@
-"""Frames between clients and a server on one host."""
+"""Trajectories that pass through shared memory, between clients and a server on one host."""
 
 import itertools
 import signal
@@ -108,7 +108,7 @@ def test_a_reader_that_cannot_share_gets_what_is_there_and_then_it_is_compressed
         response = next(ReplayStub(channel).Read(iter(requests), timeout=10))
         codec = Codec(signature_of(frames(7)))
         assert response.data == bytes(codec.encode_raw(codec.arrays(frames(7)), None))
-        put(writer, [8])  # by which the writer hears of that reader
+        put(writer, [8])  # the answer tells the writer about that reader
         before = held(client)
         put(writer, [9])
         assert held(client) - before < RAW / 10
@@ -131,7 +131,7 @@ def test_a_snapshot_keeps_what_was_in_slots_and_the_next_server_shares_too(
         start_sharing(client, writer, batches)
 
 
-def test_a_reader_that_was_given_up_never_takes_what_replaced_its_trajectory(
+def test_a_reader_that_timed_out_never_takes_what_replaced_its_trajectory(
     serve, connect, proxy, monkeypatch, caplog
 ):
     server = serve(max_items=2, reconnect_seconds=0)

@@ -26,7 +26,7 @@ def round_trip(*trajectories):
 
 
 def sealed(body):
-    """With a right checksum, so that the parser has to find the damage by itself."""
+    """Adds a correct checksum, so that the parser has to find the damage by itself."""
     return struct.pack("<I", zlib.crc32(body)) + body
 
 
@@ -61,7 +61,7 @@ def test_payloads_of_one_shape_decode_at_once_as_they_do_one_by_one(first, posit
     assert codec.decode_uniform([*payloads, bytes(damaged)], LIMIT) is None
 
 
-def test_payloads_of_one_size_with_other_lengths_are_not_taken_for_alike():
+def test_payloads_of_one_size_with_other_lengths_are_not_taken_for_uniform():
     trajectories = {"a": [1], "b": [2, 3]}, {"a": [1, 2], "b": [3]}
     codec = Codec(signature_of(trajectories[0]))
     assert (
@@ -178,7 +178,7 @@ def test_weights_that_have_no_meaning_as_bytes_are_refused(value):
         as_bytes("The weights", value)
 
 
-def test_a_large_batch_decodes_alike_on_several_threads_and_names_its_corrupt_member(monkeypatch):
+def test_a_large_batch_decodes_alike_on_several_threads_and_names_the_corrupt_payload(monkeypatch):
     monkeypatch.setattr("headrace.core.codec._BYTES_PER_THREAD", 1)
     monkeypatch.setattr("headrace.core.codec.usable_cores", lambda: 3)
     trajectories = [{"x": np.full((600 + n, 4), n + 1, np.uint8)} for n in range(7)]

@@ -1,4 +1,4 @@
-"""Who may download weights, and when."""
+"""The limit on concurrent downloads of weights, and their throttling under congestion."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from headrace.replay import weights
 
 @contextlib.asynccontextmanager
 async def downloads(server, count, size, seconds):
-    """Yields the numbers of those that have begun."""
+    """Starts `count` downloads, and yields the list of those that have been admitted."""
     limiter, begun = (
         weights.DownloadLimiter(lambda: server.is_congested, lambda: server.received),
         [],
@@ -34,7 +34,7 @@ async def expect_begun(begun, count):
     assert begun == [*range(count)]
 
 
-def test_stalled_downloads_hold_their_turns_only_for_a_while(monkeypatch):
+def test_stalled_downloads_hold_their_places_only_for_a_while(monkeypatch):
     async def run(grace, expected):
         monkeypatch.setattr(weights, "_GRACE_SECONDS", grace)
         async with downloads(SimpleNamespace(is_congested=False, received=0), 20, 1, 99) as begun:
@@ -44,11 +44,11 @@ def test_stalled_downloads_hold_their_turns_only_for_a_while(monkeypatch):
     asyncio.run(run(0.05, 20))
 
 
-def test_beside_a_crowd_weights_go_out_as_trajectories_come_in():
+def test_under_congestion_weights_go_out_as_trajectories_come_in():
     async def run():
         server, size = SimpleNamespace(is_congested=True, received=10**15), 10**10
         async with downloads(server, 30, size, 0) as begun:
-            await expect_begun(begun, 9)  # what may be saved up
+            await expect_begun(begun, 9)  # the most that unused allowance can add up to
             server.received += 12 * size
             await expect_begun(begun, 12)
             server.is_congested = False

@@ -1,4 +1,4 @@
-"""Credit, turns and time limits, with the clock in the test's hands."""
+"""Credit, fairness and time limits in an exchange, with a clock that the test sets."""
 
 import contextlib
 
@@ -85,7 +85,7 @@ def test_the_window_ends_where_credit_has_no_room_behind_it():
         exchange.handle_piece(writer.stream, 20, memoryview(bytes(10)))
 
 
-def test_a_crowd_is_many_writers_that_are_sending_and_not_many_that_wait():
+def test_congestion_is_many_writers_that_are_sending_and_not_many_that_wait():
     for room, is_congested in ((40, True), (4, False)):
         exchange = make_exchange(max_items=room)
         writers = [Writer(exchange, str(number), "one") for number in range(40)]
@@ -247,7 +247,7 @@ def test_a_reader_that_holds_draws_of_every_item_does_not_keep_new_ones_out():
     assert writer.stream.author.dropped == {"evicted": 5}
 
 
-def test_draws_that_a_frozen_reader_was_never_sent_hold_up_eviction_until_it_is_given_up():
+def test_draws_that_a_frozen_reader_was_never_sent_hold_up_eviction_until_it_times_out():
     exchange = make_exchange(sampler="uniform", max_items=1)
     writer, frozen = Writer(exchange, "w"), Reader(exchange, 4)
     writer.offer(1)

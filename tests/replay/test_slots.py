@@ -1,4 +1,4 @@
-"""A table's shared memory: its bound, who is invited to it, and writers that were paused."""
+"""A table's shared memory: its bound, which payloads may use it, and writers that were paused."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ def granted(table, size):
 
 @given(st.lists(st.integers(SMALLEST_SHARED, 700_000) | st.none(), min_size=10, max_size=40))
 def test_payloads_of_any_sizes_stay_intact_and_their_pages_within_the_bound(moves):
-    """A size writes, and None reads."""
+    """Each move is a size to write, or None to read."""
     table, held = make_table(max_shared_bytes=2_000_000), {}
     memory = table.slots.memory
     for number, size in enumerate(moves):
@@ -53,7 +53,7 @@ def test_payloads_of_any_sizes_stay_intact_and_their_pages_within_the_bound(move
         assert memory.resident_bytes() <= 2_000_000
 
 
-def test_the_slots_of_a_writer_that_was_given_up_are_not_used_until_it_is_back():
+def test_the_slots_of_a_writer_that_timed_out_are_not_used_until_it_is_back():
     table, slots = make_table(max_shared_bytes=4 * SMALLEST_SHARED), []
     while table.slots.sharing_info(max_steps=1):
         item = granted(table, SMALLEST_SHARED)
@@ -80,7 +80,7 @@ def test_a_writer_that_wakes_up_writes_no_slot_that_was_taken_back():
     assert table.slots.memory.resident_bytes() == 0
 
 
-def test_what_a_client_writes_after_it_was_given_up_is_given_back():
+def test_what_a_client_writes_after_it_timed_out_is_freed():
     table = make_table()
     late, live = (granted(table, 1_000_000) for _ in range(2))
     memory, slot = table.slots.memory, late.slot
@@ -116,7 +116,7 @@ def test_idle_pages_give_way_to_payloads_that_come_in_the_stream():
         ({"max_items": 100, "sampler": "uniform"}, None),
     ],
 )
-def test_only_a_queue_invites_and_only_what_leaves_it_room_for_as_many(settings, for_an_item):
+def test_only_a_queue_shares_memory_and_only_for_sizes_that_cost_it_no_items(settings, for_an_item):
     sharing_info = make_table(**settings).slots.sharing_info(max_steps=None)
     assert (sharing_info and sharing_info.bytes_for_an_item) == for_an_item
 

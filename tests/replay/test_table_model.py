@@ -71,11 +71,11 @@ class TableMachine(RuleBasedStateMachine):
         return {*self.reserved, *self.unsent, *(e for e in self.accepted if not e.outcome)}
 
     @staticmethod
-    def load(entries):
+    def usage(entries):
         return sum(e.cost for e in entries), sum(e.steps for e in entries), len(entries)
 
     def fits(self, entries, share=1):
-        return all(a <= b * share for a, b in zip(self.load(entries), self.bounds, strict=True))
+        return all(a <= b * share for a, b in zip(self.usage(entries), self.bounds, strict=True))
 
     def victim(self, queued):
         if self.policy == "drop-lowest-priority":
@@ -85,7 +85,7 @@ class TableMachine(RuleBasedStateMachine):
         # Which of two equal producers pays is not promised, so this copies the table's choice.
         shares = [[e for e in queued if e.producer == name] for name in "abc"]
         largest = min(
-            filter(None, shares), key=lambda s: (-self.load(s)[0], id(s[0].item.author.producer))
+            filter(None, shares), key=lambda s: (-self.usage(s)[0], id(s[0].item.author.producer))
         )
         return largest[0]
 
@@ -225,8 +225,8 @@ class TableMachine(RuleBasedStateMachine):
     def holds_what_the_model_holds_within_the_bounds(self):
         table = self.table
         assert list(table.items.values()) == [e.item for e in self.accepted if not e.outcome]
-        for load, entries in ((table.used, self.held()), (table.queued, self.queued())):
-            assert (load.bytes, load.steps, load.items) == self.load(entries)
+        for usage, entries in ((table.used, self.held()), (table.queued, self.queued())):
+            assert (usage.bytes, usage.steps, usage.items) == self.usage(entries)
         assert self.fits(self.held())
         gone = (e for e in self.accepted if e.outcome != "full" and e not in self.held())
         assert not any(entry.item.chunks for entry in gone)
