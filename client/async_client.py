@@ -1,8 +1,7 @@
-"""The client for asyncio. The blocking client wraps it."""
+"""The SDK's client for asyncio. The blocking client wraps it."""
 
 import asyncio
 import contextlib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -17,21 +16,16 @@ from .batches import AsyncBatches
 from .connection import Connection
 from .deadline import GRACE_SECONDS, Deadline
 from .results import Batch, TableStats, Weights, sum_tables
-from .shards import Shard, Tls, ask_all
+from .shards import Shard, Tls
 from .weights import Fetcher, Publisher
-from .writer import AsyncWriter, Packer
+from .writer import AsyncWriter, WriterCore
 
 DEFAULT_TIMEOUT = 60.0
 _KEYS_PER_REQUEST = 10_000
 
 
 class AsyncClient:
-    """Talks to one replay server, or to several shards. It connects when first used.
-
-    `addresses` is HOST:PORT, or several as a list or joined by commas. A name that resolves to
-    several addresses stands for all of them. `token` defaults to HEADRACE_TOKEN. `timeout` is the
-    seconds that a call may take unless it is given its own; `math.inf` waits for ever.
-    """
+    """The asyncio form of `Client`, which documents the arguments of every method."""
 
     def __init__(
         self,
@@ -42,7 +36,7 @@ class AsyncClient:
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self.connection = Connection(addresses, token, tls, timeout)
-        """Internal."""
+        """The connection is internal to Headrace."""
         self._shards = self.connection.shards
         self._timeout = self.connection.timeout
         self._publisher = Publisher(self._shards)
@@ -51,12 +45,8 @@ class AsyncClient:
     def writer(
         self, table: str, *, producer: str | None = None, buffer_bytes: int | None = None
     ) -> AsyncWriter:
-        """`producer` is its name in the ledger, by default this host and process.
-
-        The writer holds `buffer_bytes` of compressed trajectories, or one that is larger.
-        Unset, that is 4 MB, and up to 64 MB on a link whose round trip is long.
-        """
-        return AsyncWriter(Packer(self.connection, table, producer, buffer_bytes))
+        """Returns a writer that sends trajectories to `table` in the background."""
+        return AsyncWriter(WriterCore(self.connection, table, producer, buffer_bytes))
 
     def batches(
         self,
@@ -68,35 +58,29 @@ class AsyncClient:
         over_all_shards: bool = False,
         timeout: float | None = None,
     ) -> AsyncBatches:
-        """Iterates over batches, `prefetch` ahead. `timeout` applies to each batch.
-
-        `max_steps` bounds a table that was configured without a bound in steps, on each shard.
-        An on-policy learner sets it to keep the data fresh. It lasts until the server restarts.
-        With `over_all_shards`, a shard takes more than its share only for a reader that waits.
-        """
-        seconds = Deadline(timeout, self._timeout).seconds
+        """Returns an iterator over batches from `table`, which fetches `prefetch` ahead."""
         return AsyncBatches(
-            self.connection, table, batch_size, prefetch, max_steps, over_all_shards, seconds
+            self.connection, table, batch_size, prefetch, max_steps, over_all_shards, timeout
         )
 
     async def sample(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
-        """Takes one batch and acknowledges it. For a loop, `batches` is faster."""
+        """Returns one batch and acknowledges it. In a loop, `batches` is faster."""
         deadline = Deadline(timeout, self._timeout)
         batches = self.batches(table, batch_size, prefetch=0)
         async with contextlib.AsyncExitStack() as unless_taken:
             await unless_taken.enter_async_context(batches)
             batch = await batches.next(timeout=deadline.seconds or GRACE_SECONDS)
             unless_taken.pop_all()
-        # There is no wait from here on, so a cancellation cannot lose what is acknowledged.
-        farewell = asyncio.create_task(batches.close(timeout=deadline.left()))
-        self._shards.farewells.add(farewell)
-        farewell.add_done_callback(self._shards.farewells.discard)
+        # Nothing is awaited from here on, so a cancellation cannot lose an acknowledged batch.
+        closing = asyncio.create_task(batches.close(timeout=deadline.left()))
+        self._shards.closing_readers.add(closing)
+        closing.add_done_callback(self._shards.closing_readers.discard)
         return batch
 
     async def update_priorities(
         self, table: str, keys: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
     ) -> int:
-        """Returns how many of `keys` were still in the table."""
+        """Sets the priorities of `keys`, and returns how many were still in the table."""
         deadline = Deadline(timeout, self._timeout)
         key_list = np.asarray(keys, np.uint64).ravel().tolist()
         values = np.asarray(priorities, np.float64).ravel().tolist()
@@ -122,7 +106,7 @@ class AsyncClient:
             return sum(counts) >= len(values)
 
         awaited = "priorities to be updated"
-        return sum(await ask_all(self._shards, update, deadline, awaited, has_all))
+        return sum(await self._shards.ask_all(update, deadline, awaited, has_all))
 
     async def publish_weights(
         self,
@@ -132,43 +116,32 @@ class AsyncClient:
         metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Replaces the weights on every shard. Versions start at 1 and only go up.
-
-        While this client is open, it also gives them to a shard that restarts or comes late.
-        """
+        """Replaces the weights on every shard. Versions start at 1 and only go up."""
         deadline = Deadline(timeout, self._timeout)
         await self._publisher.publish(
             as_bytes("The weights", data), version, metadata or {}, deadline
         )
 
     async def weights(self, *, newer_than: int = 0, timeout: float | None = None) -> Weights:
-        """The newest weights, as soon as their version is above `newer_than`."""
+        """Returns the newest weights, as soon as their version is above `newer_than`."""
         return await self._fetcher.fetch(newer_than, Deadline(timeout, self._timeout))
 
     async def weights_version(self, *, timeout: float | None = None) -> int:
-        """The newest version on any shard, or 0."""
+        """Returns the newest version of the weights on any shard, or 0 if there are none."""
         return max(answer.weights_version for answer in await self._stats(False, timeout))
 
     async def stats(self, *, timeout: float | None = None) -> dict[str, TableStats]:
-        """Every table, summed over the shards that answer."""
-        tables = defaultdict(list)
-        for answer in await self._stats(True, timeout):
-            for name, table in answer.tables.items():
-                tables[name].append(table)
-        return {name: sum_tables(shards) for name, shards in sorted(tables.items())}
+        """Returns the stats of every table by name, summed over the shards that answer."""
+        return sum_tables(await self._stats(True, timeout))
 
     async def _stats(self, by_producer: bool, timeout: float | None) -> list[pb.GetStatsResponse]:
         deadline = Deadline(timeout, self._timeout)
         request = pb.GetStatsRequest(by_producer=by_producer)
-        return await ask_all(
-            self._shards,
-            lambda s: s.stub.GetStats(request, metadata=s.metadata, timeout=deadline.for_rpc()),
-            deadline,
-            "stats",
-        )
+        answers = await self._shards.call_all(lambda s: s.stub.GetStats, request, deadline, "stats")
+        return list(answers.values())
 
     async def draw_ticket(self, *, timeout: float | None = None) -> int:
-        """A number that no other caller gets from these servers, for making seeds."""
+        """Returns a number that no other caller gets from these servers, to make a seed from."""
         deadline = Deadline(timeout, self._timeout)
 
         async def draw(shard: Shard) -> int:
@@ -178,7 +151,7 @@ class AsyncClient:
             )
             return response.ticket * len(known) + known.index(shard)
 
-        return min(await ask_all(self._shards, draw, deadline, "a ticket"))
+        return min(await self._shards.ask_all(draw, deadline, "a ticket"))
 
     async def close(self) -> None:
         """Disconnects. Writers that are still open get 2 s to flush, and a loss is logged."""

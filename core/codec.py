@@ -1,4 +1,4 @@
-"""Turns a trajectory into a payload, and payloads into a batch. docs/protocol.md has the layout."""
+"""Encodes trajectories as payloads and decodes them into batches. See docs/protocol.md."""
 
 import concurrent.futures
 import contextlib
@@ -23,27 +23,24 @@ Array = NDArray[Any]
 Decoded = tuple[dict[str, Array], dict[str, NDArray[np.int64]]]
 
 BYTES_WORTH_A_THREAD = 256 * 1024
-"""Less is quicker to encode or decode on the event loop."""
-_BYTES_FOR_A_DECODER = 8_000_000
-_MOST_DECODERS = 8
-_LARGEST_ALIKE_BYTES = 16_384
-"""Above this, the copy that joins payloads costs more than it saves."""
+"""Anything smaller is quicker to encode or decode on the event loop than on a thread."""
+_BYTES_PER_THREAD = 8_000_000
+_MAX_THREADS = 8
+_MAX_UNIFORM_BYTES = 16_384
+"""`decode_uniform` joins payloads with a copy, which above this size costs more than it saves."""
 _VERSION = 1
 _RAW = 0
 _ZSTD = 1
 _CHECKSUM = struct.Struct("<I")
-_WORTH_COMPRESSING = 2048
-_WORTHWHILE_SHARE = 7 / 8
-"""Of its size, to which a field must shrink to be worth decompressing."""
-_UNTRIED_AFTER_FAILURE = 15
+_MIN_BYTES_TO_COMPRESS = 2048
+_MAX_COMPRESSED_FRACTION = 7 / 8
+"""A field is sent raw unless zstd shrinks it to this fraction, since decompressing takes time."""
+_SKIPS_AFTER_POOR_RATIO = 15
 _MAX_ZSTD_WINDOW = 1 << 23
 
 
 class _Zstd(threading.local):
-    """A thread's own zstd contexts.
-
-    Contexts are costly to make and may not be shared between threads.
-    """
+    """Each thread's zstd contexts, which are costly to make and cannot be shared."""
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1)
@@ -61,64 +58,28 @@ class Column(NamedTuple):
     data: memoryview
 
 
-class CorruptMember(CorruptError):
-    """Names the member of a batch that failed to decode."""
+class CorruptPayloadError(CorruptError):
+    """The payload at `position` in a batch failed to decode."""
 
     def __init__(self, position: int) -> None:
-        super().__init__(f"member {position} of the batch does not decode to its stated size")
+        super().__init__(f"payload {position} of the batch does not decode to its stated size")
         self.position = position
 
 
-def signature_of(trajectory: Mapping[str, ArrayLike]) -> Signature:
-    fields = []
-    for name, value in trajectory.items():
-        if not isinstance(name, str):
-            raise RefusedError(f"A field's name must be a string, not {name!r}.")
-        array = as_array(name, value)
-        if array.ndim == 0:
-            raise RefusedError(f"Field {name!r} is not an array with time as its first axis.")
-        dtype = array.dtype.str[1:] if array.dtype.kind in "SU" else array.dtype.name
-        fields.append(Field(name, dtype, array.shape[1:]))
-    return make_signature(fields)
-
-
-def as_array(name: str, value: ArrayLike) -> Array:
-    _check_unmasked(f"Field {name!r}", value)
-    try:
-        return np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise RefusedError(f"Field {name!r} is not an array: {error}") from None
-
-
-def as_bytes(what: str, value: Any) -> bytes:
-    """Refuses what `bytes` would turn into addresses or zeros."""
-    _check_unmasked(what, value)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.tobytes()
-    if not isinstance(value, np.ndarray | numbers.Number):
-        with contextlib.suppress(TypeError, ValueError):
-            return bytes(value)
-    kind = "an array of objects" if isinstance(value, np.ndarray) else type(value).__name__
-    raise RefusedError(f"{what} must be bytes, not {kind}. Serialise them first.")
-
-
-def _check_unmasked(what: str, value: Any) -> None:
-    if isinstance(value, np.ndarray) and hasattr(value, "mask") and value.mask.any():
-        raise RefusedError(f"{what} has masked entries, which bytes cannot show. Fill them.")
-
-
 class Codec:
+    """The encoder and decoder for trajectories of one signature."""
+
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self._layout = [(f.name, np.dtype(f.dtype).newbyteorder("<"), f.shape) for f in signature]
         self._row_bytes = [dtype.itemsize * math.prod(shape) for _, dtype, shape in self._layout]
         self.step_bytes = sum(self._row_bytes)
         self._header = struct.Struct("<B" + "IBQ" * len(signature))
-        self._untried = [0] * len(signature)
-        """How many more arrays of each field go raw, since zstd gained too little on the last."""
+        self._skips_left = [0] * len(signature)
+        """The number of arrays of each field to send raw before zstd is tried on it again."""
 
     def arrays(self, trajectory: Mapping[str, ArrayLike]) -> list[Array]:
-        """The trajectory's arrays in the signature's order. Refuses any that do not match it."""
+        """Returns the trajectory's arrays in the signature's order. Refuses a mismatch."""
         arrays = []
         for name, dtype, shape in self._layout:
             array = trajectory.get(name)
@@ -141,7 +102,7 @@ class Codec:
         return b"".join(self._parts(arrays, may_compress=True))
 
     def encode_raw(self, arrays: Sequence[Array], spare: memoryview | None) -> memoryview:
-        """Writes over `spare`, an earlier result, if it has the same size."""
+        """Encodes without compression, into the buffer `spare` if that has the right size."""
         parts = [np.frombuffer(part, np.uint8) for part in self._parts(arrays, may_compress=False)]
         if spare is None or len(spare) != sum(map(len, parts)):
             return np.concatenate(parts).data
@@ -153,11 +114,11 @@ class Codec:
         parts = []
         for index, array in enumerate(arrays):
             data: bytes | memoryview
-            if array.nbytes < _WORTH_COMPRESSING:
+            if array.nbytes < _MIN_BYTES_TO_COMPRESS:
                 encoding, data = _RAW, array.tobytes()
             else:
                 raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-                encoding, data = self._shrink(index, raw) if may_compress else (_RAW, raw)
+                encoding, data = self._maybe_compress(index, raw) if may_compress else (_RAW, raw)
             header += (len(array), encoding, len(data))
             parts.append(data)
         parts.insert(0, self._header.pack(*header))
@@ -166,17 +127,17 @@ class Codec:
             checksum = crc32(part, checksum)
         return [_CHECKSUM.pack(checksum), *parts]
 
-    def _shrink(self, index: int, raw: memoryview) -> tuple[int, bytes | memoryview]:
-        if self._untried[index] > 0:
-            self._untried[index] -= 1
-        elif len(data := _zstd.compressor.compress(raw)) <= _WORTHWHILE_SHARE * len(raw):
+    def _maybe_compress(self, index: int, raw: memoryview) -> tuple[int, bytes | memoryview]:
+        if self._skips_left[index] > 0:
+            self._skips_left[index] -= 1
+        elif len(data := _zstd.compressor.compress(raw)) <= _MAX_COMPRESSED_FRACTION * len(raw):
             return _ZSTD, data
         else:
-            self._untried[index] = _UNTRIED_AFTER_FAILURE
+            self._skips_left[index] = _SKIPS_AFTER_POOR_RATIO
         return _RAW, raw
 
     def parse(self, payload: bytes | memoryview, max_decoded_bytes: int) -> list[Column]:
-        """Checks a payload and finds its fields, allocating nothing that the payload asks for."""
+        """Checks a payload and locates its fields, without allocating the sizes it states."""
         view = memoryview(payload)
         offset = _CHECKSUM.size + self._header.size
         if len(view) < offset:
@@ -201,12 +162,12 @@ class Codec:
             raise CorruptError("the payload would decode to more than max_decoded_bytes")
         return columns
 
-    def decode_alike(
+    def decode_uniform(
         self, payloads: Sequence[bytes | memoryview], max_decoded_bytes: int
     ) -> Decoded | None:
-        """Stacks small, raw, intact payloads with one header at once. Any others give None."""
+        """Stacks small, raw, intact payloads with equal headers in one go, or returns None."""
         size = len(payloads[0])
-        if size > _LARGEST_ALIKE_BYTES or set(map(len, payloads)) != {size}:
+        if size > _MAX_UNIFORM_BYTES or set(map(len, payloads)) != {size}:
             return None
         try:
             columns = self.parse(payloads[0], max_decoded_bytes)
@@ -230,27 +191,28 @@ class Codec:
             offset += len(first)
         return data, lengths
 
-    def decode(self, members: Sequence[Sequence[Column]]) -> Decoded:
-        """Stacks parsed payloads, padding time with zeros. Returns the arrays and true lengths."""
+    def decode(self, payloads: Sequence[Sequence[Column]]) -> Decoded:
+        """Returns the payloads stacked by field and zero-padded in time, and their lengths."""
         data = {}
         lengths = {}
         for index, (name, dtype, shape) in enumerate(self._layout):
-            rows = [member[index].rows for member in members]
+            columns = [payload[index] for payload in payloads]
+            rows = [column.rows for column in columns]
             longest = max(rows)
             row_bytes = self._row_bytes[index]
             allocate = np.empty if min(rows) == longest else np.zeros
             try:
-                flat = allocate(len(members) * longest * row_bytes, np.uint8)
+                flat = allocate(len(payloads) * longest * row_bytes, np.uint8)
             except MemoryError:
-                raise _too_long(name, [member[index] for member in members], row_bytes) from None
-            _fill(flat.data, [member[index] for member in members], row_bytes)
-            data[name] = flat.view(dtype).reshape(len(members), longest, *shape)
+                raise _explain_memory_error(name, columns, row_bytes) from None
+            _decode_into(flat.data, columns, row_bytes)
+            data[name] = flat.view(dtype).reshape(len(payloads), longest, *shape)
             lengths[name] = np.array(rows, np.int64)
         return data, lengths
 
 
-def _fill(view: memoryview, columns: Sequence[Column], row_bytes: int) -> None:
-    """Decodes each column into its own equal part. zstd lets other threads run."""
+def _decode_into(view: memoryview, columns: Sequence[Column], row_bytes: int) -> None:
+    """Decodes each column into its own slice of `view`. Threads help: zstd releases the GIL."""
     stride = len(view) // len(columns)
 
     def fill_every(step: int, first: int) -> None:
@@ -260,9 +222,9 @@ def _fill(view: memoryview, columns: Sequence[Column], row_bytes: int) -> None:
             if encoding == _RAW:
                 target[:] = data
             elif not _decompress(data, target):
-                raise CorruptMember(position)
+                raise CorruptPayloadError(position)
 
-    threads = min(len(view) // _BYTES_FOR_A_DECODER, _MOST_DECODERS)
+    threads = min(len(view) // _BYTES_PER_THREAD, _MAX_THREADS)
     if threads < 2 or (threads := min(threads, usable_cores())) < 2:
         fill_every(1, 0)
         return
@@ -270,15 +232,24 @@ def _fill(view: memoryview, columns: Sequence[Column], row_bytes: int) -> None:
         list(pool.map(functools.partial(fill_every, threads), range(threads)))
 
 
-def _too_long(name: str, columns: Sequence[Column], row_bytes: int) -> HeadraceError:
-    """The error for a batch that decodes to too much.
+def _decompress(data: memoryview, target: memoryview) -> bool:
+    """Decompresses straight into `target`, so a frame with a false size allocates nothing."""
+    try:
+        reader = _zstd.decompressor.stream_reader(data)
+        return reader.readinto(target) == len(target) and not reader.read(1)
+    except zstandard.ZstdError:
+        return False
 
-    A wrong length in one member must not pass for a batch that is too large.
+
+def _explain_memory_error(name: str, columns: Sequence[Column], row_bytes: int) -> HeadraceError:
+    """Returns the error for a batch that could not be allocated.
+
+    One payload with a false length must be reported as corrupt, and not as too large a batch.
     """
     position, longest = max(enumerate(columns), key=lambda pair: pair[1].rows)
     size = longest.rows * row_bytes
     if longest.encoding == _ZSTD and not _decompress(longest.data, np.empty(size, np.uint8).data):
-        return CorruptMember(position)
+        return CorruptPayloadError(position)
     return RefusedError(
         f"Padded to its longest trajectory, field {name!r} of this batch needs "
         f"{format_bytes(size * len(columns))}, which is more memory than there is. Ask for "
@@ -286,10 +257,39 @@ def _too_long(name: str, columns: Sequence[Column], row_bytes: int) -> HeadraceE
     )
 
 
-def _decompress(data: memoryview, target: memoryview) -> bool:
-    """Decodes straight into `target`, so a lying frame cannot make us allocate."""
+def signature_of(trajectory: Mapping[str, ArrayLike]) -> Signature:
+    fields = []
+    for name, value in trajectory.items():
+        if not isinstance(name, str):
+            raise RefusedError(f"A field's name must be a string, not {name!r}.")
+        array = as_array(name, value)
+        if array.ndim == 0:
+            raise RefusedError(f"Field {name!r} is not an array with time as its first axis.")
+        dtype = array.dtype.str[1:] if array.dtype.kind in "SU" else array.dtype.name
+        fields.append(Field(name, dtype, array.shape[1:]))
+    return make_signature(fields)
+
+
+def as_array(name: str, value: ArrayLike) -> Array:
+    _check_unmasked(f"Field {name!r}", value)
     try:
-        reader = _zstd.decompressor.stream_reader(data)
-        return reader.readinto(target) == len(target) and not reader.read(1)
-    except zstandard.ZstdError:
-        return False
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise RefusedError(f"Field {name!r} is not an array: {error}") from None
+
+
+def as_bytes(what: str, value: Any) -> bytes:
+    """Converts `value`, but refuses object arrays and numbers, which give pointers or zeros."""
+    _check_unmasked(what, value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.tobytes()
+    if not isinstance(value, np.ndarray | numbers.Number):
+        with contextlib.suppress(TypeError, ValueError):
+            return bytes(value)
+    kind = "an array of objects" if isinstance(value, np.ndarray) else type(value).__name__
+    raise RefusedError(f"{what} must be bytes, not {kind}. Serialise them first.")
+
+
+def _check_unmasked(what: str, value: Any) -> None:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and value.mask.any():
+        raise RefusedError(f"{what} has masked entries, which bytes cannot show. Fill them.")

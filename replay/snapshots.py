@@ -1,4 +1,4 @@
-"""Snapshots: the file of format 1, when one is written, which are kept and which is restored."""
+"""Saves a server's state to disk and restores it. docs/replay.md gives the file format."""
 
 import asyncio
 import fcntl
@@ -27,18 +27,18 @@ from .weights import Version
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-CHECKSUM = struct.Struct("<I")
+_VERSION = 1
+_CHECKSUM = struct.Struct("<I")
 _MAGIC = b"HEADRACE"
 _PREAMBLE = struct.Struct("<8sIQ")  # magic, version, length of the JSON header
-# key, size, steps, policy version, priority, age, acknowledged draws, redelivered, author, fate
+# key, size, steps, policy version, priority, age, acknowledged draws, redelivered, author, outcome
 _ITEM = struct.Struct("<QQIQddQ?IB")
-_FATES = ("", DELIVERED, "evicted", "age", "lag", "corrupt")
-# A crash loses the keys that were issued after the snapshot. Readers may still hold some.
+_OUTCOMES = ("", DELIVERED, "evicted", "age", "lag", "corrupt")
+# A restore skips this many keys, since readers may hold keys issued after the snapshot.
 _KEYS_SKIPPED = 1 << 36
 
-_KEPT = 2
-_PAUSE_FOR_A_SNAPSHOT = 10
+_SNAPSHOTS_KEPT = 2
+_RECENT_FACTOR = 10
 """A snapshot counts as recent for this many times as long as it took to write."""
 # The event loop gathers this much at a time, and a thread writes it.
 _SLICE_BYTES = 2_000_000
@@ -46,10 +46,10 @@ _SLICE_PIECES = 2_000
 
 
 def dump(state: State) -> Iterator[bytes]:
-    """The file without its checksum, in pieces, between which the server may go on working.
+    """Yields the file without its checksum, in pieces. The server may work between them.
 
-    The first piece fixes the moment that the snapshot describes. An item that leaves before its
-    turn is written as its fate alone, so the snapshot keeps no payload alive.
+    The snapshot describes the moment of the first piece. An item that leaves the table before it is
+    written is recorded by its outcome alone, so the snapshot keeps no payload alive.
     """
     tables = [_TableDump(exchange) for exchange in state.exchanges.values()]
     weights = state.weights.newest
@@ -61,7 +61,7 @@ def dump(state: State) -> Iterator[bytes]:
         "tables": [table.header for table in tables],
     }
     text = json.dumps(header).encode()
-    yield _PREAMBLE.pack(_MAGIC, VERSION, len(text)) + text
+    yield _PREAMBLE.pack(_MAGIC, _VERSION, len(text)) + text
     yield from chunks
     for table in tables:
         yield from table.records()
@@ -72,8 +72,8 @@ class _TableDump:
         table = exchange.table
         self._items = deque(table.items.values())
         self._now = table.clock()
-        # Items name their author by its place in the header. Those of writers that have closed
-        # need only a producer, and follow the writers in the same numbering.
+        # An item refers to its author by index: first the writers that may reconnect, then the
+        # producers, which stand in for writers that have closed.
         self._writers = {author: n for n, author in enumerate(exchange.authors.values())}
         producers = (table.ledger.former, *table.ledger.producers.values())
         self._producers = {p: n for n, p in enumerate(producers, start=len(self._writers))}
@@ -102,29 +102,31 @@ class _TableDump:
             author = self._writers.get(item.author)
             if author is None:
                 author = self._producers.get(item.author.producer, former)
-            chunks = () if item.fate else tuple(map(bytes, item.chunks))  # a slot is used again
+            chunks = (
+                () if item.outcome else tuple(map(bytes, item.chunks))
+            )  # copy: slots are reused
             yield _ITEM.pack(
                 *(item.key, item.size if chunks else 0, item.steps, item.policy_version),
-                *(item.priority, self._now - item.born, item.draws - item.leases),
-                *(item.redelivered or item.leases > 0, author, _FATES.index(item.fate)),
+                *(item.priority, self._now - item.inserted_at, item.draws - item.leases),
+                *(item.redelivered or item.leases > 0, author, _OUTCOMES.index(item.outcome)),
             )
             yield from chunks
 
 
-def verify(path: Path) -> None:
+def _verify(path: Path) -> None:
     with path.open("rb") as file:
         preamble = file.read(_PREAMBLE.size)
-        left = path.stat().st_size - _PREAMBLE.size - CHECKSUM.size
+        left = path.stat().st_size - _PREAMBLE.size - _CHECKSUM.size
         if left < 0 or not preamble.startswith(_MAGIC):
             raise CorruptError("it is not a snapshot, or is cut short")
         checksum = zlib.crc32(preamble)
         for chunk in _read_chunks(file, left):
             checksum = zlib.crc32(chunk, checksum)
-        if file.read() != CHECKSUM.pack(checksum):
+        if file.read() != _CHECKSUM.pack(checksum):
             raise CorruptError("it does not match its checksum")
-    if (version := _PREAMBLE.unpack(preamble)[1]) > VERSION:
+    if (version := _PREAMBLE.unpack(preamble)[1]) > _VERSION:
         raise ConfigError(
-            f"{path} has format {version}, and this release reads up to {VERSION}. "
+            f"{path} has format {version}, and this release reads up to {_VERSION}. "
             "Upgrade Headrace, or change replay.snapshot_dir."
         )
 
@@ -151,7 +153,7 @@ def load(path: Path, state: State) -> None:
 
 def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downtime: float) -> None:
     table = exchange.table
-    ledger = exchange.table.ledger
+    ledger = table.ledger
     if saved["signature"]:
         table.signature = tuple(Field(n, t, tuple(shape)) for n, t, shape in saved["signature"])
     table.next_key = saved["next_key"] + _KEYS_SKIPPED
@@ -167,23 +169,21 @@ def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downt
         producer.account.delivered += delivered
         producer.account.dropped.update(dropped)
     for writer_id, name, accepted, dropped in saved["writers"]:
-        author = exchange.authors[writer_id] = Author(producers[name])
-        author.accepted = accepted
-        author.dropped = dropped
+        exchange.authors[writer_id] = Author(producers[name], accepted, dropped)
     authors = [*exchange.authors.values(), *map(Author, producers.values())]
 
     then = table.clock() - downtime
     evicted_before = ledger.total().dropped["evicted"]
     for _ in range(saved["items"]):
         record = _ITEM.unpack(file.read(_ITEM.size))
-        key, size, steps, version, priority, age, draws, redelivered, author_number, fate = record
-        item = Item(authors[author_number], size, steps, version, priority)
+        key, size, steps, version, priority, age, draws, redelivered, author, outcome = record
+        item = Item(authors[author], size, steps, version, priority)
         item.key = key
-        item.born = then - age
+        item.inserted_at = then - age
         item.draws = draws
         item.redelivered = redelivered
-        if fate:
-            _settle_departed(table, item, _FATES[fate])
+        if outcome:
+            _count_departed(table, item, _OUTCOMES[outcome])
         else:
             item.chunks = tuple(_read_chunks(file, size))
             _restore_item(table, item, saved["items"])
@@ -191,9 +191,9 @@ def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downt
         log.warning("Restoring table %r: %d trajectories count as evicted.", table.name, evicted)
 
 
-def _settle_departed(table: Table, item: Item, fate: str) -> None:
-    table.ledger.settle(item.author, fate)
-    if fate == DELIVERED:
+def _count_departed(table: Table, item: Item, outcome: str) -> None:
+    table.ledger.record_outcome(item.author, outcome)
+    if outcome == DELIVERED:
         table.ledger.sampled += 1
         table.limiter.samples += 1
 
@@ -201,7 +201,7 @@ def _settle_departed(table: Table, item: Item, fate: str) -> None:
 def _restore_item(table: Table, item: Item, saved_count: int) -> None:
     limit = table.config.sample_limit
     if limit and item.draws >= limit:  # the limit is lower than when it was saved
-        table.ledger.settle(item.author, DELIVERED)
+        table.ledger.record_outcome(item.author, DELIVERED)
     elif (bound := table.exceeded(table.used, item)) and not table.config.evicts:
         raise ConfigError(
             f"The snapshot has {saved_count:,} trajectories for table {table.name!r}, and only "
@@ -217,6 +217,8 @@ def _read_chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 class Snapshots:
+    """A locked folder of snapshots. One is written at a time, and the last two are kept."""
+
     def __init__(self, folder: Path, state: State) -> None:
         self._folder = folder
         self._state = state
@@ -241,14 +243,14 @@ class Snapshots:
         damaged = []
         for path in reversed(files):
             try:
-                verify(path)
+                _verify(path)
             except (CorruptError, OSError) as error:
                 log.warning("Snapshot %s is damaged: %s.", path, error)
                 damaged.append(path)
                 continue
             load(path, self._state)
             log.info("Restored %s.", path)
-            for bad in damaged:  # so that it never counts as one of those that are kept
+            for bad in damaged:  # renamed, so that it never displaces a good snapshot
                 bad.rename(bad.with_name(f"{bad.name}.damaged"))
             return
         if files:
@@ -264,7 +266,7 @@ class Snapshots:
                 await asyncio.wait([self._begin()])
 
     async def save_unless_recent(self, seconds: float) -> bool:
-        """Returns false if the snapshot is not yet written after `seconds`. It goes on then."""
+        """Returns false if the snapshot takes over `seconds`. Writing continues even then."""
         if time.monotonic() < self._recent_until:
             return True
         done, _ = await asyncio.wait([writing := self._begin()], timeout=seconds)
@@ -278,7 +280,7 @@ class Snapshots:
         await self._save()
 
     def _begin(self) -> asyncio.Task[None]:
-        """Returns the snapshot that is being written, which it starts if there is none."""
+        """Returns the task that is writing a snapshot, and starts one if there is none."""
         if not self._writing or self._writing.done():
             self._writing = asyncio.create_task(self._save())
             self._writing.add_done_callback(_log_failure)
@@ -295,7 +297,7 @@ class Snapshots:
                     checksum = 0
                     while gathered := _gather(pieces):
                         checksum = await asyncio.to_thread(_write, file, gathered, checksum)
-                    file.write(CHECKSUM.pack(checksum))
+                    file.write(_CHECKSUM.pack(checksum))
                 await asyncio.to_thread(self._finish, partial, number)
         except OSError as error:
             partial.unlink(missing_ok=True)
@@ -305,13 +307,13 @@ class Snapshots:
             ) from None
         finally:
             self._last_tried = now = time.monotonic()
-        self._recent_until = now + _PAUSE_FOR_A_SNAPSHOT * (now - started)
+        self._recent_until = now + _RECENT_FACTOR * (now - started)
 
     def _finish(self, partial: Path, number: int) -> None:
         flush_to_disk(partial)
         partial.rename(self._folder / f"{number:010}.snapshot")
         flush_to_disk(self._folder)  # before any predecessor is removed
-        for old in self._files()[:-_KEPT]:
+        for old in self._files()[:-_SNAPSHOTS_KEPT]:
             old.unlink()
 
 
