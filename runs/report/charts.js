@@ -1,4 +1,5 @@
-// Draws each figure's data with uPlot. Names never pass through here: they are in the legend.
+// Draws the `data-chart` of each <figure> with uPlot. Users' names are only in the HTML legend, so
+// this script never handles their text.
 const digits = { maximumSignificantDigits: 5 };
 const compact = new Intl.NumberFormat("en", { notation: "compact", ...digits });
 const number = (v) =>
@@ -12,7 +13,7 @@ const LABELS = {
 };
 const paint = (element, name) => () => getComputedStyle(element).getPropertyValue(name).trim();
 
-// Each series is three of uPlot's: its line, and the edges of its band.
+// Returns uPlot's data. One of our series takes three columns: its line, and its band's two edges.
 function columns(chart, hidden) {
   if (!chart.stacked) return uPlot.join(chart.series);
   let tops = chart.series[0][0].map(() => 0);

@@ -15,7 +15,7 @@ from support import ROOT
 from headrace.core.errors import ConfigError
 from headrace.experiment.config import Experiment
 from headrace.runs.report import write_report
-from headrace.runs.report.history import read_history
+from headrace.runs.report.records import read_history
 
 
 class Page(HTMLParser):
@@ -36,7 +36,8 @@ class Page(HTMLParser):
         self.builder.end(name)
 
     def handle_data(self, text):
-        self.builder.data(text)
+        if not text.isspace():  # the templates are indented
+            self.builder.data(text)
 
     def texts(self, path):
         return [list(element.itertext()) for element in self.root.iterfind(f".//{path}")]
@@ -162,7 +163,7 @@ def test_the_rate_is_the_momentary_one(make_run):
 def test_a_thinned_rate_is_steps_over_seconds(make_run):
     seconds = [5 * (n // 2) + n % 2 for n in range(480)]
     history = read_history(make_run(rows_of(seconds=seconds)) / "metrics.jsonl")
-    assert history.figures["steps_per_second"][-1][2:] == pytest.approx((200 / 5, 25, 100))
+    assert history.metrics["steps_per_second"][-1][2:] == pytest.approx((200 / 5, 25, 100))
 
 
 def test_time_is_split_by_seconds_and_not_by_rows(make_run):
@@ -195,7 +196,7 @@ def test_a_long_run_is_thinned_in_little_memory_and_keeps_its_spikes(make_run):
     losses[777], losses[12_345] = -50.0, 50.0
     folder = make_run(rows_of(loss=losses))
     tracemalloc.start()
-    points = read_history(folder / "metrics.jsonl").figures["loss"]
+    points = read_history(folder / "metrics.jsonl").metrics["loss"]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (folder / "metrics.jsonl").stat().st_size / 3
@@ -249,6 +250,20 @@ def test_the_users_text_stays_text(make_run):
     assert not [e for e in page.root.iter() if e.tag == "img" or "onerror" in e.attrib]
     assert page.legend(text) == {text: "2"}
     assert [f"env.args.{text}", text] in page.texts("dl/div")
+
+
+def test_the_users_text_stays_text_in_a_sweep(tmp_path):
+    text = "\"'><img src=x onerror=f()>&amp;{{ 1 + 1 }}"
+    folder = shutil.copytree(ROOT / "tests/formats/sweep-1", tmp_path / "sweep")
+    odd = {"name": "algorithm.gamma=0.5,seed=1", "changes": {"x": text}, "seed": 1, "error": text}
+    write_lines(folder / odd["name"] / "metrics.jsonl", rows_of(mean_return=[1, 2]))
+    with (folder / "runs.jsonl").open("a") as runs:
+        runs.write(json.dumps(odd | {"state": "finished"}) + "\n")
+    page = Page(folder)
+    assert not [e for e in page.root.iter() if e.tag == "img" or "onerror" in e.attrib]
+    assert page.texts("nav") == [["Scores", "Returns", "Differences", "Runs"]]
+    assert f"x={text}" in page.legend("Mean return in training")
+    assert [odd["name"], "finished", text] in page.texts("section[@id='runs']//tr")
 
 
 @pytest.mark.processes
