@@ -1,1 +1,1 @@
-"""Encoders, recurrent cores and distributions: plain modules that know of no algorithm."""
+"""Encoders, recurrent cores and action distributions, which depend on no algorithm."""

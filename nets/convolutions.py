@@ -1,4 +1,4 @@
-"""The convolutional encoders, each for one image or grid."""
+"""The convolutional encoders that `network.type` names. Each encodes one image or grid."""
 
 import math
 from collections.abc import Callable
@@ -14,49 +14,29 @@ from .layers import ContrastConv, glorot, orthogonal, unit_orthogonal
 from .tensors import Tensors
 
 _GRID_CHANNELS = 16
-_MOST_GRID_CELLS = 256
-_PATCH = 4
-_MOST_PATCH_CELLS = 36
+_MAX_GRID_CELLS = 256
+_PATCH_SIZE = 4
+_MAX_PATCH_CELLS = 36
 
-Shape = tuple[int, ...]
-Initializer = Callable[[Any], nn.Module]
-
-
-class Pool(nn.Module):
-    """Max pooling that is faster where no gradient is needed.
-
-    On a CPU, torch always finds each maximum's index too, which takes half of its time.
-    """
-
-    def forward(self, maps: Tensor) -> Tensor:
-        if maps.requires_grad or not maps.is_cpu or maps.shape[2] % 2 or maps.shape[3] % 2:
-            return nn.functional.max_pool2d(maps, 3, 2, 1)
-        rows = torch.maximum(maps[:, :, 0::2], maps[:, :, 1::2])
-        rows[:, :, 1:].clamp_min_(maps[:, :, 1:-1:2])
-        pooled = torch.maximum(rows[..., 0::2], rows[..., 1::2])
-        pooled[..., 1:].clamp_min_(rows[..., 1:-1:2])
-        return pooled
-
-
-class Design(NamedTuple):
-    layers: Callable[[Shape, int, Initializer], list[nn.Module]]
-    initialize: Initializer
-    hidden: int
-    is_pooled: bool = False
-    has_layer_norm: bool = False
+_Shape = tuple[int, ...]
+_Initializer = Callable[[Any], nn.Module]
 
 
 class Cnn(nn.Module):
-    def __init__(self, name: str, shape: Shape, config: NetworkConfig, kind: str) -> None:
+    """Encodes the input called `name`, of shape (N, *shape), with the architecture `kind`."""
+
+    def __init__(self, name: str, shape: _Shape, config: NetworkConfig, kind: str) -> None:
         super().__init__()
-        design = _DESIGNS[kind]
+        architecture = _ARCHITECTURES[kind]
         self.name = name
-        self.pooled = config.pooled or design.is_pooled
-        self.convolutions = nn.Sequential(*design.layers(shape, config.width, design.initialize))
+        self.pooled = config.pooled or architecture.is_pooled
+        self.convolutions = nn.Sequential(
+            *architecture.layers(shape, config.width, architecture.initialize)
+        )
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         size = self._features(torch.zeros(1, *shape)).shape[1]
-        self.norm = nn.LayerNorm(size) if design.has_layer_norm else nn.Identity()
-        self.dense = design.initialize(nn.Linear(size, config.hidden or design.hidden))
+        self.norm = nn.LayerNorm(size) if architecture.has_layer_norm else nn.Identity()
+        self.dense = architecture.initialize(nn.Linear(size, config.hidden or architecture.hidden))
 
     def _features(self, pixels: Tensor) -> Tensor:
         maps: Tensor = self.convolutions(pixels)
@@ -66,8 +46,8 @@ class Cnn(nn.Module):
         return torch.relu_(self.dense(self.norm(self._features(inputs[self.name]))))
 
 
-def _nature(shape: Shape, width: int, initialize: Initializer) -> list[nn.Module]:
-    """Mnih et al. (2015)."""
+def _nature(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:
+    """Returns the convolutions of the Nature CNN (Mnih et al., 2015)."""
     if min(shape[1:]) < SMALLEST_PICTURE:
         raise ConfigError(
             f"Images of {shape[1]}x{shape[2]} are too small for the Nature CNN. "
@@ -82,17 +62,31 @@ def _nature(shape: Shape, width: int, initialize: Initializer) -> list[nn.Module
 
 
 def visible_pixels(config: NetworkConfig, side: int) -> int:
-    """How much of an image's side the Nature CNN reads.
+    """Returns how many pixels of an image's height or width the encoder reads.
 
-    The Nature CNN's strides never reach the rest of a side: of 64 pixels, the last 4.
+    The Nature CNN's strides never reach the end of a side: of 64 pixels, it ignores the last 4.
     """
     if config.type != "nature" or side < SMALLEST_PICTURE:
         return side
     return side - (side - SMALLEST_PICTURE) % 8
 
 
+def _impala(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:
+    """Returns the convolutions of the IMPALA CNN (Espeholt et al., 2018).
+
+    The sizes are those that Cobbe et al. (2020) use for Procgen.
+    """
+    channels = shape[0]
+    layers = list[nn.Module]()
+    for outputs in (16 * width, 32 * width, 32 * width):
+        layers += [initialize(nn.Conv2d(channels, outputs, 3, padding=1)), FastMaxPool()]
+        layers += [_Residual(outputs, initialize), _Residual(outputs, initialize)]
+        channels = outputs
+    return [*layers, nn.ReLU(inplace=True)]
+
+
 class _Residual(nn.Module):
-    def __init__(self, channels: int, initialize: Initializer) -> None:
+    def __init__(self, channels: int, initialize: _Initializer) -> None:
         super().__init__()
         self.first = initialize(nn.Conv2d(channels, channels, 3, padding=1))
         self.second = initialize(nn.Conv2d(channels, channels, 3, padding=1))
@@ -102,33 +96,41 @@ class _Residual(nn.Module):
         return outputs.add_(inputs)
 
 
-def _impala(shape: Shape, width: int, initialize: Initializer) -> list[nn.Module]:
-    """Espeholt et al. (2018), as Cobbe et al. (2020) use it for Procgen."""
-    channels = shape[0]
-    layers = list[nn.Module]()
-    for outputs in (16 * width, 32 * width, 32 * width):
-        layers += [initialize(nn.Conv2d(channels, outputs, 3, padding=1)), Pool()]
-        layers += [_Residual(outputs, initialize), _Residual(outputs, initialize)]
-        channels = outputs
-    return [*layers, nn.ReLU(inplace=True)]
+class FastMaxPool(nn.Module):
+    """3x3 max pooling with stride 2, which is faster on a CPU when no gradient is needed.
+
+    Torch's CPU kernel always finds the index of each maximum too, which takes half of its time.
+    """
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if maps.requires_grad or not maps.is_cpu or maps.shape[2] % 2 or maps.shape[3] % 2:
+            return nn.functional.max_pool2d(maps, 3, 2, 1)
+        rows = torch.maximum(maps[:, :, 0::2], maps[:, :, 1::2])
+        rows[:, :, 1:].clamp_min_(maps[:, :, 1:-1:2])
+        pooled = torch.maximum(rows[..., 0::2], rows[..., 1::2])
+        pooled[..., 1:].clamp_min_(rows[..., 1:-1:2])
+        return pooled
 
 
-def _patches(shape: Shape, width: int, initialize: Initializer) -> list[nn.Module]:
-    """Patches that do not overlap, and strided convolutions until few cells are left."""
+def _patches(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:
+    """Returns a patch embedding, then strided convolutions until the feature map is small."""
     channels, *sides = shape
-    padding = (-sides[0] % _PATCH, -sides[1] % _PATCH)  # so that no edge goes unseen
-    first = ContrastConv(channels, 16 * width, _PATCH, _PATCH, padding)
+    padding = (-sides[0] % _PATCH_SIZE, -sides[1] % _PATCH_SIZE)  # to cover the edges
+    first = ContrastConv(channels, 16 * width, _PATCH_SIZE, _PATCH_SIZE, padding)
     layers = [initialize(first), nn.ReLU(inplace=True)]
     channels = first.out_channels
-    sides = [(side + 2 * more) // _PATCH for side, more in zip(sides, padding, strict=True)]
-    while math.prod(sides) > _MOST_PATCH_CELLS:
+    sides = [(side + 2 * more) // _PATCH_SIZE for side, more in zip(sides, padding, strict=True)]
+    while math.prod(sides) > _MAX_PATCH_CELLS:
         layers += [initialize(nn.Conv2d(channels, 32 * width, 3, 2, 1)), nn.ReLU(inplace=True)]
         channels, sides = 32 * width, [math.ceil(side / 2) for side in sides]
     return layers
 
 
-def _grid(shape: Shape, width: int, initialize: Initializer) -> list[nn.Module]:
-    """One convolution, as in MinAtar (Young and Tian, 2019), and more to shrink a large grid."""
+def _grid(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:
+    """Returns one convolution, as in MinAtar (Young and Tian, 2019).
+
+    A large grid also gets strided convolutions, which shrink it.
+    """
     channels, *sides = shape
     outputs = _GRID_CHANNELS * width
     layers = list[nn.Module]()
@@ -136,16 +138,24 @@ def _grid(shape: Shape, width: int, initialize: Initializer) -> list[nn.Module]:
         layers.append(initialize(nn.Conv2d(channels, outputs, 1)))
         channels = outputs
     layers += [initialize(nn.Conv2d(channels, outputs, 3, padding=1)), nn.ReLU(inplace=True)]
-    while math.prod(sides) > _MOST_GRID_CELLS:
+    while math.prod(sides) > _MAX_GRID_CELLS:
         layers += [initialize(nn.Conv2d(outputs, outputs, 3, 2, 1)), nn.ReLU(inplace=True)]
         sides = [math.ceil(side / 2) for side in sides]
     return layers
 
 
-_DESIGNS = {
-    "nature": Design(_nature, orthogonal, 512),
-    "impala": Design(_impala, glorot, 256),
-    "impoola": Design(_impala, unit_orthogonal, 256, is_pooled=True, has_layer_norm=True),
-    "patches": Design(_patches, unit_orthogonal, 128, has_layer_norm=True),
-    "grid": Design(_grid, unit_orthogonal, 128, has_layer_norm=True),
+class _Architecture(NamedTuple):
+    layers: Callable[[_Shape, int, _Initializer], list[nn.Module]]
+    initialize: _Initializer
+    hidden: int
+    is_pooled: bool = False
+    has_layer_norm: bool = False
+
+
+_ARCHITECTURES = {
+    "nature": _Architecture(_nature, orthogonal, 512),
+    "impala": _Architecture(_impala, glorot, 256),
+    "impoola": _Architecture(_impala, unit_orthogonal, 256, is_pooled=True, has_layer_norm=True),
+    "patches": _Architecture(_patches, unit_orthogonal, 128, has_layer_norm=True),
+    "grid": _Architecture(_grid, unit_orthogonal, 128, has_layer_norm=True),
 }

@@ -1,4 +1,4 @@
-"""Which device a process computes on, and where bf16 is used."""
+"""Chooses the device that a process computes on, and the precision that it uses there."""
 
 import functools
 import logging
@@ -13,12 +13,16 @@ from .config import Device, NetworkConfig
 
 log = logging.getLogger(__name__)
 
-ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
+_ModuleT = TypeVar("_ModuleT", bound=torch.nn.Module)
 _DEVICE_FILES = Path("/dev")
 
 
 def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
-    """The device for a setting. Processes with successive turns get different GPUs."""
+    """Returns the device that `wanted` asks for, and makes a GPU the current CUDA device.
+
+    `setting` is the name that error messages give. `turn` picks the GPU, modulo their number, so
+    that consecutive processes get different ones.
+    """
     if wanted == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"{setting} is cuda, but torch sees no GPU. {_remedy(setting)}")
     if wanted == "mps" and not torch.backends.mps.is_available():
@@ -32,7 +36,7 @@ def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
     device = torch.device("cuda", turn % torch.cuda.device_count())
     torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would keep only 10 bits
+    torch.backends.cudnn.allow_tf32 = False  # TF32 keeps only 10 bits of the mantissa
     return device
 
 
@@ -51,8 +55,16 @@ def _remedy(setting: str) -> str:
     return f"{cause}. To use the CPU, set {setting} to cpu."
 
 
+def make_repeatable(device: torch.device) -> None:
+    """Turns off nondeterministic GPU kernels. A CPU is deterministic already."""
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 def is_apple(device: torch.device) -> bool:
-    """Apple's GPUs have no float64."""
+    """Returns whether the device is an Apple GPU, which has no float64."""
     return device.type == "mps"
 
 
@@ -60,21 +72,14 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if is_apple(device) else torch.float64
 
 
-def move_to(module: ModuleT, device: torch.device) -> ModuleT:
+def move_to(module: _ModuleT, device: torch.device) -> _ModuleT:
+    """Moves the module to the device. On an Apple GPU, its float64 tensors become float32."""
     return (module.float() if is_apple(device) else module).to(device)
-
-
-def make_repeatable(device: torch.device) -> None:
-    """Gives up the GPU kernels whose sums run in no fixed order. A CPU needs nothing."""
-    if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.backends.cudnn.benchmark = False
-        torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 @functools.cache
 def has_native_bf16(device: torch.device) -> bool:
-    """Whether the hardware has bf16. Emulated, it is many times slower than fp32."""
+    """Returns whether the hardware has bf16. Emulated bf16 is many times slower than fp32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if is_apple(device):
@@ -84,6 +89,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def uses_bf16(config: NetworkConfig, device: torch.device) -> bool:
+    """Returns whether encoders run in bf16 on this device."""
     if config.precision == "auto":
         return config.type != "mlp" and has_native_bf16(device)
     return config.precision == "bf16"

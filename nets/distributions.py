@@ -1,6 +1,7 @@
-"""The distribution over actions, without the checks (and waits) of torch.distributions.
+"""Action distributions.
 
-Every tensor may have any leading axes, and results have just those axes.
+They replace torch.distributions, whose argument checks make the host wait for the GPU. Tensors may
+have any leading axes. Log-probabilities, entropies and divergences have exactly those axes.
 """
 
 import math
@@ -12,20 +13,22 @@ from torch.nn.functional import logsigmoid
 
 from .tensors import Tensors
 
-_FORBIDDEN = -1e9
-"""Finite, so that 0 x log 0 is 0."""
+_MASKED_LOGIT = -1e9
+"""A masked action's logit is finite, so that its p * log(p) is 0 and not NaN."""
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
-Index = tuple[Tensor, ...]
+_Index = tuple[Tensor, ...]
 
 
 class Categorical:
+    """One choice among the last axis. Where `mask` is false, an action is never chosen."""
+
     def __init__(self, logits: Tensor, mask: Tensor | None) -> None:
-        self.logits = logits if mask is None else logits.where(mask, _FORBIDDEN)
+        self.logits = logits if mask is None else logits.where(mask, _MASKED_LOGIT)
         self._log_probs = self.logits.log_softmax(-1)
 
     def sample(self) -> Tensor:
-        # The Gumbel trick. Unlike `multinomial`, it does not raise on a NaN observation.
+        # Unlike `multinomial`, the Gumbel-max trick does not raise on a NaN observation.
         noise = torch.empty_like(self.logits).exponential_().clamp_(min=1e-30).log_()
         return (self.logits - noise).argmax(-1)
 
@@ -42,13 +45,15 @@ class Categorical:
         log_ratios = self._log_probs - other.logits.log_softmax(-1)
         return (self._log_probs.exp() * log_ratios).sum(-1)
 
-    def __getitem__(self, index: Index) -> "Categorical":
+    def __getitem__(self, index: _Index) -> "Categorical":
         return Categorical(self.logits[index], None)
 
 
 class Bernoulli:
+    """Independent bits along the last axis. Where `mask` is false, a bit is always 0."""
+
     def __init__(self, logits: Tensor, mask: Tensor | None) -> None:
-        self.logits = logits if mask is None else logits.where(mask, _FORBIDDEN)
+        self.logits = logits if mask is None else logits.where(mask, _MASKED_LOGIT)
 
     def sample(self) -> Tensor:
         return torch.rand_like(self.logits) < self.logits.sigmoid()
@@ -68,39 +73,41 @@ class Bernoulli:
         theirs = logsigmoid(torch.stack((other.logits, -other.logits)))
         return (ours.exp() * (ours - theirs)).sum((0, -1))
 
-    def __getitem__(self, index: Index) -> "Bernoulli":
+    def __getitem__(self, index: _Index) -> "Bernoulli":
         return Bernoulli(self.logits[index], None)
 
 
 class Gaussian:
-    def __init__(self, mean: Tensor, log_deviation: Tensor) -> None:
+    """A diagonal Gaussian. `log_std` is (size,), and so does not depend on the observation."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean = mean
-        self.log_deviation = log_deviation
+        self.log_std = log_std
 
     def sample(self) -> Tensor:
-        return self.mode() + torch.randn_like(self.mean) * self.log_deviation.exp()
+        return self.mode() + torch.randn_like(self.mean) * self.log_std.exp()
 
     def mode(self) -> Tensor:
-        return self.mean.nan_to_num()  # a NaN observation must not come back as an action
+        return self.mean.nan_to_num()  # a NaN observation must not give a NaN action
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        distances = (actions - self.mean) / self.log_deviation.exp()
-        return -(0.5 * distances.square() + self.log_deviation + _HALF_LOG_TAU).sum(-1)
+        z_scores = (actions - self.mean) / self.log_std.exp()
+        return -(0.5 * z_scores.square() + self.log_std + _HALF_LOG_TAU).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_deviation + 0.5 + _HALF_LOG_TAU).sum().expand(self.mean.shape[:-1])
+        return (self.log_std + 0.5 + _HALF_LOG_TAU).sum().expand(self.mean.shape[:-1])
 
     def kl(self, other: Self) -> Tensor:
-        log_ratios = self.log_deviation - other.log_deviation
-        distances = (self.mean - other.mean) / other.log_deviation.exp()
-        return (0.5 * ((2 * log_ratios).expm1() + distances.square()) - log_ratios).sum(-1)
+        log_ratios = self.log_std - other.log_std
+        z_scores = (self.mean - other.mean) / other.log_std.exp()
+        return (0.5 * ((2 * log_ratios).expm1() + z_scores.square()) - log_ratios).sum(-1)
 
-    def __getitem__(self, index: Index) -> "Gaussian":
-        return Gaussian(self.mean[index], self.log_deviation)
+    def __getitem__(self, index: _Index) -> "Gaussian":
+        return Gaussian(self.mean[index], self.log_std)
 
 
 class Distribution:
-    """Independent heads, by name."""
+    """The joint distribution of independent action heads, which are keyed by name."""
 
     def __init__(self, heads: dict[str, Categorical | Bernoulli | Gaussian]) -> None:
         self.heads = heads
@@ -115,17 +122,17 @@ class Distribution:
         first, *others = (head.log_prob(actions[name]) for name, head in self.heads.items())
         return sum(others, first)
 
-    def kl(self, other: Self) -> Tensor:
-        """KL(self, other)."""
-        first, *others = (h.kl(other.heads[k]) for k, h in self.heads.items())  # type: ignore[arg-type]
-        return sum(others, first)
-
-    def __getitem__(self, index: Index) -> "Distribution":
-        """A part of it, along the leading axes."""
-        return Distribution({name: head[index] for name, head in self.heads.items()})
-
     def entropies(self) -> Tensors:
-        """`entropy`, and where there are several heads, `entropy/HEAD` for each."""
+        """Returns the total as `entropy` and, with several heads, each as `entropy/HEAD`."""
         each = {f"entropy/{name}": head.entropy() for name, head in self.heads.items()}
         first, *others = each.values()
         return {"entropy": sum(others, first), **(each if others else {})}
+
+    def kl(self, other: Self) -> Tensor:
+        """Returns KL(self || other), summed over the heads."""
+        first, *others = (h.kl(other.heads[k]) for k, h in self.heads.items())  # type: ignore[arg-type]
+        return sum(others, first)
+
+    def __getitem__(self, index: _Index) -> "Distribution":
+        """Returns the distribution at `index` of the leading axes."""
+        return Distribution({name: head[index] for name, head in self.heads.items()})

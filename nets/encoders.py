@@ -1,4 +1,4 @@
-"""Encoders: from a dict of inputs to (N, features)."""
+"""Builds and runs encoders, which map a dict of inputs to features of shape (N, features)."""
 
 import math
 
@@ -12,53 +12,37 @@ from .config import CNNS, NetworkConfig
 from .convolutions import Cnn
 from .devices import uses_bf16
 from .layers import evaluating, orthogonal
-from .tensors import Shapes, Tensors
-
-
-def _join(columns: list[Tensor]) -> Tensor:
-    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
-
-
-class Mlp(nn.Module):
-    def __init__(self, shapes: Shapes, hidden: int) -> None:
-        super().__init__()
-        self.names = list(shapes)
-        self.first = orthogonal(nn.Linear(sum(map(math.prod, shapes.values())), hidden))
-        self.second = orthogonal(nn.Linear(hidden, hidden))
-
-    def forward(self, inputs: Tensors) -> Tensor:
-        flat = _join([inputs[name].flatten(1) for name in self.names])
-        return torch.tanh(self.second(torch.tanh(self.first(flat))))
-
-
-class SideBySide(nn.ModuleList):
-    def forward(self, inputs: Tensors) -> Tensor:
-        return _join([encoder(inputs) for encoder in self])
+from .tensors import Tensors
 
 
 def make_encoder(config: NetworkConfig, example: Tensors) -> nn.Module:
-    """The encoder that `network.type` names, for inputs like `example`."""
+    """Returns the encoder that `network.type` names, for inputs shaped like `example`.
+
+    With a CNN type, each image gets a CNN of its own, and all other inputs share one MLP.
+    """
     shapes = {name: tuple(values.shape[1:]) for name, values in example.items()}
     if config.type == "mlp":
-        return Mlp(shapes, config.hidden or 64)
+        return _Mlp(shapes, config.hidden or 64)
     if config.type not in CNNS:
-        own = import_class(config.type, nn.Module, "network.type")
-        check_arguments(own, config.args, "network.args")
-        return own(shapes, **config.args)
+        encoder_class = import_class(config.type, nn.Module, "network.type")
+        check_arguments(encoder_class, config.args, "network.args")
+        return encoder_class(shapes, **config.args)
     images = {name: shape for name, shape in shapes.items() if len(shape) == 3}
     small = {name for name, shape in images.items() if min(shape[1:]) < SMALLEST_PICTURE}
-    # A picture's network would crush a board beside it. Stored runs of `impala` have it so.
+    # An image CNN would shrink a small board to nothing, so a board beside an image gets `grid`.
+    # `impala` is exempt, because its stored checkpoints use the IMPALA CNN for both.
     boards = small if len(small) < len(images) and config.type != "impala" else set()
     encoders: list[nn.Module] = [
         Cnn(name, shape, config, "grid" if name in boards else config.type)
         for name, shape in images.items()
     ]
     if others := {name: shape for name, shape in shapes.items() if name not in images}:
-        encoders.append(Mlp(others, config.hidden or 64))
-    return SideBySide(encoders)
+        encoders.append(_Mlp(others, config.hidden or 64))
+    return _Concatenated(encoders)
 
 
 def count_features(encoder: nn.Module, config: NetworkConfig, example: Tensors) -> int:
+    """Returns the size of the encoder's output, and raises if that has the wrong shape."""
     with evaluating(encoder):
         features = encoder(example)
     if not isinstance(features, Tensor) or features.shape[:-1] != (2,):
@@ -71,11 +55,34 @@ def count_features(encoder: nn.Module, config: NetworkConfig, example: Tensors) 
 
 
 def encode(encoder: nn.Module, config: NetworkConfig, inputs: Tensors) -> Tensor:
-    """Runs an encoder in the configured precision.
+    """Runs an encoder in the configured precision, and returns fp32 features.
 
-    Only encoders run in bf16: probability ratios and recurrent state need the precision.
+    Only encoders run in bf16, because probability ratios and recurrent states need fp32.
     """
     device = next(iter(inputs.values())).device
     with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(config, device)):
         features: Tensor = encoder(inputs)
     return features.float()
+
+
+class _Mlp(nn.Module):
+    def __init__(self, shapes: dict[str, tuple[int, ...]], hidden: int) -> None:
+        super().__init__()
+        self.names = list(shapes)
+        self.first = orthogonal(nn.Linear(sum(map(math.prod, shapes.values())), hidden))
+        self.second = orthogonal(nn.Linear(hidden, hidden))
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        flat = _concatenate([inputs[name].flatten(1) for name in self.names])
+        return torch.tanh(self.second(torch.tanh(self.first(flat))))
+
+
+class _Concatenated(nn.ModuleList):
+    """Runs several encoders on the same inputs, and concatenates their features."""
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        return _concatenate([encoder(inputs) for encoder in self])
+
+
+def _concatenate(columns: list[Tensor]) -> Tensor:
+    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)

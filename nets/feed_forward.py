@@ -1,4 +1,4 @@
-"""The actor or critic of an off-policy agent: an encoder, if there is one, and two ReLU layers."""
+"""The network that off-policy agents use as an actor or as a critic."""
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,15 @@ _HIDDEN = 256
 
 
 class FeedForward(nn.Module):
-    """Two ReLU layers after an encoder. With `network.type: mlp` there is no encoder."""
+    """An encoder, two ReLU layers and a linear output. `network.type: mlp` has no encoder.
+
+    A nonzero `action_size` makes the network a critic. It then takes actions too, and sees the
+    observations in `network.critic_only`.
+    """
 
     def __init__(
         self, inputs: Inputs, outputs: int, action_size: int = 0, layer_norm: bool = False
     ) -> None:
-        """A critic has an `action_size`, and takes actions beside the inputs for a critic."""
         super().__init__()
         self._config = config = inputs.config
         example = inputs.example(for_critic=bool(action_size))
@@ -25,15 +28,15 @@ class FeedForward(nn.Module):
         size = count_features(self.encoder, config, example) + action_size
         hidden = config.hidden or _HIDDEN
         self.layers = nn.Sequential()
-        for before in (size, hidden):
-            self.layers.append(nn.Linear(before, hidden))
+        for in_features in (size, hidden):
+            self.layers.append(nn.Linear(in_features, hidden))
             if layer_norm:
                 self.layers.append(nn.LayerNorm(hidden))
             self.layers.append(nn.ReLU(inplace=True))
         self.layers.append(OutputLayer(hidden, outputs))
 
     def forward(self, inputs: Tensors, actions: Tensor | None = None) -> Tensor:
-        """What `Inputs` gave, and (N, action_size), to (N, outputs)."""
+        """Maps the result of `Inputs`, and a critic's (N, action_size), to (N, outputs)."""
         features = encode(self.encoder, self._config, inputs)
         if actions is not None:
             features = torch.cat((features, actions), 1)

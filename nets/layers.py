@@ -1,4 +1,4 @@
-"""Layers and their initial weights, evaluation mode, and target networks."""
+"""Building blocks of networks: layers, initialisers, evaluation mode and target networks."""
 
 import contextlib
 import copy
@@ -12,48 +12,49 @@ from torch import Tensor, nn
 from ..core.seeding import seeded
 from .tensors import Tensors
 
-Layer = TypeVar("Layer", bound=nn.Linear | nn.Conv2d)
-
-_PROBES = 16
-
-Network = TypeVar("Network", bound=nn.Module)
+_LayerT = TypeVar("_LayerT", bound=nn.Linear | nn.Conv2d)
+_ModuleT = TypeVar("_ModuleT", bound=nn.Module)
+_PROBE_BATCH_SIZE = 16
 
 
 class OutputLayer(nn.Linear):
-    """A network's last layer, which Muon leaves to Adam."""
+    """Marks a network's last layer, which is trained with Adam even when the optimiser is Muon."""
 
 
 class ContrastConv(nn.Conv2d):
-    """A first convolution that answers more to edges and colour than to brightness.
+    """A first convolution that responds more to edges and colour than to overall brightness.
 
-    Pixels vary far more in brightness than in the rest, which so is slow to be learnt. A fixed map
-    of the kernels evens that out, as whitening the images would, at almost no cost.
+    Image patches vary far more in brightness than in edges or colour, so those are learnt slowly.
+    A fixed linear map of the kernels evens that out, as whitening the images would, at almost no
+    cost.
     """
 
-    _EVEN_BRIGHTNESS, _EDGES, _COLOUR = 2.0, 4.0, 3.0
+    _BRIGHTNESS_GAIN = 2.0
+    _EDGE_GAIN = 4.0
+    _COLOUR_GAIN = 3.0
 
     def forward(self, pixels: Tensor) -> Tensor:
-        even = self.weight.mean((2, 3), keepdim=True)
-        kernels = self._EVEN_BRIGHTNESS * even + self._EDGES * (self.weight - even)
-        kernels = kernels.mean(1, keepdim=True).lerp(kernels, self._COLOUR)
+        mean = self.weight.mean((2, 3), keepdim=True)
+        kernels = self._BRIGHTNESS_GAIN * mean + self._EDGE_GAIN * (self.weight - mean)
+        kernels = kernels.mean(1, keepdim=True).lerp(kernels, self._COLOUR_GAIN)
         return nn.functional.conv2d(pixels, kernels, self.bias, self.stride, self.padding)
 
 
-def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
+def orthogonal(layer: _LayerT, gain: float = math.sqrt(2)) -> _LayerT:
     nn.init.orthogonal_(layer.weight, gain)
-    return _unbiased(layer)
+    return _zero_bias(layer)
 
 
-def unit_orthogonal(layer: Layer) -> Layer:
+def unit_orthogonal(layer: _LayerT) -> _LayerT:
     return orthogonal(layer, 1.0)
 
 
-def glorot(layer: Layer) -> Layer:
+def glorot(layer: _LayerT) -> _LayerT:
     nn.init.xavier_uniform_(layer.weight)
-    return _unbiased(layer)
+    return _zero_bias(layer)
 
 
-def _unbiased(layer: Layer) -> Layer:
+def _zero_bias(layer: _LayerT) -> _LayerT:
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)
     return layer
@@ -61,9 +62,10 @@ def _unbiased(layer: Layer) -> Layer:
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """No gradient, no dropout, and batch norm at its running moments.
+    """Runs a block in evaluation mode and without gradients.
 
-    Each submodule gets its own mode back, since a target network is never in training mode.
+    Each submodule then gets its own mode back, because a target network must stay in evaluation
+    mode while its parent trains.
     """
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
@@ -77,10 +79,16 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def depends_on_mode(encoder: nn.Module, example: Tensors) -> bool:
-    """Whether it gives other features in training than in evaluation, as dropout makes it."""
-    before = copy.deepcopy(encoder.state_dict())  # training may move its buffers
+    """Returns whether the encoder's output differs between training and evaluation mode.
+
+    Dropout and batch norm have that effect. The encoder must be in training mode.
+    """
+    before = copy.deepcopy(encoder.state_dict())  # a pass in training mode may update buffers
     with seeded(0):
-        inputs = {name: torch.rand(_PROBES, *values.shape[1:]) for name, values in example.items()}
+        inputs = {
+            name: torch.rand(_PROBE_BATCH_SIZE, *values.shape[1:])
+            for name, values in example.items()
+        }
         with evaluating(encoder):
             expected = encoder(inputs)
         found = encoder(inputs)
@@ -88,14 +96,15 @@ def depends_on_mode(encoder: nn.Module, example: Tensors) -> bool:
     return not torch.allclose(found, expected, atol=1e-5, equal_nan=True)
 
 
-def make_target(network: Network) -> Network:
+def make_target(network: _ModuleT) -> _ModuleT:
+    """Returns a frozen copy of the network, in evaluation mode."""
     return copy.deepcopy(network).requires_grad_(False).eval()
 
 
 @torch.no_grad()
 def soft_update(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """Polyak averaging: moves each weight `tau` of the way. Buffers are copied."""
-    for ours, theirs in zip(target.parameters(), network.parameters(), strict=True):
-        ours.lerp_(theirs, tau)
+    """Applies Polyak averaging, target += tau * (network - target). Buffers are copied."""
+    for weight, source in zip(target.parameters(), network.parameters(), strict=True):
+        weight.lerp_(source, tau)
     for old, new in zip(target.buffers(), network.buffers(), strict=True):
         old.copy_(new)

@@ -1,27 +1,20 @@
-"""An LSTM or GRU whose whole state is one tensor, which is zero when an episode starts."""
-
-from typing import NamedTuple
+"""The recurrent core: an LSTM or a GRU that resets its state at the start of each episode."""
 
 import torch
 from torch import Tensor, nn
 
 from .tensors import linear_scan
 
-_SHUT = -1e9
-"""Added to a gate, it makes the sigmoid and its gradient exactly 0."""
-
-
-class _Sequence(NamedTuple):
-    """(N, slots, ...): the steps in order, with a slot before each start that clears the state."""
-
-    inputs: Tensor
-    """Features, and a last column that is 1 in slots with no step."""
-    rows: Tensor
-    slots: Tensor
-    """(N, T): where each step is."""
+_CLOSED_GATE = -1e9
+"""Adding this to a gate's logit makes its sigmoid, and the sigmoid's gradient, exactly 0."""
 
 
 class RecurrentCore(nn.Module):
+    """An LSTM or a GRU whose whole state is one tensor, which is zero when an episode starts.
+
+    A GRU's state is its output h, of `size` entries. An LSTM's is h followed by the cell state c.
+    """
+
     def __init__(self, kind: str, features: int, size: int) -> None:
         super().__init__()
         self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(features, size)
@@ -32,73 +25,86 @@ class RecurrentCore(nn.Module):
             nn.init.zeros_(bias)
 
     def forward(self, features: Tensor, state: Tensor) -> Tensor:
-        """(N, features) and (N, state size) to the next state."""
+        """Returns the next state, from features (N, features) and a state (N, state size)."""
         if isinstance(self.cell, nn.LSTMCell):
             return torch.cat(self.cell(features, state.chunk(2, 1)), 1)
-        following: Tensor = self.cell(features, state)
-        return following
+        next_state: Tensor = self.cell(features, state)
+        return next_state
 
     def output(self, state: Tensor) -> Tensor:
         return state[..., : self.size]
 
     def unroll(self, features: Tensor, state: Tensor, starts: Tensor, most_starts: int) -> Tensor:
-        """The output after each of (N, T) steps, from one call of torch's fused kernel.
+        """Returns the output after each step, (N, T, size), from one call of torch's fused kernel.
 
-        `starts` marks the first steps of episodes, of which no row has more than `most_starts`.
-        The kernel cannot reset a state, so before each start it gets a step that shuts the gates.
+        That kernel cannot reset a state within a sequence. So an extra step is inserted before each
+        episode, whose input closes the gates and thereby zeroes the state.
+
+        Args:
+            features: (N, T, features).
+            state: (N, state size), the state before the first step.
+            starts: (N, T), true at the first step of an episode.
+            most_starts: an upper bound on the number of starts in any one row.
         """
-        sequence = _spread(features, starts, most_starts)
-        weights = self._weights()
-        # With biases, one layer, no dropout, whether a backward pass may follow, one direction.
+        inputs, positions = _insert_reset_steps(features, starts, most_starts)
+        weights = self._weights_with_reset()
+        # These are has_biases, num_layers, dropout, train and bidirectional.
         options = (True, 1, 0.0, torch.is_grad_enabled(), False)
-        inputs = sequence.inputs.transpose(0, 1)
-        first = [part.contiguous() for part in state[None].split(self.size, -1)]  # type: ignore[no-untyped-call]
+        inputs = inputs.transpose(0, 1)
+        initial = [part.contiguous() for part in state[None].split(self.size, -1)]  # type: ignore[no-untyped-call]
         if isinstance(self.cell, nn.LSTMCell):
-            outputs = torch.lstm(inputs, first, weights, *options, batch_first=False)[0]
+            outputs = torch.lstm(inputs, initial, weights, *options, batch_first=False)[0]
         else:
-            outputs = torch.gru(inputs, first[0], weights, *options, batch_first=False)[0]
-        return outputs[sequence.slots, sequence.rows]
+            outputs = torch.gru(inputs, initial[0], weights, *options, batch_first=False)[0]
+        rows = torch.arange(len(features), device=features.device)[:, None]
+        return outputs[positions, rows]
 
     def states(self, features: Tensor, state: Tensor, starts: Tensor, outputs: Tensor) -> Tensor:
-        """The whole state after each step, from what `unroll` took and gave.
+        """Returns the whole state after each step, from the arguments and the result of `unroll`.
 
-        The kernel keeps an LSTM's cells to itself. Given the outputs, they are linear in time.
+        The fused kernel returns an LSTM's cell state only for the last step. Once the outputs are
+        known, so are the gates, and the cell states follow from a linear recurrence.
         """
         cell = self.cell
         if not isinstance(cell, nn.LSTMCell):
             return outputs
-        first_output, first_cell = state[:, None].chunk(2, -1)
-        goes_on = ~starts[..., None]
-        before = torch.cat((first_output, outputs[:, :-1]), 1) * goes_on
+        initial_output, initial_cell = state[:, None].chunk(2, -1)
+        continues = ~starts[..., None]
+        previous = torch.cat((initial_output, outputs[:, :-1]), 1) * continues
         gates = nn.functional.linear(features, cell.weight_ih, cell.bias_ih)
-        gates = gates + nn.functional.linear(before, cell.weight_hh, cell.bias_hh)
-        write, keep, candidate, _ = gates.chunk(4, -1)
-        factors = torch.cat((torch.zeros_like(first_cell), keep.sigmoid() * goes_on), 1)
-        terms = torch.cat((first_cell, write.sigmoid() * candidate.tanh()), 1)
+        gates = gates + nn.functional.linear(previous, cell.weight_hh, cell.bias_hh)
+        input_gate, forget_gate, candidate, _ = gates.chunk(4, -1)
+        factors = torch.cat((torch.zeros_like(initial_cell), forget_gate.sigmoid() * continues), 1)
+        terms = torch.cat((initial_cell, input_gate.sigmoid() * candidate.tanh()), 1)
         return torch.cat((outputs, linear_scan(factors, terms)[:, 1:]), -1)
 
-    def _weights(self) -> list[Tensor]:
-        """The cell's, with a column for the input that clears the state.
+    def _weights_with_reset(self) -> list[Tensor]:
+        """Returns the cell's weights, with one more input column for the reset flag.
 
-        It shuts the first two gates: input and forget, or reset and update. A GRU then takes the
-        tanh of its third bias, which the column cancels.
+        The flag closes the first two gates: an LSTM's input and forget gates, or a GRU's reset and
+        update gates. A GRU would then output the tanh of its candidate's input bias, so the column
+        also cancels that bias.
         """
         cell = self.cell
         gated = 2 * self.size
-        column = torch.cat((cell.bias_ih.new_full((gated,), _SHUT), -cell.bias_ih[gated:]))
+        column = torch.cat((cell.bias_ih.new_full((gated,), _CLOSED_GATE), -cell.bias_ih[gated:]))
         widened = torch.cat((cell.weight_ih, column[:, None]), 1)
         parts = (widened, cell.weight_hh, cell.bias_ih, cell.bias_hh)
-        # cuDNN wants them end to end in one buffer.
+        # cuDNN needs the weights to be contiguous in one buffer.
         flat = torch.cat([part.flatten() for part in parts])
         views = torch.split(flat, [part.numel() for part in parts])
         return [view.view_as(part) for view, part in zip(views, parts, strict=True)]
 
 
-def _spread(features: Tensor, starts: Tensor, most_starts: int) -> _Sequence:
+def _insert_reset_steps(features: Tensor, starts: Tensor, max_starts: int) -> tuple[Tensor, Tensor]:
+    """Returns the sequences with a reset step before each start, and the real steps' positions.
+
+    The sequences are (N, T + max_starts, features + 1). Their last column is the reset flag, which
+    is 1 in reset steps and in the padding at the end. The positions are (N, T).
+    """
     count, length, width = features.shape
-    rows = torch.arange(count, device=features.device)[:, None]
-    slots = torch.arange(length, device=features.device) + starts.cumsum(1)
-    inputs = features.new_zeros(count, length + most_starts, width + 1)
+    positions = torch.arange(length, device=features.device) + starts.cumsum(1)
+    inputs = features.new_zeros(count, length + max_starts, width + 1)
     inputs[..., -1].fill_(1)
-    places = slots[..., None].expand(-1, -1, width + 1)
-    return _Sequence(inputs.scatter(1, places, nn.functional.pad(features, (0, 1))), rows, slots)
+    index = positions[..., None].expand(-1, -1, width + 1)
+    return inputs.scatter(1, index, nn.functional.pad(features, (0, 1))), positions

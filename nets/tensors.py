@@ -1,4 +1,4 @@
-"""Named tensors: checks on their shapes, a scan over time, and their storage in safetensors."""
+"""Tensor utilities: a shape check, a scan over time, and packing state for safetensors."""
 
 import json
 from collections.abc import Mapping
@@ -10,28 +10,23 @@ from torch import Tensor
 from ..core.errors import ConfigError
 
 Tensors = dict[str, Tensor]
-Shapes = dict[str, tuple[int, ...]]
 
 
 def check_same_shape(**tensors: Tensor) -> None:
-    """Raises unless all have one shape.
+    """Raises ValueError unless all the tensors have the same shape.
 
-    Broadcasting would turn a stray axis into a wrong loss, with no error.
+    Broadcasting would silently turn a stray axis into a wrong loss.
     """
     if len({tensor.shape for tensor in tensors.values()}) > 1:
         found = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
         raise ValueError(f"These must have one shape: {found}.")
 
 
-def as_real(tensor: Tensor) -> Tensor:
-    """A complex tensor's view as pairs of floats, or any other as it is."""
-    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
-
-
 def linear_scan(factors: Tensor, terms: Tensor) -> Tensor:
-    """x[t] = factors[t] * x[t - 1] + terms[t], from 0, where time is axis 1.
+    """Returns x, where x[t] = factors[t] * x[t - 1] + terms[t] and x[-1] = 0. Time is axis 1.
 
-    Each round doubles the span that a step has summed (Hillis and Steele, 1986).
+    This parallel scan (Hillis and Steele, 1986) takes log2(T) rounds, since each round doubles the
+    number of steps that every entry has summed.
     """
     check_same_shape(factors=factors, terms=terms)
     span = 1
@@ -43,10 +38,16 @@ def linear_scan(factors: Tensor, terms: Tensor) -> Tensor:
     return terms
 
 
-def pack_state(state: Mapping[str, Any]) -> Tensors:
-    """Returns a module's state as plain tensors, whatever it holds.
+def as_real(tensor: Tensor) -> Tensor:
+    """Returns a complex tensor viewed as pairs of floats, and any other tensor unchanged."""
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
 
-    safetensors takes only dense tensors of some types. All else is stored under `NAME#KIND`.
+
+def pack_state(state: Mapping[str, Any]) -> Tensors:
+    """Converts a state dict to plain tensors that safetensors can store.
+
+    safetensors takes only dense tensors of certain dtypes. Sparse tensors, complex tensors and
+    values that are not tensors are converted, and stored under the key `NAME#KIND`.
     """
     packed: Tensors = {}
     for name, value in state.items():
@@ -62,7 +63,7 @@ def pack_state(state: Mapping[str, Any]) -> Tensors:
 
 
 def _pack_extra(name: str, value: Any) -> Tensors:
-    """What `get_extra_state` gave, as JSON that refers to its tensors."""
+    """Packs a result of `get_extra_state` as JSON, and stores its tensors beside that."""
     tensors: Tensors = {}
 
     def describe(inner: Any) -> Any:
@@ -85,6 +86,7 @@ def _pack_extra(name: str, value: Any) -> Tensors:
 
 
 def unpack_state(packed: Tensors) -> dict[str, Any]:
+    """Returns the state dict that `pack_state` was given."""
     state: dict[str, Any] = {}
     extras = {}
     for key, value in packed.items():

@@ -12,7 +12,7 @@ from rollouts import (
 from headrace.agents.factory import make_policy
 from headrace.envs.describe import describe
 from headrace.nets.config import NetworkConfig
-from headrace.nets.convolutions import Pool
+from headrace.nets.convolutions import FastMaxPool
 from headrace.nets.encoders import make_encoder
 from headrace.nets.layers import ContrastConv
 
@@ -21,8 +21,8 @@ from headrace.nets.layers import ContrastConv
 def test_pooling_is_the_same_with_and_without_gradients(size):
     maps = torch.randn(3, 4, *size, generator=torch.Generator().manual_seed(0))
     expected = torch.nn.functional.max_pool2d(maps, 3, 2, 1)
-    assert torch.equal(Pool()(maps), expected)
-    assert torch.equal(Pool()(maps.requires_grad_()), expected)
+    assert torch.equal(FastMaxPool()(maps), expected)
+    assert torch.equal(FastMaxPool()(maps.requires_grad_()), expected)
 
 
 @pytest.mark.parametrize(("size", "read"), [((64, 64), (60, 60)), ((84, 43), (84, 36))])
