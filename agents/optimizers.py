@@ -13,27 +13,26 @@ from ..nets.layers import OutputLayer
 from ..nets.tensors import as_real
 from .config import AgentConfig
 
-_MOMENTUM = 0.9
-_ITERATIONS = 5
-_QUINTIC = (3.4445, -4.775, 2.0315)
-"""It takes singular values to about 0.7 to 1.2 quickly, which serves as well as 1."""
-
 _ADAMW_DECAY = 0.01
+_MUON_MOMENTUM = 0.9
+_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+"""These bring singular values quickly into about [0.7, 1.2], which trains as well as exactly 1."""
 
 
 class Adam:
-    """Adam with torch's fused kernel, but without the class `torch.optim.Adam`.
+    """Adam on torch's fused kernel, with optional decoupled weight decay.
 
-    That class imports torch's compiler, which slows every start.
+    The decay is AdamW's (Loshchilov and Hutter, 2019), and skips biases and norm scales. This class
+    replaces `torch.optim.Adam`, which imports torch's compiler and so slows every start.
     """
 
     def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
-        """The decay is AdamW's (Loshchilov and Hutter, 2019). It spares biases and scales."""
         self._weight_decay = weight_decay
         self.defaults: dict[str, Any] = {"fused": True}
         self.param_groups: list[dict[str, Any]] = [{"params": list(parameters), "lr": lr}]
         self.found_inf: Tensor | None = None
-        """As in torch's fused optimisers: a 1 here skips the step, on the device."""
+        """A 1 here skips the step without a wait for the device, as in torch's fused kernels."""
         self.state = {
             weight: {
                 "step": weight.new_zeros((), dtype=torch.float32),
@@ -47,7 +46,7 @@ class Adam:
     def step(self) -> None:
         weights = [weight for weight in self.state if weight.grad is not None]
         lr = self.param_groups[0]["lr"]
-        decay([w for w in weights if w.ndim > 1], lr * self._weight_decay, self.found_inf)
+        _decay_weights([w for w in weights if w.ndim > 1], lr * self._weight_decay, self.found_inf)
         adam(
             params=[as_real(weight) for weight in weights],
             grads=[as_real(weight.grad) for weight in weights],
@@ -67,18 +66,11 @@ class Adam:
         )
 
 
-def decay(weights: Iterable[Tensor], share: float, found_inf: Tensor | None) -> None:
-    if share:
-        factor = 1 - share * (1 if found_inf is None else 1 - found_inf)
-        for weight in weights:
-            weight.mul_(factor)
-
-
 class Muon:
-    """Muon (Jordan et al., 2024) for a network's inner matrices, with Adam for all else.
+    """Muon (Jordan et al., 2024) for the hidden layers' matrices, and Adam for the `rest`.
 
-    `torch.optim.Muon` takes no convolutions, and cannot skip a step without waiting for the
-    device.
+    This class replaces `torch.optim.Muon`, which takes no convolutions and cannot skip a step
+    without waiting for the device.
     """
 
     def __init__(
@@ -97,9 +89,9 @@ class Muon:
         self.param_groups: list[dict[str, Any]] = [{"params": self._matrices, "lr": lr}]
         self.param_groups += rest.param_groups
         self.found_inf: Tensor | None = None
-        """As in torch's fused optimisers: a 1 here skips the step, on the device."""
-        own = {weight: {"momentum_buffer": torch.zeros_like(weight)} for weight in self._matrices}
-        self.state = own | rest.state
+        """A 1 here skips the step without a wait for the device, as in torch's fused kernels."""
+        momenta = {w: {"momentum_buffer": torch.zeros_like(w)} for w in self._matrices}
+        self.state = momenta | rest.state
 
     @torch.no_grad()
     def step(self) -> None:
@@ -109,27 +101,34 @@ class Muon:
         for weight in self._matrices:
             if weight.grad is None:
                 continue
-            taken = weight.new_ones(()) if self.found_inf is None else 1 - self.found_inf
-            gradient = weight.grad.where(taken > 0, 0)
+            is_taken = weight.new_ones(()) if self.found_inf is None else 1 - self.found_inf
+            gradient = weight.grad.where(is_taken > 0, 0)
             momentum = self.state[weight]["momentum_buffer"]
-            momentum.lerp_(gradient, taken * (1 - _MOMENTUM))
-            nesterov = gradient.lerp_(momentum, _MOMENTUM)
-            decay([weight], lr * self._weight_decay, self.found_inf)
+            momentum.lerp_(gradient, is_taken * (1 - _MUON_MOMENTUM))
+            nesterov = gradient.lerp_(momentum, _MUON_MOMENTUM)
+            _decay_weights([weight], lr * self._weight_decay, self.found_inf)
             direction = orthogonalize(nesterov.flatten(1), self._dtype)
-            weight.addcmul_(direction.view_as(weight), taken, value=-lr)
+            weight.addcmul_(direction.view_as(weight), is_taken, value=-lr)
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """About U V^T of the matrix's singular value decomposition, by Newton-Schulz iteration."""
+    """Returns about U V^T, where U S V^T is the SVD of `matrix`, by Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:  # the Gram matrix should be the smaller one
         return orthogonalize(matrix.T, dtype).T
-    linear, cubic, quintic = _QUINTIC
+    linear, cubic, quintic = _NEWTON_SCHULZ_COEFFICIENTS
     result: Tensor = (matrix / (matrix.norm() + 1e-12)).to(dtype)
-    for _ in range(_ITERATIONS):
+    for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = result @ result.T
         polynomial = gram.addmm(gram, gram, beta=cubic, alpha=quintic)
         result = result.addmm(polynomial, result, beta=linear)
     return result.to(matrix.dtype)
+
+
+def _decay_weights(weights: Iterable[Tensor], fraction: float, found_inf: Tensor | None) -> None:
+    if fraction:
+        factor = 1 - fraction * (1 if found_inf is None else 1 - found_inf)
+        for weight in weights:
+            weight.mul_(factor)
 
 
 def make_optimizer(
@@ -139,18 +138,19 @@ def make_optimizer(
     parameters: Iterable[Tensor],
     learning_rate: float,
 ) -> Adam | Muon:
+    """Returns the configured optimiser for those of `parameters` that require a gradient."""
     weights = [weight for weight in parameters if weight.requires_grad]
     decay = config.weight_decay
     if decay is None:
         decay = _ADAMW_DECAY if config.optimizer == "adamw" else 0.0
     if config.optimizer != "muon":
         return Adam(weights, learning_rate, decay)
-    # The rows of these mean one thing each, so they should not be made to move equally.
-    tables = {m.weight for m in agent.modules() if isinstance(m, OutputLayer | nn.Embedding)}
-    inner = dict.fromkeys(w for w in weights if _is_matrix(w) and w not in tables)
-    rest = Adam((weight for weight in weights if weight not in inner), learning_rate, decay)
-    bf16 = any(uses_bf16(network, weight.device) for weight in inner)
-    return Muon(inner, learning_rate * config.muon_scale, rest, decay, bf16)
+    # Each row of these stands for one output or token, and Muon would move all rows equally.
+    excluded = {m.weight for m in agent.modules() if isinstance(m, OutputLayer | nn.Embedding)}
+    matrices = dict.fromkeys(w for w in weights if _is_matrix(w) and w not in excluded)
+    rest = Adam((weight for weight in weights if weight not in matrices), learning_rate, decay)
+    bf16 = any(uses_bf16(network, weight.device) for weight in matrices)
+    return Muon(matrices, learning_rate * config.muon_scale, rest, decay, bf16)
 
 
 def _is_matrix(weight: Tensor) -> bool:
