@@ -1,4 +1,4 @@
-"""One of an agent's optimisers: its gradient over chunks and ranks, its guards and its state."""
+"""Takes an optimiser's steps: accumulates, all-reduces and clips gradients, or replays a graph."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -15,21 +15,21 @@ from .ranks import Ranks
 
 
 class Optimization:
-    """An optimiser with its gradient buffer.
+    """Wraps one of an agent's optimisers with a flat gradient buffer.
 
-    Gradients gather in a buffer of its own, so nothing that is done to `.grad` can lose them.
-
-    With a fused optimiser, nothing here waits for a GPU.
+    A step is `begin`, `add_gradient` for each chunk of the minibatch, `combine`, and `step`. The
+    gradients accumulate in the buffer, so nothing that an agent does to `.grad` can lose them. With
+    a fused optimiser, no part of a step waits for the GPU.
     """
 
     def __init__(
         self, optimizer: Optimizer, names: dict[Tensor, str], max_norm: float, ranks: Ranks
     ) -> None:
-        """`names` has every parameter of the agent, as a checkpoint calls it."""
+        """`names` maps every parameter of the agent to its name in a checkpoint."""
         self._optimizer = optimizer
         self._max_norm = max_norm
         self._ranks = ranks
-        self._rates = [group["lr"] for group in optimizer.param_groups]
+        self._base_rates = [group["lr"] for group in optimizer.param_groups]
         self.weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if not self.weights or any(weight not in names for weight in self.weights):
             raise ConfigError(
@@ -37,18 +37,81 @@ class Optimization:
                 "checkpointed. Make each an attribute of the agent."
             )
         self._by_name = {names[weight]: weight for weight in self.weights}
-        self._is_alone = all(name in self._by_name for w, name in names.items() if w.requires_grad)
+        self._owns_all_weights = all(
+            name in self._by_name for w, name in names.items() if w.requires_grad
+        )
         sizes = [as_real(weight).numel() for weight in self.weights]
-        # One all-reduce, one norm and one clip serve all the views of this.
+        # Each weight has a view of this, so one all-reduce, one norm and one clip serve them all.
         self.gradient = torch.zeros(sum(sizes), dtype=torch.float32, device=self.weights[0].device)
         self._views = [
             part.as_strided(as_real(weight).shape, as_real(weight).stride())
             for weight, part in zip(self.weights, torch.split(self.gradient, sizes), strict=True)
         ]
-        self._is_reached = [False] * len(self.weights)
+        self._has_gradient = [False] * len(self.weights)
         self._may_step = False
         if isinstance(optimizer, torch.optim.Optimizer):
             optimizer.register_step_pre_hook(self._check_step)
+
+    def scale_rates(self, factor: float) -> None:
+        """Sets each learning rate to `factor` times its initial value."""
+        for group, rate in zip(self._optimizer.param_groups, self._base_rates, strict=True):
+            group["lr"] = rate * factor
+
+    def begin(self) -> None:
+        self.gradient.zero_()
+        self._has_gradient = [False] * len(self.weights)
+        for weight in self.weights:
+            weight.grad = None
+
+    def add_gradient(self, loss: Tensor) -> None:
+        """Adds the gradient of a chunk's summed loss, for this optimiser's weights only."""
+        inputs = None if self._owns_all_weights else [w for w in self.weights if w.requires_grad]
+        if loss.requires_grad:
+            torch.autograd.backward(loss, inputs=inputs)
+        for index, weight in enumerate(self.weights):
+            if weight.grad is not None:
+                self._views[index].add_(as_real(weight.grad))
+                self._has_gradient[index] = True
+                weight.grad = None
+        if not any(self._has_gradient):
+            raise ConfigError(
+                "A loss reaches no parameter of the optimiser that it was given to. Look for a "
+                "detach() or no_grad, or name another optimiser."
+            )
+
+    def combine(self, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns the accumulated sum into the clipped mean gradient over all ranks' steps.
+
+        `sums` holds this rank's number of steps, followed by its sum of each loss term. Returns
+        `sums` averaged over all ranks' steps, and the gradient's norm before clipping.
+        """
+        self._has_gradient = self._ranks.any(self._has_gradient)
+        self._ranks.all_reduce(self.gradient, sums)
+        count = sums[0].clamp(min=1)
+        norm = self.gradient.square().sum().sqrt() / count
+        self.gradient *= (self._max_norm / (norm + 1e-6)).clamp(max=1) / count
+        return sums / count, norm
+
+    def step(self, skip: Tensor) -> None:
+        """Steps the optimiser, unless the scalar `skip` is true.
+
+        A weight that got no gradient is left out, so that momentum does not move it.
+        """
+        if not any(self._has_gradient):
+            return
+        for weight, view, has_gradient in zip(
+            self.weights, self._views, self._has_gradient, strict=True
+        ):
+            weight.grad = _as_gradient_of(weight, view) if has_gradient else None
+        self._may_step = True
+        # As with GradScaler, `found_inf` skips the step on the device. Apple's fused kernel is not
+        # known to respect it.
+        if self._optimizer.defaults.get("fused") and not skip.is_mps:
+            self._optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
+            self._optimizer.step()
+        elif not skip:
+            self._optimizer.step()
+        self._may_step = False
 
     def _check_step(self, *_: object) -> None:
         if not self._may_step:
@@ -57,66 +120,8 @@ class Optimization:
                 "clipping and the guards. Use context.step."
             )
 
-    def scale_rates(self, factor: float) -> None:
-        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * factor
-
-    def begin(self) -> None:
-        self.gradient.zero_()
-        self._is_reached = [False] * len(self.weights)
-        for weight in self.weights:
-            weight.grad = None
-
-    def add_gradient(self, loss: Tensor) -> None:
-        """Adds the gradient of one chunk's sum, in this optimiser's weights only."""
-        inputs = None if self._is_alone else [w for w in self.weights if w.requires_grad]
-        if loss.requires_grad:
-            torch.autograd.backward(loss, inputs=inputs)
-        for place, weight in enumerate(self.weights):
-            if weight.grad is not None:
-                self._views[place].add_(as_real(weight.grad))
-                self._is_reached[place] = True
-                weight.grad = None
-        if not any(self._is_reached):
-            raise ConfigError(
-                "A loss reaches no parameter of the optimiser that it was given to. Look for a "
-                "detach() or no_grad, or name another optimiser."
-            )
-
-    def combine(self, sums: Tensor) -> tuple[Tensor, Tensor]:
-        """Turns gradients of sums into the clipped gradient of the mean over all ranks' steps.
-
-        `sums` starts with how many steps this rank had. Returns their means, and the norm.
-        """
-        self._is_reached = self._ranks.any(self._is_reached)
-        self._ranks.all_reduce(self.gradient, sums)
-        count = sums[0].clamp(min=1)
-        norm = self.gradient.square().sum().sqrt() / count
-        self.gradient *= (self._max_norm / (norm + 1e-6)).clamp(max=1) / count
-        return sums / count, norm
-
-    def step(self, skip: Tensor) -> None:
-        """Steps the optimiser, unless `skip` is true.
-
-        A weight with no gradient is left out, so that momentum does not move it.
-        """
-        if not any(self._is_reached):
-            return
-        for weight, view, is_reached in zip(
-            self.weights, self._views, self._is_reached, strict=True
-        ):
-            weight.grad = _like(weight, view) if is_reached else None
-        self._may_step = True
-        # Apple's fused kernel is not known to heed `found_inf`.
-        if self._optimizer.defaults.get("fused") and not skip.is_mps:
-            self._optimizer.found_inf = skip.float()  # type: ignore[attr-defined]  # as GradScaler
-            self._optimizer.step()
-        elif not skip:
-            self._optimizer.step()
-        self._may_step = False
-
     def state(self) -> Tensors:
-        """The optimiser's tensors, as `PARAMETER/KEY`."""
+        """Returns the optimiser's state tensors, keyed as `PARAMETER/KEY`."""
         state = {}
         for name, weight in self._by_name.items():
             for key, value in self._optimizer.state.get(weight, {}).items():
@@ -134,81 +139,89 @@ class Optimization:
             name, _, key = path.rpartition("/")
             weight = self._by_name[name]
             if value.shape == weight.shape and key != "step":
-                # A fused step needs each moment to be laid out in memory as its weight is.
+                # A fused step needs each moment to have the same memory layout as its weight.
                 value = torch.empty_like(weight, dtype=value.dtype).copy_(value)
             elif value.ndim or self._optimizer.defaults.get("fused"):
                 value = value.to(weight.device)
             self._optimizer.state[weight][key] = value
 
 
-def _like(weight: Tensor, gradient: Tensor) -> Tensor:
+def _as_gradient_of(weight: Tensor, gradient: Tensor) -> Tensor:
     if weight.is_complex():
         gradient = torch.view_as_complex(gradient.clone())
     return gradient.to(weight.dtype)
 
 
 class Outcome(NamedTuple):
-    """Of one step of an optimiser."""
+    """The names of the loss terms of one optimiser step, and the values that it measured."""
 
     names: tuple[str, ...]
     values: Tensor
 
 
-Step = Callable[[Steps], Outcome]
+_StepFunction = Callable[[Steps], Outcome]
 
 
-class _Captured(NamedTuple):
+class _CapturedStep(NamedTuple):
     graph: torch.cuda.CUDAGraph
     steps: Steps
-    """Where the graph reads which steps to train on."""
+    """The graph's static input, which says which steps of the batch to train on."""
     outcome: Outcome
 
     def replay(self, steps: Steps) -> Outcome:
-        for ours, theirs in zip(self.steps, steps, strict=True):
-            ours.copy_(theirs)
+        for static, given in zip(self.steps, steps, strict=True):
+            static.copy_(given)
         self.graph.replay()
-        # Any graph's next replay may overwrite it, since all share their memory.
+        # All graphs share one memory pool, so the next replay of any may overwrite the output.
         return self.outcome._replace(values=self.outcome.values.clone())
 
 
 class StepGraphs:
-    """A CUDA graph replays an optimiser's step with one launch in place of hundreds. It lasts for
-    one update, since it has that update's batch and rates built in.
+    """Runs optimiser steps as CUDA graphs, which take one kernel launch in place of hundreds.
+
+    A graph lasts for one update, because that update's batch and learning rates are built into it.
     """
 
     def __init__(self, is_on: bool) -> None:
         self.is_on = is_on
-        self._known: dict[Hashable, _Captured | None] = {}
+        self._captures: dict[Hashable, _CapturedStep | None] = {}
         self._newest: torch.cuda.CUDAGraph | None = None
-        """It keeps the pool of memory alive from one update to the next."""
+        """The newest graph is kept, so that its memory pool survives until the next update."""
 
-    def take(self, key: Hashable, step: Step, steps: Steps) -> Outcome:
-        """Steps with an equal `key` must do the same to other `steps`."""
+    def take(self, key: Hashable, step: _StepFunction, steps: Steps) -> Outcome:
+        """Returns `step(steps)`. A key's first call runs eagerly, and later ones replay a graph.
+
+        Calls with equal keys must do the same computation, and may differ only in `steps`.
+        """
         if not self.is_on:
             return step(steps)
         key = (key, steps.times.shape)
-        if key not in self._known:  # cuDNN chooses its kernels now, which it cannot in a capture
-            self._known[key] = None
+        if key not in self._captures:  # cuDNN must choose its kernels outside a capture
+            self._captures[key] = None
             return step(steps)
-        captured = self._known[key] = self._known[key] or self._capture(step, steps)
+        captured = self._captures[key] = self._captures[key] or self._capture(step, steps)
         return captured.replay(steps)
 
     def end_update(self) -> None:
-        self._known.clear()
+        self._captures.clear()
 
     @functools.cached_property
     def _stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
-    def _capture(self, step: Step, steps: Steps) -> _Captured:
-        """`torch.cuda.graph` would wait for the GPU and empty its caches, in every update."""
+    def _capture(self, step: _StepFunction, steps: Steps) -> _CapturedStep:
+        """Captures one step as a graph.
+
+        This avoids `torch.cuda.graph`, which would wait for the GPU and empty its caches in every
+        update.
+        """
         graph = torch.cuda.CUDAGraph()
         steps = Steps(steps.rows.clone(), steps.times.clone())
         pool = self._newest.pool() if self._newest else None
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
-                # Other threads copy batches and weights meanwhile.
+                # The mode lets other threads go on copying batches and weights meanwhile.
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
                     outcome = step(steps)
@@ -221,4 +234,4 @@ class StepGraphs:
             ) from error
         torch.cuda.current_stream().wait_stream(self._stream)
         self._newest = graph
-        return _Captured(graph, steps, outcome)
+        return _CapturedStep(graph, steps, outcome)

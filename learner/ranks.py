@@ -1,8 +1,9 @@
-"""The learner's processes, and how they stay in step.
+"""Collective operations between the learner's ranks, and how the ranks stop together.
 
-Every exchange begins with a vote, and all votes have one shape. So a rank may leave from anywhere
-in its work: its last vote meets whichever one the others come to next, and they all leave there.
-Votes go over gloo, so that they never wait for a GPU.
+Every collective begins with a vote: an all-reduce to which each rank gives one integer. All votes
+have the same shape, so a rank that fails or is asked to stop can vote to leave from anywhere in its
+work. That vote pairs with whichever one the other ranks reach next, and they all raise there.
+Votes use gloo, so that they never wait for a GPU.
 """
 
 import concurrent.futures
@@ -24,24 +25,27 @@ from .placement import Placement
 
 _LEAVING = -1
 _YEAR_SECONDS = 3e7  # a far longer timeout would overflow torch's clock
-_FAREWELL_SECONDS = 4.0
-"""How long a rank that was asked to stop waits for the others. It must still have time to save."""
+_STOP_GRACE_SECONDS = 4.0
+"""A rank that was asked to stop waits only this long for the others, to leave time to save."""
 
 
 class Ranks:
+    """This rank's connection to the others. With one rank, no process group is made."""
+
     def __init__(self, place: Placement, device: torch.device, stop: Stop, timeout: float) -> None:
         self.rank = place.rank
         self.size = place.size
         self.is_idle = False
-        """This rank has only a placeholder for data, and adds nothing to any sum."""
+        """True while this rank's batch is only a placeholder, so that it adds zeros to sums."""
         self.queues_collectives = self.size > 1 and device.type == "cuda"
+        """True if collectives are queued on the GPU, and return before they have run."""
         self.has_lost_peer = False
-        """A collective that was queued on the GPU may then never end."""
+        """True once another rank has stopped answering. A queued collective may then never end."""
         self.clock = TimeSplit(RANK_ACTIVITIES)
         self._device = device
         self._stop = stop
         self._has_left = self.size == 1
-        self._votes: Any = None
+        self._vote_group: Any = None
         if self.size > 1:
             self._join(place, timedelta(seconds=min(timeout, _YEAR_SECONDS)))
 
@@ -74,56 +78,55 @@ class Ranks:
                 raise DeadlineError.after(seconds, f"all {self.size} ranks to start")
             return joined.result()
 
-        threading.Thread(target=join, name="join", daemon=True).start()  # it cannot be cut short
-        self._votes = retry(attempt, self._stop)
+        # Joining cannot be interrupted, so it runs in a thread while this one watches for a stop.
+        threading.Thread(target=join, name="join", daemon=True).start()
+        self._vote_group = retry(attempt, self._stop)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If one rank leaves this block by an exception, so do all, with the same reason."""
+        """Runs a block such that an exception on one rank ends it on all, with the same reason."""
         try:
             yield
         except Exception as error:
             if not self._has_left:
                 with contextlib.suppress(HeadraceError, Stopped):
-                    self._cast(_LEAVING)
+                    self._gather_ints(_LEAVING)
                     self._leave(error)
             raise
-        self._drain_device()
-        with contextlib.suppress(HeadraceError):  # whoever is through first may exit at once
-            self._cast(0)
-
-    def _drain_device(self) -> None:
-        """A rank that exits with collectives still queued on its GPU would hang the others'."""
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        self._synchronize_device()
+        with contextlib.suppress(HeadraceError):  # a rank that is done may have exited already
+            self._gather_ints(0)
 
     def vote(self, value: int = 0) -> list[int]:
-        """Every rank's value, which must not be negative."""
+        """Returns every rank's `value`, which must not be negative. Raises if a rank is leaving."""
         self._stop.check()
-        if _LEAVING in (values := self._cast(value)):
+        if _LEAVING in (values := self._gather_ints(value)):
             self._leave(None)
         return values
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every rank's value, which must suit JSON."""
+        """Returns every rank's `value`, which must be serialisable as JSON."""
         if self.size == 1:
             return [value]
         text = json.dumps(value).encode()
-        return self._exchange(text, self.vote(len(text)))
+        return self._gather_json(text, self.vote(len(text)))
 
     def any(self, flags: list[bool]) -> list[bool]:
-        """Which are set on any rank. They nearly always agree, which one vote can tell."""
+        """Returns the elementwise OR of all ranks' flags.
+
+        The ranks nearly always agree, and one vote on a checksum is enough to show that.
+        """
         if len(set(self.vote(zlib.crc32(bytes(flags))))) == 1:
             return flags
         return [True in column for column in zip(*self.all_gather(flags), strict=True)]
 
     def broadcast_bytes(self, data: bytes) -> bytes:
-        """Rank 0's bytes."""
+        """Returns rank 0's `data` on every rank."""
         size = self.vote(len(data))[0]
         if self.size == 1 or not size:
             return data
         buffer = _as_tensor(data) if self.rank == 0 else torch.empty(size, dtype=torch.uint8)
-        self._wait(distributed.broadcast(buffer, 0, self._votes, async_op=True))
+        self._wait(distributed.broadcast(buffer, 0, self._vote_group, async_op=True))
         return buffer.numpy().tobytes()
 
     def all_reduce(self, *tensors: Tensor) -> None:
@@ -135,42 +138,44 @@ class Ranks:
             self._wait_on_device(distributed.all_reduce(tensor, async_op=True))
 
     def broadcast(self, rank: int, tensors: Iterable[Tensor]) -> None:
+        """Overwrites each tensor with the values that it has on `rank`."""
         for tensor in tensors if self.size > 1 else ():
             self.vote()
-            dense = tensor.to_dense().contiguous()  # as bytes, since gloo knows few types
-            data = dense.view(-1).view(torch.uint8)
+            dense = tensor.to_dense().contiguous()
+            data = dense.view(-1).view(torch.uint8)  # gloo supports few dtypes
             self._wait_on_device(distributed.broadcast(data, rank, async_op=True))
             tensor.copy_(dense.to_sparse() if tensor.is_sparse else dense)
 
-    def _cast(self, value: int) -> list[int]:
+    def _gather_ints(self, value: int) -> list[int]:
         if self.size == 1:
             return [value]
         values = torch.zeros(self.size, dtype=torch.int64)
         values[self.rank] = value
-        self._wait(distributed.all_reduce(values, group=self._votes, async_op=True))
+        self._wait(distributed.all_reduce(values, group=self._vote_group, async_op=True))
         return values.tolist()
 
-    def _exchange(self, text: bytes, sizes: list[int]) -> list[Any]:
+    def _gather_json(self, text: bytes, sizes: list[int]) -> list[Any]:
+        """Returns every rank's parsed `text`. `sizes` has the length of each rank's text."""
         buffer = torch.zeros(sum(sizes), dtype=torch.uint8)
         parts = torch.split(buffer, sizes)
         parts[self.rank].copy_(_as_tensor(text))
-        self._wait(distributed.all_reduce(buffer, group=self._votes, async_op=True))
+        self._wait(distributed.all_reduce(buffer, group=self._vote_group, async_op=True))
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
     def _leave(self, error: Exception | None) -> NoReturn:
-        """Raises the reason for which some rank left.
+        """Exchanges the ranks' reasons after a vote to leave, and raises the same one on all.
 
-        Follows a vote in which some rank left. A failure outranks a request to stop.
+        A failure takes precedence over a request to stop.
         """
         self._has_left = True
-        mine = ["", ""]
+        own_reason = ["", ""]
         if isinstance(error, Stopped):
-            mine = ["stop", self._stop.reason]
+            own_reason = ["stop", self._stop.reason]
         elif error:
-            mine = ["config" if isinstance(error, ConfigError) else "error", describe(error)]
-        text = json.dumps(mine).encode()
-        self._drain_device()
-        reasons = self._exchange(text, self._cast(len(text)))
+            own_reason = ["config" if isinstance(error, ConfigError) else "error", describe(error)]
+        text = json.dumps(own_reason).encode()
+        self._synchronize_device()
+        reasons = self._gather_json(text, self._gather_ints(len(text)))
         for rank, (kind, reason) in enumerate(reasons):
             if kind == "config":
                 raise ConfigError(reason)
@@ -179,27 +184,33 @@ class Ranks:
         self._stop.request(next(reason for kind, reason in reasons if kind))
         raise Stopped
 
+    def _synchronize_device(self) -> None:
+        """Waits for the GPU, since exiting with collectives still queued hangs the other ranks."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
     def _wait_on_device(self, work: Any) -> None:
         if self._device.type == "cuda":
-            work.wait()  # only the stream waits
+            work.wait()  # this blocks the CUDA stream, and not the host
         else:
             self._wait(work)
 
     def _wait(self, work: Any) -> None:
+        """Waits for a collective. During an update, the time counts as waiting for ranks."""
         activity = self.clock.activity
         self.clock.begin("ranks" if activity == "update" else activity)
         try:
-            self._wait_for(work)
+            self._poll(work)
         finally:
             self.clock.begin(activity)
 
-    def _wait_for(self, work: Any) -> None:
+    def _poll(self, work: Any) -> None:
         stopped_for = 0.0
         while not work.is_completed():
-            with contextlib.suppress(RuntimeError):  # not done yet, or failed: see below
+            with contextlib.suppress(RuntimeError):  # a timeout, or a failure that is raised below
                 work.wait(timedelta(seconds=POLL_SECONDS))
             stopped_for += POLL_SECONDS * bool(self._stop)
-            if stopped_for > _FAREWELL_SECONDS:
+            if stopped_for > _STOP_GRACE_SECONDS:
                 self._has_left = self.has_lost_peer = True
                 raise Stopped
         try:
