@@ -1,4 +1,4 @@
-"""`headrace status`: the tables, actors and ranks of a running system, and what limits it."""
+"""`headrace status` shows a running system's tables, actors and ranks, and what limits it."""
 
 import contextlib
 import dataclasses
@@ -25,19 +25,23 @@ from ..runs.progress import is_finish
 
 _PERIOD_SECONDS = 2.0
 _TIMEOUT_SECONDS = 5.0
-_MOST_ACTORS = 16
-_RUN_FIGURES = ("steps", "updates", "stage", "mean_return", "policy_lag", "rating")
+_MAX_ACTORS = 16
+_RUN_METRICS = ("steps", "updates", "stage", "mean_return", "policy_lag", "rating")
 
 
 def show_status(
     client: Client, as_json: bool, watch: bool, stop: Stop, folder: Path | None = None
 ) -> None:
+    """Prints the status once or, with `watch`, every few seconds until `stop` is requested.
+
+    If replay does not answer and the run in `folder` is no longer live, prints how that run ended.
+    """
     console = Console(highlight=False)
     is_live = watch and not as_json and console.is_terminal
     with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
         while not stop:
             try:
-                status = describe(survey(client, _TIMEOUT_SECONDS))
+                status = _status_of(survey(client, _TIMEOUT_SECONDS))
             except DeadlineError as error:
                 if folder and not find_live(folder):
                     show_ended(folder, as_json)
@@ -59,7 +63,7 @@ def show_status(
 
 
 def show_ended(folder: Path, as_json: bool) -> None:
-    """For a run that no process on this machine is training."""
+    """Prints the status of a run that no process on this machine is training, from its folder."""
     if not (folder / CONFIG).is_file():
         raise ConfigError(f"No run has begun in {folder}: it has no {CONFIG}.")
     last: Row = {}
@@ -72,7 +76,7 @@ def show_ended(folder: Path, as_json: bool) -> None:
         text = f"The run has ended: {summary.reason}."
         is_finished = is_finish(summary.reason)
     status = {"diagnosis": text, "finished": is_finished, "limit": None, "warnings": {}}
-    status |= {name: last.get(name) for name in _RUN_FIGURES}
+    status |= {name: last.get(name) for name in _RUN_METRICS}
     status |= {"actors_wanted": 0, "shards": {}, "tables": {}, "ranks": [], "actors": []}
     if as_json:
         print(json.dumps(status), flush=True)
@@ -80,11 +84,12 @@ def show_ended(folder: Path, as_json: bool) -> None:
         Console(highlight=False).print(Group(*_render(status)))
 
 
-def describe(fleet: Fleet) -> dict[str, Any]:
+def _status_of(fleet: Fleet) -> dict[str, Any]:
+    """Returns the status as `--json` prints it. The text view is rendered from the same dict."""
     limit, text, wanted = diagnose(fleet)
-    chiefs = [rank for rank in fleet.ranks if rank.values.get("rank") == 0]
-    chief = min(chiefs, key=lambda rank: rank.age_seconds, default=None)
-    run = {name: chief.values.get(name) if chief else None for name in _RUN_FIGURES}
+    rank_zeros = [rank for rank in fleet.ranks if rank.values.get("rank") == 0]
+    rank_zero = min(rank_zeros, key=lambda rank: rank.age_seconds, default=None)
+    run = {name: rank_zero.values.get(name) if rank_zero else None for name in _RUN_METRICS}
     tables = {}
     for name, table in fleet.tables.items():
         tables[name] = dataclasses.asdict(table) | {"fill": fill_of(table)}
@@ -93,101 +98,102 @@ def describe(fleet: Fleet) -> dict[str, Any]:
         "limit": limit,
         "diagnosis": text,
         "actors_wanted": wanted,
-        "warnings": chief.warnings if chief else {},
+        "warnings": rank_zero.warnings if rank_zero else {},
         "finished": fleet.is_finished,
         **run,
         "shards": {k: view and dataclasses.asdict(view) for k, view in fleet.shards.items()},
         "tables": tables,
-        "ranks": [_member(rank) for rank in fleet.ranks],
-        "actors": [_member(actor) for actor in fleet.actors],
+        "ranks": [_member_status(rank) for rank in fleet.ranks],
+        "actors": [_member_status(actor) for actor in fleet.actors],
     }
 
 
-def _member(member: Member) -> dict[str, Any]:
-    heard = {"heartbeat_age_seconds": member.age_seconds, "silent": member.is_silent}
-    return {**member.values, "name": member.name, **heard}
-
-
-def _grid(*headers: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
-    for place, header in enumerate(headers):
-        table.add_column(header, justify="right" if place else "left", overflow="fold")
-    return table
-
-
-def _cell(values: Mapping[str, Any], key: str, form: str) -> str:
-    if (value := values.get(key)) is None:
-        return "-"
-    return format_bytes(value) if form == "bytes" else format(value, form)
-
-
-def _plain(text: str, style: str = "") -> Text:
-    """What another process sent is neither markup nor a terminal's control codes."""
-    return Text("".join(c if c.isprintable() else "?" for c in text), style)
+def _member_status(member: Member) -> dict[str, Any]:
+    heartbeat = {"heartbeat_age_seconds": member.age_seconds, "silent": member.is_silent}
+    return {**member.values, "name": member.name, **heartbeat}
 
 
 def _render(status: dict[str, Any]) -> Iterator[RenderableType]:
     if "error" in status:
-        yield _plain(status["error"], "red")
+        yield _printable(status["error"], "red")
         return
-    yield _plain(status["diagnosis"], "bold")
-    yield from (_plain(f"Warning: {text}", "yellow") for text in status["warnings"].values())
+    yield _printable(status["diagnosis"], "bold")
+    yield from (_printable(f"Warning: {text}", "yellow") for text in status["warnings"].values())
     if status["steps"] is not None:
-        forms = dict(zip(_RUN_FIGURES, (",.0f", ",.0f", ".0f", ",.2f", ".1f", ",.0f"), strict=True))
-        del forms["rating" if status["rating"] is None else "mean_return"]
+        specs = dict(zip(_RUN_METRICS, (",.0f", ",.0f", ".0f", ",.2f", ".1f", ",.0f"), strict=True))
+        del specs["rating" if status["rating"] is None else "mean_return"]
         yield "  ".join(
-            f"{key.replace('_', ' ')} {_cell(status, key, form)}" for key, form in forms.items()
+            f"{key.replace('_', ' ')} {_cell(status, key, spec)}" for key, spec in specs.items()
         )
-    for table in (_shards(status), _tables(status), _ranks(status), _actors(status)):
+    for build in (_shard_table, _replay_table, _rank_table, _actor_table):
+        table = build(status)
         if table.rows:
             yield from ("", table)
 
 
-def _shards(status: dict[str, Any]) -> Table:
-    grid = _grid("shard", "busy", "memory")
+def _shard_table(status: dict[str, Any]) -> Table:
+    grid = _new_table("shard", "busy", "memory")
     for address, view in status["shards"].items():
         cells = (f"{view['busy_share']:.0%}", format_bytes(view["memory_bytes"])) if view else ()
-        grid.add_row(_plain(address), *(cells or ("no answer",)))
+        grid.add_row(_printable(address), *(cells or ("no answer",)))
     return grid
 
 
-def _tables(status: dict[str, Any]) -> Table:
+def _replay_table(status: dict[str, Any]) -> Table:
     counts = ("accepted", "delivered", "queued", "out_with_readers")
-    grid = _grid("table", "fill", "used", *counts[:3], "out", "dropped")
+    grid = _new_table("table", "fill", "used", *counts[:3], "out", "dropped")
     for name, table in status["tables"].items():
         used = f"{format_bytes(table['used_bytes'])}/{format_bytes(table['max_bytes'])}"
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in table["dropped"].items())
         cells = (f"{table['fill']:.0%}", used, *(f"{table[key]:,}" for key in counts))
-        grid.add_row(_plain(name), *cells, _plain(dropped or "0"))
+        grid.add_row(_printable(name), *cells, _printable(dropped or "0"))
     return grid
 
 
-def _heard(member: dict[str, Any]) -> Text:
-    return Text(f"{member['heartbeat_age_seconds']:.0f} s", "red" if member["silent"] else "")
-
-
-def _ranks(status: dict[str, Any]) -> Table:
-    grid = _grid("rank", "steps/s", *RANK_ACTIVITIES, "GPU", "GPU memory", "heard")
+def _rank_table(status: dict[str, Any]) -> Table:
+    grid = _new_table("rank", "steps/s", *RANK_ACTIVITIES, "GPU", "GPU memory", "heard")
     for rank in status["ranks"]:
         grid.add_row(
-            _plain(f"{_cell(rank, 'rank', '.0f')} {rank['name']}"),
+            _printable(f"{_cell(rank, 'rank', '.0f')} {rank['name']}"),
             _cell(rank, "steps_per_second", ",.0f"),
             *(_cell(rank, f"time/{activity}", ".0%") for activity in RANK_ACTIVITIES),
             *(_cell(rank, "gpu_utilization", ".0%"), _cell(rank, "gpu_memory_bytes", "bytes")),
-            _heard(rank),
+            _heartbeat_age(rank),
         )
     return grid
 
 
-def _actors(status: dict[str, Any]) -> Table:
-    """Of many, the silent and the slowest."""
-    grid = _grid("actor", "steps/s", "inference", "env", "full", "sending", "other", "heard")
+def _actor_table(status: dict[str, Any]) -> Table:
+    """Lists the actors. If there are too many, it keeps the silent ones and the slowest."""
+    grid = _new_table("actor", "steps/s", "inference", "env", "full", "sending", "other", "heard")
     actors = status["actors"]
-    if (more := len(actors) - _MOST_ACTORS) > 0:
+    if (more := len(actors) - _MAX_ACTORS) > 0:
         actors = sorted(actors, key=lambda a: (not a["silent"], a.get("steps_per_second", 0)))
         grid.caption = f"and {more:,} faster ones: see --json"
-    for actor in actors[:_MOST_ACTORS]:
+    for actor in actors[:_MAX_ACTORS]:
         shares = (_cell(actor, f"time/{activity}", ".0%") for activity in ACTOR_ACTIVITIES)
-        pace = _cell(actor, "steps_per_second", ",.0f")
-        grid.add_row(_plain(actor["name"]), pace, *shares, _heard(actor))
+        rate = _cell(actor, "steps_per_second", ",.0f")
+        grid.add_row(_printable(actor["name"]), rate, *shares, _heartbeat_age(actor))
     return grid
+
+
+def _new_table(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index else "left", overflow="fold")
+    return table
+
+
+def _cell(values: Mapping[str, Any], key: str, spec: str) -> str:
+    if (value := values.get(key)) is None:
+        return "-"
+    return format_bytes(value) if spec == "bytes" else format(value, spec)
+
+
+def _heartbeat_age(member: dict[str, Any]) -> Text:
+    return Text(f"{member['heartbeat_age_seconds']:.0f} s", "red" if member["silent"] else "")
+
+
+def _printable(text: str, style: str = "") -> Text:
+    """Returns text from another process such that markup and control codes have no effect."""
+    return Text("".join(c if c.isprintable() else "?" for c in text), style)

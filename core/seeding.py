@@ -1,4 +1,4 @@
-"""The process-wide random generators, which the user's code may draw from or seed."""
+"""Seeds the global random generators, which the user's code may also draw from or seed."""
 
 import contextlib
 import random
@@ -9,7 +9,7 @@ import numpy as np
 
 
 def seed_everything(seed: int) -> None:
-    """Seeds Python's, NumPy's and, if it is loaded, torch's."""
+    """Seeds the global generators of Python, NumPy and, if it is already imported, torch."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
@@ -18,7 +18,7 @@ def seed_everything(seed: int) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds them for a block that runs on the CPU, and then gives them their states back."""
+    """Seeds the global generators for a block, then restores them. A GPU's are not touched."""
     torch = sys.modules.get("torch")
     states = (random.getstate(), np.random.get_state(), torch and torch.get_rng_state())
     random.seed(seed)

@@ -1,6 +1,6 @@
-"""All that only Linux has, each with what stands in for it elsewhere.
+"""The system calls that only Linux has, each with its fallback for other systems.
 
-`envs/sentry.py` also reads /proc, since it may import nothing of ours.
+The one exception is `envs/sentry.py`, which reads /proc itself because it may not import Headrace.
 """
 
 import contextlib
@@ -17,11 +17,13 @@ _IS_LINUX = sys.platform == "linux"
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _LARGEST_MMAP_THRESHOLD = 32 << 20
-_SET_PARENT_DEATH_SIGNAL = 1
-_MOST_FILES_ELSEWHERE = 10_240
-"""macOS calls its hard limit infinite, and refuses a soft one above this."""
+_PR_SET_PDEATHSIG = 1
+_MACOS_MAX_FILES = 10_240
+"""macOS reports an infinite hard limit on open files, but refuses a soft limit above this."""
 
 
 def allowed_cores() -> list[int]:
@@ -29,10 +31,10 @@ def allowed_cores() -> list[int]:
 
 
 def cgroups(controller: str) -> list[Path]:
-    """Returns the folders of this process's cgroup and of those above it, in v2 and in v1.
+    """Returns the folders of this process's cgroup and of its ancestors, in cgroup v2 and v1.
 
-    Slurm and systemd set their limits in the process's own, and a container in the topmost that it
-    can see. A folder may be missing, as all are on any other system.
+    Slurm and systemd set their limits in the process's own cgroup, and a container in the topmost
+    one that it can see. Any folder may be missing, and on other systems all are.
     """
     folders: list[Path] = []
     with contextlib.suppress(OSError):
@@ -50,19 +52,26 @@ def loopback_interface() -> str:
 
 
 def wake_when_parent_dies() -> None:
-    """A paused process must run to notice. Elsewhere it stays paused."""
+    """Has the kernel send SIGCONT when the parent dies, so that a suspended process notices.
+
+    On other systems the process stays suspended.
+    """
     if _IS_LINUX:
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGCONT)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def raise_file_limit() -> None:
+    """Raises the soft limit on open files as far as the system allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = max(soft, _MOST_FILES_ELSEWHERE) if hard == resource.RLIM_INFINITY else hard
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+    limit = max(soft, _MACOS_MAX_FILES) if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
 
 
 def make_memory_file(name: str, size: int) -> int:
-    """A descriptor. The file ends with its last user, however that dies."""
+    """Creates a memfd of a fixed size, and returns its descriptor.
+
+    The kernel frees the file when its last user ends, even if that process is killed.
+    """
     if not _IS_LINUX or not hasattr(os, "memfd_create"):
         raise OSError("this system has no memfd")
     descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -76,10 +85,14 @@ def make_memory_file(name: str, size: int) -> int:
 
 
 def open_memory_file(pid: int, descriptor: int, name: str) -> int:
-    """Raises OSError unless that process has the file by that name, and lets us see it."""
+    """Opens the memfd that process `pid` holds as `descriptor`, and returns a new descriptor.
+
+    Raises OSError unless that file is called `name` and this process is allowed to see it.
+    """
     if not _IS_LINUX:
         raise OSError("this system has no memfd")
-    # A server on another host names a stranger's file here, so we look before we open.
+    # If the server is on another host, its pid and descriptor mean an unrelated file on this one.
+    # O_PATH lets us check the name without opening that file.
     handle = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
     try:
         path = Path(f"/proc/self/fd/{handle}")
@@ -91,6 +104,7 @@ def open_memory_file(pid: int, descriptor: int, name: str) -> int:
 
 
 def share_one_heap(keep_bytes: int) -> None:
+    """Makes glibc use one arena, and keep up to `keep_bytes` of freed memory in it."""
     if _IS_GLIBC:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)
@@ -99,5 +113,6 @@ def share_one_heap(keep_bytes: int) -> None:
 
 
 def trim_heap() -> None:
+    """Makes glibc return the free pages of its heap to the kernel."""
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

@@ -63,7 +63,7 @@ def test_a_budget_that_cannot_fit_the_processs_cgroup_is_refused(file, cgroups):
 def test_holes_in_the_heap_are_given_back(reason, monkeypatch):
     monkeypatch.setattr(machine, "_TRIM_SECONDS", 0 if reason == "time" else 1e9)
     if reason == "time":
-        monkeypatch.setattr(machine, "_GROWTH_WORTH_TRIMMING", 1e12)
+        monkeypatch.setattr(machine, "_TRIM_GROWTH_BYTES", 1e12)
     trimmer = machine.HeapTrimmer()
     trimmer.after_work()
     blocks = [b"x" * 100_000 + bytes([number % 256]) for number in range(3000)]
