@@ -33,7 +33,12 @@ class Recorder(abc.ABC):
     """Records one policy's rows, each at its own pace."""
 
     def __init__(
-        self, spec: RunSpec, policy: str, runner: PolicyRunner, extras: Mapping[str, Extra], actor: str
+        self,
+        spec: RunSpec,
+        policy: str,
+        runner: PolicyRunner,
+        extras: Mapping[str, Extra],
+        actor: str,
     ) -> None:
         """Takes the spec of that policy, and the name of the actor, which trajectories carry."""
         self._spec = spec
@@ -60,7 +65,12 @@ class UnrollRecorder(Recorder):
     """Cuts each row's steps into trajectories of `actor.unroll` steps, across episodes."""
 
     def __init__(
-        self, spec: RunSpec, policy: str, runner: PolicyRunner, extras: Mapping[str, Extra], actor: str
+        self,
+        spec: RunSpec,
+        policy: str,
+        runner: PolicyRunner,
+        extras: Mapping[str, Extra],
+        actor: str,
     ) -> None:
         super().__init__(spec, policy, runner, extras, actor)
         self._length = spec.actor.unroll
@@ -93,7 +103,9 @@ class UnrollRecorder(Recorder):
         for name, values in chosen.items():
             column = self._column(name, values)
             if values.shape != (shape := (len(ids), *column.shape[2:])):
-                raise ConfigError(f"The policy's `act` gave {name!r} as {values.shape}, not {shape}.")
+                raise ConfigError(
+                    f"The policy's `act` gave {name!r} as {values.shape}, not {shape}."
+                )
             column[ids, times] = values
         self._columns["policy_version"][ids, times] = moves.answer.version
         self._awaits_outcome[ids] = True
@@ -212,7 +224,7 @@ class UnrollRecorder(Recorder):
         return np.asarray(np.nan_to_num(found, nan=1, posinf=1).clip(max=MAX_PRIORITY))
 
     def _ragged_fields(self, row: int) -> Arrays:
-        fields = {"actor": self._actor, "episode_return": np.empty(0, np.float32)}
+        fields: Arrays = {"actor": self._actor, "episode_return": np.empty(0, np.float32)}
         lasts = self._last_observations.pop(row, ())
         for name in self._spec.spaces.observations:
             if field := self._layout.get(final_name(name)):
@@ -237,7 +249,12 @@ class EpisodeRecorder(Recorder):
     """
 
     def __init__(
-        self, spec: RunSpec, policy: str, runner: PolicyRunner, extras: Mapping[str, Extra], actor: str
+        self,
+        spec: RunSpec,
+        policy: str,
+        runner: PolicyRunner,
+        extras: Mapping[str, Extra],
+        actor: str,
     ) -> None:
         super().__init__(spec, policy, runner, extras, actor)
         self._drafts: dict[int, defaultdict[str, list[Array]]] = {}
@@ -250,7 +267,12 @@ class EpisodeRecorder(Recorder):
     def add_outcomes(self, rows: Rows) -> list[Trajectory]:
         outcomes = rows.outcomes
         finished = []
-        columns = (outcomes.ids.tolist(), outcomes.points, outcomes.is_game_over, outcomes.terminated)
+        columns = (
+            outcomes.ids.tolist(),
+            outcomes.points,
+            outcomes.is_game_over,
+            outcomes.terminated,
+        )
         for row, reward, is_over, is_terminal in zip(*columns, strict=True):
             if row in self._drafts:
                 self._drafts[row]["reward"].append(reward)

@@ -32,7 +32,9 @@ class RemotePolicies:
         self._guard.start()
 
     def get(self, policy: str, member: int = CURRENT) -> Inference:
-        return _RemoteInference(self, Target(self._run, policy, None if member == CURRENT else member))
+        return _RemoteInference(
+            self, Target(self._run, policy, None if member == CURRENT else member)
+        )
 
     def load(self, tensors: dict[str, Any], version: int) -> None:
         """Does nothing, since the role follows the weights itself."""

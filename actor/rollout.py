@@ -110,7 +110,7 @@ class TrainingRollout:
         return self._rollout.last_step
 
     def take(self, count: int | None = None) -> Experience:
-        """Returns the oldest finished trajectories, or all, and the episodes since the last call."""
+        """Returns the oldest finished trajectories, or all, with the episodes that have ended."""
         trajectories, episodes = self._gathered
         self._gathered = Experience(trajectories[count:] if count else [], [])
         return Experience(trajectories[:count], episodes)
@@ -120,7 +120,9 @@ class TrainingRollout:
 
     def _episodes_to_report(self) -> Iterator[tuple[int, EndedEpisode]]:
         rollout = self._rollout
-        for episode, of_match in zip(rollout.last_step.episodes, rollout.match_metrics, strict=True):
+        for episode, of_match in zip(
+            rollout.last_step.episodes, rollout.match_metrics, strict=True
+        ):
             if episode.copy in self._reported and math.isfinite(episode.total):
                 metrics = {**self._metrics_of(episode), **of_match}
                 yield episode.copy, EndedEpisode(self._spec.stage, episode.total, metrics)

@@ -46,7 +46,9 @@ class Sender:
     def __init__(self, client: Client, spec: RunSpec, stop: Stop) -> None:
         self._spec = spec
         tables = [spec.table_of(name) for name in spec.policies]
-        self._writers = _Writers(client, [*tables, REPORTS] if spec.plan.is_replayed else tables, stop)
+        self._writers = _Writers(
+            client, [*tables, REPORTS] if spec.plan.is_replayed else tables, stop
+        )
         self._of_trajectories = [self._writers.by_table[table] for table in tables]
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "sender")
         self._sending: concurrent.futures.Future[None] | None = None
@@ -94,9 +96,11 @@ class Sender:
 
 
 class LockstepSender:
-    """Sends one actor's rows of each batch under `learner.fixed_lag`, to the ranks that own them."""
+    """Sends one actor's rows of each batch to their ranks, under `learner.fixed_lag`."""
 
-    def __init__(self, client: Client, spec: RunSpec, lockstep: Lockstep, slot: int, stop: Stop) -> None:
+    def __init__(
+        self, client: Client, spec: RunSpec, lockstep: Lockstep, slot: int, stop: Stop
+    ) -> None:
         self.count = lockstep.unrolls * spec.actor.envs
         """How many trajectories of each batch are this actor's."""
         self.batches_sent = 0
@@ -107,7 +111,9 @@ class LockstepSender:
 
     def send(self, experience: Experience) -> None:
         spread_episodes(experience)
-        for (row, table), trajectory in zip(self._tables.items(), experience.trajectories, strict=True):
+        for (row, table), trajectory in zip(
+            self._tables.items(), experience.trajectories, strict=True
+        ):
             trajectory.fields["place"][:] = (self.batches_sent, row)
             self._writers.put(table, trajectory)
         for writer in self._writers.by_table.values():

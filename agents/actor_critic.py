@@ -201,7 +201,9 @@ class Predictor:
         if core:
             first = batch.fields["memory"][steps.rows[:, 0], 0]
             given = (features.policy, first, batch.starts[seen])
-            features = self.network.after_core(features, core.unroll(*given, batch.index.most_starts))
+            features = self.network.after_core(
+                features, core.unroll(*given, batch.index.most_starts)
+            )
             if bootstrap and len(batch.index.truncations.rows):
                 with torch.no_grad():
                     states = core.states(*given, features.policy)

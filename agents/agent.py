@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..core.imports import import_class
 from ..nets.inputs import Inputs
 from ..nets.tensors import Tensors
 from .config import AgentConfig, Schedule
 from .optimizers import make_optimizer
-from ..core.imports import import_class
 from .registry import BUILT_IN
 from .spec import RunSpec
 from .trajectories import Steps, Trajectories

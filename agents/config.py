@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, model_serializer, model_validator
 
-from ..core.settings import Count, Fraction, NotNegative, Positive, Raw, Settings, merge
+from ..core.settings import Count, Fraction, NotNegative, Positive, Raw, Settings
 from ..core.spaces import Spaces
 from ..nets.config import NetworkConfig
 

@@ -10,9 +10,8 @@ from ..core.errors import ConfigError
 from ..core.imports import import_module, module_of
 from ..core.seeding import seeded
 from ..nets.devices import move_to
-from .agent import Agent, Policy
+from .agent import Agent, Policy, agent_class
 from .config import AgentConfig
-from .agent import agent_class
 from .spec import RunSpec
 
 

@@ -41,7 +41,6 @@ POOL_SCORE = "pool_score"
 """The metrics of a game against the pool: the member's number, and 1, 0.5 or 0 for the learner."""
 
 
-
 class FieldSpec(NamedTuple):
     dtype: str
     rows: int | None

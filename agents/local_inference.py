@@ -16,12 +16,12 @@ from torch import Tensor
 from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.machine import usable_cores
+from ..envs.names import derive_seed
+from ..envs.rows import Arrays
 from ..nets.devices import choose_device, is_apple, make_repeatable
 from ..nets.tensors import unpack_state
 from .agent import Policy
 from .factory import make_policy
-from ..envs.names import derive_seed
-from ..envs.rows import Arrays
 from .inference import CURRENT, ActingSettings, Answer
 from .spec import OFFERED, RunSpec, actor_threads
 
@@ -34,7 +34,7 @@ class LocalInference:
     """Runs one policy. Threads may share it: they take turns."""
 
     def __init__(self, policy: Policy, seed: int | None = None) -> None:
-        """Wraps a policy. With a `seed` it has its own random numbers, which no other code seeds."""
+        """Wraps a policy. With a `seed`, it has random numbers that no other code can seed."""
         self.policy = policy.eval()
         self.version = 0
         self._device = next(chain(policy.parameters(), policy.buffers()), torch.empty(0)).device
@@ -135,7 +135,9 @@ class LocalPolicies:
         if member not in self._members:
             self._members[member] = {
                 name: inference.with_weights(
-                    self._spec.weights_of(name, weights), member, derive_seed(self._seed, version, place)
+                    self._spec.weights_of(name, weights),
+                    member,
+                    derive_seed(self._seed, version, place),
                 )
                 for place, (name, inference) in enumerate(self._current.items())
             }

@@ -1,24 +1,22 @@
 """The run spec: all that an actor needs to join a run. It travels with the weights."""
 
-import statistics
-from collections.abc import Collection, Mapping
-from typing import Annotated, Literal, Self
-
-from pydantic import Field, ValidationError
-
-from ..core.errors import ConfigError, HeadraceError
-from ..core.protocol import FINISHED, RUN_SPEC
-from ..core.settings import Count, Settings, Few, Fraction, Raw, Settings
-from ..core.spaces import EnvConfig, Spaces
-from ..envs.names import assign_agents
-from ..nets.config import Device, NetworkConfig
 import base64
 import functools
+import statistics
 import zlib
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..core.errors import ConfigError, HeadraceError
 from ..core.imports import module_of
-from ..envs.names import user_modules
-from .config import TABLE, AgentConfig, DataPlan, table_of_policy
+from ..core.protocol import FINISHED, RUN_SPEC
+from ..core.settings import Count, Few, Fraction, Raw, Settings
+from ..core.spaces import EnvConfig, Spaces
+from ..envs.names import assign_agents, user_modules
+from ..nets.config import Device, NetworkConfig
+from .config import TABLE, DataPlan, table_of_policy
 from .registry import nearest_built_in
 
 Patterns = Annotated[tuple[str, ...], Field(min_length=1)]

@@ -1,12 +1,9 @@
 """Trains by running `headrace train`, so the caller's signals and event loop are left alone."""
 
-import asyncio
 import concurrent.futures
 import contextlib
 import io
-import json
 import os
-import sys
 import threading
 import traceback
 from collections import deque
@@ -18,11 +15,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from ..core.errors import ConfigError, HeadraceError
-from ..core.stopping import POLL_SECONDS, Stop
 from ..core.child import Child
+from ..core.errors import ConfigError, HeadraceError
+from ..core.stopping import POLL_SECONDS, Ending, Stop
 from ..launch.commands import TrainCommand
-from ..core.stopping import Ending
 from ..launch.display import say
 from ..launch.process import END
 from ..runs.folder import LOGGER_WARNING, METRICS, append_warning, read_rows

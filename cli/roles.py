@@ -166,7 +166,7 @@ def learner(
     from ..launch.folders import claim_run_folder, record_settings
     from ..learner.placement import find_placement
     from ..runs.folder import Live, showing_live
-    from ..runs.progress import Progress, Summary
+    from ..runs.progress import Progress
 
     process.stop.enforce(_STOP_SECONDS)
     parent = process.parent

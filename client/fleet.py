@@ -84,6 +84,17 @@ def request_snapshots(client: Client, seconds: float) -> bool:
     return all(response.is_saved for response in run(call).values())
 
 
+def draw_consecutive_ticket(client: Client, seconds: float) -> int:
+    """Returns the first shard's next ticket. `Client.draw_ticket` leaves gaps on several shards."""
+    shards = client.connection.shards
+    deadline = Deadline(seconds)
+    request = pb.DrawTicketRequest()
+    answers = run(shards.call_all(lambda s: s.stub.DrawTicket, request, deadline, "a ticket"))
+    if (first := shards.known[0]) not in answers:
+        raise deadline.error(f"a ticket from {first.address}")
+    return answers[first].ticket
+
+
 def send_heartbeat(
     client: Client,
     name: str,

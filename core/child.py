@@ -49,6 +49,9 @@ class Patience(NamedTuple):
     """The limit for a child that a signal has stopped."""
 
 
+_ENDLESS_PATIENCE = Patience()
+
+
 def _frame(message: Any) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(data)) + data
@@ -64,7 +67,7 @@ class Child:
         arguments: Sequence[str] = (),
         environment: Mapping[str, str] = os.environ,
         *,
-        patience: Patience = Patience(),  # noqa: B008
+        patience: Patience = _ENDLESS_PATIENCE,
         captures_output: bool = False,
         shares_group: bool = False,
     ) -> None:
@@ -83,7 +86,10 @@ class Child:
         self._last_look = time.monotonic()
         self._messages: deque[Any] = deque()
         self._socket, theirs = socket.socketpair()
-        self._output, their_output = socket.socketpair() if captures_output else (None, None)
+        self._output: socket.socket | None = None
+        their_output = None
+        if captures_output:
+            self._output, their_output = socket.socketpair()
         self._unread = {end: bytearray() for end in (self._socket, self._output) if end}
         self._open = set(self._unread)
         variables = {_VARIABLE: str(theirs.fileno())}
@@ -92,8 +98,8 @@ class Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", module, *arguments],
                 stdin=subprocess.DEVNULL,
-                stdout=their_output and their_output.fileno(),
-                stderr=their_output and their_output.fileno(),
+                stdout=their_output.fileno() if their_output else None,
+                stderr=subprocess.STDOUT if their_output else None,
                 env={**environment, **variables},
                 pass_fds=[theirs.fileno()],
                 start_new_session=not shares_group,
@@ -285,7 +291,7 @@ class Parent:
         self.send(_SignOfLife(seconds))
 
     def start_heartbeat(
-        self, is_alive: Callable[[], bool] = lambda: True, on_gone: Callable[[], None] = tuple
+        self, is_alive: Callable[[], bool] = lambda: True, on_gone: Callable[[], object] = tuple
     ) -> None:
         def beat() -> None:
             while not is_alive() or self.send(_SignOfLife()):

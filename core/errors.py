@@ -2,8 +2,8 @@
 
 import difflib
 import traceback
-from pathlib import Path
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Self
 
 _MOST_LISTED = 20

@@ -10,7 +10,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from .imports import ImportPath
-from .settings import Arguments, Settings, Few, Positive, Settings, Whole
+from .settings import Arguments, Few, Positive, Settings, Whole
 
 Interpretation = Literal["image", "grid", "vector"]
 GLOBAL_STATE = "global_state"

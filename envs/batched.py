@@ -43,7 +43,10 @@ class AtariRules:
         return outcomes._replace(
             terminated=outcomes.terminated | is_lost,
             plays_on=is_lost,
-            last_observations={**outcomes.last_observations, **copy_rows(step.observations, is_lost)},
+            last_observations={
+                **outcomes.last_observations,
+                **copy_rows(step.observations, is_lost),
+            },
         )
 
 
@@ -108,7 +111,9 @@ class BatchedEnvs(Environments):
                 if ids := indices(flags):
                     raws = [info["final_obs"][i] for i in ids]
                     masks = [None] * len(ids)
-                    last_observations |= self._convert.last_observations(ids, raws, masks, is_terminal)
+                    last_observations |= self._convert.last_observations(
+                        ids, raws, masks, is_terminal
+                    )
         elif outcomes.truncated.any():
             raise MismatchError("The environment truncated an episode with no `final_obs` in info.")
         return BatchedStep(
@@ -129,4 +134,6 @@ def indices(flags: Array) -> list[int]:
 
 def copy_rows(observations: Arrays, flags: Array) -> dict[int, Arrays]:
     """Returns a copy of each flagged row, by its index."""
-    return {i: {name: rows[i].copy() for name, rows in observations.items()} for i in indices(flags)}
+    return {
+        i: {name: rows[i].copy() for name, rows in observations.items()} for i in indices(flags)
+    }

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ..core.codec import Array
+from ..core.errors import ConfigError
 from ..core.spaces import Layout, Part, Spaces, mask_name
 from .failures import MismatchError
 from .layout import Leaf, heads_of, is_channels_first, leaves, maskable_heads
-from ..core.codec import Array
-from ..core.errors import ConfigError
 from .rows import Arrays, select
 
 MASK_KEY = "action_mask"

@@ -63,9 +63,7 @@ def describe(
 
 def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
     def refuse(what: str) -> NoReturn:
-        raise ConfigError(
-            f"The space of {name!r} is {what}, which cannot be trained. {_ADVICE}"
-        )
+        raise ConfigError(f"The space of {name!r} is {what}, which cannot be trained. {_ADVICE}")
 
     if isinstance(space, Dict | Tuple):
         kind: Literal["Dict", "Tuple"] = "Dict" if isinstance(space, Dict) else "Tuple"
@@ -125,8 +123,7 @@ def _by_name(items: Iterable[tuple[str, Named]]) -> dict[str, Named]:
             raise ConfigError(f"Two spaces are named {name!r}. {_ADVICE}")
         if len(name) > _LONGEST_NAME or not name.isprintable():
             raise ConfigError(
-                f"The name {name!r} must be at most {_LONGEST_NAME} "
-                f"printable characters. {_ADVICE}"
+                f"The name {name!r} must be at most {_LONGEST_NAME} printable characters. {_ADVICE}"
             )
         found[name] = item
     return found

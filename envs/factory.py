@@ -70,7 +70,7 @@ def make_in_process(request: EnvRequest, watchdog: Watchdog, report: Report) -> 
 
 
 def import_environment(config: EnvConfig) -> None:
-    """Imports the module that `env.id` names. It comes before seeding, since it may seed or draw."""
+    """Imports the module that `env.id` names. Do it before seeding, since it may seed or draw."""
     family, _ = split_id(config.id)
     if family == GAMES:
         find_maker(config.id)

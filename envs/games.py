@@ -150,7 +150,9 @@ class Games(Copies[_GameCopy]):
                 for policy, rows in step.rows.items():
                     if len(rows.ids):
                         spaces = self.spaces.policies[policy].spaces
-                        self.send(policy, rows.ids, random_actions(spaces, rows.observations, random))
+                        self.send(
+                            policy, rows.ids, random_actions(spaces, rows.observations, random)
+                        )
                 step = self.receive()
                 outcomes = [rows.outcomes for rows in step.rows.values()]
                 moves += max(1, sum(len(each.ids) for each in outcomes))
@@ -162,7 +164,9 @@ class Games(Copies[_GameCopy]):
         # Random moves seldom decide a game such as chess.
         is_duel = isinstance(game, TurnBasedGame) and len(spaces.agents) == 2
         is_competitive = all(map(_sums_to_zero, decided)) if decided else is_duel
-        return spaces.model_copy(update={"is_competitive": is_competitive, "time_limit": time_limit})
+        return spaces.model_copy(
+            update={"is_competitive": is_competitive, "time_limit": time_limit}
+        )
 
     def _build(self, copy: _GameCopy) -> Any:
         return build_game(self._config, copy.rendering)

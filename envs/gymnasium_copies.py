@@ -140,7 +140,11 @@ class GymnasiumCopies(Copies[_GymCopy]):
         elif env.has_wrapper_attr("action_masks"):
             source = "method"
         spaces = describe(
-            env.observation_space, env.action_space, config.action_masks, source, config.observations
+            env.observation_space,
+            env.action_space,
+            config.action_masks,
+            source,
+            config.observations,
         )
         self._mask_source = spaces.mask_source
         with explaining(f"Reading the action mask of {config.id}"), self._watchdog.building():

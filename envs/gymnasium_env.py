@@ -10,7 +10,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -18,9 +18,9 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from ..core.errors import ConfigError, suggest
 from ..core.imports import import_class, import_module, require_extra
+from ..core.seeding import seeded
 from ..core.spaces import EnvConfig
 from .atari_env import import_ale
-from ..core.seeding import seeded
 from .failures import OldGymError, explaining
 from .names import FAMILIES, GAMES, PROCGEN_GAMES, split_id
 

@@ -60,7 +60,7 @@ def patterns_for(spaces: Spaces) -> dict[str, tuple[str, ...]]:
     """Returns the setting `policies` for a game. It names a crowd by a pattern, if one fits."""
     patterns = {}
     for name, group in spaces.policies.items():
-        pattern = os.path.commonprefix(group.agents) + "*"
+        pattern = os.path.commonprefix(group.agents) + "*"  # noqa: RUF071 (they are no paths)
         is_exact = set(fnmatch.filter(spaces.agents, pattern)) == set(group.agents)
         patterns[name] = (pattern,) if is_exact and len(group.agents) > _CROWD else group.agents
     return patterns

@@ -11,16 +11,16 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from ..core.codec import Array
 from ..core.errors import ConfigError, suggest
 from ..core.imports import install_command, require
 from ..core.settings import Settings, Whole, validate
 from ..core.spaces import EnvConfig
-from ..core.codec import Array
 from .batched import BatchedEnvs, BatchedStep, indices
 from .copies import EnvRequest
-from .failures import Watchdog
 from .describe import describe
 from .envpool_env import make_envpool
+from .failures import Watchdog
 from .names import PROCGEN_GAMES, split_id
 from .rows import Arrays, Environments
 
@@ -163,6 +163,8 @@ class _ProcgenModule(BatchedEnvs):
         self._env.act(actions)
         rewards, batch, is_first = self._env.observe()
         info = self._env.get_info() if is_first.any() else ()
-        wins = {i: {"level_complete": float(info[i]["prev_level_complete"])} for i in indices(is_first)}
+        wins = {
+            i: {"level_complete": float(info[i]["prev_level_complete"])} for i in indices(is_first)
+        }
         outcomes = self._outcomes(rewards, is_first, np.zeros_like(is_first))
         return BatchedStep({"observation": batch["rgb"]}, outcomes, wins)

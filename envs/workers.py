@@ -100,7 +100,9 @@ class _Worker:
 
 
 class Workers(Environments):
-    def __init__(self, request: EnvRequest, processes: int, waiting: Waiting, report: Report) -> None:
+    def __init__(
+        self, request: EnvRequest, processes: int, waiting: Waiting, report: Report
+    ) -> None:
         self._waiting = waiting
         self._report = report
         self._strikes = Strikes(request.config.id, report)
@@ -215,7 +217,7 @@ class Workers(Environments):
         for policy, (ids, observations, outcomes) in step.rows.items():
             first = self._ids_of(worker, policy).start
             last = {first + row: seen for row, seen in outcomes.last_observations.items()}
-            outcomes = outcomes._replace(ids=first + outcomes.ids, last_observations=last)  # noqa: PLW2901
+            outcomes = outcomes._replace(ids=first + outcomes.ids, last_observations=last)
             self._awaits_outcome[policy][outcomes.ids] = False
             rows[policy] = Rows(first + ids, observations, outcomes)
         episodes = [episode._replace(copy=copies[episode.copy]) for episode in step.episodes]
@@ -263,8 +265,12 @@ def _join(steps: Sequence[Step]) -> Step:
 
 def _join_rows(parts: Sequence[Rows]) -> Rows:
     each = [part.outcomes for part in parts]
-    columns = [(o.ids, o.rewards, o.terminated, o.truncated, o.points, o.is_game_over) for o in each]
-    ids, rewards, terminated, truncated, points, is_over = map(np.concatenate, zip(*columns, strict=True))
+    columns = [
+        (o.ids, o.rewards, o.terminated, o.truncated, o.points, o.is_game_over) for o in each
+    ]
+    ids, rewards, terminated, truncated, points, is_over = map(
+        np.concatenate, zip(*columns, strict=True)
+    )
     last = {row: seen for outcomes in each for row, seen in outcomes.last_observations.items()}
     outcomes = Outcomes(ids, rewards, terminated, truncated, last, points, terminated & ~is_over)
     observations = concatenate([part.observations for part in parts])

@@ -58,7 +58,9 @@ def evaluate(
         raise ConfigError(f"--against and --opening are for games, and {config.id} has one agent.")
     # Against itself, the mean return of a zero-sum game is 0 however it plays.
     against = wanted.against or (_RANDOM if spec.self_play else None)
-    other = _read_opponent(readable(against), spec.spaces) if against and against != _RANDOM else None
+    other = (
+        _read_opponent(readable(against), spec.spaces) if against and against != _RANDOM else None
+    )
     # Two greedy policies would play the same game every time.
     opening = int(bool(other) and wanted.greedy) if wanted.opening is None else wanted.opening
     player = EpisodePlayer(
@@ -163,10 +165,12 @@ def _without_state(spaces: Spaces) -> Spaces:
 def _grouped_for_both(ours: Spaces, theirs: Spaces) -> Spaces:
     """Splits our groups of agents, so that each has one policy in the other run too."""
     their_policy = {agent: name for name, own in theirs.policies.items() for agent in own.agents}
-    groups = {}
+    groups: dict[str, Group] = {}
     for name, group in ours.policies.items():
         parts = defaultdict(list)
         for agent in group.agents:
             parts[f"{name}/{their_policy[agent]}"].append(agent)
-        groups |= {key: Group(agents=tuple(each), spaces=group.spaces) for key, each in parts.items()}
+        groups |= {
+            key: Group(agents=tuple(each), spaces=group.spaces) for key, each in parts.items()
+        }
     return ours.model_copy(update={"policies": groups})

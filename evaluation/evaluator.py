@@ -5,7 +5,6 @@ import math
 import os
 import time
 from pathlib import Path
-from typing import Any
 
 from ..core.child import Parent, serve_parent
 from ..core.errors import HeadraceError, describe

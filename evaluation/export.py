@@ -17,15 +17,15 @@ import torch
 from torch import Tensor, nn
 
 from ..agents.agent import Policy
-from ..agents.local_inference import LocalInference
 from ..agents.inference import PolicyRunner
+from ..agents.local_inference import LocalInference
 from ..agents.spec import RunSpec
+from ..core.codec import Array
 from ..core.errors import ConfigError, HeadraceError
 from ..core.files import replacing
 from ..core.spaces import Layout, Part, mask_name
 from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import Leaf, heads_of, is_channels_first, leaves
-from ..core.codec import Array
 from ..nets.tensors import Tensors
 from ..runs.checkpoints import Checkpoint, find_checkpoint
 from .policy import restore_policy, select_policy

@@ -56,7 +56,9 @@ class Contestant:
         team = {}
         for place, name in enumerate(spaces.policy_names):
             own = self._own_name(spaces, name)
-            inference = LocalInference(self._policies[own], derive_seed(seed, place) if name else seed)
+            inference = LocalInference(
+                self._policies[own], derive_seed(seed, place) if name else seed
+            )
             rows = copies * spaces.rows_in_a_copy(name)
             team[name] = PolicyRunner(inference, self.spec.policies[own], rows)
         return team
@@ -65,7 +67,9 @@ class Contestant:
         if not name:
             return name
         agent = spaces.policies[name].agents[0]
-        return next(key for key, group in self.spec.spaces.policies.items() if agent in group.agents)
+        return next(
+            key for key, group in self.spec.spaces.policies.items() if agent in group.agents
+        )
 
 
 class Match(NamedTuple):
@@ -96,7 +100,7 @@ class _EvaluationSeating(Seating):
 
 @dataclass
 class EpisodePlayer:
-    """Plays one episode in each of many copies. Taking those that end first would favour short ones."""
+    """Plays one episode in each copy. Taking whichever end first would favour short ones."""
 
     contestant: Contestant
     config: EnvConfig
@@ -125,7 +129,9 @@ class EpisodePlayer:
         for done in range(0, episodes, self.most_copies):
             copies = min(self.most_copies, episodes - done)
             path, self.video = self.video, None
-            self.expect(copies * max(self.config.timeout_seconds, SECONDS_TO_BUILD) + _SECONDS_TO_ACT)
+            self.expect(
+                copies * max(self.config.timeout_seconds, SECONDS_TO_BUILD) + _SECONDS_TO_ACT
+            )
             seed = derive_seed(self.seed, done)
             with contextlib.ExitStack() as stack:
                 envs = make_envs(self.config, self.spaces, copies, seed, rendering=bool(path))

@@ -8,8 +8,8 @@ import torch
 
 from ..agents.agent import Policy
 from ..agents.factory import make_policy
-from ..agents.local_inference import LocalInference, decode_weights
 from ..agents.inference import PolicyRunner
+from ..agents.local_inference import LocalInference, decode_weights
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError
 from ..envs.conversion import Conversion
@@ -66,4 +66,6 @@ class TrainedPolicy:
         `mask` is the action mask of an environment that does not put it in the observation.
         """
         arrays = self._conversion.observation(observation, mask)
-        return self._conversion.actions(self._runner.act(_ONLY_ROW, arrays, greedy).answer.actions)[0]
+        return self._conversion.actions(self._runner.act(_ONLY_ROW, arrays, greedy).answer.actions)[
+            0
+        ]

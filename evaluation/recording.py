@@ -78,4 +78,6 @@ def record(wanted: Recording, stop: Stop) -> dict[str, Any]:
 def _as_episode(fields: Arrays, spaces: Spaces) -> Episode:
     observations = {name: fields[name] for name in spaces.observations}
     actions = {name: fields[name] for name in spaces.actions}
-    return Episode(observations, actions, fields["reward"], fields["terminated"], fields["truncated"])
+    return Episode(
+        observations, actions, fields["reward"], fields["terminated"], fields["truncated"]
+    )

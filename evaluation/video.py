@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.files import replacing
 from ..core.imports import require_video
-from ..core.codec import Array
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from ..agents.spec import RunSpec
 from ..core.credentials import mask
 from ..core.errors import ConfigError, format_bytes
 from ..core.machine import usable_memory
+from ..core.protocol import RUN_SPEC
 from ..core.spaces import Spaces
 from ..runs.checkpoints import readable_states
 from ..runs.folder import checkpoints_in
-from ..core.protocol import RUN_SPEC
 from .config import Experiment, config_class
 from .job import Job
 
@@ -73,7 +73,9 @@ def check_startable(folder: Path, new: RunSpec) -> None:
         raise ConfigError(
             f"{folder} was trained on other spaces: {found}. Change `env` or start_from."
         )
-    then, now = (config_class(spec.agent_type).policy_kind or spec.agent_type for spec in (old, new))
+    then, now = (
+        config_class(spec.agent_type).policy_kind or spec.agent_type for spec in (old, new)
+    )
     if then != now:
         raise ConfigError(
             f"The {then} policy of {folder} cannot stand in for this run's {now} policy. "
@@ -135,7 +137,9 @@ def _check_policy(experiment: Experiment, spec: RunSpec, agents: int) -> None:
 def check_processes(experiment: Experiment) -> None:
     """For a run whose parts are all on this machine."""
     actor = experiment.actor
-    count = experiment.learner.count + actor.count * (1 + min(actor.processes(experiment.env), actor.envs))
+    count = experiment.learner.count + actor.count * (
+        1 + min(actor.processes(experiment.env), actor.envs)
+    )
     settings = "actor.count, learner.count or env.processes"
     _check(f"Starting {count:,} processes", count * _BYTES_FOR_A_PROCESS, settings)
 

@@ -3,9 +3,16 @@
 import functools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import ByteSize, create_model, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from ..agents.config import (
     BUFFER,
@@ -19,20 +26,17 @@ from ..agents.config import (
     table_of_policy,
     table_of_rank,
 )
-from typing import Annotated
-from pydantic import BeforeValidator, Field
-from ..agents.spec import Patterns
-from ..runs.migrations import upgrade_settings
 from ..agents.registry import BUILT_IN, built_in_config, nearest_built_in
-from ..agents.spec import ActorConfig, DatasetSpec, Lockstep, RunSpec, SelfPlayConfig
-from ..core.settings import Count, Settings, Raw, Whole, dump_yaml, group_of, merge, validate
+from ..agents.spec import ActorConfig, DatasetSpec, Lockstep, Patterns, RunSpec, SelfPlayConfig
+from ..core.settings import Count, Raw, Settings, Whole, dump_yaml, group_of, merge, validate
 from ..core.spaces import EnvConfig, Spaces
-from ..envs.names import FAMILIES, is_game, split_id
+from ..envs.names import is_game
 from ..nets.config import NetworkConfig
 from ..offline.coverage import DatasetConfig
 from ..offline.dataset import Dataset
 from ..replay.config import ReplayConfig, TableConfig
 from ..runs.loggers import LoggerConfig
+from ..runs.migrations import upgrade_settings
 from .job import CheckpointConfig, Curriculum, EvalConfig, Job, LearnerConfig, Stage
 
 NO_ENV = "none"

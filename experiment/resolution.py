@@ -4,31 +4,26 @@ import contextlib
 import logging
 from pathlib import Path
 
-from ..agents.registry import BUILT_IN, USUAL, built_in_config, nearest_built_in
 from ..agents.config import DATASET, QUEUE, AgentConfig
-from ..agents.spec import SelfPlayConfig, Sides
-from ..core.settings import Settings
-from ..core.spaces import Group
-from ..envs.names import assign_agents, name_for, patterns_for
-from ..runs.migrations import upgrade_settings
-from .config import Policies, config_class
-from ..agents.spec import RunSpec
+from ..agents.registry import BUILT_IN, USUAL, built_in_config, nearest_built_in
+from ..agents.spec import RunSpec, SelfPlayConfig, Sides
 from ..core.credentials import check_revealed
 from ..core.errors import ConfigError, suggest
 from ..core.imports import require_training, require_video
-from ..core.settings import Raw, group_of, merge, validate
-from ..core.spaces import EnvConfig, Spaces
+from ..core.settings import Raw, Settings, group_of, merge, validate
+from ..core.spaces import EnvConfig, Group, Spaces
 from ..core.stopping import Stop
 from ..envs.layout import grids_of, guess, interpret
-from ..envs.names import is_game, user_modules
+from ..envs.names import assign_agents, is_game, name_for, patterns_for, user_modules
 from ..envs.workers import find_spaces_apart
 from ..nets.config import CNNS
 from ..offline.coverage import DatasetConfig
 from ..offline.dataset import Dataset
 from ..runs.checkpoints import readable_states
 from ..runs.folder import CONFIG
+from ..runs.migrations import upgrade_settings
 from .checks import check_sizes
-from .config import NO_ENV, Experiment, experiment_class, read_loosely
+from .config import NO_ENV, Experiment, Policies, config_class, experiment_class, read_loosely
 from .defaults import with_defaults
 from .sources import read_source
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..agents.inference import Answer, Inference
-from ..core.vitals import Vitals
-from ..envs.rows import Arrays
 from ..agents.spec import RunSpec
 from ..core.codec import Array
 from ..core.errors import RefusedError
+from ..core.vitals import Vitals
+from ..envs.rows import Arrays
 
 _STATE = "the state"
 
@@ -52,7 +52,9 @@ _LONGEST_BATCH_SECONDS = 30.0
 class Batcher:
     """Starts a batch when it is full, when every caller has asked, or at its deadline."""
 
-    def __init__(self, thread: Executor, batch_size: int, deadline_seconds: float, vitals: Vitals) -> None:
+    def __init__(
+        self, thread: Executor, batch_size: int, deadline_seconds: float, vitals: Vitals
+    ) -> None:
         self._vitals = vitals
         self.batches = 0
         self.rows = 0
@@ -174,7 +176,9 @@ class RequestLayout:
 
     @property
     def most_bytes(self) -> int:
-        return self._most_rows * sum(t.itemsize * math.prod(shape) for t, shape in self._rows.values())
+        return self._most_rows * sum(
+            t.itemsize * math.prod(shape) for t, shape in self._rows.values()
+        )
 
     def check(self, request: Request) -> None:
         arrays = request.observations | ({} if request.state is None else {_STATE: request.state})
@@ -195,4 +199,6 @@ class RequestLayout:
 
     def check_count(self, rows: int) -> None:
         if not 0 < rows <= self._most_rows:
-            raise RefusedError(f"A request has {rows} rows, and actor.envs allows {self._most_rows}.")
+            raise RefusedError(
+                f"A request has {rows} rows, and actor.envs allows {self._most_rows}."
+            )

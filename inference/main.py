@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import grpc
 from pydantic import ByteSize
 
-from ..agents.spec import check_allowed, policy_modules
 from ..actor.watcher import FINISHED, Publication, Watcher
 from ..agents.local_inference import LocalPolicies, decode_weights
+from ..agents.spec import check_allowed, policy_modules
 from ..client import Client
 from ..core.errors import ConfigError, format_bytes
 from ..core.protocol import SERVER_OPTIONS
@@ -25,7 +25,7 @@ from .batcher import Batcher, RequestLayout
 from .service import Run, Service
 
 _COPIES = 3
-"""A request is in memory three times: as its message, its arrays, and its rows of the batch."""
+"""A request is in memory as its message, as its arrays, and as its rows of the batch."""
 
 
 class InferenceConfig(Settings):
@@ -34,7 +34,7 @@ class InferenceConfig(Settings):
     deadline_seconds: NotNegative = 0.002
     """The longest that a request waits for others to join it."""
     max_bytes: Size = ByteSize(256_000_000)
-    """The limit for the requests in memory. Actors beyond it wait their turn, with theirs unsent."""
+    """The limit for the requests in memory. Actors beyond it wait, with theirs unsent."""
 
 
 @dataclass
@@ -48,7 +48,9 @@ class InferenceRole:
     def __post_init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "policy")
         config = self.config
-        self._batcher = Batcher(self._thread, config.batch_size, config.deadline_seconds, self.vitals)
+        self._batcher = Batcher(
+            self._thread, config.batch_size, config.deadline_seconds, self.vitals
+        )
         self._version = 0
 
     async def serve(
@@ -100,7 +102,12 @@ class InferenceRole:
         batching = asyncio.create_task(self._batcher.run())
         following = asyncio.create_task(asyncio.to_thread(self._follow, joined, watcher, policies))
         service.run = Run(
-            spec.first_version, policies, layouts, self._batcher, asyncio.Semaphore(places), bool(spec.self_play)
+            spec.first_version,
+            policies,
+            layouts,
+            self._batcher,
+            asyncio.Semaphore(places),
+            bool(spec.self_play),
         )
         try:
             await asyncio.wait((batching, following), return_when=asyncio.FIRST_COMPLETED)
@@ -122,11 +129,15 @@ class InferenceRole:
         ticket = retry(lambda seconds: self.client.draw_ticket(timeout=seconds), self.stop, 1.0)
         pool = joined.spec.self_play
         seed = joined.seeds(ticket)[1]
-        policies = LocalPolicies(joined.spec, ticket, seed, kept_members=pool.pool_size if pool else 0)
+        policies = LocalPolicies(
+            joined.spec, ticket, seed, kept_members=pool.pool_size if pool else 0
+        )
         policies.load(joined.tensors, joined.version)
         return policies
 
-    def _follow(self, joined: Publication, watcher: Watcher, policies: LocalPolicies) -> Publication:
+    def _follow(
+        self, joined: Publication, watcher: Watcher, policies: LocalPolicies
+    ) -> Publication:
         self._version = joined.version
         while True:
             newest = watcher.wait_for(self._version + 1, self.stop)

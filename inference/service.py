@@ -44,7 +44,11 @@ class Service:
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Returns the methods, each as a stream, so that a request is read once it has a place."""
-        methods = {"GetActingSettings": self._acting_settings, "Act": self._act, "Prioritize": self._prioritize}
+        methods = {
+            "GetActingSettings": self._acting_settings,
+            "Act": self._act,
+            "Prioritize": self._prioritize,
+        }
         handlers = {
             name: grpc.stream_unary_rpc_method_handler(
                 self._admitting(method),
@@ -102,7 +106,9 @@ class Service:
             response.offered = run.policies.offered
             return response
 
-    async def _acting_settings(self, run: Run, request: pb.InferenceRequest, _: str) -> pb.InferenceResponse:
+    async def _acting_settings(
+        self, run: Run, request: pb.InferenceRequest, _: str
+    ) -> pb.InferenceResponse:
         run.layouts[request.policy].check_count(request.copies)
         inference = run.policies.get(request.policy)
         exploration, reported, extras = await asyncio.wrap_future(

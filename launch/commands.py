@@ -17,10 +17,12 @@ _FOR_A_LAUNCHER = Patience(silent_seconds=600)
 def start_command(
     name: str, arguments: Sequence[str], variables: Mapping[str, str], patience: Patience
 ) -> Child:
-    """Starts a `headrace` command. It does not inherit our `HEADRACE_` variables, which are flags."""
+    """Starts a `headrace` command. It gets none of our `HEADRACE_` variables, which are flags."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
     environment = {**inherited, **variables}
-    return Child(name, "headrace.cli", arguments, environment, patience=patience, captures_output=True)
+    return Child(
+        name, "headrace.cli", arguments, environment, patience=patience, captures_output=True
+    )
 
 
 def events_of(command: Child) -> Iterator[tuple[str, Any]]:
@@ -59,4 +61,3 @@ class TrainCommand:
             else:
                 yield kind, value
         self.how_it_ended = why
-

@@ -25,9 +25,9 @@ from ..experiment.job import Job
 from ..learner.placement import Placement
 from ..runs.folder import CONFIG, SNAPSHOTS, Live, showing_live, write_summary
 from ..runs.progress import Summary
+from .commands import events_of, start_command
 from .display import Display, describe_end, say
 from .process import END, READINGS_VARIABLE, Failure, Process
-from .commands import events_of, start_command
 
 # Together these keep the end of a run within 10 s of its cause, unless a child is still saving.
 _LEARNER_SECONDS = 7.0

@@ -2,30 +2,25 @@
 
 import contextlib
 import datetime
+import functools
 import io
 import json
 import logging
 import os
 import queue
+import signal
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
+from ..core.child import Parent
 from ..core.credentials import mask
-from ..core.errors import ConfigError, describe, is_crash
+from ..core.errors import ConfigError, describe, is_crash, place_of
 from ..core.stopping import Stop
 from ..core.vitals import Vitals
-from ..core.child import Child, Parent, Patience
-from ..core.errors import place_of
-from ..core.stopping import POLL_SECONDS
-import asyncio
-import functools
-import signal
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
 
 _MOST_WAITING_BYTES = 1_000_000
 

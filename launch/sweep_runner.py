@@ -7,7 +7,6 @@ import re
 import signal
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..core.credentials import mask
 from ..core.files import append_line, locked

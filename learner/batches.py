@@ -7,9 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from ..agents.fields import EndedEpisode, Piece, trajectory_fields, unpack_episodes
 from ..agents.agent import agent_config
-from ..agents.fields import FieldSpec, final_name
+from ..agents.fields import (
+    EndedEpisode,
+    FieldSpec,
+    Piece,
+    final_name,
+    trajectory_fields,
+    unpack_episodes,
+)
 from ..agents.spec import RunSpec
 from ..agents.trajectories import Trajectories, to_device
 from ..client.results import Batch

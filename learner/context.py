@@ -18,7 +18,6 @@ from ..experiment.job import Job
 from ..nets.devices import widest_float
 from ..nets.layers import evaluating
 from ..nets.tensors import Tensors
-from ..runs.progress import Counters
 from .optimization import Optimization, Outcome, StepGraphs
 from .ranks import Ranks
 from .thread_tuner import ThreadTuner

@@ -16,10 +16,10 @@ from ..agents.fields import Piece, trajectory_fields
 from ..agents.spec import RunSpec
 from ..agents.trajectories import Trajectories, to_device
 from ..client import Batch, Client, DeadlineError, TableStats, Writer
+from ..core.codec import Array
 from ..core.errors import ConfigError, CorruptError, HeadraceError
 from ..core.protocol import fill_of
 from ..core.stopping import POLL_SECONDS, Stop, retry
-from ..core.codec import Array
 from ..envs.rows import Arrays
 from ..nets.layers import evaluating
 from ..offline.coverage import Coverage, DatasetConfig, episode_of, split

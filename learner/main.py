@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..agents.config import BUFFER, DATASET, QUEUE, DataPlan
+from ..agents.config import DATASET
 from ..agents.spec import RunSpec, learner_threads
 from ..client import Client
 from ..core.errors import ConfigError, DeadlineError, HeadraceError
@@ -32,11 +32,14 @@ from .loop import run_loop
 from .model import Models
 from .placement import Placement
 from .ranks import Ranks
-from .sources import BufferSource, Reports, LockstepSource, QueueSource, Source
+from .sources import BufferSource, LockstepSource, QueueSource, Reports, Source
 from .startup import check_no_other_learner, choose_first_version, restore
 from .state import RankState
 
+log = logging.getLogger(__name__)
+
 _QUICK_SECONDS = 0.5
+_MOST_NAMED = 4
 
 
 def run_learner(

@@ -14,11 +14,10 @@ from ..agents.agent import Agent
 from ..agents.config import Schedule
 from ..agents.factory import make_agent
 from ..agents.optimizers import Adam, Muon
-from ..agents.spec import OFFERED
+from ..agents.spec import ASIDE, OFFERED
 from ..agents.trajectories import BatchSlice, Trajectories
 from ..core.errors import ConfigError, HeadraceError
 from ..core.seeding import seed_everything
-from ..agents.spec import ASIDE
 from ..core.stopping import Stop
 from ..experiment.job import Job
 from ..nets.devices import move_to
@@ -85,7 +84,9 @@ class Snapshot:
 
 
 class Model:
-    def __init__(self, job: Job, ranks: Ranks, device: torch.device, stop: Stop, name: str = "") -> None:
+    def __init__(
+        self, job: Job, ranks: Ranks, device: torch.device, stop: Stop, name: str = ""
+    ) -> None:
         """`name` is that of its policy, if the run has several."""
         if job.learner.cuda_graph and ranks.size > 1:
             raise ConfigError(
@@ -250,7 +251,10 @@ class Models:
     def __init__(self, job: Job, ranks: Ranks, device: torch.device, stop: Stop) -> None:
         self.device = device
         are_several = len(job.spec.spaces.policies) > 1
-        self.by_policy = {name: Model(own, ranks, device, stop, name * are_several) for name, own in job.policies.items()}
+        self.by_policy = {
+            name: Model(own, ranks, device, stop, name * are_several)
+            for name, own in job.policies.items()
+        }
         self.pool = Pool(job.spec.self_play.pool_size) if job.spec.self_play else None
         """Only rank 0 keeps it current."""
         self._job = job

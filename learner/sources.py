@@ -7,7 +7,7 @@ from collections import deque
 
 import numpy as np
 
-from ..agents.config import REPORTS, TABLE, table_of_rank
+from ..agents.config import REPORTS, table_of_rank
 from ..agents.fields import EndedEpisode, read_report
 from ..client import Batch, Batches, DeadlineError
 from ..core.codec import Array
@@ -124,7 +124,9 @@ class Reports:
         """Takes in those that have come. It raises if the server has no table of reports."""
         with self._lock, contextlib.suppress(DeadlineError):
             for _ in range(_REPORTS_AHEAD):
-                report = {name: rows[0] for name, rows in self._reports.next(timeout=0).data.items()}
+                report = {
+                    name: rows[0] for name, rows in self._reports.next(timeout=0).data.items()
+                }
                 if report["run"][0] == self._run:
                     steps, episodes = read_report(report)
                     self._steps += steps
@@ -160,7 +162,9 @@ class BufferSource(Source):
     def _next(self, seconds: float) -> Batch:
         while self._unsent:
             with contextlib.suppress(DeadlineError):  # the next draw of each will make up for it
-                self._client.update_priorities(self._table, *self._unsent.popleft(), timeout=POLL_SECONDS)
+                self._client.update_priorities(
+                    self._table, *self._unsent.popleft(), timeout=POLL_SECONDS
+                )
         try:
             return super()._next(seconds)
         except DeadlineError:

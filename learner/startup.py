@@ -9,14 +9,13 @@ from typing import NamedTuple
 import safetensors.torch
 from pydantic import TypeAdapter
 
-from ..agents.config import TABLE
-from ..envs.names import patterns_for
 from ..agents.spec import RunSpec
 from ..client import Client
 from ..client.fleet import Fleet, survey
 from ..core.errors import ConfigError, DeadlineError
 from ..core.machine import process_name
 from ..core.stopping import POLL_SECONDS, Stop, retry
+from ..envs.names import patterns_for
 from ..experiment.job import Job
 from ..runs.checkpoints import find_checkpoint, restore_newest
 from ..runs.folder import TENSOR_FILES
@@ -103,7 +102,9 @@ def choose_first_version(state: RankState, stop: Stop) -> int:
                 _check_tables(state.job.spec, fleet)
                 mine = _next_version(state, fleet, state.client.weights_version(timeout=seconds))
                 spec = state.job.spec
-                tables = (fleet.tables.get(spec.table_of(name)) for name in spec.spaces.policy_names)
+                tables = (
+                    fleet.tables.get(spec.table_of(name)) for name in spec.spaces.policy_names
+                )
                 is_empty = not any(table and table.queued for table in tables)
                 state.has_lost_buffer = is_empty and state.counters.updates > 0
             except DeadlineError as late:

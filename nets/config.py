@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from ..core.imports import built_in_or_import_path, is_import_path
-from ..core.settings import Arguments, Count, Settings, Positive, Raw
+from ..core.settings import Arguments, Count, Positive, Raw, Settings
 from ..core.spaces import GLOBAL_STATE, Spaces
 
 Device = Literal["auto", "cpu", "cuda", "mps"]

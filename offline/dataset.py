@@ -14,6 +14,7 @@ import numpy as np
 
 from ..agents.fields import Piece, final_name, trajectory_fields
 from ..agents.spec import RunSpec
+from ..core.codec import Array
 from ..core.errors import ConfigError, CorruptError, HeadraceError
 from ..core.imports import install_command, require
 from ..core.spaces import EnvConfig, Layout, MaskSource, Spaces, mask_name
@@ -21,7 +22,6 @@ from ..core.stopping import Stopped
 from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import grids_of, heads_of, leaves
 from ..envs.names import user_modules
-from ..core.codec import Array
 from ..envs.rows import Arrays
 
 log = logging.getLogger(__name__)

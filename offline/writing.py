@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from ..core.codec import Array
 from ..core.credentials import mask
 from ..core.errors import ConfigError
 from ..core.files import PARTIAL, flush_to_disk
@@ -21,7 +22,6 @@ from ..core.spaces import EnvConfig, Layout, Spaces, mask_name
 from ..core.stopping import saving
 from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import is_channels_first, leaves, maskable_heads
-from ..core.codec import Array
 from ..envs.rows import Arrays
 from .dataset import ENV_KEY, MASK_SOURCE_KEY, Episode, require_minari
 

@@ -170,7 +170,9 @@ def read_warnings(folder: Path) -> Iterator[RunWarning]:
 
 def read_summary(folder: Path) -> Summary | None:
     try:
-        return TypeAdapter(Summary).validate_python(upgrade_summary(json.loads((folder / SUMMARY).read_bytes())))
+        return TypeAdapter(Summary).validate_python(
+            upgrade_summary(json.loads((folder / SUMMARY).read_bytes()))
+        )
     except (OSError, ValueError, AttributeError):
         return None
 

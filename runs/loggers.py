@@ -3,10 +3,9 @@
 The file is the queue, so a slow logger loses no row and takes no memory from the learner.
 """
 
-import functools
+import concurrent.futures
 import json
 import math
-import queue
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
+from ..core.child import Parent, serve_parent
 from ..core.errors import ConfigError, describe
 from ..core.imports import (
     built_in_or_import_path,
@@ -23,8 +23,6 @@ from ..core.imports import (
     require,
 )
 from ..core.settings import Arguments, Settings
-from ..core.child import Parent, serve_parent
-import concurrent.futures
 from ..core.stopping import POLL_SECONDS, STALLED_SECONDS
 from .folder import METRICS
 

@@ -53,7 +53,9 @@ def upgrade_settings(settings: Raw, agent_keys: Collection[str] = ()) -> Raw:
         or not (was_algorithm or value == _SHARED_KEYS[key])
     }
     if "args" not in agent_keys:
-        algorithm = group_of(algorithm, "args") | {k: v for k, v in algorithm.items() if k != "args"}
+        algorithm = group_of(algorithm, "args") | {
+            k: v for k, v in algorithm.items() if k != "args"
+        }
     if not is_format_1:
         return settings | {"algorithm": algorithm}
     algorithm = {k: v for k, v in _BEFORE_THEY_EXISTED.items() if k in agent_keys} | algorithm

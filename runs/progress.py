@@ -8,8 +8,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ..core.stopping import Outcome
 from ..core.spaces import Spaces
+from ..core.stopping import Outcome
 from ..envs.conversion import MOST_NAMES
 from ..offline.coverage import Coverage
 

@@ -16,7 +16,7 @@ from support import ROOT
 from headrace.cli.commands import app
 from headrace.core.errors import ConfigError
 from headrace.core.protocol import read_token_files
-from headrace.core.yaml_text import parse_yaml
+from headrace.core.settings import parse_yaml
 from headrace.experiment.config import replay_config
 from headrace.experiment.sources import read_source
 from headrace.replay.access import Access

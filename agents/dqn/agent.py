@@ -3,7 +3,7 @@
 from torch.nn.functional import huber_loss
 
 from ...nets.tensors import Tensors
-from ..actor_critic import TargetNetwork, Predictor
+from ..actor_critic import Predictor, TargetNetwork
 from ..agent import Agent, UpdateContext, fit
 from ..losses import value_loss
 from ..trajectories import Steps, Trajectories

@@ -12,7 +12,7 @@ from ...nets.distributions import Distribution
 from ...nets.layers import OutputLayer, evaluating, orthogonal
 from ...nets.tensors import Tensors
 from ..actor_critic import ActorCritic, Predictor
-from ..agent import Agent, Loss, Optimizer, UpdateContext
+from ..agent import Loss, Optimizer, UpdateContext
 from ..losses import value_loss
 from ..ppo.agent import Ppo
 from ..trajectories import Steps, Trajectories

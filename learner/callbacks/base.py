@@ -8,8 +8,8 @@ from typing import Any
 from ...agents.fields import OPPONENT, POOL_SCORE
 from ...core.errors import HeadraceError
 from ...core.machine import HeapTrimmer
-from ..pool import Pool
 from ...core.stopping import Ending
+from ..pool import Pool
 from ..state import RankState
 
 Metrics = dict[str, Any]

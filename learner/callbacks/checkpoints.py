@@ -14,12 +14,11 @@ from pathlib import Path
 from ...client import DeadlineError
 from ...client.fleet import request_snapshots
 from ...core.errors import HeadraceError
-from ...core.stopping import POLL_SECONDS, Stop, saving
+from ...core.stopping import POLL_SECONDS, Ending, Stop, saving
 from ...core.vitals import TimeSplit
 from ...runs.checkpoints import Checkpoint, CheckpointState, path_for, prune, write_checkpoint
 from ...runs.progress import Counters
 from ..model import Snapshot
-from ...core.stopping import Ending
 from ..state import RankState
 from .base import Callback, Metrics
 from .metrics import Warnings

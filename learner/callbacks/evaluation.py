@@ -9,11 +9,10 @@ from typing import Any
 
 from ...core.child import Child, Patience
 from ...core.spaces import SECONDS_TO_BUILD
-from ...core.stopping import POLL_SECONDS, Stop
+from ...core.stopping import POLL_SECONDS, Ending, Stop
 from ...runs.checkpoints import path_for
 from ...runs.folder import EVALUATIONS, METRICS, append_score, read_rows
 from ...runs.progress import Counters
-from ...core.stopping import Ending
 from ..state import RankState
 from .base import Callback, Metrics
 from .checkpoints import Checkpoints
@@ -52,7 +51,12 @@ class _Record:
 
 class Evaluations(Callback):
     def __init__(
-        self, state: RankState, checkpoints: Checkpoints, rows: Callback, warnings: Warnings, stop: Stop
+        self,
+        state: RankState,
+        checkpoints: Checkpoints,
+        rows: Callback,
+        warnings: Warnings,
+        stop: Stop,
     ) -> None:
         """Starts the evaluator. It must come before `rows`, which it gives each late result."""
         self._warnings = warnings
@@ -85,7 +89,7 @@ class Evaluations(Callback):
         self._has_finished = True
 
     def close(self, reason: Ending) -> None:
-        """Ends the evaluator. A finished run first waits for the rest, its last weights included."""
+        """Ends the evaluator. A finished run first waits for all, its last weights included."""
         try:
             if self._has_finished and self._state.counters.updates:
                 self._drain()
@@ -157,7 +161,9 @@ class Evaluations(Callback):
             result = {"error": f"its process {why}."}
         elif not (result := next(self._evaluator.messages(), {})):
             return {}
-        failure = result.get("error") and f"An evaluation failed, and the run goes on: {result['error']}"
+        failure = (
+            result.get("error") and f"An evaluation failed, and the run goes on: {result['error']}"
+        )
         self._warnings.note({_FAILED: failure})
         metrics = {} if failure else self._note(counters, result)
         self._playing = None

@@ -4,10 +4,9 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from ...core.credentials import mask_message
 from ...core.child import Child
-from ...core.stopping import Ending
-from ...core.stopping import POLL_SECONDS, Stop, saving
+from ...core.credentials import mask_message
+from ...core.stopping import POLL_SECONDS, Ending, Stop, saving
 from ...runs.folder import LOGGER_WARNING, append_warning
 from ...runs.loggers import STOPPED_BY_A_HOOK, LoggerConfig, LoggerDeadline
 from ..state import RankState

@@ -14,13 +14,12 @@ from ...client import DeadlineError, HeadraceError
 from ...client.fleet import Fleet, HeartbeatSender, survey
 from ...core.machine import process_name, resident_bytes
 from ...core.protocol import fill_of
-from ...core.stopping import Stop
+from ...core.stopping import Ending, Stop
 from ...core.vitals import ACTOR_ACTIVITIES, Reading
 from ...runs.folder import read_summary, write_summary
 from ...runs.progress import POLICY_RETURN, Progress, Summary
 from ..diagnosis import LIMITS, Diagnosis, diagnose, mean_share
 from ..health import KINDS, ProcessHealth
-from ...core.stopping import Ending
 from ..state import RankState
 from .base import Callback, Metrics
 from .checkpoints import Checkpoints

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from ...agents.spec import RunSpec
 from ...core.errors import DeadlineError
+from ...core.stopping import Ending
 from ..model import Snapshot
 from ..sources import Source
-from ...core.stopping import Ending
 from ..state import RankState
 from .base import Callback, Metrics
 

@@ -28,6 +28,7 @@ from ..folder import (
     read_settings,
     read_warnings,
 )
+from ..migrations import upgrade_summary
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +59,11 @@ class History:
     """The last row of each curriculum stage, with `stage` set to the stage that followed."""
 
 
-class Outcome(BaseModel):
+class RunSummary(BaseModel):
     """A run's summary. Until the run ends, it holds only what the latest metrics give."""
 
     reason: str | None = None
+    outcome: str | None = None
     steps: float | None = None
     seconds: float | None = None
     steps_per_second: float | None = None
@@ -69,10 +71,6 @@ class Outcome(BaseModel):
     rating: float | None = None
     limit: str | None = None
     diagnosis: str | None = None
-
-    @property
-    def has_failed(self) -> bool:
-        return self.reason is not None and self.reason.startswith("failed")
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ class RunRecord:
     settings: dict[str, str]
     """The settings by dotted key, with secrets masked."""
     history: History
-    outcome: Outcome
+    summary: RunSummary
     latest_warnings: Sequence[RunWarning]
     warning_count: int
 
@@ -121,7 +119,7 @@ def _read_run(folder: Path, name: str, index: int) -> RunRecord:
         index=index,
         settings=dict(flatten(config)),
         history=history,
-        outcome=_read_outcome(folder, history),
+        summary=_read_summary(folder, history),
         latest_warnings=[warning for _, warning in numbered],
         warning_count=numbered[-1][0] if numbered else 0,
     )
@@ -139,20 +137,20 @@ def _check_format(values: Any, folder: Path, newest: int) -> dict[str, Any]:
     return dict(values)
 
 
-def _read_outcome(folder: Path, history: History) -> Outcome:
+def _read_summary(folder: Path, history: History) -> RunSummary:
     names = ("steps", "seconds", "steps_per_second", "mean_return", "rating")
-    so_far = Outcome.model_validate({name: history.latest.get(name) for name in names})
+    so_far = RunSummary.model_validate({name: history.latest.get(name) for name in names})
     try:
         summary = _check_format(json.loads((folder / SUMMARY).read_bytes()), folder, FORMAT)
-        outcome = Outcome.model_validate(so_far.model_dump() | mask(summary))
+        stored = RunSummary.model_validate(so_far.model_dump() | mask(upgrade_summary(summary)))
     except FileNotFoundError:
         return so_far
     except ValueError:
         log.warning("Passing over the damaged %s.", folder / SUMMARY)
         return so_far
     # A resumed run keeps its old summary until it ends again.
-    is_stale = (outcome.steps or 0) < history.latest.get("steps", 0)
-    return so_far if is_stale else outcome
+    is_stale = (stored.steps or 0) < history.latest.get("steps", 0)
+    return so_far if is_stale else stored
 
 
 def read_history(path: Path) -> History:

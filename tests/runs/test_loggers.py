@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT
 
+from headrace.core.stopping import Ending
 from headrace.launch.sweep import _sum_up
 from headrace.runs import loggers
 from headrace.runs.folder import append_warning
 from headrace.runs.sweeps import read_sweep_runs
 from headrace.runs.trackers import MlflowLogger
-from headrace.core.stopping import Ending
 
 LOG_ONE_ROW = """
 import pathlib, sys, time, mlflow
