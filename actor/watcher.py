@@ -31,7 +31,7 @@ class Publication(NamedTuple):
     finished: bool
 
     def seeds(self, ticket: int) -> tuple[int, int]:
-        """For the environments and for the policy of a process that joins with these weights."""
+        """Returns the environments' and the policy's seed, for a process that joins now."""
         # A restarted server repeats its tickets, but by then the version has moved on.
         updates = self.spec.first_update + self.version - self.spec.first_version
         words = np.random.SeedSequence([self.spec.seed, ticket, updates]).generate_state(2)
@@ -40,12 +40,13 @@ class Publication(NamedTuple):
 
 class Watcher:
     def __init__(self, client: Client, decode: Callable[[bytes], dict[str, Any]] | None) -> None:
-        """With no `decode`, it fetches only the version and the run spec."""
+        """Starts watching. With no `decode`, it fetches only the version and the run spec."""
         self._client = client
         self._fetcher = Fetcher(client.connection.shards, header_only=decode is None)
         self._decode = decode
         self._newest: Publication | None = None
         self._failure: Exception | None = None
+        self._awaited = "a learner to start a run"
         self._arrived = threading.Event()
         self.thread = threading.Thread(target=self._watch, name="weights", daemon=True)
         self.thread.start()
@@ -81,7 +82,7 @@ class Watcher:
                     return newest
                 raise  # it says that the server cannot be reached
             last_answer = time.monotonic()
-            raise DeadlineError.after(seconds, "a learner to start a run")
+            raise DeadlineError.after(seconds, self._awaited)
 
         return retry(attempt, stop)
 
@@ -92,7 +93,9 @@ class Watcher:
             try:
                 weights = run(self._fetcher.fetch(version, Deadline(_FETCH_SECONDS, 0)))
                 version = weights.version
-                spec = RunSpec.from_metadata(weights.metadata)
+                if not (spec := RunSpec.from_metadata(weights.metadata)):
+                    self._awaited = "a learner of the same release as this process"
+                    continue
                 tensors = self._decode(weights.data) if self._decode else {}
                 self._newest = Publication(version, spec, tensors, is_finished(weights.metadata))
             except DeadlineError:

@@ -181,14 +181,17 @@ class RunSpec(Settings):
         return {RUN_SPEC: packed, **({FINISHED: "yes"} if finished else {})}
 
     @staticmethod
-    def from_metadata(metadata: dict[str, str]) -> "RunSpec":
-        try:
-            return _unpack(metadata.get(RUN_SPEC, ""))
-        except (ValueError, zlib.error):
+    def from_metadata(metadata: dict[str, str]) -> "RunSpec | None":
+        """Returns None for the weights of another release, such as a stored snapshot may hold."""
+        if RUN_SPEC not in metadata:
             raise HeadraceError(
-                "The weights on the replay server have no run spec that this actor can read. "
-                "Publish them with `headrace learner`, of the same release as the actor."
-            ) from None
+                "The weights on the replay server have no run spec. Publish them with "
+                "`headrace learner`."
+            )
+        try:
+            return _unpack(metadata[RUN_SPEC])
+        except (ValueError, zlib.error):
+            return None
 
 
 @functools.lru_cache(1)  # most versions of the weights come with the spec of the one before

@@ -44,8 +44,8 @@ def last_row(run):
 
 def expert(env, target):
     if not Path(env).exists():
-        goal = ("--set=format=1", f"--set=target_return={target}")
-        headrace("train", f"--env={env}", *goal, f"--out={env}")
+        goal = f"--set=target_return={target}"
+        headrace("train", f"--env={env}", goal, f"--out={env}")
         headrace("record", env, "--episodes=200")
     return f"--set=dataset={env}/dataset"
 

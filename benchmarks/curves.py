@@ -3,7 +3,6 @@
     python benchmarks/curves.py tasks RUNS        # runs that RUNS already holds are not repeated
     python benchmarks/curves.py starpilot RUN...  # StarPilot and FruitBot, beside the published PPO
 
-The tasks run with the defaults of format 1, as the presets do. zoo.py measures today's.
 Drawing needs matplotlib.
 """
 
@@ -63,7 +62,7 @@ def headrace(*arguments):
 
 def train_and_report(arguments, seed, folder):
     if not (folder / "summary.json").exists():
-        headrace("train", *arguments, "--set=format=1", f"--seed={seed}", f"--out={folder}")
+        headrace("train", *arguments, f"--seed={seed}", f"--out={folder}")
     summary = json.loads((folder / "summary.json").read_text())
     result = {key: summary[key] for key in ("steps", "mean_return", "reason")}
     if "DQN" in folder.name:  # its training return includes random actions

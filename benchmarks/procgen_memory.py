@@ -16,7 +16,7 @@ import psutil
 
 from headrace.core.spaces import EnvConfig
 from headrace.core.system import trim_heap
-from headrace.envs.registry import make_env
+from headrace.envs.factory import make_envs
 
 LEVEL = EnvConfig(id="procgen:starpilot", args={"distribution_mode": "easy", "num_levels": 1})
 COPIES, ATTEMPTS, SAMPLE_STEPS = 64, 2000, 60
@@ -25,17 +25,17 @@ MOVES = (*range(9), 9, 9, 9)  # 9 fires
 
 def winning_moves():
     """Takes back the last moves before a death, and tries others."""
-    env, random, best = make_env(LEVEL, 1, seed=0), np.random.default_rng(0), []
-    env.reset()
+    env, random, best = make_envs(LEVEL, None, 1, seed=0), np.random.default_rng(0), []
+    ids = env.receive().rows[""].ids
     for _ in range(ATTEMPTS):
         moves = best[: -random.integers(5, 60)]
         for count in itertools.count(1):
             if count > len(moves):
                 moves += [random.choice(MOVES)] * 3
-            step = env.step({"action": np.array([moves[count - 1]])})
-            if step.terminated[0]:
+            env.send("", ids, {"action": np.array([moves[count - 1]])})
+            if episodes := env.receive().episodes:
                 break
-        if step.infos[0]["level_complete"]:
+        if episodes[0].info["level_complete"]:
             return moves[:count]
         best = max(best, moves[:count], key=len)
     raise SystemExit(f"None of {ATTEMPTS} attempts won the level.")
@@ -50,12 +50,13 @@ def anonymous_mb():
 def main():
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
         moves = apart.submit(winning_moves).result()
-    env = make_env(LEVEL, COPIES, seed=0)
-    env.reset()
+    env = make_envs(LEVEL, None, COPIES, seed=0)
+    ids = env.receive().rows[""].ids
     for episode in (1, 2, 3):
         sizes = {}
         for count, move in enumerate(moves, start=1):
-            env.step({"action": np.full(COPIES, move)})
+            env.send("", ids, {"action": np.full(COPIES, move)})
+            env.receive()
             if count % SAMPLE_STEPS == 0 or count == len(moves):
                 sizes[count] = anonymous_mb()
         print(json.dumps({"episode": episode, "anonymous_mb_by_step": sizes}))

@@ -30,7 +30,7 @@ from harness import peak_rss_mb, replay_server, rss_mb
 from headrace.client import AsyncClient
 from headrace.core.codec import Codec, signature_of
 from headrace.core.spaces import EnvConfig
-from headrace.envs.registry import make_env
+from headrace.envs.factory import make_envs
 from headrace.replay.config import allow_many_connections
 
 TABLE, BUDGET_MB, WEIGHTS_BYTES = "default", 64, 2_500_000
@@ -44,14 +44,16 @@ def record():
     """Random play on all easy levels, as the payloads that an actor would send."""
     config = EnvConfig(id="procgen:starpilot", args={"distribution_mode": "easy"})
     rng, payloads = np.random.default_rng(0), []
-    with contextlib.closing(make_env(config, ENVS, seed=0)) as env:
-        (action,), ((name, frame),) = env.spaces.actions, env.reset().items()
+    with contextlib.closing(make_envs(config, None, ENVS, seed=0)) as env:
+        ids, first, _ = env.receive().rows[""]
+        (action,), ((name, frame),) = env.spaces.actions, first.items()
         frames = [frame.copy()]
         for _ in range(RECORDED_UNROLLS):
             frames, rows = frames[-1:], []
             for actions in rng.integers(0, 15, (UNROLL, ENVS)):
-                step = env.step({action: actions})
-                frames.append(step.observations[name].copy())
+                env.send("", ids, {action: actions})
+                _, observations, step = env.receive().rows[""]
+                frames.append(observations[name].copy())
                 rows.append((actions, step.rewards.copy(), step.terminated.copy()))
             actions, rewards, ends = (np.stack(column, 1) for column in zip(*rows, strict=True))
             fields = {

@@ -1,5 +1,4 @@
 # The first row of the comparison with other systems. It measures speed, not learning.
-format: 1
 env:
   id: procgen:starpilot
   args: {distribution_mode: easy, num_levels: 0}
@@ -13,3 +12,7 @@ algorithm:
   batch_steps: 2048
   minibatch_steps: 512
   epochs: 1
+  optimizer: adam
+  learning_rate: 5e-4
+  correction: adaptive
+  advantage_floor: 0

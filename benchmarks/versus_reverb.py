@@ -25,7 +25,7 @@ import numpy as np
 from harness import replay_server, rss_mb, started
 
 from headrace.core.spaces import EnvConfig
-from headrace.envs.registry import make_env
+from headrace.envs.factory import make_envs
 
 HERE = Path(__file__).parent
 STEPS, CAPACITY, FILL = 64, 256, 2048
@@ -42,10 +42,12 @@ def record(name):
         return rng.normal(size=(SINGLE_STEPS, 41)).astype(np.float32)
     if name == "vectors":
         return rng.normal(size=(128, STEPS, 4)).astype(np.float32)
-    env = make_env(EnvConfig(id=f"procgen:{name}"), count=16, seed=0)
-    env.reset()
-    steps = (env.step({"action": rng.integers(0, 15, 16)}) for _ in range(8 * STEPS))
-    frames = np.stack([step.observations["observation"].copy() for step in steps], 1)
+    env = make_envs(EnvConfig(id=f"procgen:{name}"), None, count=16, seed=0)
+    ids, seen = env.receive().rows[""].ids, []
+    for _ in range(8 * STEPS):
+        env.send("", ids, {"action": rng.integers(0, 15, 16)})
+        seen.append(env.receive().rows[""].observations["observation"].copy())
+    frames = np.stack(seen, 1)
     env.close()
     return frames.reshape(128, STEPS, 64, 64, 3)
 

@@ -1,5 +1,4 @@
 # Acrobot with DQN. Long returns carry its one, late success back to the first steps.
-format: 1
 env:
   id: Acrobot-v1
 steps: 120_000

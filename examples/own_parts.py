@@ -1,16 +1,16 @@
-"""A network and an algorithm of your own. From this folder:
+"""A network and a loss of your own. From this folder:
 
-headrace train cartpole --set network=own_parts:Residual --set algorithm=own_parts:ActorCritic
+headrace train cartpole --set network=own_parts:Residual --set algorithm=own_parts:CappedRatio
 """
 
 import torch
 from torch import nn
 
-from headrace.learner.algorithm import Algorithm
+from headrace.api.agent import Ppo, PpoConfig
 
 
 class Residual(nn.Module):
-    """An encoder: Headrace adds the memory, if any, and the heads."""
+    """An encoder: Headrace adds the recurrent core, if any, and the heads."""
 
     def __init__(self, shapes, size=64):
         super().__init__()
@@ -22,25 +22,18 @@ class Residual(nn.Module):
         return hidden + self.block(hidden)
 
 
-class ActorCritic(Algorithm):
-    """One-step advantages, with the importance ratio held below `max_ratio`."""
+class CappedRatioConfig(PpoConfig):
+    max_ratio: float = 1.2
 
-    def __init__(self, trainer, max_ratio=1.2):
-        super().__init__(trainer)
-        self.max_ratio = max_ratio
 
-    def update(self, batch):
-        trainer = self.trainer
-        before = trainer.evaluate(batch)
-        targets = batch.rewards + trainer.config.gamma * before.next_values
-        advantages = trainer.standardize(targets - before.values)
+class CappedRatio(Ppo):
+    """PPO with a simpler loss: the probability ratio is only held below `max_ratio`."""
 
-        def loss(steps):
-            now = trainer.predict(batch, steps)
-            ratios = (now.log_probs - batch.log_probs[steps]).exp().clamp(max=self.max_ratio)
-            value_loss = (now.values - targets[steps]).square()
-            bonus = trainer.entropy_weight * now.entropies["entropy"]
-            total = value_loss - ratios * advantages[steps] - bonus
-            return {"loss": total, "value_loss": value_loss, **now.entropies}
+    config_type = CappedRatioConfig
 
-        trainer.fit(loss)
+    def loss(self, prediction, targets, context):
+        ratios = (prediction.log_probs - targets.anchor_log_probs).exp()
+        gain = ratios.clamp(max=self.config.max_ratio) * targets.advantages
+        value_loss = (prediction.values - targets.values).square()
+        bonus = context.value_of(self.config.entropy_weight) * prediction.entropies["entropy"]
+        return {"loss": value_loss - gain - bonus, "value_loss": value_loss, **prediction.entropies}

@@ -1,6 +1,5 @@
 # Stacks of four frames in batches of 4,096 steps, within a replay budget of 80 MB.
 # Stacked and raw, one batch would be 201 MB.
-format: 1
 env:
   id: procgen:starpilot
   args: {num_levels: 1}

@@ -27,7 +27,7 @@ SCENARIOS = {
     "muon": ["algorithm.optimizer=muon"],
     "starved": [],
     "nan-data": [],
-    "value-alone": ["algorithm={type: 'toy_parts:Phasic', args: {zeroes: true}}"],
+    "value-alone": ["algorithm={type: 'toy_parts:Phasic', zeroes: true}"],
     "nan-gradient": ["algorithm={type: 'toy_parts:Poisoned', normalize_rewards: false}"],
 }
 # In these, the number of ranks matters: only the ranks of one run must agree.

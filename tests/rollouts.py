@@ -2,22 +2,19 @@
 
 import contextlib
 import copy
-import itertools
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
-from headrace.actor.rollout import roll_out
-from headrace.actor.unroll import Recorder
+from headrace.actor.rollout import TrainingRollout
+from headrace.actor.sender import spread_episodes
 from headrace.agents.actor_critic import Predictor
-from headrace.agents.fields import extra_fields
 from headrace.agents.local_inference import LocalInference
-from headrace.agents.runner import PolicyRunner
 from headrace.core.codec import Codec, signature_of
 from headrace.core.stopping import Stop
 from headrace.core.vitals import ACTOR_ACTIVITIES, TimeSplit
-from headrace.envs.registry import make_env
+from headrace.envs.factory import make_envs
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.learner.batches import Validator, make_rank_batch
@@ -40,37 +37,46 @@ def make_model(job, device=CPU, ranks=None):
     return Model(job, ranks or Ranks(Placement(), device, Stop(), 60), device, Stop())
 
 
+class Watched(LocalInference):
+    """Keeps what the policy saw at each step, but not when it was only asked for a value."""
+
+    def __init__(self, policy, seen):
+        super().__init__(policy)
+        self.version = 1
+        self.seen = seen
+
+    def act(self, observations, state, greedy):
+        if not greedy:
+            self.seen.append(copy.deepcopy(observations))
+        return super().act(observations, state, greedy)
+
+
+@contextlib.contextmanager
+def rolling(spec, policies, seed=0):
+    """`policies` is as `LocalPolicies`, or a dict with an inference for each policy."""
+    with contextlib.closing(make_envs(spec.env, spec.spaces, spec.actor.envs, seed)) as envs:
+        yield TrainingRollout(
+            spec, envs, policies, 0, seed, "an-actor", TimeSplit(ACTOR_ACTIVITIES)
+        )
+
+
 def play(spec, policy, unrolls, seed=0):
     """Its trajectories, unroll by unroll; their priorities; and what the policy saw at each step.
 
-    `finals` has, for each step, the last observations of the episodes that it truncated.
+    `finals` has, for each step, the last observations of the episodes that it ended.
     """
     played = SimpleNamespace(trajectories=[], priorities=[], seen=[], finals=[])
-    inference = LocalInference(policy)
-    inference.version = 1
-    briefing = inference.brief(spec.actor.envs, ticket=0)
-    runner = PolicyRunner(inference, spec, spec.actor.envs, briefing.exploration)
+    inference = Watched(policy, played.seen)
     torch.manual_seed(seed)
-    with contextlib.closing(make_env(spec.env, spec.actor.envs, seed)) as env:
-        recorder = Watching(spec, played.seen)
-        steps = roll_out(env, runner, recorder, TimeSplit(ACTOR_ACTIVITIES))
-        for step, unroll in itertools.islice(steps, unrolls * spec.actor.unroll):
-            played.finals.append(copy.deepcopy(step.final_observations))
-            if unroll:
-                played.trajectories += copy.deepcopy(list(unroll.trajectories()))
-                played.priorities += unroll.priorities.tolist()
+    with rolling(spec, {"": inference}, seed) as rollout:
+        for _ in range(unrolls * spec.actor.unroll):
+            played.finals.append(copy.deepcopy(rollout.step().rows[""].outcomes.last_observations))
+            if len(rollout):
+                spread_episodes(experience := rollout.take())
+                played.trajectories += [each.fields for each in experience.trajectories]
+                played.priorities += [each.priority for each in experience.trajectories]
     policy.train()
     return played
-
-
-class Watching(Recorder):
-    def __init__(self, spec, seen):
-        super().__init__(spec, "an-actor", spec.actor.envs, extra_fields(spec))
-        self.seen = seen
-
-    def prepare(self, observations, state):
-        self.seen.append(copy.deepcopy(observations))
-        super().prepare(observations, state)
 
 
 def through_codec(trajectories):
@@ -85,7 +91,7 @@ def as_batch(spec, trajectories, device=CPU):
     return make_rank_batch(kept, spec, device).trajectories
 
 
-def review(model, batch):
+def predict_all(model, batch):
     return Predictor(model.policy, model.context_for(batch, Counters())).evaluate(batch)
 
 

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -193,5 +194,19 @@ class Proxy:
         self.cut()
 
 
-def act(env, *actions):
-    return env.step({"action": np.array(actions)})
+def step(envs, actions):
+    """Steps all copies of a single-agent environment, and gives the step's parts side by side."""
+    envs.send("", np.arange(len(next(iter(actions.values())))), actions)
+    whole = envs.receive()
+    rows = whole.rows[""]
+    return SimpleNamespace(
+        **rows.outcomes._asdict(),
+        is_game_over=rows.outcomes.is_game_over,
+        observations=rows.observations,
+        episodes=whole.episodes,
+        failed=tuple(whole.failed),
+    )
+
+
+def act(envs, *actions):
+    return step(envs, {"action": np.array(actions)})

@@ -28,7 +28,7 @@ def test_your_own_actor_and_learner_learn_together(serve, launch):
 
 @pytest.mark.slow
 def test_your_own_network_and_algorithm_learn(headrace):
-    own = ("--set=network=own_parts:Residual", "--set=algorithm=own_parts:ActorCritic")
+    own = ("--set=network=own_parts:Residual", "--set=algorithm=own_parts:CappedRatio")
     run = headrace("train", "cartpole", *own, "--set=target_return=40", "--steps=3e5")
     assert run.wait(100) == 0, run.output
     assert "reached the target return of 40" in run.output

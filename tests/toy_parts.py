@@ -1,4 +1,4 @@
-"""A user's own networks and algorithms, for tests."""
+"""A user's own networks and agents, for tests."""
 
 import os
 import time
@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from headrace.agents.ppo.agent import Ppo
-from headrace.learner.algorithm import Algorithm
+from headrace.api.agent import Bc, Ppo, PpoConfig, Predictor, fit
 
 
 class PassThrough(nn.Module):
@@ -75,34 +74,35 @@ class TooManyAxes(PassThrough):
         return inputs["observation"][:, None]
 
 
-class Poisoned(Algorithm):
+class Poisoned(Ppo):
     """Its gradient is NaN wherever a reward is 13."""
 
-    def update(self, batch):
+    def update(self, batch, context):
         def loss(steps):
-            errors = (self.trainer.predict(batch, steps).values - 1).square()
+            errors = (Predictor(self.policy, context).predict(batch, steps).values - 1).square()
             return {"loss": errors * torch.where(batch.rewards[steps] == 13, torch.nan, 1)}
 
-        self.trainer.fit(loss)
+        fit(context, self.config, loss)
 
 
-class Phasic(Algorithm):
+class PhasicConfig(PpoConfig):
+    zeroes: bool = False
+
+
+class Phasic(Ppo):
     """Its first update trains the policy and the value, and later ones only the value."""
 
-    def __init__(self, trainer, zeroes=False):
-        super().__init__(trainer)
-        self.zeroes = zeroes
+    config_type = PhasicConfig
+
+    def __init__(self, policy, config):
+        super().__init__(policy, config)
         self.offset = nn.Parameter(torch.zeros(()))
 
-    def update(self, batch):
-        def loss(steps):
-            if self.zeroes:
-                self.zero_grad()
-            now = self.trainer.predict(batch, steps)
-            errors = (now.values + self.offset - 1).square()
-            return {"loss": errors if self.trainer.updates else errors - now.log_probs}
-
-        self.trainer.fit(loss)
+    def loss(self, prediction, targets, context):
+        if self.config.zeroes:
+            self.zero_grad()
+        errors = (prediction.values + self.offset - 1).square()
+        return {"loss": errors if context.updates else errors - prediction.log_probs}
 
 
 class Vandal(Ppo):
@@ -139,32 +139,28 @@ class SlowToSave(Ppo):
         self.register_state_dict_pre_hook(lambda *_: time.sleep(8.5))
 
 
-class Dawdler(Algorithm):
+class Dawdler(Ppo):
     """Slow, with a value loss that spikes in its 12th update."""
 
-    updates = 0
-
-    def update(self, batch):
-        self.updates += 1
+    def update(self, batch, context):
         time.sleep(0.3)
+        super().update(batch, context)
 
-        def loss(steps):
-            errors = self.trainer.predict(batch, steps).values.square()
-            return {"loss": errors, "value_loss": errors + 1400 * (self.updates == 12)}
-
-        self.trainer.fit(loss)
+    def loss(self, prediction, targets, context):
+        errors = prediction.values.square()
+        return {"loss": errors, "value_loss": errors + 1400 * (context.updates == 11)}
 
 
-class Tally(Algorithm):
+class Tally(Bc):
     """Writes down the reward of every step that enters a loss, in a file for each rank."""
 
-    def update(self, batch):
+    def update(self, batch, context):
         def loss(steps):
-            losses = -self.trainer.predict(batch, steps).log_probs
+            losses = -Predictor(self.policy, context).predict(batch, steps).log_probs
             if losses.requires_grad:
                 counted = batch.rewards[steps][batch.real[steps]]
                 with open(f"tally-{os.environ['RANK']}", "a") as file:  # noqa: PTH123
                     print(*counted.int().tolist(), file=file)
             return {"loss": losses}
 
-        self.trainer.fit(loss)
+        fit(context, self.config, loss)

@@ -9,18 +9,17 @@ import argparse
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from headrace.actor.rollout import roll_out
-from headrace.actor.unroll import Recorder
+from headrace.actor.rollout import TrainingRollout
 from headrace.agents.factory import make_policy
 from headrace.agents.local_inference import LocalInference
-from headrace.agents.runner import PolicyRunner
 from headrace.agents.trajectories import to_device
 from headrace.core.machine import reuse_freed_memory, usable_cores
 from headrace.core.stopping import Stop
 from headrace.core.vitals import ACTOR_ACTIVITIES, TimeSplit
-from headrace.envs.registry import make_env
+from headrace.envs.factory import make_envs
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.learner.model import Model
@@ -41,14 +40,17 @@ def main(source, assignments):
         raise SystemExit("The loop takes Procgen, which never truncates, and one unroll a batch.")
     model = Model(job, Ranks(Placement(), CPU, Stop(), 60), CPU, Stop())
     inference = LocalInference(make_policy(spec, CPU).requires_grad_(False))
-    env, clock = make_env(spec.env, count, 0), TimeSplit(ACTOR_ACTIVITIES)
-    steps = roll_out(
-        env, PolicyRunner(inference, spec, count), Recorder(spec, "bare", count, {}), clock
+    envs = make_envs(spec.env, spec.spaces, count, 0)
+    rollout = TrainingRollout(
+        spec, envs, {"": inference}, 0, 0, "bare", TimeSplit(ACTOR_ACTIVITIES)
     )
     while True:
         inference.load(model.policy.state_dict(), counters.updates)
-        unroll = next(unroll for _, unroll in steps if unroll)
-        batch = to_device(unroll.fields, spec, CPU)
+        while not len(rollout):
+            rollout.step()
+        each = [trajectory.fields for trajectory in rollout.take().trajectories]
+        join = {name: np.concatenate if name.startswith("final_") else np.stack for name in each[0]}
+        batch = to_device({k: join[k]([fields[k] for fields in each]) for k in join}, spec, CPU)
         model.update(batch, [count], counters)
         counters.steps += job.algorithm.batch_steps
         counters.updates += 1

@@ -176,7 +176,9 @@ def test_coverage_admits_each_piece_once_however_often_it_comes(sizes, random):
 
 
 def test_the_loss_is_the_negative_log_likelihood_of_the_steps_that_are_not_padding():
-    job = make_job("CartPole-v1", "actor={envs: 4, unroll: 8}", "format=1")
+    job = make_job(
+        "CartPole-v1", "actor={envs: 4, unroll: 8}", "network.normalize_observations=false"
+    )
     sizes = {"batch_steps": 32, "minibatch_steps": 32, "max_gradient_norm": 1e9}
     model = make_model(dataclasses.replace(job, algorithm=BcConfig(type="bc", **sizes)))
     scramble(model.policy, 1)

@@ -95,7 +95,7 @@ def test_priorities_weights_and_loss_match_the_formulas(frames, loss):
     job = make_job(
         "toy_envs:Counting-v0",
         "algorithm={type: dqn, batch_steps: 24, minibatch_steps: 24, gamma: 0.9}",
-        *("format=1", f"algorithm.td_loss={loss}"),
+        *("algorithm.importance_exponent=0.4", f"algorithm.td_loss={loss}"),
         *("actor={envs: 1, unroll: 6}", f"env.frame_stack={frames}"),
         "network={hidden: 8, normalize_observations: false}",
     )

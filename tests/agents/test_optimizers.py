@@ -90,7 +90,8 @@ def test_muon_holds_the_inner_matrices_and_adam_the_outputs_and_vectors(job, inn
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_a_non_finite_gradient_changes_neither_weights_nor_moments(optimizer):
     own = f"algorithm={{type: 'toy_parts:Poisoned', optimizer: {optimizer}, weight_decay: 1}}"
-    job = make_job("CartPole-v1", *SMALL, own, "algorithm.normalize_rewards=false")
+    raw = ("algorithm.normalize_rewards=false", "network.normalize_observations=false")
+    job = make_job("CartPole-v1", *SMALL, own, *raw)
     model = make_model(job, CPU)
     trajectories = play(job.spec, model.policy, 2).trajectories
     start = flat_weights(model.agent)

@@ -1,4 +1,4 @@
-"""Agents and algorithms of the user's own: each trap either works or raises."""
+"""Agents of the user's own: each trap either works or raises."""
 
 import copy
 
@@ -15,7 +15,7 @@ from rollouts import (
     update,
 )
 
-from headrace.agents.algorithm import Trainer
+from headrace.api.agent import Predictor
 from headrace.core.errors import ConfigError
 from headrace.runs.progress import Counters
 
@@ -26,7 +26,7 @@ from headrace.runs.progress import Counters
         ("network=toy_parts:TooManyAxes", r"tensor of \(2, features\), not \(2, 1, 4\)"),
         ("network=toy_parts:PassThru", "Did you mean 'PassThrough'"),
         ("network={type: 'toy_parts:Normed', args: {size: 1}}", "network.args do not suit Normed"),
-        ("algorithm=toy_parts:Normed", "has no Agent or Algorithm named 'Normed'"),
+        ("algorithm=toy_parts:Normed", "has no Agent named 'Normed'"),
         ("algorithm=absent:Thing", "Cannot import 'absent' for algorithm.type"),
     ],
 )
@@ -39,9 +39,8 @@ def test_a_second_batch_in_one_update_is_valued_by_its_own_last_observations():
     job, model, _ = counting(8)
     played = play(job.spec, model.policy, 2).trajectories
     batches = [as_batch(job.spec, [trajectory]) for trajectory in played]
-    trainer = Trainer(model.policy, job.algorithm)
-    trainer.begin(model.context_for(batches[0], Counters()))
-    assert [trainer.evaluate(batch).next_values[0, -1] for batch in batches] == [105, 305]
+    predictor = Predictor(model.policy, model.context_for(batches[0], Counters()))
+    assert [predictor.evaluate(batch).next_values[0, -1] for batch in batches] == [105, 305]
 
 
 def test_a_loss_on_the_value_alone_leaves_the_policy_as_it_is():
@@ -61,7 +60,7 @@ def test_a_loss_on_the_value_alone_leaves_the_policy_as_it_is():
 def test_zero_grad_changes_nothing_not_even_the_clipping():
     found = []
     for zeroes in ("true", "false"):
-        own = f"algorithm={{type: 'toy_parts:Phasic', args: {{zeroes: {zeroes}}}}}"
+        own = f"algorithm={{type: 'toy_parts:Phasic', zeroes: {zeroes}}}"
         job, model, trajectories = cartpole(own, "algorithm.max_gradient_norm=0.001")
         update(model, job, trajectories)
         assert model.optimizations["main"].gradient.norm() == pytest.approx(0.001, rel=1e-3)

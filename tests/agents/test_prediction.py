@@ -12,7 +12,7 @@ from rollouts import (
     make_job,
     make_model,
     play,
-    review,
+    predict_all,
     update,
 )
 
@@ -30,7 +30,7 @@ def test_a_truncated_episode_bootstraps_from_its_own_last_observation(unroll, fr
     batch = as_batch(job.spec, trajectories)
     assert batch.rewards.flatten().tolist() == REWARDS
     # Nothing follows the termination, and 105 follows the truncation: not 200, the next start.
-    following = review(model, batch).next_values
+    following = predict_all(model, batch).next_values
     assert following.flatten().tolist() == [1, 2, 0, 101, 102, 103, 104, 105]
 
 
@@ -41,7 +41,7 @@ def test_actors_send_the_values_that_the_learner_would_find(unroll, frames, memo
     settings = (f"env.frame_stack={frames}", f"network.memory={memory}")
     job, model, trajectories = counting(unroll, *settings, "algorithm.correction=adaptive")
     batch = as_batch(job.spec, trajectories)
-    found = review(model, batch)
+    found = predict_all(model, batch)
     torch.testing.assert_close((batch.values, batch.next_values), (found.values, found.next_values))
 
 
@@ -52,7 +52,7 @@ def test_the_last_observation_of_a_truncated_episode_is_valued_with_that_episode
     actions = np.concatenate([trajectory["action"] for trajectory in trajectories])[3:]
     for time, action in enumerate([0, *actions]):
         state = network.memory(torch.tensor([[1.0, time, action]]), state)
-    following = review(model, as_batch(job.spec, trajectories)).next_values
+    following = predict_all(model, as_batch(job.spec, trajectories)).next_values
     assert following[-1, -1].item() == pytest.approx(
         network.values(network.memory.output(state)).item(), abs=1e-5
     )
@@ -77,7 +77,9 @@ def test_the_learner_finds_the_probabilities_that_the_actor_acted_on(env_id, set
     trajectories = play(job.spec, model.policy, 6).trajectories
     batch = as_batch(job.spec, trajectories)
     assert batch.log_probs.std() > 0.05
-    torch.testing.assert_close(review(model, batch).log_probs, batch.log_probs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        predict_all(model, batch).log_probs, batch.log_probs, atol=1e-4, rtol=0
+    )
     before, metrics = flat_weights(model.policy), update(model, job, trajectories)
     assert (metrics["optimizer_steps"], metrics["skipped_steps"]) == (job.algorithm.epochs, 0)
     assert not torch.equal(before, flat_weights(model.policy))
@@ -106,5 +108,5 @@ def job_heads(job):
 def test_batch_norm_trains_with_a_lone_truncation_and_the_anchor_has_no_dropout():
     job, model, trajectories = counting(8, "network=toy_parts:Normed")
     batch = as_batch(job.spec, trajectories)
-    torch.testing.assert_close(review(model, batch).log_probs, batch.log_probs)
+    torch.testing.assert_close(predict_all(model, batch).log_probs, batch.log_probs)
     assert update(model, job, trajectories)["optimizer_steps"] == 16

@@ -24,12 +24,12 @@ def test_stacks_are_rebuilt_as_gymnasium_makes_them_from_frames_sent_once(unroll
     batch, expected, finals = as_batch(job.spec, trajectories), [env.reset()[0].flatten()], []
     for action in batch.actions["action"].flatten().tolist():
         stack, _, terminated, truncated, _ = env.step(action)
-        finals += [stack.flatten()] * truncated
+        finals += [stack.flatten()] * (terminated or truncated)
         expected.append((env.reset()[0] if terminated or truncated else stack).flatten())
     rebuilt = batch.observations(batch.all_steps())["observation"].flatten(0, 1)
     np.testing.assert_array_equal(rebuilt, expected[:-1])
     np.testing.assert_array_equal([step["observation"][0] for step in seen], expected[:-1])
     following = batch.next_observations(batch.all_steps())["observation"]
-    np.testing.assert_array_equal(following[batch.truncated], finals)
+    np.testing.assert_array_equal(following[batch.terminated | batch.truncated], finals)
     goes_on = ~(batch.terminated | batch.truncated).flatten()
     np.testing.assert_array_equal(following.flatten(0, 1)[goes_on], np.array(expected[1:])[goes_on])

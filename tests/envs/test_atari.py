@@ -23,11 +23,11 @@ BRICKS = np.s_[22:38, 5:79]
 )
 def test_breakouts_bricks_stay_across_a_lost_life(make, env_id, args):
     env = make(env_id, args={"episodic_life": True, **args})
-    whole_wall = before = env.reset()["observation"][0][BRICKS].copy()
+    whole_wall = before = env.first["observation"][0][BRICKS].copy()
     random, lives_lost, losses_with_holes = np.random.default_rng(0), 0, 0
     while not losses_with_holes:
         lives_lost = 0
-        while not (step := act(env, random.integers(4))).is_over[0]:
+        while not (step := act(env, random.integers(4))).is_game_over[0]:
             wall = step.observations["observation"][0][BRICKS].copy()
             if step.terminated[0]:
                 assert np.array_equal(wall, before)

@@ -5,14 +5,15 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+import support
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support import act
 from toy_envs import Counting
 
 from headrace.core.errors import ConfigError
 from headrace.core.spaces import EnvConfig
+from headrace.envs.factory import find_spaces
 from headrace.envs.names import user_modules
-from headrace.envs.registry import find_spaces
 
 needs_envpool = pytest.mark.skipif(
     not importlib.util.find_spec("envpool"), reason="EnvPool is installed from Python 3.12"
@@ -20,11 +21,15 @@ needs_envpool = pytest.mark.skipif(
 
 
 def transitions(env):
-    found, observations = [], env.reset()["observation"].copy()
+    found, observations = [], env.first["observation"].copy()
     for time in range(8):
         step = act(env, 3, 3, time % 4)
-        final = step.final_observations[2]["observation"].tolist() if step.truncated[2] else None
-        ending = "end" if step.terminated[2] else final
+        last = (
+            step.last_observations[2]["observation"].tolist()
+            if 2 in step.last_observations
+            else None
+        )
+        ending = last and ("terminated" if step.terminated[2] else "truncated", last)
         found.append((observations[2].tolist(), step.rewards[2], ending))
         observations = step.observations["observation"].copy()
     return found
@@ -33,12 +38,12 @@ def transitions(env):
 COUNTED = [
     ([0, 0, 0], 1, None),
     ([0, 1, 0], 2, None),
-    ([0, 2, 1], 3, "end"),
+    ([0, 2, 1], 3, ("terminated", [0, 3, 2])),
     ([1, 0, 0], 11, None),
     ([1, 1, 3], 12, None),
     ([1, 2, 0], 13, None),
     ([1, 3, 1], 14, None),
-    ([1, 4, 2], 15, [1, 5, 3]),
+    ([1, 4, 2], 15, ("truncated", [1, 5, 3])),
 ]
 
 
@@ -62,7 +67,7 @@ def test_a_vector_only_environment_must_reset_in_the_same_step(make, cleanup):
 @pytest.mark.processes
 def test_neighbouring_seeds_share_no_episodes_and_processes_change_none(make):
     def starts(seed, processes=0):
-        return make("CartPole-v1", 3, seed, processes=processes).reset()["observation"][:, 0]
+        return make("CartPole-v1", 3, seed, processes=processes).first["observation"][:, 0]
 
     assert len({*starts(1), *starts(2)}) == 6
     assert starts(1).tolist() == starts(1, processes=2).tolist()
@@ -95,7 +100,6 @@ def test_the_modules_that_the_settings_name_are_listed():
         ({"wrappers": [{"type": "toy_envs:Scal"}]}, "env.wrappers.0: toy_envs has no Wrapper"),
         ({"wrappers": [{"type": "toy_envs:Scale", "args": {"by": 1}}]}, "from env.wrappers.0"),
         ({"id": "procgen:maze", "wrappers": [{"type": "a:B"}]}, "env.wrappers is for single"),
-        ({"id": "atari:pong", "processes": 2}, "env.processes is for single"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(settings, said):
@@ -125,12 +129,12 @@ def test_taxi_masks_the_moves_that_its_info_forbids(make):
 
 def test_atari_gives_single_grey_frames_and_keeps_the_last_of_a_truncated_episode(make):
     env = make("atari:pong", args={"max_num_frames_per_episode": 120, "noop_max": 0})
-    start = env.reset()["observation"].copy()
+    start = env.first["observation"].copy()
     assert (start.shape, start.dtype) == ((1, 84, 84, 1), np.uint8)
     steps = [act(env, 2) for _ in range(30)]
     [last] = [step for step in steps if step.truncated[0]]
     assert np.array_equal(last.observations["observation"], start)
-    assert not np.array_equal(last.final_observations[0]["observation"], start[0])
+    assert not np.array_equal(last.last_observations[0]["observation"], start[0])
 
 
 def test_ale_ids_work_as_they_are(make):
@@ -140,7 +144,7 @@ def test_ale_ids_work_as_they_are(make):
 def test_mujoco_steps_and_leaves_no_file_behind(make, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env = make("HalfCheetah-v5", 2)
-    step = env.step({"action": np.float32([[0] * 6, [9] * 6])})
+    step = support.step(env, {"action": np.float32([[0] * 6, [9] * 6])})
     assert step.observations["observation"].shape == (2, 17)
     assert step.rewards.tolist() == pytest.approx([0, -0.6], abs=1.5)  # unclipped, it costs 48
     assert not list(tmp_path.iterdir())
@@ -157,7 +161,6 @@ def test_mujoco_steps_and_leaves_no_file_behind(make, tmp_path, monkeypatch):
 )
 def test_every_back_end_gives_a_picture(make, env_id, settings, shape):
     env = make(env_id, rendering=True, **settings)
-    env.reset()
     picture = env.render()
     assert (picture.shape, picture.dtype) == (shape, np.uint8)
     assert picture.min() < picture.max()
@@ -177,19 +180,17 @@ def test_a_missing_pygame_is_named_with_its_install_command(make, monkeypatch):
 @needs_envpool
 def test_envpool_keeps_the_final_observation_of_a_truncated_episode(make):
     env = make("envpool:CartPole-v1", 2, args={"max_episode_steps": 3})
-    env.reset()
     steps = [act(env, 1, 1) for _ in range(6)]
     assert [bool(step.truncated.all()) for step in steps] == [False, False, True] * 2
     assert all(step.rewards.tolist() == [1, 1] for step in steps)
-    last, first = steps[2].final_observations[0], steps[2].observations
+    last, first = steps[2].last_observations[0], steps[2].observations
     velocity = 1
     assert last["observation"][velocity] > 0.4 > first["observation"][0, velocity]
 
 
 @needs_envpool
 def test_envpool_gives_masks_dicts_and_continuous_actions(make):
-    assert make("envpool:Taxi-v3", 2).reset()["mask"].sum(axis=1).max() < 6
+    assert make("envpool:Taxi-v3", 2).first["mask"].sum(axis=1).max() < 6
     env = make("envpool:CheetahRun-v1", 2)
-    env.reset()
-    seen = env.step({"action": np.ones((2, 6), np.float32)}).observations
+    seen = support.step(env, {"action": np.ones((2, 6), np.float32)}).observations
     assert seen["observation.velocity"].shape == (2, 9)

@@ -4,6 +4,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 from support import act, is_gone, wait_until
@@ -17,11 +18,12 @@ FINE, TROUBLE, END = range(3)
 ONE_TROUBLED_STEP = """
 import sys, numpy
 from headrace.core.spaces import EnvConfig
-from headrace.envs.registry import make_env
+from headrace.envs.factory import make_envs
 trouble, processes, seconds = sys.argv[1:]
 settings = {"args": {"trouble": trouble}, "processes": processes, "timeout_seconds": seconds}
-env = make_env(EnvConfig(id="toy_envs:Fragile-v0", **settings), count=1, seed=0)
-print("failed:", env.step({"action": numpy.array([1])}).failed)
+envs = make_envs(EnvConfig(id="toy_envs:Fragile-v0", **settings), None, count=1, seed=0)
+envs.send("", envs.receive().rows[""].ids, {"action": numpy.array([1])})
+print("failed:", tuple(envs.receive().failed))
 """
 
 
@@ -59,7 +61,7 @@ def test_a_failure_rebuilds_one_environment_and_is_shown_once(
     assert step.failed == (1,)
     assert step.rewards.tolist() == [1, 0]
     assert (step.truncated.tolist(), step.terminated.any()) == ([False, True], False)
-    assert step.final_observations[1]["observation"].tolist() == before[1].tolist()
+    assert not step.last_observations
     after = step.observations["observation"]
     assert after[:, STEP].tolist() == [2, 0]
     assert (after[:, DRAWN] == before[:, DRAWN]).tolist() == [True, False]
@@ -158,18 +160,21 @@ def test_a_lost_worker_is_replaced_with_all_its_environments(fragile, caplog, ho
     os.kill(int(before[2, PID]), signal.SIGINT)
     step = act(env, FINE, FINE, FINE)
     assert (step.failed, step.truncated.tolist()) == ((0, 1), [True, True, False])
-    assert step.final_observations[1]["observation"].tolist() == before[1].tolist()
-    after = step.observations["observation"]
-    assert after[:, STEP].tolist() == [0, 0, 2]
+    assert len(step.observations["observation"]) == 1
+    env.send("", np.array([2]), {"action": np.array([FINE])})
+    after = env.receive().rows[""].observations["observation"]
+    assert after[:, STEP].tolist() == [0, 0, 3]
     assert (after[:, DRAWN] == before[:, DRAWN]).tolist() == [False, False, True]
     assert not after[:, TORCH].any()
-    assert ("died: Killed" if how == signal.SIGKILL else "hung for over 0.3 s") in caplog.text
+    assert (
+        "was killed by SIGKILL" if how == signal.SIGKILL else "hung for over 0.3 s"
+    ) in caplog.text
 
 
 @pytest.mark.processes
 def test_closing_does_not_wait_for_a_worker_that_is_stuck(fragile):
     env = fragile("raise", processes=1)
-    worker = psutil.Process(int(env.reset()["observation"][0, PID]))
+    worker = psutil.Process(int(env.first["observation"][0, PID]))
     family = [worker, *worker.children()]
     worker.suspend()
     started = time.monotonic()

@@ -1,22 +1,18 @@
-import contextlib
-
 import numpy as np
 import pytest
+import support
 
-from headrace.core.spaces import EnvConfig
 from headrace.envs.conversion import numbers_in
-from headrace.envs.registry import make_env
 from headrace.runs.progress import EpisodeMeans
 
 
 @pytest.mark.parametrize("processes", [0, 2])
-def test_only_the_numbers_of_the_last_info_are_kept(processes):
-    config = EnvConfig(id="toy_envs:Shop-v0", args={"days": 2}, processes=processes)
-    with contextlib.closing(make_env(config, 3, seed=0)) as env:
-        env.reset()
-        first, last = (env.step({"action": np.array([0, 1, 1])}).infos for _ in range(2))
+def test_only_the_numbers_of_the_last_info_are_kept(make, processes):
+    env = make("toy_envs:Shop-v0", 3, args={"days": 2}, processes=processes)
+    first, last = (support.act(env, 0, 1, 1).episodes for _ in range(2))
     assert not first
-    assert last == {i: {"sold": n, "open": 1, "cost/day": 2} for i, n in enumerate((0, 2, 2))}
+    expected = {i: {"sold": n, "open": 1, "cost/day": 2} for i, n in enumerate((0, 2, 2))}
+    assert {episode.copy: episode.info for episode in last} == expected
 
 
 def test_a_vector_environments_info_is_read_by_row():

@@ -13,10 +13,10 @@ from headrace.core.errors import ConfigError
 from headrace.core.stopping import Stop
 from headrace.envs.conversion import Conversion
 from headrace.envs.describe import describe
+from headrace.envs.factory import find_spaces
 from headrace.envs.failures import MismatchError
 from headrace.envs.layout import describe_choices
 from headrace.envs.names import derive_seed
-from headrace.envs.registry import find_spaces
 from headrace.evaluation.recording import Recording, record
 from headrace.experiment.checks import check_resumable
 from headrace.experiment.resolution import resolve
@@ -76,7 +76,7 @@ def test_shape_and_bounds_decide_and_an_image_spans_0_to_1(make, settings, netwo
     assert said in describe_choices(spaces)[0]
     env = make(spec.env)
     assert env.spaces == spaces
-    seen = {name: torch.from_numpy(values) for name, values in env.reset().items()}
+    seen = {name: torch.from_numpy(values) for name, values in env.first.items()}
     inputs = make_policy(spec, CPU).inputs(seen)["observation"].float()
     if spaces.images:
         assert 0 <= inputs.min() < 0.1 < 0.9 < inputs.max() <= 1
@@ -86,14 +86,15 @@ def test_shape_and_bounds_decide_and_an_image_spans_0_to_1(make, settings, netwo
 
 def test_a_run_that_was_stored_with_the_old_guess_keeps_it(tmp_path):
     spec = make_job(GRID, MINIGRID, "network=mlp").spec
-    assert (spec.format, list(spec.spaces.images)) == (1, ["observation"])
-    assert "span" not in spec.model_dump_json()
+    assert list(spec.spaces.images) == ["observation"]
     dim = "env.args={shape: [40, 40, 3], dtype: uint8, high: 1}"
-    spec = make_job(GRID, dim, "format=1").spec
+    spec = make_job(GRID, dim, "network=mlp").spec
     (tmp_path / "config.yaml").write_text("format: 1")
     env = spec.env.model_copy(update={"observations": {}})
-    save(tmp_path, spec.model_copy(update={"env": env, "spaces": find_spaces(env), "format": 1}))
-    experiment, spaces = resolve(gather(None, {"env.id": GRID}, [dim]), tmp_path)
+    save(tmp_path, spec.model_copy(update={"env": env, "spaces": find_spaces(env)}))
+    experiment, spaces = resolve(
+        gather(None, {"env.id": GRID}, [dim, "network=mlp", "algorithm.optimizer=adam"]), tmp_path
+    )
     check_resumable(experiment.job(spaces, tmp_path, resume=True))
     assert spaces.observations["observation"].span is None
 
@@ -114,7 +115,7 @@ def test_a_clone_sees_what_the_recorded_policy_saw(make, env_id, args, tmp_path)
     clone = make_job(env_id, args, f"dataset={tmp_path / 'data'}").spec
     assert clone.spaces == spec.spaces
     episode = Dataset(str(tmp_path / "data")).read(0, clone.spaces)
-    first = make(spec.env, 2, seed=derive_seed(0, 0)).reset()
+    first = make(spec.env, 2, seed=derive_seed(0, 0)).first
     assert all(np.array_equal(episode.observations[name][0], first[name][0]) for name in first)
 
 

@@ -4,21 +4,22 @@ import signal
 
 import numpy as np
 import pytest
+import support
 from rollouts import CPU, make_job
 from support import act
 
 from headrace.agents.factory import make_policy
+from headrace.agents.inference import PolicyRunner
 from headrace.agents.local_inference import LocalInference
-from headrace.agents.runner import PolicyRunner
 from headrace.core.errors import ConfigError
 from headrace.core.spaces import EnvConfig
-from headrace.envs.registry import find_spaces
+from headrace.envs.factory import find_spaces
 
 
 @pytest.mark.parametrize("processes", [0, 2])
 def test_copies_differ_though_their_module_seeds_the_process(make, processes):
     def starts(seed):
-        return make("unruly:Unruly-v0", 2, seed, processes=processes).reset()["observation"]
+        return make("unruly:Unruly-v0", 2, seed, processes=processes).first["observation"]
 
     drawn = np.concatenate([starts(1), starts(2)])
     assert len(set(drawn.flat)) == drawn.size
@@ -29,9 +30,8 @@ def test_an_environment_that_seeds_torch_does_not_freeze_the_policys_draws(make)
     spec = make_job("unruly:Unruly-v0").spec
     env = make("unruly:Unruly-v0", args={"habits": ["seeds torch"]})
     runner, taken = PolicyRunner(LocalInference(make_policy(spec, CPU), 3), spec, 1), set()
-    runner.observe(env.reset(), np.ones(1, bool))
     for _ in range(40):
-        env.step(actions := runner.act()[0])
+        support.step(env, actions := runner.act(np.arange(1), env.first).answer.actions)
         taken.add(actions["action"].item())
     assert len(taken) > 5
 

@@ -7,9 +7,9 @@ from support import act
 
 from headrace.core.errors import ConfigError
 from headrace.core.spaces import EnvConfig
+from headrace.envs.factory import find_spaces
 from headrace.envs.names import PROCGEN_GAMES
 from headrace.envs.procgen import held_out
-from headrace.envs.registry import find_spaces
 
 
 def procgen(game="maze", **args):
@@ -17,7 +17,7 @@ def procgen(game="maze", **args):
 
 
 def first_frame(env):
-    return env.reset()["observation"].copy()
+    return env.first["observation"].copy()
 
 
 @pytest.mark.slow
@@ -96,7 +96,6 @@ def test_held_out_levels_are_those_of_no_stage(make):
     assert (config.args["start_level"], config.args["center_agent"]) == (450, False)
     assert config.args["num_levels"] > 10**9
     env = make(config, rendering=True)
-    env.reset()
     assert env.render().shape[2] == 3
 
     explored = held_out([procgen("coinrun", distribution_mode="exploration")]).args
@@ -118,5 +117,6 @@ def test_a_missing_system_library_is_named_with_its_install_command(make, monkey
 
     load = cffi.FFI.dlopen
     monkeypatch.setattr(cffi.FFI, "dlopen", lambda ffi, **_: load(ffi, "/absent/libGL.so.1"))
-    with pytest.raises(ConfigError, match=r"libGL\.so\.1.*apt-get install libgl1"):
+    monkeypatch.setattr("ctypes.util.find_library", lambda name: None if name == "GL" else name)
+    with pytest.raises(ConfigError, match=r"libGL.*apt-get install libgl1"):
         make(procgen())

@@ -3,13 +3,14 @@ import re
 
 import numpy as np
 import pytest
+import support
 from gymnasium import spaces as gym
 from toy_envs import Scripted
 
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.core.spaces import EnvConfig, Head, Spaces
 from headrace.envs.conversion import Conversion
-from headrace.envs.registry import find_spaces
+from headrace.envs.factory import find_spaces
 
 VECTOR, CHOICE = gym.Box(-1, 1, (2,)), gym.Discrete(2)
 HEADS = gym.Dict(
@@ -68,8 +69,8 @@ def test_nested_observations_become_named_arrays(make):
         "observation.flags": [1, 0, 1],
         "observation.speed": [0.5],
     }
-    assert as_lists(env.reset(), 1) == expected == as_lists(reloaded(env.spaces).observation(raw))
-    for name, array in env.reset().items():
+    assert as_lists(env.first, 1) == expected == as_lists(reloaded(env.spaces).observation(raw))
+    for name, array in env.first.items():
         part = env.spaces.observations[name]
         assert (array.dtype, array.shape) == (part.dtype, (2, *part.shape))
     assert env.spaces.observations["observation.pair.1"].sizes == (2, 4)
@@ -87,7 +88,7 @@ def test_nested_observations_become_named_arrays(make):
 def test_images_come_out_channels_last_and_small_tables_as_vectors(make, shape, arranged):
     space = gym.Box(0, 255, shape, np.uint8, seed=0)
     raw = space.sample()
-    found = make(scripted(space, script=[raw])).reset()["observation"][0]
+    found = make(scripted(space, script=[raw])).first["observation"][0]
     assert found.dtype == arranged(raw).dtype
     assert np.array_equal(found, arranged(raw))
 
@@ -101,8 +102,8 @@ def test_heads_are_put_back_together_shifted_clipped_and_rescaled(make):
         "action.hands.0.1": Head(kind="choice", size=3),
         "action.hands.1": Head(kind="bits", size=2),
     }
-    assert not env.step(CHOSEN).failed
-    for action in (Scripted.last_action, reloaded(env.spaces).action(CHOSEN, 0)):
+    assert not support.step(env, CHOSEN).failed
+    for action in (Scripted.last_action, reloaded(env.spaces).actions(CHOSEN)[0]):
         assert HEADS.contains(action)
         assert action["move"] == -1
         assert action["aim"].tolist() == [7.5, np.float32(0.1)]
@@ -120,12 +121,12 @@ def test_masks_are_found_and_follow_the_episode(make, by, mask):
     else:
         env = make(scripted(actions=HEADS, masks=masks, by=by))
     assert [part.kind for part in env.spaces.observations.values()] == ["vector"] + ["mask"] * 4
-    assert as_lists(env.reset(), prefix="mask") == MASKS
-    assert env.step(CHOSEN).observations["mask.move"].all()
-    last = env.step(CHOSEN)
+    assert as_lists(env.first, prefix="mask") == MASKS
+    assert support.step(env, CHOSEN).observations["mask.move"].all()
+    last = support.step(env, CHOSEN)
     assert as_lists(last.observations, prefix="mask") == MASKS
-    assert last.final_observations[0]["mask.move"].all()  # forbidding all forbids none
-    assert not last.final_observations[0]["mask.hands.1"].any()  # but every bit can stay 0
+    assert last.last_observations[0]["mask.move"].all()  # forbidding all forbids none
+    assert not last.last_observations[0]["mask.hands.1"].any()  # but every bit can stay 0
     assert as_lists(reloaded(env.spaces).observation(raw, mask), prefix="mask") == MASKS
 
 
@@ -182,7 +183,7 @@ def test_spaces_that_cannot_be_trained_are_refused_by_name(spaces, said):
 def test_an_observation_outside_its_space_is_an_error(make, space, bad, said):
     env = make(scripted(space, script=[space.sample(), bad]))
     with pytest.raises(HeadraceError, match=re.escape(said)):
-        env.step({"action": np.array([0])})
+        support.step(env, {"action": np.array([0])})
 
 
 @pytest.mark.parametrize(

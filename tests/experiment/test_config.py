@@ -5,13 +5,15 @@ import re
 import pytest
 from support import ROOT
 
-from headrace.agents.registry import BUILT_IN, config_class
+from headrace.agents.config import Schedule
+from headrace.agents.registry import BUILT_IN
 from headrace.agents.spec import RunSpec
 from headrace.core.errors import ConfigError
 from headrace.core.settings import setting_names
-from headrace.experiment.config import experiment_class, replay_config
+from headrace.experiment.config import config_class, experiment_class, replay_config
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather, presets
+from headrace.runs.folder import flatten
 
 
 def load(source, *assignments):
@@ -97,8 +99,7 @@ def test_set_wins_over_flags_and_flags_over_the_file():
 def test_an_environment_alone_picks_the_network_from_its_spaces():
     assert load(None, "env=Acrobot-v1").network.type == "mlp"
     assert load(None, "env=procgen:bigfish").network.type == "patches"
-    assert load(None, "env=procgen:bigfish", "format=1").network.type == "nature"
-    assert load("starpilot-mini").algorithm.correction == "adaptive"
+    assert load("starpilot-mini").network.type == "patches"
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_an_environment_alone_picks_the_network_from_its_spaces():
 )
 def test_a_mistake_gets_one_line_that_names_it(assignment, said):
     with pytest.raises(ConfigError, match=re.escape(said)) as error:
-        load("cartpole", assignment)
+        load("cartpole", "algorithm.batch_steps=1024", assignment)
     assert "\n" not in str(error.value)
 
 
@@ -269,25 +270,46 @@ RELEASED = json.loads((ROOT / "tests/formats/presets-1.json").read_text())
 
 
 @pytest.mark.parametrize("preset", RELEASED)
-def test_a_released_preset_keeps_its_meaning(preset, tmp_path):
-    """The file holds each as the first release resolved it."""
+def test_a_config_of_the_first_release_keeps_every_value(preset, tmp_path):
+    """The file holds each preset as that release resolved and stored it."""
     released = RELEASED[preset]
-    if preset == "starpilot":  # its 0 is what a CPU gets anyway, and left a GPU idle
-        released = released | {"learner": released["learner"] | {"prefetch": None}}
     (tmp_path / "config.yaml").write_text(json.dumps(released))
-    now = load(preset)
-    assert now == load(str(tmp_path / "config.yaml"))
+    now = load(str(tmp_path / "config.yaml"))
+    stored, opened = dict(flatten(released)), dict(flatten(now.model_dump(mode="json")))
+    assert len(shared := stored.keys() & opened.keys() - {"format"}) > 40
+    assert {key: opened[key] for key in shared} == {key: stored[key] for key in shared}
     assert (now.algorithm.optimizer, now.network.initial_deviation) == ("adam", None)
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "procgen:maze"])
 @pytest.mark.parametrize("agent", ["ppo", "ppg", "impala"])
-def test_a_stored_config_takes_nothing_from_later_defaults(env, agent, tmp_path):
-    stored = load(None, f"env={env}", f"algorithm={agent}", "format=1")
-    assert (stored.algorithm.optimizer, stored.algorithm.learning_rate.end) == ("adam", None)
-    tuned = load(None, f"env={env}", f"algorithm={agent}", "network.initial_deviation=null")
-    (tmp_path / "config.yaml").write_text(tuned.to_yaml())
-    assert load(str(tmp_path / "config.yaml")) == tuned
+def test_a_stored_config_takes_nothing_from_later_defaults(env, agent, tmp_path, monkeypatch):
+    stored = load(None, f"env={env}", f"algorithm={agent}")
+    (tmp_path / "config.yaml").write_text(stored.to_yaml())
+    later = {
+        "algorithm": {"optimizer": "adamw", "learning_rate": 0.5, "epochs": 9, "gamma": 0.5},
+        "network": {"hidden": 7, "initial_deviation": 0.01, "normalize_observations": False},
+        "actor": {"envs": 2, "unroll": 4},
+    }
+    monkeypatch.setattr(type(stored.algorithm), "defaults", classmethod(lambda *_: later))
+    assert load(None, f"env={env}", f"algorithm={agent}").algorithm.epochs == 9
+    assert load(str(tmp_path / "config.yaml")) == stored
+
+
+@pytest.mark.parametrize(
+    ("preset", "env", "agent"),
+    [("cartpole", "CartPole-v1", "ppo"), ("cartpole-dqn", "CartPole-v1", "dqn")],
+)
+def test_a_preset_gets_the_same_defaults_as_its_environment(preset, env, agent):
+    plain, named = load(None, f"env={env}", f"algorithm={agent}"), load(preset)
+    assert (named.algorithm, named.network) == (plain.algorithm, plain.network)
+
+
+def test_setting_the_learning_rate_changes_nothing_else():
+    usual = load("cartpole").algorithm
+    changed = load("cartpole", "algorithm.learning_rate=0.002").algorithm
+    assert usual.optimizer == "muon"
+    assert changed == usual.model_copy(update={"learning_rate": Schedule(start=0.002)})
 
 
 @pytest.mark.parametrize(
@@ -313,12 +335,3 @@ def test_the_default_rate_falls_unless_the_run_has_no_end_or_a_rate_is_given(age
     assert rate().end == 0
     assert (rate("steps=null").start, rate("steps=null").end) == (rate().start, None)
     assert rate("algorithm.learning_rate={start: 0.5}").end is None
-
-
-def test_a_rate_that_is_given_is_adams_unless_the_optimiser_is_given_too():
-    def optimizer(*settings):
-        return load(None, "env=CartPole-v1", *settings).algorithm.optimizer
-
-    assert optimizer() == "muon"
-    assert optimizer("algorithm.learning_rate=0.01") == "adam"
-    assert optimizer("algorithm={learning_rate: 0.01, optimizer: muon}") == "muon"

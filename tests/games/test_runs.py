@@ -14,9 +14,8 @@ from headrace.api import load_policy
 from headrace.client import Client
 from headrace.core.errors import ConfigError
 from headrace.core.stopping import Stop
-from headrace.evaluation.episodes import evaluate
+from headrace.evaluation.episodes import Evaluation, evaluate
 from headrace.evaluation.recording import Recording, record
-from headrace.evaluation.request import Evaluation
 from headrace.launch.display import describe_evaluation
 from headrace.runs.checkpoints import find_checkpoint, readable_states
 from headrace.runs.folder import checkpoints_in, find_live

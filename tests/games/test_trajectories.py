@@ -1,6 +1,5 @@
 """What an actor records of a game, beside a plain PettingZoo loop with the same moves."""
 
-import contextlib
 import itertools
 from collections import defaultdict
 from types import SimpleNamespace
@@ -9,19 +8,16 @@ import numpy as np
 import pytest
 import torch
 from pettingzoo.classic import tictactoe_v3
-from rollouts import CPU, as_batch, make_job, make_model, review, scramble
+from rollouts import CPU, as_batch, make_job, make_model, predict_all, rolling, scramble
 from toy_games import Nim, Skirmish
 
-from headrace.actor.games import roll_out_games
-from headrace.actor.lineup import Lineup
+from headrace.actor.sender import spread_episodes
 from headrace.agents.factory import make_policy
 from headrace.agents.fields import unpack_episodes
-from headrace.agents.inference import Answer, Briefing
-from headrace.agents.local_inference import LocalInference
+from headrace.agents.inference import ActingSettings, Answer
+from headrace.agents.local_inference import LocalInference, LocalPolicies
 from headrace.agents.spec import OFFERED
 from headrace.core.errors import HeadraceError
-from headrace.core.vitals import ACTOR_ACTIVITIES, TimeSplit
-from headrace.envs.games.vector import Games
 
 SKIRMISH = "pettingzoo:toy_games"
 NIM = "pettingzoo:toy_games:Nim"
@@ -29,18 +25,23 @@ TICTACTOE = "pettingzoo:pettingzoo.classic.tictactoe_v3"
 SMALL = ("actor.unroll=4", "algorithm={batch_steps: 16, minibatch_steps: 16}")
 
 
-def record(spec, inferences, rounds, tensors=None):
+def record(spec, policies, steps):
     """The trajectories of each policy."""
     found = defaultdict(list)
-    lineup = Lineup(spec, inferences, seed=0)
-    if tensors:
-        lineup.load(tensors, 1)
-    with contextlib.closing(Games(spec.env, spec.spaces, spec.actor.envs, 0)) as games:
-        played = roll_out_games(games, lineup, spec, 0, "an-actor", TimeSplit(ACTOR_ACTIVITIES))
-        for _, finished in itertools.islice(played, rounds):
-            for policy, trajectory in finished or ():
-                found[policy].append(trajectory)
+    with rolling(spec, policies) as rollout:
+        for _ in range(steps):
+            rollout.step()
+            if len(rollout):
+                spread_episodes(experience := rollout.take())
+                for trajectory in experience.trajectories:
+                    found[trajectory.policy].append(trajectory.fields)
     return found
+
+
+def local_policies(spec, tensors):
+    policies = LocalPolicies(spec, ticket=0, seed=0, kept_members=1)
+    policies.load(tensors, 1)
+    return policies
 
 
 def scripted(spec, script):
@@ -53,7 +54,7 @@ def scripted(spec, script):
             )
             return Answer({"action": np.array([move])}, {"log_prob": np.zeros(1, "f")}, None, 1)
 
-        return SimpleNamespace(brief=lambda *_: Briefing({}, range(0), {}), act=act)
+        return SimpleNamespace(acting_settings=lambda *_: ActingSettings({}, range(1), {}), act=act)
 
     return {name: player(script(group.agents[0])) for name, group in spec.spaces.policies.items()}
 
@@ -64,7 +65,7 @@ def steps_of(trajectories, part):
     for each in trajectories:
         finals = iter(each[f"final_{part}"])
         for t, ends in enumerate(zip(each["terminated"], each["truncated"], strict=True)):
-            following = next(finals) if ends[1] else each[part][t + 1]
+            following = next(finals) if any(ends) else each[part][t + 1]
             row = (each[part][t].ravel().tolist(), each["action"][t], each["reward"][t], *ends)
             steps.append((*row, None if ends[0] else following.ravel().tolist()))
     return steps
@@ -169,7 +170,7 @@ def test_the_learner_finds_the_probabilities_that_the_actor_had(settings):
     for name, model in models.items():
         batch = as_batch(job.spec.policies[name], found[name])
         assert batch.starts.any()
-        torch.testing.assert_close(review(model, batch).log_probs, batch.log_probs)
+        torch.testing.assert_close(predict_all(model, batch).log_probs, batch.log_probs)
 
 
 def test_only_the_critic_sees_the_global_state():
@@ -178,9 +179,9 @@ def test_only_the_critic_sees_the_global_state():
     found = record(job.spec, {k: LocalInference(m.policy, 0) for k, m in models.items()}, 30)
     batch = as_batch(job.spec.policies["scout"], found["scout"])
     assert torch.equal(batch.fields["global_state"][..., 0], batch.fields["observation"][..., 1])
-    before = review(models["scout"], batch)
+    before = predict_all(models["scout"], batch)
     batch.fields["global_state"] += 1
-    after = review(models["scout"], batch)
+    after = predict_all(models["scout"], batch)
     assert torch.equal(before.log_probs, after.log_probs)
     assert (before.values != after.values).all()
 
@@ -197,11 +198,11 @@ def test_the_pools_moves_are_played_but_never_recorded():
         return policy.state_dict()
 
     tensors = always(2) | {OFFERED: {"number": 7, "weights": always(0)}}
-    found = record(spec, {name: LocalInference(make_policy(own, CPU), 0)}, 100, tensors)
+    found = record(spec, local_policies(spec, tensors), 100)
     steps = steps_of(found[name], "observation")
     assert {step[1] for step in steps} == {2}
     assert {step[0][0] for step in steps} == {10, 6, 2, 9, 5, 1}  # as first, and as second
-    assert {(e.figures["opponent"], e.figures["pool_score"]) for e in episodes_of(found)} == {
+    assert {(e.metrics["opponent"], e.metrics["pool_score"]) for e in episodes_of(found)} == {
         (7, 1)
     }
 
@@ -213,14 +214,14 @@ def test_a_random_opening_is_not_recorded_and_the_episode_begins_after_it():
     model = make_model(own)
     scramble(model.policy, 0)
     model.policy.action_head.bias.data[2] = 100
-    found = record(job.spec, {name: LocalInference(model.policy, 0)}, 200)[name]
+    found = record(job.spec, local_policies(job.spec, model.policy.state_dict()), 200)[name]
     assert {move for each in found for move in each["action"]} == {2}
     assert len({each["observation"][-2].item() for each in found}) == 10  # 4 with no opening
 
     model.policy.action_head.bias.data[2] = 0
-    found = record(job.spec, {name: LocalInference(model.policy, 0)}, 200)[name]
+    found = record(job.spec, local_policies(job.spec, model.policy.state_dict()), 200)[name]
     batch = as_batch(own.spec, found)
-    torch.testing.assert_close(review(model, batch).log_probs, batch.log_probs)
+    torch.testing.assert_close(predict_all(model, batch).log_probs, batch.log_probs)
 
 
 def test_a_game_that_fails_is_cut_off_where_it_stood_and_not_counted(caplog):
@@ -230,7 +231,7 @@ def test_a_game_that_fails_is_cut_off_where_it_stood_and_not_counted(caplog):
     steps = steps_of(found["pscout_0"], "observation")
     assert steps[8] == ([0, 1, 0], 0, 0, False, True, [0, 1, 0])
     assert steps[9][0] == [1, 0, 0]
-    assert {episode.figures["episode_length"] for episode in episodes_of(found)} == {7}
+    assert {episode.metrics["episode_length"] for episode in episodes_of(found)} == {7}
     assert "the simulator fell over" in caplog.text
 
 

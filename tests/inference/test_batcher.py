@@ -11,6 +11,7 @@ from headrace.agents.factory import make_policy
 from headrace.agents.inference import Answer
 from headrace.agents.local_inference import LocalInference
 from headrace.core.errors import RefusedError
+from headrace.core.vitals import Vitals
 from headrace.inference.batcher import Batcher, Request, RequestLayout, act_at_once
 
 
@@ -28,13 +29,13 @@ def batches_of(script, batch_size=100, deadline=60):
 
     async def main():
         async def ask(caller, rows=1, greedy=False):
-            request = Request({"id": np.full(rows, caller)}, None, greedy)
+            request = Request(echo, {"id": np.full(rows, caller)}, None, greedy)
             answer = await batcher.act(request, str(caller))
             assert answer.actions["action"].tolist() == [caller] * rows
 
         with ThreadPoolExecutor(1) as thread:
-            batcher, echo = Batcher(thread, batch_size, deadline), Echo()
-            running = asyncio.create_task(batcher.run(echo))
+            batcher, echo = Batcher(thread, batch_size, deadline, Vitals()), Echo()
+            running = asyncio.create_task(batcher.run())
             await asyncio.wait_for(script(ask), 20)
             running.cancel()
         return echo.batches
@@ -90,9 +91,9 @@ def test_a_batch_answers_as_each_request_alone_would():
     inference, rng = LocalInference(policy), np.random.default_rng(0)
     sizes = (4, spec.network.state_size)
     drawn = [[rng.normal(size=(rows, n)).astype("f4") for n in sizes] for rows in (3, 1, 5)]
-    requests = [Request({"observation": seen}, state, True) for seen, state in drawn]
-    for request, together in zip(requests, act_at_once(inference, requests), strict=True):
-        alone = inference.act(*request)
+    requests = [Request(inference, {"observation": seen}, state, True) for seen, state in drawn]
+    for request, together in zip(requests, act_at_once(requests), strict=True):
+        alone = inference.act(*request[1:])
         assert together.actions["action"].tolist() == alone.actions["action"].tolist()
         np.testing.assert_allclose(together.state, alone.state, atol=1e-5)
         for name, values in alone.records.items():
@@ -112,9 +113,9 @@ def test_a_batch_answers_as_each_request_alone_would():
     ],
 )
 def test_a_request_that_would_spoil_a_batch_is_refused(observation, complaint):
-    layout = RequestLayout(make_job("FrozenLake-v1", "actor.envs=4").spec, {})
-    layout.check(good := Request({"observation": np.full((4, 1), 15)}, None, False))
+    layout = RequestLayout(make_job("FrozenLake-v1", "actor.envs=4").spec, "", {})
+    layout.check(good := Request(None, {"observation": np.full((4, 1), 15)}, None, False))
     with pytest.raises(RefusedError, match=complaint):
-        layout.check(Request({"observation": observation}, None, False))
+        layout.check(Request(None, {"observation": observation}, None, False))
     with pytest.raises(RefusedError, match="The policy takes"):
         layout.check(good._replace(state=np.zeros((4, 1), "f4")))

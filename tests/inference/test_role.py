@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 import trustme
-from rollouts import as_batch, make_job, make_model, review, scramble
+from rollouts import as_batch, make_job, make_model, predict_all, scramble
 from support import free_port, get, listed_metrics, read_json_lines, scrape, wait_until
 
 from headrace.client import DeadlineError, RefusedError, Tls
-from headrace.client.inference import InferenceClient
+from headrace.client.inference import InferenceClient, Target
 from headrace.core.errors import ConfigError
 from headrace.learner.model import Snapshot
 
@@ -82,7 +82,7 @@ def test_actors_without_torch_keep_their_memory_through_a_kill(serve, connect, h
     for stream in streams.values():
         first_env = stream[::2]
         batch = as_batch(job.spec, first_env)
-        torch.testing.assert_close(review(model, batch).log_probs, batch.log_probs)
+        torch.testing.assert_close(predict_all(model, batch).log_probs, batch.log_probs)
         for before, after in itertools.pairwise(first_env):
             assert (before["observation"][-1] == after["observation"][1]).all()
             is_new = before["terminated"][-1] or before["truncated"][-1]
@@ -115,7 +115,7 @@ def test_a_small_queue_serves_all_and_refuses_strangers(serve, connect, infer, t
     def version_for(inference, run=1, size=4):
         try:
             return inference.act(
-                run, {"observation": np.ones((2, size), "f4")}, None, False
+                Target(run), {"observation": np.ones((2, size), "f4")}, None, False
             ).version
         except DeadlineError:
             return None
@@ -150,8 +150,7 @@ def test_an_actor_that_does_not_suit_the_run_says_which_flag(serve, connect, hea
     ("settings", "complaint"),
     [
         ((CENTRAL, "learner.fixed_lag=1"), "timing decides"),
-        (("actor={overlap: true, envs: 3}", "env.processes=2"), "make actor.envs even"),
-        (("actor.overlap=true",), "set env.processes"),
+        (("actor={overlap: true, envs: 1}",), "needs two halves"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, complaint):

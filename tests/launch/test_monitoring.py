@@ -23,7 +23,11 @@ def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
         *("learner", "--env=CartPole-v1", "--replay", address, "--out=run", "--resume-or-start"),
         "--set=algorithm=toy_parts:Dawdler",
     )
-    commands = (("replay", "--listen", address), ("actor", "--replay", address), run)
+    commands = (
+        ("replay", "--listen", address),
+        ("actor", "--replay", address, "--allow-import=toy_parts"),
+        run,
+    )
     server, actor, learner = (
         headrace(*command, "--metrics", f"127.0.0.1:{port}", **common)
         for command, port in zip(commands, ports, strict=True)

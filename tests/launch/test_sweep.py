@@ -1,4 +1,5 @@
 import asyncio
+import html
 import json
 import signal
 from types import SimpleNamespace
@@ -34,7 +35,7 @@ def test_a_killed_sweep_goes_on_and_outlives_a_failed_run(headrace, tmp_path):
     assert [run.state for run in runs] == ["finished", "failed", "finished"]
     rows = read_json_lines(tmp_path / "all" / last / "metrics.jsonl")
     assert [row["updates"] for row in rows] == [*range(1, 21)]
-    page = (tmp_path / "all/report.html").read_text()
+    page = html.unescape((tmp_path / "all/report.html").read_text())
     assert 'env.args={"price": 10} against env.args={"price": 1}' in page
     assert "unexpected keyword argument 'prize'" in page
 

@@ -72,6 +72,7 @@ def train(job, is_replayed):
     for count in range(2):
         batch = as_batch(job.spec, play(job.spec, model.policy, 3, seed=count).trajectories)
         metrics = model.update(batch, [len(batch)], Counters(updates=count, steps=400 * count))
+        metrics.pop("threads", None)  # timing decides it
         seen.append((metrics, batch.priorities.nan_to_num().tolist()))
     return flat_weights(model.agent), seen
 

@@ -59,7 +59,10 @@ def test_the_gradient_is_clipped_to_its_limit():
 
 
 def test_the_optimiser_steps_as_torchs_adam_does():
-    job, model, trajectories = cartpole("format=1", "algorithm.epochs=1")
+    job, model, trajectories = cartpole(
+        "algorithm={optimizer: adam, epochs: 1, learning_rate: 1e-3}",
+        "network.normalize_observations=false",
+    )
     twin = make_model(job).policy
     adam = torch.optim.Adam(twin.parameters(), lr=1e-3, eps=1e-5)
     for _ in range(3):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from rollouts import as_batch, make_job, make_model, play, review, scramble
+from rollouts import as_batch, make_job, make_model, play, predict_all, scramble
 
 from headrace.core.errors import ConfigError
 from headrace.runs.progress import Counters
@@ -23,7 +23,8 @@ def test_the_value_sees_a_secret_and_the_policy_does_not(algorithm):
     scramble((model := make_model(job)).policy, seed=0, deviation=0.1)
     played = play(job.spec, model.policy, 1).trajectories
     one, other = (
-        review(model, as_batch(job.spec, each)) for each in (played, with_another_secret(played))
+        predict_all(model, as_batch(job.spec, each))
+        for each in (played, with_another_secret(played))
     )
     assert torch.equal(one.log_probs, other.log_probs)
     assert (one.values != other.values).all()
@@ -46,7 +47,6 @@ def test_only_the_critics_of_sac_see_a_secret():
     [
         ("network.critic_only=[secrte]", "no key 'secrte'. Did you mean"),
         ("network.critic_only=[secret, state, action]", "nothing to see"),
-        ("network.memory=gru", "share the memory"),
         ("algorithm=dqn", "no critic apart from its policy"),
     ],
 )

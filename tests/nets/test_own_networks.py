@@ -10,7 +10,7 @@ from rollouts import (
     flat_weights,
     make_job,
     play,
-    review,
+    predict_all,
     scramble,
     update,
 )
@@ -65,7 +65,7 @@ def test_an_actor_gets_all_state_and_acts_as_the_learner_predicts():
     assert policy.encoder.notes[7][1:] == ("text", [None])
     assert policy.encoder.bound == torch.inf
     batch = as_batch(job.spec, play(job.spec, policy, 2).trajectories)
-    torch.testing.assert_close(review(model, batch).log_probs, batch.log_probs)
+    torch.testing.assert_close(predict_all(model, batch).log_probs, batch.log_probs)
 
 
 @pytest.mark.parametrize(("name", "value"), [("bound", torch.nan), ("first.bias", torch.inf)])

@@ -21,7 +21,7 @@ from headrace.core.spaces import EnvConfig
 from headrace.core.stopping import Stop, Stopped
 from headrace.envs.conversion import Conversion
 from headrace.envs.describe import describe
-from headrace.envs.registry import find_spaces
+from headrace.envs.factory import find_spaces
 from headrace.evaluation.episodes import Evaluation, evaluate
 from headrace.evaluation.recording import Recording, record
 from headrace.nets.config import NetworkConfig
@@ -293,7 +293,15 @@ def untrained(folder, env_id, episodes=3, max_steps=12, **settings):
     env = EnvConfig(id=env_id, **settings)
     spaces = find_spaces(env)
     network = NetworkConfig(type="nature" if spaces.images else "mlp", hidden=8)
-    spec = RunSpec(env=env, spaces=spaces, network=network, actor=ActorConfig(), gamma=1, seed=0)
+    spec = RunSpec(
+        env=env,
+        spaces=spaces,
+        network=network,
+        actor=ActorConfig(),
+        gamma=1,
+        seed=0,
+        agent={"type": "ppo"},
+    )
     weights = make_policy(spec, torch.device("cpu")).state_dict()
     policy = safetensors.torch.save({name: x.contiguous() for name, x in weights.items()})
     state = CheckpointState(spec=spec, algorithm={}, counters=Counters(), seconds=0)

@@ -28,10 +28,8 @@ from headrace.runs.checkpoints import (
 from headrace.runs.folder import (
     append_score,
     checkpoints_in,
-    read_summary,
     remove_run_files,
     set_aside_undone,
-    write_summary,
 )
 
 
@@ -88,7 +86,9 @@ def test_a_score_counts_only_for_the_stage_that_earned_it(folder):
 
 @pytest.mark.parametrize("reason", ["reached the limit of 5 steps", "SIGTERM", "failed: no disk"])
 def test_only_a_run_that_came_to_its_end_has_finished(folder, reason, capsys):
-    write_summary(folder, replace(read_summary(folder), reason=reason))
+    """The summary is as a release stored it, with no `outcome`."""
+    stored = json.loads((folder / "summary.json").read_text())
+    (folder / "summary.json").write_text(json.dumps(stored | {"reason": reason}))
     show_ended(folder, as_json=True)
     assert json.loads(capsys.readouterr().out)["finished"] == reason.startswith("reached")
 
