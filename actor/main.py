@@ -154,7 +154,7 @@ class _Actor:
                 has_enough = len(self._rollout) >= enough
                 is_held_back = sender.is_held_back()
                 if has_enough or is_held_back:  # steps taken for a full table would only grow stale
-                    is_full = is_held_back and telemetry.is_heard
+                    is_full = is_held_back and telemetry.is_acknowledged
                     telemetry.clock.begin("table_full" if is_full else "sending")
                     if sender.is_idle() and has_enough:
                         sender.send(self._rollout.take())

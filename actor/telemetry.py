@@ -18,13 +18,13 @@ class ActorTelemetry:
         self._heartbeat = HeartbeatSender(client, self.name, self._values)
 
     @property
-    def is_heard(self) -> bool:
-        return self._heartbeat.is_heard
+    def is_acknowledged(self) -> bool:
+        return self._heartbeat.is_acknowledged
 
     def _values(self) -> dict[str, float]:
         counts = {"steps": self.clock.steps, "env_failures": self.env_failures}
         central = {"central_inference": 1} if self._is_central else {}
-        return self.clock.lately() | counts | central | {"version": self.version}
+        return self.clock.recent() | counts | central | {"version": self.version}
 
     def readings(self) -> Iterator[Reading]:
         yield from self.clock.readings("actor")

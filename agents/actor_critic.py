@@ -202,7 +202,7 @@ class Predictor:
             first = batch.fields["memory"][steps.rows[:, 0], 0]
             given = (features.policy, first, batch.starts[seen])
             features = self.network.after_core(
-                features, core.unroll(*given, batch.index.most_starts)
+                features, core.unroll(*given, batch.index.max_starts)
             )
             if bootstrap and len(batch.index.truncations.rows):
                 with torch.no_grad():

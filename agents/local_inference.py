@@ -18,7 +18,7 @@ from ..core.errors import ConfigError
 from ..core.machine import usable_cores
 from ..envs.names import derive_seed
 from ..envs.rows import Arrays
-from ..nets.devices import choose_device, is_apple, make_repeatable
+from ..nets.devices import choose_device, is_apple, make_deterministic
 from ..nets.tensors import unpack_state
 from .agent import Policy
 from .factory import make_policy
@@ -106,7 +106,7 @@ class LocalPolicies:
         """Builds them, with no weights yet. It will keep the pool's last `kept_members` offers."""
         device = choose_device(spec.actor.device, "actor.device", ticket)
         if spec.lockstep:
-            make_repeatable(device)
+            make_deterministic(device)
         self.offered = 0
         self._spec = spec
         self._seed = seed

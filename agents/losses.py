@@ -81,7 +81,7 @@ def next_values(
 def advantages_and_targets(
     rewards: Tensor,
     values: Tensor,
-    following: Tensor,
+    bootstrap_values: Tensor,
     ended: Tensor,
     weights: Tensor,
     gamma: float,
@@ -99,16 +99,20 @@ def advantages_and_targets(
     Args:
         rewards: (B, T), r.
         values: (B, T), V.
-        following: (B, T), the bootstrap values V', as `next_values` returns them.
+        bootstrap_values: (B, T), the bootstrap values V', as `next_values` returns them.
         ended: (B, T), true where an episode terminated or was truncated.
         weights: (B, T), the truncated importance weights w.
         gamma: the discount.
         lam: the trace decay λ.
     """
     check_same_shape(
-        rewards=rewards, values=values, following=following, ended=ended, weights=weights
+        rewards=rewards,
+        values=values,
+        bootstrap_values=bootstrap_values,
+        ended=ended,
+        weights=weights,
     )
-    deltas = rewards + gamma * following - values
+    deltas = rewards + gamma * bootstrap_values - values
     traces = gamma * lam * (~ended).to(deltas.dtype)
     traces = traces * weights.roll(-1, 1)  # the weight that wraps around meets A[T] = 0
     advantages = linear_scan(traces.flip(1), deltas.flip(1)).flip(1)

@@ -71,7 +71,7 @@ class _Index(NamedTuple):
     truncations: Steps
     truncation_slots: Tensor
     """(B, T): a truncated step's place in `truncations`, and otherwise 0."""
-    most_starts: int
+    max_starts: int
     """Of episodes, in any one trajectory."""
 
 
@@ -196,7 +196,7 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
             final_slots=upload(_places(has_final)),
             truncation_slots=upload(_places(truncated)),
             truncations=Steps(*(upload(axis[:, None]) for axis in np.nonzero(truncated))),
-            most_starts=int(starts.sum(1).max()),
+            max_starts=int(starts.sum(1).max()),
         ),
     )
 

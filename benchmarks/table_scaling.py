@@ -13,7 +13,7 @@ import statistics
 import time
 
 from headrace.replay.config import TableConfig
-from headrace.replay.ledger import Author, Item, Ledger
+from headrace.replay.ledger import Item, Ledger, WriterAccount
 from headrace.replay.table import Table
 
 SIZES, CYCLES, ROUNDS = (100_000, 1_000_000), 10_000, 9
@@ -32,7 +32,7 @@ class Bench:
         config = TableConfig(sampler=sampler, on_full=policy, max_items=size, max_bytes="8GB")
         self.rng = random.Random(0)
         self.table = Table("t", config, Ledger(256), time.monotonic, self.rng)
-        self.authors = [Author(self.table.ledger.producer(str(n))) for n in range(256)]
+        self.authors = [WriterAccount(self.table.ledger.producer(str(n))) for n in range(256)]
         for _ in range(size):
             self.insert()
 

@@ -14,9 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ..client import Client, DeadlineError
-from ..client.fleet import Fleet, Member, survey
+from ..client.fleet import Fleet, Member, fetch_status
 from ..core.errors import ConfigError, format_bytes
-from ..core.protocol import fill_of
+from ..core.protocol import fill_ratio
 from ..core.stopping import POLL_SECONDS, Stop
 from ..core.vitals import ACTOR_ACTIVITIES, RANK_ACTIVITIES
 from ..learner.diagnosis import diagnose
@@ -40,7 +40,7 @@ def show_status(
     with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
         while not stop:
             try:
-                status = _status_of(survey(client, _TIMEOUT_SECONDS))
+                status = _status_of(fetch_status(client, _TIMEOUT_SECONDS))
             except DeadlineError as error:
                 if folder and not find_live(folder):
                     show_ended(folder, as_json)
@@ -91,7 +91,7 @@ def _status_of(fleet: Fleet) -> dict[str, Any]:
     run = {name: rank_zero.values.get(name) if rank_zero else None for name in _RUN_METRICS}
     tables = {}
     for name, table in fleet.tables.items():
-        tables[name] = dataclasses.asdict(table) | {"fill": fill_of(table)}
+        tables[name] = dataclasses.asdict(table) | {"fill": fill_ratio(table)}
         del tables[name]["producers"]
     return {
         "limit": limit,

@@ -53,7 +53,7 @@ class Fleet:
     is_finished: bool = False
 
 
-def survey(client: Client, seconds: float) -> Fleet:
+def fetch_status(client: Client, seconds: float) -> Fleet:
     shards = client.connection.shards
     request = pb.GetStatsRequest(with_heartbeats=True)
     answers = run(shards.call_all(lambda s: s.stub.GetStats, request, Deadline(seconds), "stats"))
@@ -123,7 +123,7 @@ class HeartbeatSender:
         warnings: Callable[[], Mapping[str, str]] = dict,
         is_rank: bool = False,
     ) -> None:
-        self.is_heard = False
+        self.is_acknowledged = False
         self._client = client
         self._name = name
         self._is_rank = is_rank
@@ -136,9 +136,9 @@ class HeartbeatSender:
     def _beat(self) -> None:
         load = CpuLoad()
         while True:
-            values = {**self._values(), **load.lately(), "memory_bytes": resident_bytes()}
+            values = {**self._values(), **load.recent(), "memory_bytes": resident_bytes()}
             known = {k: v for k, v in values.items() if v is not None and math.isfinite(v)}
-            self.is_heard = self._send(known, 2 * _PERIOD_SECONDS)
+            self.is_acknowledged = self._send(known, 2 * _PERIOD_SECONDS)
             if self._closed.wait(_PERIOD_SECONDS):
                 break
         self._send(None, _LEAVE_SECONDS)

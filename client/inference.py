@@ -13,7 +13,7 @@ from ..proto import inference_pb2 as pb
 from ..proto.inference_pb2 import Tensor
 from ..proto.inference_pb2_grpc import InferenceStub
 from .blocking import Client
-from .shards import PASSING, bearer
+from .shards import TRANSIENT_CODES, bearer
 
 
 def to_message(array: Array) -> Tensor:
@@ -108,7 +108,7 @@ class InferenceClient:
             raise DeadlineError.after(0, "inference, on a closed connection") from None
         except grpc.RpcError as error:
             details = (error.details() or "").rpartition("error: ")[2]
-            if error.code() not in PASSING:
+            if error.code() not in TRANSIENT_CODES:
                 raise RefusedError(f"{details} (from {self._address})") from None
             raise DeadlineError.after(0, f"inference at {self._address} ({details})") from None
         after = to_array(got.state) if got.HasField("state") else None

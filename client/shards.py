@@ -18,7 +18,7 @@ from ..proto.replay_pb2_grpc import ReplayStub
 from .deadline import Deadline, ForkedError, Signal
 
 _RESOLVE_SECONDS = 5.0
-PASSING = {
+TRANSIENT_CODES = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.ABORTED,
     grpc.StatusCode.CANCELLED,
@@ -95,7 +95,7 @@ class Shard:
             if not self._is_closed:
                 raise error
             return f"the connection to {self.address} is closed"
-        if error.code() not in PASSING:
+        if error.code() not in TRANSIENT_CODES:
             raise RefusedError(f"{error.details()} (from {self.address})") from None
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             return self.no_answer

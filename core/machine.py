@@ -85,7 +85,7 @@ class CpuLoad:
         # The boot time identifies a machine, whose containers all have different host names.
         self._machine = psutil.boot_time()
 
-    def lately(self) -> dict[str, float]:
+    def recent(self) -> dict[str, float]:
         """Returns the load in cores, averaged over the last few calls. The first call returns {}.
 
         `cpu/own` is this process with its children, such as environment workers. `cpu/busy` is all

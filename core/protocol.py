@@ -123,7 +123,7 @@ def check_fits(table: str, limits: pb.WriteLimits, size: int, steps: int) -> Non
         )
 
 
-def fill_of(table: Any) -> float:
+def fill_ratio(table: Any) -> float:
     """Returns how full a table is, as the largest used fraction of any bound in its stats."""
     units = ("bytes", "steps", "items")
     bounds = [(getattr(table, f"used_{unit}"), getattr(table, f"max_{unit}")) for unit in units]

@@ -17,7 +17,7 @@ GLOBAL_STATE = "global_state"
 """The part of an agent's observation that is the whole game's state. Only a critic sees it."""
 SECONDS_TO_BUILD = 300.0
 """How long building an environment may take, however short `env.timeout_seconds` is."""
-SMALLEST_PICTURE = 36
+MIN_IMAGE_SIZE = 36
 """The shortest side that the Nature CNN takes."""
 
 
@@ -161,7 +161,7 @@ class Spaces(Settings):
     def has_large_images(self) -> bool:
         """Whether any image is large enough to be a screen or a camera's."""
         images = (part for own in self.each for part in own.images.values())
-        return any(min(part.shape[:2]) >= SMALLEST_PICTURE for part in images)
+        return any(min(part.shape[:2]) >= MIN_IMAGE_SIZE for part in images)
 
     @property
     def has_planes(self) -> bool:

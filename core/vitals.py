@@ -97,7 +97,7 @@ class TimeSplit:
             running = self._seconds[self.activity] + time.monotonic() - self._since
             return self._seconds | {self.activity: running}
 
-    def lately(self) -> dict[str, float]:
+    def recent(self) -> dict[str, float]:
         """Returns each activity's recent share as `time/ACTIVITY`, and `steps_per_second`.
 
         Call this every few seconds, from one thread. The window covers several whole updates,

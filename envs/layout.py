@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..core.errors import ConfigError, suggest
 from ..core.imports import is_import_path
-from ..core.spaces import SMALLEST_PICTURE, Head, Interpretation, Layout, Part, Spaces
+from ..core.spaces import MIN_IMAGE_SIZE, Head, Interpretation, Layout, Part, Spaces
 
 MOST_CHANNELS = 16
 MOST_CODES = 256
@@ -131,7 +131,7 @@ def guess(spaces: Spaces, network: str | None) -> dict[str, Interpretation]:
 
 def _is_picture(leaf: Layout) -> bool:
     height, width, channels = picture_shape(leaf) or ()
-    return min(height, width) >= SMALLEST_PICTURE and channels <= MOST_CHANNELS and bool(leaf.span)
+    return min(height, width) >= MIN_IMAGE_SIZE and channels <= MOST_CHANNELS and bool(leaf.span)
 
 
 def _likeliest(leaf: Layout) -> Interpretation:

@@ -68,7 +68,7 @@ class Service:
     def _admitting(self, method: Method) -> Callable[[Any, Any], Any]:
         async def call(_: object, context: Context) -> pb.InferenceResponse:
             metadata = dict(context.invocation_metadata() or ())
-            if self._access.role(str(metadata.get("authorization", ""))) is Role.STRANGER:
+            if self._access.role(str(metadata.get("authorization", ""))) is Role.UNAUTHENTICATED:
                 text = "The token is not the inference role's. Give both the same HEADRACE_TOKEN."
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, text)
             run = self.run

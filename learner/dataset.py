@@ -18,7 +18,7 @@ from ..agents.trajectories import Trajectories, to_device
 from ..client import Batch, Client, DeadlineError, TableStats, Writer
 from ..core.codec import Array
 from ..core.errors import ConfigError, CorruptError, HeadraceError
-from ..core.protocol import fill_of
+from ..core.protocol import fill_ratio
 from ..core.stopping import POLL_SECONDS, Stop, retry
 from ..envs.rows import Arrays
 from ..nets.layers import evaluating
@@ -133,7 +133,7 @@ class DatasetSource(Source):
         is_ending = are_all_filled(orders)
         fetched = self._gathered
         self._is_dry = is_ending and not table.queued and not fetched
-        if not (is_ending or fetched or fill_of(table) >= _FULL_ENOUGH_TO_SHUFFLE):
+        if not (is_ending or fetched or fill_ratio(table) >= _FULL_ENOUGH_TO_SHUFFLE):
             time.sleep(_LOOK_AGAIN_SECONDS)
             raise DeadlineError.after(seconds, "feeders to fill half of the table")
         is_short = fetched or (is_ending and table.queued < self._size)
@@ -158,10 +158,10 @@ class DatasetSource(Source):
         self._batches.acknowledge()
         return batch
 
-    def is_dry(self) -> bool:
+    def is_exhausted(self) -> bool:
         return self._is_dry
 
-    def admit(self, batch: RankBatch | None) -> bool:
+    def accept(self, batch: RankBatch | None) -> bool:
         by_rank = self._ranks.all_gather(batch.pieces if batch else [])
         pieces = [Piece(*piece) for theirs in by_rank for piece in theirs]
         verdicts = self._counters.coverage.are_new(pieces)
@@ -174,7 +174,7 @@ class DatasetSource(Source):
                 real &= torch.tensor(mine, device=real.device)[:, None]
         return any(piece.steps for piece in self._new)
 
-    def settle(self, batch: RankBatch | None) -> None:
+    def acknowledge(self, batch: RankBatch | None) -> None:
         self._counters.coverage.add(self._new)
         self._counters.damaged_episodes += sum(not piece.steps for piece in self._new)
 

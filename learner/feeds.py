@@ -103,11 +103,13 @@ class StragglerBarrier:
         self._last_start = time.monotonic()
 
     def wait(
-        self, take: Callable[[float], RankBatch | None], is_dry: Callable[[], bool] = lambda: False
+        self,
+        take: Callable[[float], RankBatch | None],
+        is_exhausted: Callable[[], bool] = lambda: False,
     ) -> tuple[RankBatch | None, list[int]]:
         """This rank's batch, and how many trajectories each rank has.
 
-        A rank `is_dry` when no more data is on its way to it. Nobody waits for that one.
+        A rank `is_exhausted` when no more data is on its way to it. Nobody waits for that one.
         """
         ranks = self._ranks
         batch = None
@@ -118,7 +120,7 @@ class StragglerBarrier:
             if batch is None and (batch := take(0 if ranks.rank in self.starved else POLL_SECONDS)):
                 since = time.monotonic()
                 patience = max(self._patience, 2 * (since - self._last_start))
-            gives_up = time.monotonic() - since >= patience if batch else is_dry()
+            gives_up = time.monotonic() - since >= patience if batch else is_exhausted()
             votes = ranks.vote(2 * (len(batch.trajectories) if batch else 0) + gives_up)
             sizes = [vote // 2 for vote in votes]
             before = without
@@ -162,7 +164,9 @@ class Feeds:
     def wait(self) -> tuple[str, RankBatch | None, list[int]]:
         """The policy, this rank's batch, and how many trajectories each rank has."""
         name = self._choose() if len(self._order) > 1 else self._order[0]
-        return name, *self._barrier.wait(self.prefetchers[name].take, self.sources[name].is_dry)
+        return name, *self._barrier.wait(
+            self.prefetchers[name].take, self.sources[name].is_exhausted
+        )
 
     def fail(self, error: Exception) -> None:
         """Ends the wait for a batch that will never come. Any thread may call it."""

@@ -23,8 +23,8 @@ def run_loop(state: RankState, feeds: Feeds, callbacks: Sequence[Callback]) -> s
         state.policy, batch, sizes = feeds.wait()
         source = feeds.sources[state.policy]
         clock.begin("update")
-        metrics = _update(state, source, batch, sizes) if source.admit(batch) else None
-        source.settle(batch)
+        metrics = _update(state, source, batch, sizes) if source.accept(batch) else None
+        source.acknowledge(batch)
         clock.begin("other")
         if batch:
             feeds.prefetchers[state.policy].release()

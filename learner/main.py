@@ -16,7 +16,7 @@ from ..core.stopping import Ending, Stop, Stopped
 from ..core.vitals import Vitals
 from ..envs.layout import describe_choices
 from ..experiment.job import Job
-from ..nets.devices import choose_device, is_apple, make_repeatable, uses_bf16
+from ..nets.devices import choose_device, is_apple, make_deterministic, uses_bf16
 from ..runs.progress import Pace, Progress, Summary
 from .callbacks.base import Callback, GradientGuard, SelfPlay, Stages, TrimHeap, close_all
 from .callbacks.best import BestWeights
@@ -62,7 +62,7 @@ def run_learner(
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
     if job.spec.lockstep:
-        make_repeatable(device)
+        make_deterministic(device)
     torch.set_num_threads(most_threads(job, device, place.local_size))
     callbacks: list[Callback] = []
     summary = None

@@ -202,7 +202,7 @@ class Model:
         sums = [moments.sums(values) for moments, values in samples]
         self._ranks.all_reduce(*sums)
         for (moments, _), total in zip(samples, sums, strict=True):
-            moments.absorb(total)
+            moments.update_moments(total)
         if self._job.algorithm.normalize_rewards:
             batch.rewards = self.returns.scale(batch.rewards)
 

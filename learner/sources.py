@@ -82,15 +82,15 @@ class Source:
     def close(self) -> None:
         self._batches.close()
 
-    def is_dry(self) -> bool:
+    def is_exhausted(self) -> bool:
         """Whether nothing more is on its way to this rank."""
         return False
 
-    def admit(self, batch: RankBatch | None) -> bool:
+    def accept(self, batch: RankBatch | None) -> bool:
         """Before an update: whether any rank has something to train on."""
         return True
 
-    def settle(self, batch: RankBatch | None) -> None:
+    def acknowledge(self, batch: RankBatch | None) -> None:
         """After an update: sends back or notes what came of the batch."""
 
     def why_over(self) -> str:
@@ -181,7 +181,7 @@ class BufferSource(Source):
             fetched.fixed["frequency"] = (batch.table_sizes * batch.probabilities)[kept, None]
         return fetched
 
-    def settle(self, batch: RankBatch | None) -> None:
+    def acknowledge(self, batch: RankBatch | None) -> None:
         if batch and batch.keys is not None:
             priorities = batch.trajectories.priorities.cpu().double().numpy()
             if (known := np.isfinite(priorities)).any():

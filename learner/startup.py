@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from ..agents.spec import RunSpec
 from ..client import Client
-from ..client.fleet import Fleet, survey
+from ..client.fleet import Fleet, fetch_status
 from ..core.errors import ConfigError, DeadlineError
 from ..core.machine import process_name
 from ..core.stopping import POLL_SECONDS, Stop, retry
@@ -69,7 +69,7 @@ def check_no_other_learner(client: Client, stop: Stop, seconds: float) -> Fleet:
     """One that was killed leaves its last heartbeat behind, so only a new one proves life."""
     ages: dict[str, float] = {}
     while True:
-        fleet = survey(client, seconds)
+        fleet = fetch_status(client, seconds)
         others = {
             rank.name: rank.age_seconds
             for rank in fleet.ranks

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import ConfigError
-from ..core.spaces import SMALLEST_PICTURE
+from ..core.spaces import MIN_IMAGE_SIZE
 from .config import NetworkConfig
 from .layers import ContrastConv, glorot, orthogonal, unit_orthogonal
 from .tensors import Tensors
@@ -48,7 +48,7 @@ class Cnn(nn.Module):
 
 def _nature(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:
     """Returns the convolutions of the Nature CNN (Mnih et al., 2015)."""
-    if min(shape[1:]) < SMALLEST_PICTURE:
+    if min(shape[1:]) < MIN_IMAGE_SIZE:
         raise ConfigError(
             f"Images of {shape[1]}x{shape[2]} are too small for the Nature CNN. "
             "Set network.type to grid or mlp."
@@ -66,9 +66,9 @@ def visible_pixels(config: NetworkConfig, side: int) -> int:
 
     The Nature CNN's strides never reach the end of a side: of 64 pixels, it ignores the last 4.
     """
-    if config.type != "nature" or side < SMALLEST_PICTURE:
+    if config.type != "nature" or side < MIN_IMAGE_SIZE:
         return side
-    return side - (side - SMALLEST_PICTURE) % 8
+    return side - (side - MIN_IMAGE_SIZE) % 8
 
 
 def _impala(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:

@@ -55,7 +55,7 @@ def _remedy(setting: str) -> str:
     return f"{cause}. To use the CPU, set {setting} to cpu."
 
 
-def make_repeatable(device: torch.device) -> None:
+def make_deterministic(device: torch.device) -> None:
     """Turns off nondeterministic GPU kernels. A CPU is deterministic already."""
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

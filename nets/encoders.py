@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..core.errors import ConfigError
 from ..core.imports import check_arguments, import_class
-from ..core.spaces import SMALLEST_PICTURE
+from ..core.spaces import MIN_IMAGE_SIZE
 from .config import CNNS, NetworkConfig
 from .convolutions import Cnn
 from .devices import uses_bf16
@@ -28,7 +28,7 @@ def make_encoder(config: NetworkConfig, example: Tensors) -> nn.Module:
         check_arguments(encoder_class, config.args, "network.args")
         return encoder_class(shapes, **config.args)
     images = {name: shape for name, shape in shapes.items() if len(shape) == 3}
-    small = {name for name, shape in images.items() if min(shape[1:]) < SMALLEST_PICTURE}
+    small = {name for name, shape in images.items() if min(shape[1:]) < MIN_IMAGE_SIZE}
     # An image CNN would shrink a small board to nothing, so a board beside an image gets `grid`.
     # `impala` is exempt, because its stored checkpoints use the IMPALA CNN for both.
     boards = small if len(small) < len(images) and config.type != "impala" else set()

@@ -32,13 +32,13 @@ class RunningMeanVariance(nn.Module):
     def sums(self, samples: Tensor) -> Tensor:
         """Returns the count, sum and sum of squares of (N, *shape) samples, centred on the mean.
 
-        The results of several ranks can be added together before they go to `absorb`.
+        The results of several ranks can be added together before they go to `update_moments`.
         """
         offsets = samples.to(self.mean.dtype) - self.mean
         count = torch.full_like(self.mean, len(samples))
         return torch.stack((count, offsets.sum(0), offsets.square().sum(0)))
 
-    def absorb(self, sums: Tensor) -> None:
+    def update_moments(self, sums: Tensor) -> None:
         """Updates the mean and variance with a result of `sums`."""
         total = self.count + sums[0].max()
         shift = sums[1] / total

@@ -34,7 +34,7 @@ class RecurrentCore(nn.Module):
     def output(self, state: Tensor) -> Tensor:
         return state[..., : self.size]
 
-    def unroll(self, features: Tensor, state: Tensor, starts: Tensor, most_starts: int) -> Tensor:
+    def unroll(self, features: Tensor, state: Tensor, starts: Tensor, max_starts: int) -> Tensor:
         """Returns the output after each step, (N, T, size), from one call of torch's fused kernel.
 
         That kernel cannot reset a state within a sequence. So an extra step is inserted before each
@@ -44,9 +44,9 @@ class RecurrentCore(nn.Module):
             features: (N, T, features).
             state: (N, state size), the state before the first step.
             starts: (N, T), true at the first step of an episode.
-            most_starts: an upper bound on the number of starts in any one row.
+            max_starts: an upper bound on the number of starts in any one row.
         """
-        inputs, positions = _insert_reset_steps(features, starts, most_starts)
+        inputs, positions = _insert_reset_steps(features, starts, max_starts)
         weights = self._weights_with_reset()
         # These are has_biases, num_layers, dropout, train and bidirectional.
         options = (True, 1, 0.0, torch.is_grad_enabled(), False)

@@ -18,7 +18,7 @@ _PUBLIC_TOKENS = ("public-learner-token", "public-actor-token")
 
 
 class Role(enum.IntEnum):
-    STRANGER = 0
+    UNAUTHENTICATED = 0
     ACTOR = 1
     """An actor may write, fetch weights, draw tickets, send heartbeats and see stats."""
     LEARNER = 2
@@ -83,7 +83,7 @@ class Access:
         for token, role in ((self.token, Role.LEARNER), (self.actor_token, Role.ACTOR)):
             if token and hmac.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
                 return role
-        return Role.STRANGER
+        return Role.UNAUTHENTICATED
 
     def _credentials(self) -> grpc.ServerCredentials | None:
         if not (self.tls_cert and self.tls_key):

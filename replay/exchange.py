@@ -11,7 +11,7 @@ from ..core.signature import check_name
 from ..proto import replay_pb2 as pb
 from .config import ReplayConfig
 from .deadlock import DeadlockCheck, why_batch_never_fits, why_reader_waits, why_writer_waits
-from .ledger import Author
+from .ledger import WriterAccount
 from .streams import MAX_LEASES, ReaderStream, WriterStream, check_signature
 from .table import Table, Verdict
 
@@ -32,7 +32,7 @@ class Exchange:
 
     def __init__(self, table: Table, config: ReplayConfig) -> None:
         self.table = table
-        self.authors: OrderedDict[str, Author] = OrderedDict()
+        self.authors: OrderedDict[str, WriterAccount] = OrderedDict()
         """The writers that may reconnect, by id. The most recently seen is at the end."""
         self._config = config
         self._writers: dict[str, WriterStream] = {}
@@ -69,9 +69,9 @@ class Exchange:
         producer = table.ledger.producer(opening.producer)
         if earlier := self._writers.get(opening.writer_id):
             self._end_writer(earlier, AbortedError("The same writer opened another stream."))
-        author = self.authors.pop(opening.writer_id, None) or Author(producer)
+        author = self.authors.pop(opening.writer_id, None) or WriterAccount(producer)
         if author.producer is not producer:  # its producer was merged while it was away
-            author = Author(producer, author.accepted, author.dropped)
+            author = WriterAccount(producer, author.accepted, author.dropped)
         author.accepted = max(author.accepted, opening.acknowledged)
         producer.open_writers += 1
         self.authors[opening.writer_id] = author

@@ -34,7 +34,7 @@ class Producer:
 
 
 @dataclass(slots=True, eq=False)
-class Author:
+class WriterAccount:
     """A writer's counts across its reconnects. `accepted` tells it where to resume."""
 
     producer: Producer
@@ -74,11 +74,11 @@ class Ledger:
         idle.name = _FORMER_PRODUCERS
         idle.account = self.former.account
 
-    def accept(self, author: Author) -> None:
+    def accept(self, author: WriterAccount) -> None:
         author.accepted += 1
         author.producer.account.accepted += 1
 
-    def record_outcome(self, author: Author, outcome: str) -> None:
+    def record_outcome(self, author: WriterAccount, outcome: str) -> None:
         if outcome == DELIVERED:
             author.producer.account.delivered += 1
         else:
@@ -100,7 +100,7 @@ class Ledger:
 class Item:
     """One trajectory in a table. The server never decodes its payload."""
 
-    author: Author
+    author: WriterAccount
     size: int
     steps: int
     policy_version: int

@@ -72,7 +72,7 @@ class Service:
         """Checks a call's token and the stream limit, and turns errors into status codes."""
         metadata = dict(context.invocation_metadata() or ())
         role = self._access.role(str(metadata.get("authorization", "")))
-        if role is Role.STRANGER:
+        if role is Role.UNAUTHENTICATED:
             await context.abort(
                 grpc.StatusCode.UNAUTHENTICATED,
                 "The token is missing or wrong. Pass token= or set HEADRACE_TOKEN.",

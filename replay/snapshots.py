@@ -20,7 +20,7 @@ from ..core.signature import Field
 from ..core.stopping import POLL_SECONDS, Stop, saving
 from ..proto import replay_pb2 as pb
 from .exchange import Exchange
-from .ledger import DELIVERED, Author, Item
+from .ledger import DELIVERED, Item, WriterAccount
 from .state import State
 from .table import Table
 from .weights import Version
@@ -169,8 +169,8 @@ def _load_table(file: BinaryIO, saved: dict[str, Any], exchange: Exchange, downt
         producer.account.delivered += delivered
         producer.account.dropped.update(dropped)
     for writer_id, name, accepted, dropped in saved["writers"]:
-        exchange.authors[writer_id] = Author(producers[name], accepted, dropped)
-    authors = [*exchange.authors.values(), *map(Author, producers.values())]
+        exchange.authors[writer_id] = WriterAccount(producers[name], accepted, dropped)
+    authors = [*exchange.authors.values(), *map(WriterAccount, producers.values())]
 
     then = table.clock() - downtime
     evicted_before = ledger.total().dropped["evicted"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from ..core.errors import RefusedError, suggest
 from ..core.machine import resident_bytes
-from ..core.protocol import FINISHED, SILENT_SECONDS, fill_of
+from ..core.protocol import FINISHED, SILENT_SECONDS, fill_ratio
 from ..core.signature import check_name
 from ..core.vitals import Reading
 from ..proto import replay_pb2 as pb
@@ -170,7 +170,7 @@ def readings(state: State) -> Iterator[Reading]:
             value = getattr(table, metric.removesuffix("_total"))
             yield Reading(f"headrace_table_{metric}", meaning, value, labels)
         meaning = "The used fraction of the table's tightest bound."
-        yield Reading("headrace_table_fill_ratio", meaning, fill_of(table), labels)
+        yield Reading("headrace_table_fill_ratio", meaning, fill_ratio(table), labels)
         for reason in DROP_REASONS:  # report zeros too, or `rate` misses the first drops
             dropped = table.dropped.get(reason, 0)
             both = labels | {"reason": reason}

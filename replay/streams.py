@@ -9,7 +9,7 @@ from ..core.protocol import CHUNK_BYTES, check_fits, check_offer, pack, take_byt
 from ..core.shared_memory import NO_SLOT
 from ..core.signature import Signature, check_match, from_wire, to_wire
 from ..proto import replay_pb2 as pb
-from .ledger import Author, Item
+from .ledger import Item, WriterAccount
 from .table import Draw, Table
 
 _MAX_OFFERS = 256
@@ -51,7 +51,7 @@ class WriterStream:
         self,
         table: Table,
         writer_id: str,
-        author: Author,
+        author: WriterAccount,
         signature: Signature,
         wake: Callable[[], None],
     ) -> None:

@@ -3,7 +3,7 @@
 import random
 
 from headrace.replay.config import TableConfig
-from headrace.replay.ledger import Author, Item, Ledger
+from headrace.replay.ledger import Item, Ledger, WriterAccount
 from headrace.replay.table import Table, Verdict
 
 
@@ -19,7 +19,7 @@ def make_table(max_producers=8, **settings):
 
 
 def fill(table, priorities, size=10):
-    author, items = Author(table.ledger.producer("p")), []
+    author, items = WriterAccount(table.ledger.producer("p")), []
     for priority in priorities:
         item = Item(author, size, 1, 0, priority, (bytes(size),))
         assert table.reserve(item) is Verdict.GRANT

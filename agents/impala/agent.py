@@ -25,7 +25,7 @@ class Impala(Agent[ActorCritic, ImpalaConfig]):
             advantages, targets = advantages_and_targets(
                 rewards=batch.rewards[steps],
                 values=now.values.detach(),
-                following=now.next_values,
+                bootstrap_values=now.next_values,
                 ended=ended[steps],
                 weights=weights,
                 gamma=config.gamma,

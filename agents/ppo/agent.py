@@ -68,7 +68,7 @@ class Ppo(Agent[ActorCritic, PpoConfig]):
         advantages, values = advantages_and_targets(
             rewards=batch.rewards,
             values=current.values,
-            following=current.next_values,
+            bootstrap_values=current.next_values,
             ended=batch.terminated | batch.truncated,
             weights=ones if is_decoupled else ratios.clamp(max=1),
             gamma=config.gamma,

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ...client import DeadlineError, HeadraceError
-from ...client.fleet import Fleet, HeartbeatSender, survey
+from ...client.fleet import Fleet, HeartbeatSender, fetch_status
 from ...core.machine import process_name, resident_bytes
-from ...core.protocol import fill_of
+from ...core.protocol import fill_ratio
 from ...core.stopping import Ending, Stop
 from ...core.vitals import ACTOR_ACTIVITIES, Reading
 from ...runs.folder import read_summary, write_summary
@@ -110,7 +110,7 @@ class Monitor(Callback):
             # The training loop is the one to end the run for a refusal, or a full disk.
             with contextlib.suppress(HeadraceError, OSError):
                 try:
-                    self._take_in(survey(self._state.client, _SURVEY_SECONDS))
+                    self._take_in(fetch_status(self._state.client, _SURVEY_SECONDS))
                 except DeadlineError as error:
                     text = f"Replay is the limit: waiting for {error.awaited}."
                     self._note_diagnosis(self.diagnosis._replace(limit="replay", text=text))
@@ -122,7 +122,7 @@ class Monitor(Callback):
     def _take_in(self, fleet: Fleet) -> None:
         if tables := [table for name, table in fleet.tables.items() if name in self._tables]:
             dropped = sum(sum(table.dropped.values()) for table in tables)
-            self._note(queue_fill=max(map(fill_of, tables)), dropped=dropped)
+            self._note(queue_fill=max(map(fill_ratio, tables)), dropped=dropped)
         shares = {f"actor_time/{a}": mean_share(fleet.actors, a) for a in ACTOR_ACTIVITIES}
         self._actor_metrics = shares | {"actors": sum(not a.is_silent for a in fleet.actors)}
         self._note_diagnosis(diagnose(fleet))
@@ -178,7 +178,7 @@ class RankTelemetry(Callback):
 
     def _values(self) -> dict[str, float | None]:
         self._gpu = gpu_metrics(self._device)
-        values: dict[str, float | None] = {"rank": self._rank, **self._clock.lately(), **self._gpu}
+        values: dict[str, float | None] = {"rank": self._rank, **self._clock.recent(), **self._gpu}
         clock = self._clock
         if (
             not clock.steps

@@ -88,9 +88,9 @@ def test_under_a_quota_only_the_containers_own_use_counts(files, cgroups):
 def test_a_process_counts_its_childrens_work_as_its_own(launch):
     child = launch(sys.executable, "-c", "while True: pass")
     load, started = CpuLoad(), time.monotonic()
-    load.lately()
+    load.recent()
     before = sum(child.process.cpu_times()[:2])
     wait_until(lambda: sum(child.process.cpu_times()[:2]) > before + 0.5)
-    found = load.lately()
+    found = load.recent()
     assert found["cpu/own"] * (time.monotonic() - started) > 0.45
     assert found["cpu/busy"] > 0.8 * found["cpu/own"]

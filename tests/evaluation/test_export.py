@@ -31,7 +31,7 @@ def save_run(folder, kind, *settings):
     )
     scramble((model := make_model(job)).policy, seed=0, deviation=0.2)
     for moments in model.policy.inputs.moments.values():
-        moments.absorb(moments.sums(20 * torch.rand(9, *moments.mean.shape)))
+        moments.update_moments(moments.sums(20 * torch.rand(9, *moments.mean.shape)))
     state = CheckpointState(spec=job.spec, algorithm={}, counters=Counters(), seconds=0)
     tensors = {name: Snapshot(part).to_bytes() for name, part in model.state().items()}
     write_checkpoint(Checkpoint(path_for(folder, 1), state, tensors))

@@ -66,7 +66,7 @@ def test_time_shares_span_whole_updates_and_leave_start_up_out(monkeypatch):
             clock.begin(activity)
             for _ in range(seconds // 2):
                 now[0] += 2
-                seen.append(clock.lately().get("time/waiting"))
+                seen.append(clock.recent().get("time/waiting"))
         clock.steps, clock.updates = clock.steps + 80, clock.updates + 1
     assert seen[:130] == [None] * 130
     assert all(0.1 < share < 0.45 for share in seen[-80:])

@@ -4,7 +4,7 @@ import pytest
 from support import wait_until
 
 from headrace.client import RefusedError
-from headrace.client.fleet import send_heartbeat, survey
+from headrace.client.fleet import fetch_status, send_heartbeat
 from headrace.proto import replay_pb2 as pb
 from headrace.replay.state import Heartbeats
 
@@ -23,7 +23,7 @@ def test_heartbeats_need_their_roles_token_and_stay_text(serve, connect, headrac
     assert watch.stop() == 0
     assert "\nWarning: ?[2J[/red]\n" in watch.output
     send_heartbeat(actor, "[bold]a", False, None, {}, 5)
-    assert survey(actor, 5).actors == []
+    assert fetch_status(actor, 5).actors == []
 
 
 def test_heartbeats_are_bounded_go_silent_and_are_forgotten():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tables import fill, make_table
 
-from headrace.replay.ledger import Author, Item
+from headrace.replay.ledger import Item, WriterAccount
 from headrace.replay.sampling import Ranking
 
 DRAWS = 40_000
@@ -63,7 +63,7 @@ def test_a_ranking_finds_the_lowest_and_stays_small(changes):
 )
 def test_the_overhead_charged_covers_what_an_item_really_costs(settings):
     table, size = make_table(max_bytes=3_000_000, **settings), 300
-    author = Author(table.ledger.producer("p"))
+    author = WriterAccount(table.ledger.producer("p"))
     tracemalloc.start()
     try:
         for n in range(11_000):

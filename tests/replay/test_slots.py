@@ -17,13 +17,13 @@ from headrace.core.shared_memory import (
     footprint,
 )
 from headrace.proto import replay_pb2 as pb
-from headrace.replay.ledger import Author, Item
+from headrace.replay.ledger import Item, WriterAccount
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 
 
 def granted(table, size):
-    item = Item(Author(table.ledger.producer("p")), size, 1, 0, 1.0)
+    item = Item(WriterAccount(table.ledger.producer("p")), size, 1, 0, 1.0)
     table.reserve(item)
     table.slots.assign(item)
     return item

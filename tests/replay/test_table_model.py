@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 from tables import make_table
 
-from headrace.replay.ledger import Author, Item
+from headrace.replay.ledger import Item, WriterAccount
 from headrace.replay.table import Verdict
 
 POLICIES = ["block", "drop-oldest", "drop-newest", "drop-lowest-priority", "fair-share"]
@@ -61,7 +61,7 @@ class TableMachine(RuleBasedStateMachine):
         )
         self.bounds = (MAX_BYTES, max_steps or 10**9, max_items or 10**9)
         self.limit, self.max_lag, self.max_age, self.min_size = limit, max_lag, max_age, min_size
-        self.authors = {name: Author(self.table.ledger.producer(name)) for name in "abc"}
+        self.authors = {name: WriterAccount(self.table.ledger.producer(name)) for name in "abc"}
         self.reserved, self.accepted, self.leases, self.unsent = [], [], [], []
 
     def queued(self):

@@ -1,0 +1,123 @@
+format: 2
+env:
+  id: pettingzoo:toy_games
+  args: {}
+  wrappers: []
+  processes: 0
+  timeout_seconds: 120.0
+  action_masks: true
+  frame_stack: 1
+curriculum: []
+policies:
+  scout:
+  - scout_0
+  - scout_1
+  medic:
+  - medic
+self_play:
+  enabled: false
+  pool_size: 16
+  every_updates: 16
+  current_share: 0.5
+  random_opening: 0.5
+  sides: []
+dataset:
+start_from:
+steps: 3000
+updates:
+target_return:
+seed: 1
+network:
+  type: mlp
+  args: {}
+  hidden: 8
+  width: 1
+  pooled: false
+  memory: none
+  memory_size: 128
+  normalize_observations: true
+  precision: auto
+  initial_deviation:
+actor:
+  count: 1
+  envs: 11
+  unroll: 8
+  device: cpu
+  threads:
+algorithm:
+  type: ppg
+  like:
+  batch_steps: 256
+  minibatch_steps: 256
+  epochs: 4
+  learning_rate:
+    start: 0.001
+    end: 0.0
+    steps:
+    shape: linear
+  optimizer: muon
+  muon_scale: 10.0
+  weight_decay:
+  gamma: 0.9
+  max_gradient_norm: 0.5
+  normalize_rewards: true
+  gae_lambda: 0.95
+  entropy_weight: 0.01
+  value_weight: 0.5
+  max_kl:
+  clip: 0.2
+  correction: decoupled
+  advantage_floor: 0.0
+  phase_updates: 8
+  auxiliary_epochs: 3
+  clone_weight: 1.0
+learner:
+  count: 1
+  device: auto
+  threads:
+  compile: false
+  cuda_graph: false
+  prefetch:
+  publish_bf16: false
+  fixed_lag:
+  straggler_seconds: 30.0
+  timeout_seconds: 300.0
+  max_bad_updates: 10
+checkpoint:
+  every_seconds: 300.0
+  every_updates:
+  keep: 3
+eval:
+  every_steps:
+  episodes: 10
+  max_steps: 100000
+  sample: false
+  env_args: {}
+  held_out: false
+  video: false
+  target_return:
+  patience:
+loggers: []
+replay:
+  max_bytes: 256000000
+  max_items:
+  max_steps:
+  on_full:
+  sampler: fifo
+  priority_exponent: 1.0
+  max_times_sampled:
+  max_policy_lag:
+  max_age_seconds:
+  min_size: 1
+  samples_per_insert:
+  ratio_tolerance: 1024.0
+  max_decoded_bytes: 512000000
+  max_shared_bytes: 256000000
+  tables: {}
+  snapshot_dir:
+  snapshot_seconds: 300.0
+  max_weights_bytes: 512000000
+  max_streams: 4096
+  max_producers: 1024
+  reconnect_seconds: 3.0
+  credit_seconds: 30.0
