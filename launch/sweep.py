@@ -52,7 +52,7 @@ def make_plan(
     search: Sequence[str],
     trials: int | None,
 ) -> SweepPlan:
-    """What is left out is as the folder's earlier sweep had it. Only seeds and values may grow."""
+    """Returns the plan. It takes what is left out from the folder's earlier sweep, if any."""
     earlier = read_plan(folder)
     lists = {k: parse_yaml(f"[{v}]", f"--grid {k}") for k, v in _by_key("--grid", grid).items()}
     ranges = _by_key("--search", search)
@@ -75,7 +75,8 @@ def make_plan(
         raise ConfigError(f"A sweep has 1 to {_MOST_RUNS:,} runs. Change --grid or --seeds.")
     if earlier and _kind(earlier) != _kind(plan):
         raise ConfigError(
-            f"{folder} holds a sweep with other settings or keys. Give the same, or another --out."
+            f"{folder} holds a sweep with other settings or keys. To go on with it, leave them "
+            "out. For a new sweep, change --out."
         )
     return plan
 
@@ -130,7 +131,7 @@ def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> No
     first_seed = experiment.seed if "seed" in plan.settings else 1
     seeds = range(first_seed, first_seed + plan.seeds)
     with claim_sweep_folder(folder, plan):
-        runner = Runner(folder, stop)
+        runner = Runner(folder, plan.settings, stop)
         # Seed by seed, so that a sweep that is cut short has something for every setting.
         works: list[Work] = [functools.partial(runner.run, c, s) for s in seeds for c in grid]
         if plan.search:
@@ -146,7 +147,7 @@ def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> No
 
 
 def _first_that_resolves(settings: Raw, candidates: Iterable[Raw], stop: Stop) -> Experiment:
-    """A mistake in all of them is refused at once. One in a few fails only their runs."""
+    """Returns the first valid experiment. A mistake that all candidates have is raised at once."""
     refusals = []
     for changes in candidates:
         try:

@@ -1,6 +1,7 @@
 """Takes one of a sweep's runs to its end, from wherever an earlier sweep left it."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import re
@@ -9,10 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..core.credentials import mask
+from ..core.errors import ConfigError
 from ..core.files import append_line, locked
 from ..core.settings import Raw
-from ..core.stopping import POLL_SECONDS, Stop
-from ..runs.folder import METRICS, checkpoints_in, read_rows, remove_run_files
+from ..core.stopping import POLL_SECONDS, Stop, Stopped
+from ..experiment.resolution import resolve
+from ..experiment.sources import assign
+from ..runs.folder import CONFIG, METRICS, checkpoints_in, read_rows, remove_run_files
 from ..runs.progress import figure, or_dash
 from ..runs.sweeps import (
     SweepRun,
@@ -25,15 +29,16 @@ from .commands import TrainCommand
 from .display import say
 
 BASE = "settings.yaml"
+_AGENT_KEYS = ("algorithm", "algorithm.type")
 _LONGEST_NAME = 80
 _POLL_SECONDS = 0.05
 
 Watch = Callable[[float, float], bool]
-"""Hears a run's steps and mean return, and says whether to prune it."""
+"""A function that hears a run's steps and mean return, and says whether to prune it."""
 
 
 def name_for(changes: Raw, seed: int) -> str:
-    """Where the name cannot spell the changes out, a digest keeps it apart from others."""
+    """Returns a run's name. If that cannot spell out the changes, a digest keeps it unique."""
     text = _spell(changes)
     name = re.sub(r"[^\w.,=+-]", "_", _spell(mask(changes)))[:_LONGEST_NAME]
     if name != text:
@@ -46,9 +51,12 @@ def _spell(changes: Raw) -> str:
 
 
 class Runner:
-    def __init__(self, folder: Path, stop: Stop) -> None:
+    def __init__(self, folder: Path, settings: Raw, stop: Stop) -> None:
         self.folder = folder
         self.runs = read_sweep_runs(folder)
+        self._settings = settings
+        self._stored = [run for run in self.runs.values() if (folder / run.name / CONFIG).exists()]
+        self._defaults_by_run: dict[str, Raw] = {}
         self.failures = 0
         self._stop = stop
 
@@ -71,7 +79,8 @@ class Runner:
         if not checkpoints_in(out):
             if earlier:  # so the run is ours, and has nothing to go on from
                 remove_run_files(out)
-            assignments = [f"{key}={json.dumps(value)}" for key, value in changes.items()]
+            values = self._stored_defaults(changes) | changes
+            assignments = [f"{key}={json.dumps(value)}" for key, value in values.items()]
             flags = [f"--seed={seed}", "--", str(self.folder / BASE)]
         self._note(run)
         say(f"{'Resuming' if flags == ['--resume'] else 'Starting'} {run.name}.")
@@ -83,6 +92,28 @@ class Runner:
         outcome = f", with a score of {or_dash(figure, score_of(out))}" * (run.state == "finished")
         say(f"{run.name}: {run.state}{outcome}. {run.error}".rstrip())
         return run
+
+    def _stored_defaults(self, changes: Raw) -> Raw:
+        """Returns the defaults that the most similar earlier run had, where today's differ.
+
+        A sweep that goes on under another release would otherwise compare unlike runs.
+        """
+        agent = [changes.get(key) for key in _AGENT_KEYS]
+        alike = [r for r in self._stored if [r.changes.get(key) for key in _AGENT_KEYS] == agent]
+        if not alike:
+            return {}
+        run = max(alike, key=lambda r: sum(r.changes.get(k) == v for k, v in changes.items()))
+        if run.name not in self._defaults_by_run:
+            raw = assign(self._settings, run.changes.items())
+            differing: Raw = {}
+            with contextlib.suppress(ConfigError, Stopped):  # the run itself will report a mistake
+                now = resolve(raw, None, self._stop)[0].model_dump(mode="json")
+                then = resolve(raw, self.folder / run.name, self._stop)[0].model_dump(mode="json")
+                for group in ("algorithm", "network", "actor"):
+                    pairs = then[group].items()
+                    differing |= {f"{group}.{k}": v for k, v in pairs if v != now[group][k]}
+            self._defaults_by_run[run.name] = differing
+        return self._defaults_by_run[run.name]
 
     def _note(self, run: SweepRun) -> None:
         self.runs[run.name] = run

@@ -283,3 +283,92 @@ class Spaced(gymnasium.Env):
 
 
 gymnasium.register("Spaced-v0", Spaced, max_episode_steps=5)
+
+
+def says_yes(action):
+    """Whether a discrete action is 1, or a continuous one positive."""
+    return bool(np.ravel(action)[0] > 0)
+
+
+class Cue(gymnasium.Env):
+    """Pays 1 for an action with the sign of the cue, but a step later, so values must be learnt.
+
+    Chance earns 0.5.
+    """
+
+    def __init__(self, continuous=False, size=3):
+        self.observation_space = gymnasium.spaces.Box(-1, 1, (size,))
+        self.action_space = gymnasium.spaces.Discrete(2)
+        if continuous:
+            self.action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def _show(self, cue, was_right):
+        return np.pad(np.float32([cue, was_right]), (0, self.observation_space.shape[0] - 2))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.was_right = self.np_random.choice([-1, 1]), None
+        return self._show(self.cue, 0), {}
+
+    def step(self, action):
+        if self.was_right is None:
+            self.was_right = says_yes(action) == (self.cue > 0)
+            return self._show(0, 2 * self.was_right - 1), 0.0, False, False, {}
+        return self._show(0, 0), float(self.was_right), True, False, {}
+
+
+class Lamp(gymnasium.Env):
+    """Pays 1 at the second step for naming the half of the image that was lit at the first."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (36, 36, 1), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.half, self.is_dark = self.np_random.integers(2), False
+        image = np.zeros((36, 36, 1), np.uint8)
+        image[18 * self.half : 18 * self.half + 18] = 255
+        return image, {}
+
+    def step(self, action):
+        is_last, self.is_dark = self.is_dark, True
+        reward = float(is_last and action == self.half)
+        return np.zeros((36, 36, 1), np.uint8), reward, is_last, False, {}
+
+
+class Lagging(Counting):
+    """Its first copy to be stepped anywhere makes the file `marker`, and is slow from then on."""
+
+    is_slow = None
+
+    def __init__(self, marker):
+        super().__init__()
+        self.marker = Path(marker)
+
+    def step(self, action):
+        if self.is_slow is None:
+            try:
+                self.marker.touch(exist_ok=False)
+                self.is_slow = True
+            except FileExistsError:
+                self.is_slow = False
+        time.sleep(0.05 * self.is_slow)
+        return super().step(action)
+
+
+class Careless(Counting):
+    """Shows `junk` as the observation of a terminal step."""
+
+    def __init__(self, junk):
+        super().__init__()
+        self.junk = junk
+
+    def step(self, action):
+        observation, reward, terminated, *rest = super().step(action)
+        return self.junk if terminated else observation, reward, terminated, *rest
+
+
+gymnasium.register("Cue-v0", Cue)
+gymnasium.register("Lamp-v0", Lamp)
+gymnasium.register("Lagging-v0", Lagging)
+gymnasium.register("Careless-v0", Careless)

@@ -3,6 +3,7 @@
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
+from toy_envs import Cue
 
 
 class Skirmish(ParallelEnv):
@@ -98,3 +99,30 @@ class Nim(AECEnv):
 
 def parallel_env(**arguments):
     return Skirmish(**arguments)
+
+
+class Cues(ParallelEnv):
+    """Each agent plays `toy_envs.Cue` by itself. With two `kinds`, they need two policies."""
+
+    metadata = {}
+
+    def __init__(self, agents=2, kinds=2, continuous=False):
+        self.possible_agents = [f"{'ab'[n % kinds]}_{n}" for n in range(agents)]
+        self.tasks = {a: Cue(continuous, 3 + (a[0] == "b")) for a in self.possible_agents}
+
+    def observation_space(self, agent):
+        return self.tasks[agent].observation_space
+
+    def action_space(self, agent):
+        return self.tasks[agent].action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        seeds = [None if seed is None else seed + n for n in range(len(self.agents))]
+        seen = {a: self.tasks[a].reset(seed=s)[0] for a, s in zip(self.agents, seeds, strict=True)}
+        return seen, {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        steps = {agent: self.tasks[agent].step(action) for agent, action in actions.items()}
+        self.agents = [agent for agent, step in steps.items() if not step[2]]
+        return tuple({agent: step[part] for agent, step in steps.items()} for part in range(5))

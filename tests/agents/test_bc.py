@@ -20,6 +20,7 @@ from support import read_json_lines, wait_until
 from headrace.agents.bc.config import BcConfig
 from headrace.agents.fields import Piece
 from headrace.agents.spec import DatasetSpec
+from headrace.api import load_policy
 from headrace.core.errors import ConfigError
 from headrace.experiment.checks import check_startable
 from headrace.experiment.resolution import resolve
@@ -81,6 +82,9 @@ def test_an_epoch_trains_on_each_step_once_and_skips_a_damaged_episode(headrace,
     summary = summary_of(tmp_path / "run")
     assert summary["steps"] == len(expected)
     assert summary["held_out_loss"] < 0.65  # chance is 0.69
+    policy = load_policy(tmp_path / "run")
+    observations = np.random.default_rng(1).normal(size=(100, 4)).astype(np.float32)
+    assert np.mean([policy.act(seen) == (seen[0] > 0) for seen in observations]) > 0.8
 
 
 @pytest.mark.slow

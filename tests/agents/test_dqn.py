@@ -154,14 +154,17 @@ def test_any_few_actors_cover_the_range_of_exploration_rates():
 
 
 def test_images_are_learnt_from_with_frames_stored_once():
-    job = make_job(
-        "procgen:starpilot",
-        *("algorithm={type: dqn, batch_steps: 16, minibatch_steps: 8}", "env.frame_stack=4"),
-        "actor.envs=2",
-    )
+    """The answer is in the frame before the newest, so it takes the learner's rebuilt stacks."""
+    sizes = ("algorithm={type: dqn, batch_steps: 64, minibatch_steps: 32}", "actor.envs=8")
+    job = make_job("toy_envs:Lamp-v0", *sizes, "env.frame_stack=2", "network.hidden=32")
     model = make_model(job)
-    trajectories = act(job, model.policy, 1)[0]
-    assert trajectories[0]["observation"].shape == (8 + 4, 64, 64, 3)
-    batch = as_batch(job.spec, trajectories)
-    assert model.update(batch, [2], Counters())["optimizer_steps"] == 2
-    assert (batch.priorities > 0).all()
+    trajectories = play(job.spec, model.policy, 1).trajectories
+    assert trajectories[0]["observation"].shape == (8 + 2, 36, 36, 1)
+    for updates in range(15):
+        batch = as_batch(job.spec, trajectories)
+        model.update(batch, [8], Counters(updates=updates))
+    lit = torch.zeros((2, 36, 36, 2), dtype=torch.uint8)
+    lit[0, :18, :, 0] = lit[1, 18:, :, 0] = 255
+    decision = model.policy.act({"observation": lit}, None, greedy=True)
+    assert decision.actions["action"].tolist() == [0, 1]
+    assert decision.extras["value"].tolist() == pytest.approx([1, 1], abs=0.35)

@@ -33,15 +33,16 @@ def pool_of(folder):
     return decode_weights(find_checkpoint(folder, "last").tensors["algorithm"])[":pool"]
 
 
-def test_self_play_learns_nim(headrace, tmp_path):
+@pytest.mark.parametrize("inference", ["local", pytest.param("central", marks=pytest.mark.slow)])
+def test_self_play_learns_nim(headrace, tmp_path, inference):
     folder = tmp_path / "run"
     settings = (
         "--set=self_play={pool_size: 4, every_updates: 8}",
         "--set=checkpoint={every_updates: 2, keep: 100}",
-        "--set=algorithm.learning_rate=3e-3",
+        "--set=algorithm={optimizer: adam, learning_rate: 3e-3}",
     )
     flags = ("--env=pettingzoo:toy_games:Nim", "--set=updates=60", "--out=run")
-    flags += ("--set=eval.every_steps=1e9",)
+    flags += ("--set=eval.every_steps=1e9", f"--set=actor.inference={inference}")
     run = headrace("train", *flags, *SMALL, *settings)
     assert run.wait() == 0, run.output
     assert "steps/s), rating " in run.output

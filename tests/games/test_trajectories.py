@@ -207,6 +207,18 @@ def test_the_pools_moves_are_played_but_never_recorded():
     }
 
 
+def test_a_game_against_a_stand_in_is_not_rated():
+    spec = make_job(NIM, "self_play={current_share: 0}", "actor.envs=4", *SMALL).spec
+    weights = make_policy(*spec.policies.values(), CPU).state_dict()
+    policies = local_policies(spec, weights | {OFFERED: {"number": 7, "weights": weights}})
+    policies.get("shared", 7).version = 9  # as a restarted inference role answers
+    episodes = [
+        e for e in episodes_of(record(spec, policies, 100)) if e.metrics["episode_length"] > 2
+    ]
+    assert len(episodes) > 20
+    assert sum("pool_score" in episode.metrics for episode in episodes) < len(episodes) / 10
+
+
 def test_a_random_opening_is_not_recorded_and_the_episode_begins_after_it():
     settings = ("self_play.current_share=0.999999", "network.memory=lstm", "env.frame_stack=2")
     job = make_job(NIM, *settings, "actor.envs=4", *SMALL)

@@ -7,15 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import trustme
-from rollouts import as_batch, make_job, make_model, predict_all, scramble
+from rollouts import CPU, as_batch, make_job, make_model, predict_all, scramble
 from support import free_port, get, listed_metrics, read_json_lines, scrape, wait_until
 
+from headrace.agents.factory import make_policy
+from headrace.agents.spec import OFFERED
 from headrace.client import DeadlineError, RefusedError, Tls
 from headrace.client.inference import InferenceClient, Target
 from headrace.core.errors import ConfigError
 from headrace.learner.model import Snapshot
+from headrace.nets.tensors import pack_state
 
 CENTRAL = "actor={envs: 2, unroll: 4, inference: central}"
 
@@ -159,21 +163,62 @@ def test_settings_that_cannot_work_are_refused(settings, complaint):
 
 
 @pytest.mark.slow
-def test_dqn_with_overlap_trains_on_when_the_launcher_replaces_the_role(headrace, tmp_path):
-    settings = "actor={inference: central, overlap: true, envs: 4}", "env.processes=1"
-    run = headrace("train", "cartpole-dqn", "--out=run", *(f"--set={s}" for s in settings))
-
-    def rows():
-        assert run.process.poll() is None, run.output
-        return read_json_lines(tmp_path / "run/metrics.jsonl")
-
-    wait_until(rows, 90)
-    run.children()["inference"][0].kill()
-    run.expect("One inference server was killed by SIGKILL")
-    steps = rows()[-1]["steps"]
-    wait_until(lambda: rows()[-1]["steps"] > steps + 600, 60)
-    assert rows()[-1]["mean_return"] > 0
+@pytest.mark.parametrize(
+    ("how", "said"), [(signal.SIGKILL, "was killed by SIGKILL"), (signal.SIGSTOP, "gave no sign")]
+)
+def test_dqn_learns_on_when_the_launcher_replaces_the_role(headrace, tmp_path, how, said):
+    """The task has no return of 0.9 to give before the role is lost, so it is learnt after it."""
+    settings = ("algorithm=dqn", "actor={inference: central, overlap: true}", "target_return=0.9")
+    flags = ("--env=toy_envs:Cue-v0", "--out=run", *(f"--set={s}" for s in settings))
+    run = headrace("train", *flags)
+    run.expect("Training ")
+    role = wait_until(lambda: run.children().get("inference"), 60)[0]
+    wait_until(lambda: role.net_connections() and (tmp_path / "run/metrics.jsonl").exists(), 60)
+    role.send_signal(how)
+    before = read_json_lines(tmp_path / "run/metrics.jsonl")
+    run.expect(f"One inference server {said}")
     run.children()
-    assert run.stop() == 0
+    assert run.wait(90) == 0, run.output
+    assert "reached the target return" in run.output
+    assert all(row["mean_return"] < 0.9 for row in before)
     assert "Traceback" not in run.output
     assert not run.leftovers()
+
+
+def test_the_role_plays_each_policy_and_member_that_it_is_asked_for(serve, connect, infer, cleanup):
+    server = serve()
+    client = connect(server)
+    game = ("self_play.pool_size=2", "policies={first: ['0'], second: ['1']}")
+    spec = make_job("pettingzoo:toy_games:Nim", CENTRAL, *game).spec
+
+    def always(first, second):
+        weights = {}
+        for name, move in (("first", first), ("second", second)):
+            policy = make_policy(spec.policies[name], CPU)
+            policy.action_head.bias.data[move] = 100
+            weights |= {f"{name}/{key}": value for key, value in policy.state_dict().items()}
+        return weights
+
+    def offer(version, member, *moves):
+        tensors = always(2, 1) | {OFFERED: {"number": member, "weights": always(*moves)}}
+        data = safetensors.torch.save(pack_state(tensors))
+        client.publish_weights(data, version, metadata=spec.to_metadata(False))
+        wait_until(lambda: ask("first") == (2, version, member), 60)
+
+    def ask(policy, member=None):
+        try:
+            seen = {"observation": np.full((2, 1), 9)}
+            reply = inference.act(Target(1, policy, member), seen, None, False)
+        except DeadlineError:
+            return None
+        return reply.outputs["action"][0], reply.version, reply.offered
+
+    cleanup.callback((inference := InferenceClient(infer(server).address, client)).close)
+    offer(1, 0, 0, 0)
+    offer(2, 16, 1, 2)
+    assert ask("second") == (1, 2, 16)
+    assert [ask("second", member) for member in (0, 16)] == [(0, 0, 16), (2, 16, 16)]
+    offer(3, 32, 1, 1)
+    assert ask("first", 0) == (1, 32, 32)  # it has made room, so the offered one stands in
+    with pytest.raises(RefusedError, match="no policy 'third'"):
+        ask("third")

@@ -31,6 +31,20 @@ def test_a_slow_actor_changes_nothing(headrace, tmp_path, lag, ranks):
     assert lags == [0, lag, lag, lag] * 2  # a stage begins with its own weights
 
 
+def test_a_game_keeps_its_lag_on_two_shards(serve, headrace, tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "env: {id: 'pettingzoo:toy_games:Nim'}\nupdates: 5\nlearner: {fixed_lag: 1}\n"
+        "actor: {count: 2, envs: 2, unroll: 8}\nalgorithm: {batch_steps: 64, minibatch_steps: 32}"
+    )
+    shards = ("--replay", ",".join(serve("job.yaml").address for _ in range(2)))
+    learner = headrace("learner", "job.yaml", *shards, "--out=run")
+    for _ in range(2):
+        headrace("actor", *shards, "--allow-import=toy_games")
+    assert learner.wait(90) == 0, learner.output
+    rows = read_json_lines(tmp_path / "run/metrics.jsonl")
+    assert [row["steps"] for row in rows] == [64, 128, 192, 256, 320]
+
+
 @pytest.mark.slow
 def test_an_actor_that_is_replaced_ends_the_run_with_a_checkpoint(headrace, tmp_path):
     run = headrace(*RUN, "--set=learner.fixed_lag=1", "--out=run")

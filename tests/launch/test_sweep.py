@@ -1,17 +1,19 @@
 import asyncio
 import html
 import json
+import shutil
 import signal
 from types import SimpleNamespace
 
 import pytest
-from support import read_json_lines, wait_until
+from support import ROOT, read_json_lines, wait_until
 
 from headrace.core.errors import ConfigError
+from headrace.core.stopping import Stop
 from headrace.launch import search
 from headrace.launch.sweep import claim_sweep_folder, make_plan
-from headrace.launch.sweep_runner import name_for
-from headrace.runs.sweeps import SweepRun, read_sweep_runs
+from headrace.launch.sweep_runner import Runner, name_for
+from headrace.runs.sweeps import SweepRun, note_run, read_sweep_runs
 
 
 @pytest.mark.slow
@@ -88,3 +90,13 @@ def test_a_mistake_in_every_run_is_refused_before_anything_is_written(headrace, 
     assert sweep.wait() == 2
     assert "Did you mean 'epochs'" in sweep.output
     assert not (tmp_path / "all").exists()
+
+
+def test_a_sweep_that_an_earlier_release_began_keeps_that_releases_defaults(tmp_path):
+    shutil.copytree(ROOT / "tests/formats/run-1-ppo", tmp_path / "first")
+    note_run(tmp_path, SweepRun(name="first", changes={"algorithm.gamma": 0.99}, seed=1))
+    runner = Runner(tmp_path, {"env": {"id": "CartPole-v1"}}, Stop())
+    kept = runner._stored_defaults({"algorithm.gamma": 0.5})
+    assert (kept["algorithm.optimizer"], kept["network.normalize_observations"]) == ("adam", False)
+    assert "algorithm.gamma" not in kept
+    assert runner._stored_defaults({"algorithm": "dqn"}) == {}

@@ -63,6 +63,19 @@ def test_evaluation_outlives_its_process_films_and_runs_out_of_patience(headrace
 
 
 @pytest.mark.slow
+def test_an_evaluator_that_hangs_does_not_keep_a_finished_run_waiting(headrace, tmp_path):
+    (tmp_path / "licensed.py").write_text(
+        "import sys, time, toy_envs\n"
+        "if 'evaluator' in ' '.join(sys.orig_argv):\n    time.sleep(1000)\n"
+    )
+    wanted = ("env={id: 'licensed:Cue-v0', timeout_seconds: 1}", "eval.every_steps=1e6")
+    run = headrace("train", "--out=run", "--steps=1000", *settings(*wanted))
+    assert run.wait(90) == 0, run.output
+    (warning,) = read_json_lines(tmp_path / "run/warnings.jsonl")
+    assert warning["message"] == "An evaluation failed, and the run goes on: its process hung."
+
+
+@pytest.mark.slow
 def test_an_evaluation_ends_a_run_of_two_ranks_from_a_buffer(headrace, tmp_path):
     wanted = ("algorithm=dqn", "eval={every_steps: 2000, target_return: 4}")
     run = headrace("train", *SHOP, "--learners=2", *settings(*wanted))

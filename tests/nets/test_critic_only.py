@@ -17,9 +17,11 @@ def with_another_secret(trajectories):
     return [t | {"observation.secret": 1 - t["observation.secret"]} for t in trajectories]
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "ppg", "impala"])
-def test_the_value_sees_a_secret_and_the_policy_does_not(algorithm):
-    job = job_with("everything", f"algorithm={algorithm}", *SMALL)
+@pytest.mark.parametrize(
+    "setting", ["algorithm=ppo", "algorithm=ppg", "algorithm=impala", "network.memory=gru"]
+)
+def test_the_value_sees_a_secret_and_the_policy_does_not(setting):
+    job = job_with("everything", setting, *SMALL)
     scramble((model := make_model(job)).policy, seed=0, deviation=0.1)
     played = play(job.spec, model.policy, 1).trajectories
     one, other = (
