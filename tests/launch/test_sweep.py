@@ -97,6 +97,6 @@ def test_a_sweep_that_an_earlier_release_began_keeps_that_releases_defaults(tmp_
     note_run(tmp_path, SweepRun(name="first", changes={"algorithm.gamma": 0.99}, seed=1))
     runner = Runner(tmp_path, {"env": {"id": "CartPole-v1"}}, Stop())
     kept = runner._stored_defaults({"algorithm.gamma": 0.5})
-    assert (kept["algorithm.optimizer"], kept["network.normalize_observations"]) == ("adam", False)
+    assert (kept["algorithm.optimizer"], kept["network.hidden"]) == ("adam", 8)
     assert "algorithm.gamma" not in kept
     assert runner._stored_defaults({"algorithm": "dqn"}) == {}
