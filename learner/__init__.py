@@ -1,1 +1,1 @@
-"""The training loop. Only `algorithm` is public: use the rest through `headrace learner`."""
+"""This package holds the training loop. It is internal: run it with `headrace learner`."""

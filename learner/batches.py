@@ -30,15 +30,15 @@ _FOREIGN = 1
 
 @dataclass
 class HostBatch:
-    """Trajectories on the host."""
+    """A host batch holds trajectories in host memory, before they go to the device."""
 
     fixed: dict[str, Array]
-    """(trajectories, time, ...)"""
+    """The fields of fixed length have the shape (trajectories, time, ...)."""
     varying: dict[str, Array]
-    """The rows of all trajectories, end to end."""
+    """The fields of varying length have the rows of all trajectories concatenated."""
     episodes: list[EndedEpisode] = field(default_factory=list)
     steps: int = 0
-    """How many environment steps are new with these."""
+    """The batch adds this many environment steps to the run's count."""
 
     def __len__(self) -> int:
         return len(self.fixed["reward"])
@@ -60,7 +60,7 @@ def _fields_of(spec: RunSpec) -> dict[str, FieldSpec]:
 
 
 def placeholder(spec: RunSpec) -> HostBatch:
-    """One trajectory of zeros, with which a rank that has no data goes through an update."""
+    """Returns one trajectory of zeros, so that a rank with no data can take part in an update."""
     host = HostBatch({}, {})
     for name, (dtype, length, shape) in _fields_of(spec).items():
         if length:
@@ -71,29 +71,33 @@ def placeholder(spec: RunSpec) -> HostBatch:
 
 
 class Validator:
-    def __init__(self, spec: RunSpec, most_bad: int) -> None:
-        """Gives up after `most_bad` non-finite trajectories in a row."""
-        self._counts, self._counts_taken = np.zeros((2, 2), np.int64)
-        self._run = spec.tag
+    """A validator drops trajectories that are non-finite, or foreign (from another run)."""
+
+    def __init__(self, spec: RunSpec, max_non_finite: int) -> None:
+        """Takes the number of non-finite trajectories in a row at which `validate` raises."""
+        self._counts = np.zeros(2, np.int64)
+        self._counts_taken = np.zeros(2, np.int64)
+        self._run_tag = spec.tag
         self._fields = _fields_of(spec)
-        self._first_final = final_name(next(iter(spec.spaces.observations)))
-        self._most_bad = most_bad
-        self._bad_in_a_row = 0
+        self._final_field = final_name(next(iter(spec.spaces.observations)))
+        self._max_non_finite = max_non_finite
+        self._non_finite_in_a_row = 0
         self.kept = np.empty(0, np.bool_)
-        """Which trajectories of the last batch were valid."""
+        """The mask is true for each valid trajectory of the last batch."""
 
     def take_counts(self) -> list[int]:
-        """Non-finite and foreign trajectories since the last call. Another thread may call it."""
+        """Returns the new non-finite and foreign counts. Another thread may call this."""
         before = self._counts_taken
         self._counts_taken = self._counts.copy()
         return [int(count) for count in self._counts_taken - before]
 
     def validate(self, batch: Batch) -> HostBatch | None:
+        """Returns the batch's valid trajectories, or None if it has none."""
         data = batch.data
         if "run" not in data:
             raise HeadraceError("The table holds trajectories that no Headrace actor wrote.")
         # Weights from before a resume may be newer than the checkpoint, and of another stage.
-        self.kept = keep = data["run"][:, 0] == self._run
+        self.kept = keep = data["run"][:, 0] == self._run_tag
         self._counts[_FOREIGN] += (~keep).sum()
         if not keep.any():
             return None
@@ -101,14 +105,14 @@ class Validator:
             if data[name].dtype.kind == "f":
                 bad = keep & ~np.isfinite(data[name]).all(tuple(range(1, data[name].ndim)))
                 for row in np.flatnonzero(bad):
-                    self._blame(name, data["actor"][row, : batch.lengths["actor"][row]])
+                    self._note_non_finite(name, data["actor"][row, : batch.lengths["actor"][row]])
                 keep &= ~bad
         if not keep.any():
             return None
-        self._bad_in_a_row = 0
-        return self._take(batch, keep)
+        self._non_finite_in_a_row = 0
+        return self._select(batch, keep)
 
-    def _take(self, batch: Batch, keep: Array) -> HostBatch:
+    def _select(self, batch: Batch, keep: Array) -> HostBatch:
         host = HostBatch({}, {})
         for name, (_, length, _) in self._fields.items():
             values = batch.data[name]
@@ -126,34 +130,36 @@ class Validator:
         truncated = host.fixed["truncated"]
         ended = truncated | host.fixed["terminated"]
         # A stored buffer may hold trajectories with last observations only for their truncations.
-        has_all = batch.lengths[self._first_final][keep] == ended.sum(1)
-        host.fixed["has_final"] = np.where(has_all[:, None], ended, truncated)
+        has_all_finals = batch.lengths[self._final_field][keep] == ended.sum(1)
+        host.fixed["has_final"] = np.where(has_all_finals[:, None], ended, truncated)
         host.steps = host.fixed["reward"].size
         return host
 
-    def _blame(self, name: str, actor_bytes: Array) -> None:
+    def _note_non_finite(self, name: str, actor_bytes: Array) -> None:
         actor = actor_bytes.tobytes().decode(errors="replace").partition("\n")[0]
         self._counts[_NON_FINITE] += 1
-        self._bad_in_a_row += 1
+        self._non_finite_in_a_row += 1
         what = f"a non-finite {name!r} from actor {actor!r}"
         log.warning("Dropped a trajectory with %s.", what)
-        if self._bad_in_a_row >= self._most_bad:
+        if self._non_finite_in_a_row >= self._max_non_finite:
             raise HeadraceError(
-                f"{self._bad_in_a_row:,} trajectories in a row were non-finite, the last with "
-                f"{what}. Look for NaN or infinity in the environment's output."
+                f"{self._non_finite_in_a_row:,} trajectories in a row were non-finite, the last "
+                f"with {what}. Look for NaN or infinity in the environment's output."
             )
 
 
 @dataclass
 class RankBatch:
+    """A rank batch is one rank's data for an update, with its trajectories on the device."""
+
     trajectories: Trajectories
     steps: int
     episodes: list[EndedEpisode]
     mean_version: float
     keys: Array | None
-    """The trajectories' keys, if they come from a buffer."""
+    """The replay keys are set only for trajectories that come from a buffer."""
     pieces: list[Piece]
-    """Which piece each trajectory is, if they come from a dataset."""
+    """The list says which piece of a dataset each trajectory is. It is empty with no dataset."""
 
 
 def make_rank_batch(host: HostBatch, spec: RunSpec, device: torch.device) -> RankBatch:

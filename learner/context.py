@@ -1,4 +1,4 @@
-"""The context of one update: the learner's side of `agents.agent.UpdateContext`."""
+"""Implements `agents.agent.UpdateContext`, through which an agent takes its gradient steps."""
 
 import functools
 import math
@@ -25,7 +25,7 @@ from .thread_tuner import ThreadTuner
 
 @dataclass(frozen=True)
 class RankParts:
-    """What all of a rank's updates have in common."""
+    """All updates of one policy on a rank share these objects."""
 
     job: Job
     agent: nn.Module
@@ -38,6 +38,8 @@ class RankParts:
 
 
 class RankContext:
+    """A context serves one update on one rank. `UpdateContext` documents its methods."""
+
     def __init__(
         self,
         parts: RankParts,
@@ -46,7 +48,7 @@ class RankContext:
         updates: int,
         seed: int,
     ) -> None:
-        """`steps` are the run's, `updates` this policy's, and `seed` is the same on all ranks."""
+        """Takes the run's step count, this policy's update count, and a seed that ranks share."""
         self.updates = updates
         self.chunk_steps = parts.chunk_steps
         self._parts = parts
@@ -56,7 +58,7 @@ class RankContext:
         self._batch = batch
         self._generator = torch.Generator(batch.rewards.device).manual_seed(seed)
         self._results: defaultdict[tuple[str, tuple[str, ...]], list[Tensor]] = defaultdict(list)
-        """Each step's outcome and means, by its optimiser and the names of its terms."""
+        """Each step's outcome and means are kept under its optimiser and the names of its terms."""
 
     def check_stop(self) -> None:
         self._parts.stop.check()
@@ -70,22 +72,22 @@ class RankContext:
 
     def epoch(self, batch: Trajectories, whole_trajectories: bool = False) -> Iterator[Steps]:
         job = self._parts.job
-        in_order = whole_trajectories or job.algorithm.whole_trajectories
-        in_order = in_order or job.spec.network.state_size > 0
-        cut = of_trajectories if in_order else of_steps
-        return iter(cut(batch.place, job.algorithm.minibatches, self._generator))
+        is_recurrent = job.spec.network.state_size > 0
+        keeps_whole = whole_trajectories or job.algorithm.whole_trajectories or is_recurrent
+        split = split_by_trajectory if keeps_whole else split_by_step
+        return iter(split(batch.place, job.algorithm.minibatches, self._generator))
 
     def standardize(self, values: Tensor, floor: float = 0.0) -> Tensor:
-        exact = values.detach().to(widest_float(values.device))
-        sums = torch.stack((exact.new_full((), exact.numel()), exact.sum(), exact.square().sum()))
+        wide = values.detach().to(widest_float(values.device))
+        sums = torch.stack((wide.new_full((), wide.numel()), wide.sum(), wide.square().sum()))
         self._ranks.all_reduce(sums)
         mean = sums[1] / sums[0]
-        deviation = (sums[2] / sums[0] - mean.square()).clamp(min=floor**2).sqrt()
-        return (values - mean.float()) / (deviation.float() + 1e-8)
+        std = (sums[2] / sums[0] - mean.square()).clamp(min=floor**2).sqrt()
+        return (values - mean.float()) / (std.float() + 1e-8)
 
     def importance_weights(self, batch: Trajectories, exponent: float) -> Tensor:
-        mine = math.inf if self._ranks.is_idle else batch.least_frequency
-        least = min(self._ranks.all_gather(mine))
+        local_least = math.inf if self._ranks.is_idle else batch.least_frequency
+        least = min(self._ranks.all_gather(local_least))
         frequencies = batch.fields.get("frequency", batch.rewards.new_full((1, 1), least))
         weights: Tensor = (least / frequencies) ** exponent
         return weights.float().expand_as(batch.rewards)
@@ -112,20 +114,24 @@ class RankContext:
         veto: Callable[[Tensors], Tensor] | None,
         steps: Steps,
     ) -> Outcome:
-        names, sums = self._differentiate(optimization, loss, steps)
+        names, sums = self._accumulate_gradient(optimization, loss, steps)
         means, norm = optimization.combine(sums)
         is_finite = norm.isfinite()
-        counts = is_finite & (means[0] > 0)
-        is_taken = counts & ~veto(dict(zip(names, means[1:], strict=True))) if veto else counts
+        is_taken = is_valid = is_finite & (means[0] > 0)
+        if veto:
+            is_taken = is_valid & ~veto(dict(zip(names, means[1:], strict=True)))
         optimization.step(skip=~is_taken)
         outcome = torch.stack((is_taken, ~is_finite))
-        measured = torch.cat((means, norm[None])).where(counts, 0)
+        measured = torch.cat((means, norm[None])).where(is_valid, 0)
         return Outcome(names, torch.cat((outcome, measured)))
 
-    def _differentiate(
+    def _accumulate_gradient(
         self, optimization: Optimization, loss: Loss, steps: Steps
     ) -> tuple[tuple[str, ...], Tensor]:
-        """The names of the loss's terms; and how many steps counted, then each term's sum."""
+        """Accumulates the gradient over chunks, and returns the terms' names and their sums.
+
+        The sums begin with the number of steps that counted.
+        """
         is_empty = self._ranks.is_idle or not len(steps.rows)
         if is_empty:  # this rank must still learn the names, and add zeros under them
             steps = whole(steps.rows.new_zeros(1), steps.times.shape[1])
@@ -135,17 +141,17 @@ class RankContext:
             self.check_stop()
             working = self._parts.tuner.working(chunk.times.numel())
             with evaluating(self._parts.agent) if is_empty else working:
-                count, terms = self._sum_up(loss(chunk), chunk)
+                count, terms = self._sum_terms(loss(chunk), chunk)
                 if not is_empty:
                     optimization.add_gradient(terms["loss"])
             chunk_sums.append(torch.stack((count, *terms.values())).detach())
         sums = torch.stack(chunk_sums).sum(0)
         return tuple(terms), sums.zero_() if is_empty else sums
 
-    def _sum_up(self, terms: Tensors, steps: Steps) -> tuple[Tensor, Tensors]:
+    def _sum_terms(self, terms: Tensors, steps: Steps) -> tuple[Tensor, Tensors]:
         if not isinstance(terms, Mapping) or "loss" not in terms:
             raise ConfigError("A loss function must return a dict with a 'loss' among its terms.")
-        terms = {name: _by_step(name, values, steps) for name, values in terms.items()}
+        terms = {name: _per_step(name, values, steps) for name, values in terms.items()}
         count = terms["loss"].new_full((), steps.times.numel(), dtype=torch.float32)
         if self._real is not None:
             real = self._real[steps]
@@ -154,9 +160,10 @@ class RankContext:
         return count, {name: values.sum().float() for name, values in terms.items()}
 
     def metrics(self) -> dict[str, float]:
-        """The means of the loss terms. Reading them waits for the device.
+        """Returns the means of the loss terms. Reading them waits for the device.
 
-        With several optimisers, what each has of its own also stands as `NAME/OPTIMISER`.
+        With several optimisers, `loss` and `gradient_norm` are named `NAME/OPTIMISER`. The counts
+        of steps appear both under such names and as totals.
         """
         metrics = {"optimizer_steps": 0.0, "skipped_steps": 0.0}
         are_several = len(self._parts.optimizations) > 1
@@ -168,13 +175,13 @@ class RankContext:
                     metrics[key] = metrics.get(key, 0) + total
             for name, total in zip((*names, "gradient_norm"), totals, strict=True):
                 if count:
-                    is_own = name in ("loss", "gradient_norm")
-                    metrics[name + suffix if is_own else name] = total / count
+                    is_per_optimizer = name in ("loss", "gradient_norm")
+                    metrics[name + suffix if is_per_optimizer else name] = total / count
         return metrics
 
 
-def _by_step(name: str, values: Tensor, steps: Steps) -> Tensor:
-    """As (n, length), whether it came so, flat as transitions give it, or already averaged."""
+def _per_step(name: str, values: Tensor, steps: Steps) -> Tensor:
+    """Returns a loss term as (n, length). It may also come flattened, or already averaged."""
     shape = steps.times.shape
     if values.ndim == 0:
         return values.expand(shape)
@@ -188,25 +195,28 @@ def _by_step(name: str, values: Tensor, steps: Steps) -> Tensor:
     return values
 
 
-def of_trajectories(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:
-    """Of every `count` trajectories in a row, each minibatch gets one at random."""
+def split_by_trajectory(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:
+    """Splits a rank's batch into `count` minibatches of whole trajectories.
+
+    Each minibatch gets a random one of every `count` consecutive trajectories.
+    """
     device = generator.device
     groups = layout.size // count
     draws = torch.rand(layout.total, generator=generator, device=device)
     draws = draws[layout.offset : layout.offset + groups * count].view(groups, count)
     rows = torch.arange(layout.size, device=device)
     parts = list((draws.argsort(1) + rows[: groups * count : count, None]).unbind(1))
-    for row in range(groups * count, layout.size):  # the ranks' leftovers go to different ones
+    for row in range(groups * count, layout.size):  # leftovers rotate across minibatches and ranks
         turn = (layout.offset + row) % count
         parts[turn] = torch.cat((parts[turn], rows[row : row + 1]))
     return [whole(part, layout.length) for part in parts]
 
 
-def of_steps(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:
-    """Each trajectory gives every minibatch an equal, random part of its steps.
+def split_by_step(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:
+    """Splits a rank's batch into `count` minibatches, with equal random parts of each trajectory.
 
-    All ranks draw for the whole batch, so where the minibatches divide a trajectory evenly,
-    they are the same with any number of ranks.
+    All ranks draw random numbers for the whole batch. So if `count` divides a trajectory's length,
+    the minibatches are the same with any number of ranks.
     """
     device = generator.device
     draws = torch.rand(layout.total, layout.length + 1, generator=generator, device=device)

@@ -1,4 +1,8 @@
-"""Training on a dataset: the orders to feeders, the batches of pieces, and the held-out loss."""
+"""Feeds the learner from a dataset, and measures the loss on held-out episodes.
+
+Rank 0 puts an order for each episode of each epoch in a replay table. A feeder process takes the
+order, and sends the episode back in pieces, each as long as a trajectory.
+"""
 
 import concurrent.futures
 import contextlib
@@ -32,24 +36,27 @@ from .state import RankState
 _LOST_AFTER_SECONDS = 3.0
 _NEVER = float("inf")
 
-_FULL_ENOUGH_TO_SHUFFLE = 0.5
-_LOOK_AGAIN_SECONDS = 0.02
+_MIN_FILL_TO_SHUFFLE = 0.5
+_FILL_POLL_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
 
 
-def tables_of(client: Client, seconds: float) -> tuple[TableStats, TableStats]:
+def _table_stats(client: Client, seconds: float) -> tuple[TableStats, TableStats]:
+    """Returns the statistics of the table of pieces, and of the table of orders."""
     tables = client.stats(timeout=seconds)
     if ORDERS not in tables:
         raise ConfigError("The replay server has no table of orders. Give it this run's YAML file.")
     return tables[TABLE], tables[ORDERS]
 
 
-def are_all_filled(orders: TableStats) -> bool:
+def _are_all_filled(orders: TableStats) -> bool:
     return bool(orders.accepted) and not orders.used_items
 
 
 class Dispatcher:
+    """Rank 0's dispatcher sends the orders to the feeders, from a thread."""
+
     def __init__(self, client: Client, spec: RunSpec, coverage: Coverage, orders: int) -> None:
         self._client = client
         self._spec = spec
@@ -60,13 +67,14 @@ class Dispatcher:
         self._running = self._thread.submit(self._run, client.writer(ORDERS))
 
     def check(self) -> None:
+        """Raises the error that ended the thread, if one did."""
         if self._running.done():
             self._running.result()
 
     def _run(self, writer: Writer) -> None:
-        """Sends the orders.
+        """Sends the missing orders, again and again until it is closed.
 
-        What is still missing when all has gone quiet was lost, and is ordered again.
+        An order that is still missing once both tables stay empty was lost, so it is repeated.
         """
         spec = self._spec
         assert spec.dataset
@@ -76,7 +84,7 @@ class Dispatcher:
                     row = np.array([[spec.tag, order, episode_of(order, spec.dataset, spec.seed)]])
                     self._retry(functools.partial(writer.put, {"order": row}))
                 self._retry(writer.flush)
-                self._wait_for_quiet()
+                self._wait_until_idle()
         finally:
             with contextlib.suppress(DeadlineError):
                 writer.close(timeout=0)
@@ -84,12 +92,12 @@ class Dispatcher:
     def _retry(self, call: Callable[..., None]) -> None:
         retry(lambda seconds: call(timeout=seconds), self._closed, report_after=_NEVER)
 
-    def _wait_for_quiet(self) -> None:
+    def _wait_until_idle(self) -> None:
         busy_at = time.monotonic()
         while time.monotonic() - busy_at < _LOST_AFTER_SECONDS:
             time.sleep(POLL_SECONDS)
-            look = functools.partial(tables_of, self._client)
-            if any(table.used_items for table in retry(look, self._closed, 1.0, _NEVER)):
+            read_stats = functools.partial(_table_stats, self._client)
+            if any(table.used_items for table in retry(read_stats, self._closed, 1.0, _NEVER)):
                 busy_at = time.monotonic()
 
     def close(self) -> None:
@@ -98,7 +106,7 @@ class Dispatcher:
 
 
 class DatasetSource(Source):
-    """Reads pieces of episodes, and leaves out those that a dying process repeated."""
+    """This source reads pieces of episodes, and ignores any that a dying process repeated."""
 
     publish_every = None
 
@@ -110,38 +118,40 @@ class DatasetSource(Source):
         assert size
         self._epochs = config.epochs
         self._orders = config.epochs * (size.episodes - size.held_out)
-        self._reading = self._size
-        self._is_dry = False
-        self._new = list[Piece]()
+        self._read_size = self._size
+        self._is_exhausted = False
+        self._new_pieces = list[Piece]()
         self._dispatcher = None
         if self._ranks.rank == 0:
             coverage = self._counters.coverage
             self._dispatcher = Dispatcher(self._client, self._spec, coverage, self._orders)
 
     def fetch(self, closed: Stop) -> HostBatch:
-        self._gathered: HostBatch | None = None
+        self._partial_batch: HostBatch | None = None
         return retry(self._add_to_batch, closed, report_after=REPORT_AFTER_SECONDS)
 
     def _add_to_batch(self, seconds: float) -> HostBatch:
-        """Reads towards a batch, or raises DeadlineError to be called again.
+        """Adds pieces to the batch, and returns it when complete. Raises DeadlineError until then.
 
-        Once every order is filled, the last pieces are read singly, and a batch may be short.
+        Once every order is filled, the last pieces are read one at a time, and a batch may be
+        short.
         """
         if self._dispatcher:
             self._dispatcher.check()
-        table, orders = tables_of(self._client, seconds)
-        is_ending = are_all_filled(orders)
-        fetched = self._gathered
-        self._is_dry = is_ending and not table.queued and not fetched
-        if not (is_ending or fetched or fill_ratio(table) >= _FULL_ENOUGH_TO_SHUFFLE):
-            time.sleep(_LOOK_AGAIN_SECONDS)
+        table, orders = _table_stats(self._client, seconds)
+        is_ending = _are_all_filled(orders)
+        fetched = self._partial_batch
+        self._is_exhausted = is_ending and not table.queued and not fetched
+        if not (is_ending or fetched or fill_ratio(table) >= _MIN_FILL_TO_SHUFFLE):
+            time.sleep(_FILL_POLL_SECONDS)
             raise DeadlineError.after(seconds, "feeders to fill half of the table")
         is_short = fetched or (is_ending and table.queued < self._size)
         try:
             while not fetched or len(fetched) < self._size:
                 if kept := self._validate(self._read(1 if is_short else self._size, seconds)):
-                    self._gathered = fetched = join([fetched, kept]) if fetched else kept
-                    self._is_dry = False
+                    fetched = join([fetched, kept]) if fetched else kept
+                    self._partial_batch = fetched
+                    self._is_exhausted = False
                 if not is_short and (not fetched or len(fetched) < self._size):
                     raise DeadlineError.after(seconds, "pieces of this run")
         except DeadlineError:
@@ -150,33 +160,36 @@ class DatasetSource(Source):
         return fetched
 
     def _read(self, count: int, seconds: float) -> Batch:
-        if count != self._reading:
+        if count != self._read_size:
             self._batches.close()
             self._batches = self._client.batches(TABLE, count, prefetch=0)
-            self._reading = count
+            self._read_size = count
         batch = self._batches.next(timeout=seconds)
         self._batches.acknowledge()
         return batch
 
     def is_exhausted(self) -> bool:
-        return self._is_dry
+        return self._is_exhausted
 
     def accept(self, batch: RankBatch | None) -> bool:
+        """Masks out the pieces that were trained on before, and returns whether any is new."""
         by_rank = self._ranks.all_gather(batch.pieces if batch else [])
-        pieces = [Piece(*piece) for theirs in by_rank for piece in theirs]
-        verdicts = self._counters.coverage.are_new(pieces)
-        self._new = [piece for piece, is_new in zip(pieces, verdicts, strict=True) if is_new]
+        pieces = [Piece(*piece) for rank_pieces in by_rank for piece in rank_pieces]
+        are_new = self._counters.coverage.are_new(pieces)
+        self._new_pieces = [piece for piece, is_new in zip(pieces, are_new, strict=True) if is_new]
         if batch and (real := batch.trajectories.real) is not None:
             first = sum(map(len, by_rank[: self._ranks.rank]))
-            mine = verdicts[first : first + len(batch.pieces)]
-            batch.steps = sum(p.steps * new for p, new in zip(batch.pieces, mine, strict=True))
-            if not all(mine):
-                real &= torch.tensor(mine, device=real.device)[:, None]
-        return any(piece.steps for piece in self._new)
+            own_are_new = are_new[first : first + len(batch.pieces)]
+            batch.steps = sum(
+                piece.steps for piece in itertools.compress(batch.pieces, own_are_new)
+            )
+            if not all(own_are_new):
+                real &= torch.tensor(own_are_new, device=real.device)[:, None]
+        return any(piece.steps for piece in self._new_pieces)
 
     def acknowledge(self, batch: RankBatch | None) -> None:
-        self._counters.coverage.add(self._new)
-        self._counters.damaged_episodes += sum(not piece.steps for piece in self._new)
+        self._counters.coverage.add(self._new_pieces)
+        self._counters.damaged_episodes += sum(not piece.steps for piece in self._new_pieces)
 
     def why_over(self) -> str:
         if reason := super().why_over():
@@ -185,11 +198,9 @@ class DatasetSource(Source):
             return ""
         if not self._counters.steps:
             raise HeadraceError("Every episode of the dataset is damaged. Check dataset.path.")
-        return (
-            f"finished {self._epochs:,} epochs"
-            if self._epochs > 1
-            else "reached the end of the data"
-        )
+        if self._epochs > 1:
+            return f"finished {self._epochs:,} epochs"
+        return "reached the end of the data"
 
     def close(self) -> None:
         if self._dispatcher:
@@ -225,7 +236,7 @@ class HeldOutLoss(Callback):
         self._measured_at = counters.updates
 
     def _measure(self, number: int) -> Array:
-        """The sum of an episode's losses, and their count."""
+        """Returns the sum of an episode's losses, and their count."""
         job = self._state.job
         (model,) = self._state.models.by_policy.values()
         sums = np.zeros(2)
@@ -235,8 +246,8 @@ class HeldOutLoss(Callback):
             log.warning("Skipping the damaged held-out episode %d: %s", number, error)
             self._episodes.remove(number)
             return sums
-        while some := list(itertools.islice(pieces, job.trajectories)):
-            batch = self._as_batch(some)
+        while group := list(itertools.islice(pieces, job.trajectories)):
+            batch = self._as_batch(group)
             context = model.context_for(batch, self._state.counters)
             with evaluating(model.agent):
                 losses = model.agent.held_out_loss(batch, context)

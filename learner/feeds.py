@@ -23,7 +23,7 @@ _VOTE_SECONDS = 0.02
 
 
 class Prefetcher:
-    """Holds at most `source.on_device` batches besides the one that was last taken."""
+    """A prefetcher holds at most `source.on_device` batches besides the one last taken."""
 
     def __init__(
         self, source: Source, spec: RunSpec, device: torch.device, on_ready: Callable[[], None]
@@ -32,7 +32,7 @@ class Prefetcher:
         self._source = source
         self._spec = spec
         self._device = device
-        self._room = threading.Semaphore(source.on_device + 1)
+        self._free_slots = threading.Semaphore(source.on_device + 1)
         self._ready: queue.SimpleQueue[RankBatch | Exception] = queue.SimpleQueue()
         self._closed = Stop()
         self._thread = threading.Thread(target=self._run, name="prefetcher", daemon=True)
@@ -57,8 +57,8 @@ class Prefetcher:
         self._on_ready()
 
     def release(self) -> None:
-        """Frees the room of the batch that was last taken."""
-        self._room.release()
+        """Frees the slot of the batch that was last taken, so that another is fetched."""
+        self._free_slots.release()
 
     def _run(self) -> None:
         device = self._device
@@ -69,7 +69,7 @@ class Prefetcher:
                 stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
             with contextlib.closing(self._source), contextlib.suppress(Stopped):
                 while not self._closed:
-                    if self._room.acquire(timeout=POLL_SECONDS):
+                    if self._free_slots.acquire(timeout=POLL_SECONDS):
                         self._ready.put(self._upload(self._source.fetch(self._closed), stream))
                         self._on_ready()
         except Exception as error:
@@ -85,15 +85,16 @@ class Prefetcher:
 
     def close(self) -> None:
         self._closed.request("closed")
-        self._room.release()
+        self._free_slots.release()
         self._thread.join(timeout=2)
 
 
 class StragglerBarrier:
     """Ranks with data wait a while for those without, but not again for one that stays starved.
 
-    Slow actors fill one batch after another. That is no starvation, so the wait starts anew with
-    each batch, and is at least twice as long as this rank's own took to come.
+    Slow actors fill the ranks' batches one after another, which is not starvation. So the wait
+    restarts whenever a rank gets a batch, and lasts at least twice as long as this rank's own batch
+    took to arrive.
     """
 
     def __init__(self, ranks: Ranks, patience_seconds: float) -> None:
@@ -107,54 +108,56 @@ class StragglerBarrier:
         take: Callable[[float], RankBatch | None],
         is_exhausted: Callable[[], bool] = lambda: False,
     ) -> tuple[RankBatch | None, list[int]]:
-        """This rank's batch, and how many trajectories each rank has.
+        """Returns this rank's batch, and how many trajectories each rank has.
 
-        A rank `is_exhausted` when no more data is on its way to it. Nobody waits for that one.
+        `is_exhausted` returns true when no more data is on its way to this rank. The other ranks
+        then do not wait for it.
         """
         ranks = self._ranks
         batch = None
         patience = math.inf
-        without = set(range(ranks.size))
+        missing = set(range(ranks.size))
         since = time.monotonic()
         while True:
             if batch is None and (batch := take(0 if ranks.rank in self.starved else POLL_SECONDS)):
                 since = time.monotonic()
                 patience = max(self._patience, 2 * (since - self._last_start))
-            gives_up = time.monotonic() - since >= patience if batch else is_exhausted()
+            gives_up = (time.monotonic() - since >= patience) if batch else is_exhausted()
+            # A vote is one integer, so it carries the batch's size above a bit for giving up.
             votes = ranks.vote(2 * (len(batch.trajectories) if batch else 0) + gives_up)
             sizes = [vote // 2 for vote in votes]
-            before = without
-            without = {rank for rank, vote in enumerate(votes) if not vote}
-            if without != before:
+            missing_before = missing
+            missing = {rank for rank, vote in enumerate(votes) if not vote}
+            if missing != missing_before:
                 since = time.monotonic()
-            if any(sizes) and (without <= self.starved or all(vote % 2 for vote in votes if vote)):
+            if any(sizes) and (missing <= self.starved or all(vote % 2 for vote in votes if vote)):
                 break
-        if ranks.rank == 0 and without - self.starved:
+        if ranks.rank == 0 and missing - self.starved:
             log.warning(
                 "Going on without rank %s, which has no data. Check its link to replay, or if "
                 "actors are slow, raise learner.straggler_seconds.",
-                ", ".join(map(str, sorted(without))),
+                ", ".join(map(str, sorted(missing))),
             )
-        self.starved = without
+        self.starved = missing
         self._last_start = time.monotonic()
         return batch, sizes
 
 
 class Feeds:
-    """Policies get their data at different rates, so each is trained when it has a batch.
+    """The feeds train each policy whenever it has a batch, since data comes at different rates.
 
-    To take them in turn would leave actors waiting at a full table, with another one empty.
+    Taking the policies in turn would leave actors waiting at a full table while another is empty.
     """
 
     def __init__(self, state: RankState, sources: Mapping[str, Source]) -> None:
         self.sources = sources
         self.first = next(iter(sources.values()))
-        """It speaks for the whole run, as any other could."""
+        """The first source answers questions about the whole run, as any of them could."""
         self._ranks = state.ranks
         self._barrier = StragglerBarrier(state.ranks, self.first.patience_seconds)
         self._arrived = threading.Event()
         self._order = list(sources)
-        """The one that has waited longest comes first."""
+        """The policy that has waited longest comes first."""
         specs = state.spec.policies
         self.prefetchers = {
             name: Prefetcher(source, specs[name], state.models.device, self._arrived.set)
@@ -162,11 +165,11 @@ class Feeds:
         }
 
     def wait(self) -> tuple[str, RankBatch | None, list[int]]:
-        """The policy, this rank's batch, and how many trajectories each rank has."""
-        name = self._choose() if len(self._order) > 1 else self._order[0]
-        return name, *self._barrier.wait(
-            self.prefetchers[name].take, self.sources[name].is_exhausted
-        )
+        """Returns the policy to train, this rank's batch, and each rank's trajectory count."""
+        name = self._choose_policy() if len(self._order) > 1 else self._order[0]
+        take = self.prefetchers[name].take
+        batch, sizes = self._barrier.wait(take, self.sources[name].is_exhausted)
+        return name, batch, sizes
 
     def fail(self, error: Exception) -> None:
         """Ends the wait for a batch that will never come. Any thread may call it."""
@@ -178,19 +181,23 @@ class Feeds:
             for prefetcher in self.prefetchers.values():
                 stack.callback(prefetcher.close)
 
-    def _choose(self) -> str:
-        """One that all ranks have a batch for. After a while, one that any has."""
+    def _choose_policy(self) -> str:
+        """Returns a policy that all ranks have a batch for or, after a while, that any rank has."""
         ranks = self._ranks
-        end = time.monotonic() + self.first.patience_seconds
+        deadline = time.monotonic() + self.first.patience_seconds
         while True:
             self._arrived.clear()
-            ranks.vote()  # which heeds a request to stop
-            mine = [name for name in self._order if self.prefetchers[name].is_ready]
-            ready, are_late = zip(*ranks.all_gather((mine, time.monotonic() > end)), strict=True)
-            awaited = [own for rank, own in enumerate(ready) if rank not in self._barrier.starved]
+            ranks.vote()  # this raises if any rank was asked to stop
+            own_ready = [name for name in self._order if self.prefetchers[name].is_ready]
+            ready, are_late = zip(
+                *ranks.all_gather((own_ready, time.monotonic() > deadline)), strict=True
+            )
+            awaited = [
+                names for rank, names in enumerate(ready) if rank not in self._barrier.starved
+            ]
             for name in self._order:
-                is_agreed = any(are_late) or all(name in own for own in awaited)
-                if is_agreed and any(name in own for own in ready):
+                is_agreed = any(are_late) or all(name in names for names in awaited)
+                if is_agreed and any(name in names for names in ready):
                     self._order.remove(name)
                     self._order.append(name)
                     return name

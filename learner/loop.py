@@ -1,4 +1,4 @@
-"""A rank's loop: agree on a batch, update, count, and call the callbacks."""
+"""Runs a rank's training loop: agree on a batch, update, count, and call the callbacks."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,12 @@ from .feeds import Feeds
 from .sources import Source
 from .state import RankState
 
-_OF_ANY_POLICY = ("optimizer_steps", "skipped_steps", "threads")
+_SHARED_METRICS = ("optimizer_steps", "skipped_steps", "threads")
+"""These metrics keep their plain names in a run with several policies."""
 
 
 def run_loop(state: RankState, feeds: Feeds, callbacks: Sequence[Callback]) -> str:
-    """Returns why the run is over, unless it is stopped first."""
+    """Trains until the run is over, and returns why. Raises `Stopped` on a request to stop."""
     clock = state.ranks.clock
     while not (reason := feeds.first.why_over()):
         clock.begin("waiting")
@@ -38,31 +39,34 @@ def run_loop(state: RankState, feeds: Feeds, callbacks: Sequence[Callback]) -> s
     return reason
 
 
-def _blank(spec: RunSpec, device: torch.device) -> RankBatch:
+def _placeholder_batch(spec: RunSpec, device: torch.device) -> RankBatch:
     return make_rank_batch(placeholder(spec), spec, device)
 
 
 def _update(state: RankState, source: Source, batch: RankBatch | None, sizes: list[int]) -> Metrics:
+    """Updates the current policy, and adds every rank's steps and episodes to the counters."""
     model = state.models.by_policy[state.policy]
-    mine = batch or _blank(state.spec.policies[state.policy], model.device)
-    mine.trajectories.lag = 0 if state.job.dataset else state.version - mine.mean_version
-    metrics = model.update(mine.trajectories, sizes, state.counters)
+    own = batch or _placeholder_batch(state.spec.policies[state.policy], model.device)
+    own.trajectories.lag = 0 if state.job.dataset else state.version - own.mean_version
+    metrics = model.update(own.trajectories, sizes, state.counters)
     if len(state.models.by_policy) > 1:
-        shared = (*_OF_ANY_POLICY, *type(state.job.algorithm).model_fields)
-        suffixes = {k: f"/{state.policy}" * (k.partition("/")[0] not in shared) for k in metrics}
-        metrics = {name + suffixes[name]: value for name, value in metrics.items()}
+        shared = (*_SHARED_METRICS, *type(state.job.algorithm).model_fields)
+        metrics = {
+            name if name.partition("/")[0] in shared else f"{name}/{state.policy}": value
+            for name, value in metrics.items()
+        }
     counters = state.counters
     counts = source.validator.take_counts()
-    report = (mine.steps, mine.episodes, mine.trajectories.lag, state.wished_end, *counts)
+    report = (own.steps, own.episodes, own.trajectories.lag, state.requested_end, *counts)
     lag = 0.0
     state.episodes = []
-    for size, theirs in zip(sizes, state.ranks.all_gather(report), strict=True):
-        steps, ended, their_lag, wished_end, non_finite, foreign = theirs
+    for size, rank_report in zip(sizes, state.ranks.all_gather(report), strict=True):
+        steps, ended, rank_lag, requested_end, non_finite, foreign = rank_report
         episodes = [EndedEpisode(*each) for each in ended]
         counters.note_batch(steps, [(e.stage, e.total) for e in episodes], non_finite, foreign)
         state.episodes += episodes
-        state.agreed_end = state.agreed_end or wished_end
-        lag += their_lag * size / sum(sizes)
+        state.agreed_end = state.agreed_end or requested_end
+        lag += rank_lag * size / sum(sizes)
     counters.note_update(model.name)
     counters.skipped_steps += int(metrics["skipped_steps"])
     state.pace.note(counters.steps)

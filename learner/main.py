@@ -1,4 +1,4 @@
-"""The life of a rank: it joins the others, restores, trains, and on rank 0 always sums up."""
+"""Runs a rank: it joins the others, restores and trains. Rank 0 sums up however the run ends."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ from ..nets.devices import choose_device, is_apple, make_deterministic, uses_bf1
 from ..runs.progress import Pace, Progress, Summary
 from .callbacks.base import Callback, GradientGuard, SelfPlay, Stages, TrimHeap, close_all
 from .callbacks.best import BestWeights
-from .callbacks.checkpoints import BufferKeeper, Checkpoints
+from .callbacks.checkpoints import BufferSaver, Checkpoints
 from .callbacks.evaluation import Evaluations
 from .callbacks.loggers import Loggers
 from .callbacks.metrics import EpisodeMetrics, MetricsLog, Warnings
@@ -38,8 +38,8 @@ from .state import RankState
 
 log = logging.getLogger(__name__)
 
-_QUICK_SECONDS = 0.5
-_MOST_NAMED = 4
+_FIRST_CHECK_SECONDS = 0.5
+_MAX_AGENTS_NAMED = 4
 
 
 def run_learner(
@@ -53,11 +53,11 @@ def run_learner(
     on_logging: Callable[[int], None] = lambda updates: None,
     on_saved: Callable[[Summary], None] = lambda summary: None,
 ) -> Summary | None:
-    """Runs one rank. Only rank 0 has a summary, and only if it got as far as training.
+    """Runs one rank, and returns the summary if this is rank 0 and it got as far as training.
 
-    It calls `on_start` once the run can no longer be refused, before it writes anything; and
-    `on_logging`, with the updates made so far, once metrics.jsonl can be followed. After a
-    request to stop, it calls `on_saved` before it waits for any logger.
+    Rank 0 calls `on_start` once the run can no longer be refused, before it writes anything. It
+    calls `on_logging`, with the number of updates so far, once metrics.jsonl can be followed. After
+    a request to stop, it calls `on_saved` before it waits for any logger.
     """
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
@@ -78,7 +78,7 @@ def run_learner(
                 state = RankState(job, client, ranks, models, counters, pace, counters.updates)
                 if ranks.rank == 0:
                     with contextlib.suppress(DeadlineError):  # replay may start later
-                        check_no_other_learner(client, stop, _QUICK_SECONDS)
+                        check_no_other_learner(client, stop, _FIRST_CHECK_SECONDS)
                     on_start()
                 summary = _add_callbacks(callbacks, state, restored, report, on_saved, vitals, stop)
                 if summary:
@@ -93,9 +93,10 @@ def run_learner(
 
 
 def most_threads(job: Job, device: torch.device, ranks_here: int = 1) -> int:
+    """Returns the most CPU threads that a rank may use, with `ranks_here` on this machine."""
     bf16 = uses_bf16(job.spec.network, device)
-    usual = learner_threads(job.spec, usable_cores(), ranks_here, job.algorithm.epochs, bf16)
-    return job.learner.threads or usual
+    default = learner_threads(job.spec, usable_cores(), ranks_here, job.algorithm.epochs, bf16)
+    return job.learner.threads or default
 
 
 def _add_callbacks(
@@ -107,35 +108,32 @@ def _add_callbacks(
     vitals: Vitals,
     stop: Stop,
 ) -> SummaryWriter | None:
-    """Adds the callbacks that need no answer from replay.
+    """Adds the callbacks that need no answer from replay, and returns rank 0's summary writer.
 
-    An update is logged before a later callback can end the run.
+    They are ordered so that an update is logged before any callback can end the run.
     """
     if state.ranks.rank:
         summary = None
         telemetry = RankTelemetry(state, None)
         callbacks += [TrimHeap(), telemetry, GradientGuard(state), Stages(state)]
     else:
-        announce(state)
+        _log_setup(state)
         metrics = MetricsLog(state.job.folder, state.counters)
         warnings = Warnings(state)
         monitor = Monitor(state, warnings, report, stop)
         telemetry = RankTelemetry(state, monitor)
-        buffer = (
-            BufferKeeper(state, warnings, stop) if state.job.algorithm.plan.is_replayed else None
-        )
+        is_replayed = state.job.algorithm.plan.is_replayed
+        buffer = BufferSaver(state, warnings, stop) if is_replayed else None
         checkpoints = Checkpoints(state, restored, buffer)
         summary = writer = SummaryWriter(state, monitor, checkpoints)
         if state.models.pool and state.job.spec.self_play:
-            callbacks.append(
-                SelfPlay(state, state.models.pool, state.job.spec.self_play.every_updates)
-            )
+            every_updates = state.job.spec.self_play.every_updates
+            callbacks.append(SelfPlay(state, state.models.pool, every_updates))
         callbacks += [TrimHeap(), warnings, EpisodeMetrics(state), monitor, telemetry]
         callbacks += [metrics, GradientGuard(state), Stages(state), checkpoints, summary]
         if state.job.evaluation.every_steps:
-            callbacks.insert(
-                callbacks.index(metrics), Evaluations(state, checkpoints, metrics, warnings, stop)
-            )
+            evaluations = Evaluations(state, checkpoints, metrics, warnings, stop)
+            callbacks.insert(callbacks.index(metrics), evaluations)
         elif not (state.job.dataset or state.models.pool):
             callbacks.append(BestWeights(state, checkpoints))
         callbacks.append(
@@ -158,9 +156,8 @@ def _train(state: RankState, callbacks: list[Callback], stop: Stop) -> str:
         if job.dataset:
             callbacks.insert(0, HeldOutLoss(state, job.dataset, feeds.first))
         if state.ranks.rank == 0:
-            callbacks.insert(
-                -1, WeightsPublisher(state, feeds.first, feeds.fail)
-            )  # loggers stay last
+            publisher = WeightsPublisher(state, feeds.first, feeds.fail)
+            callbacks.insert(-1, publisher)  # the loggers stay last
         return run_loop(state, feeds, callbacks)
 
 
@@ -173,7 +170,8 @@ def _open_sources(state: RankState, stack: contextlib.ExitStack) -> dict[str, So
     if spec.plan.is_replayed:
         reports = stack.enter_context(contextlib.closing(Reports(state)))
         return {name: BufferSource(state, name, reports) for name in names}
-    return {name: (LockstepSource if spec.lockstep else QueueSource)(state, name) for name in names}
+    source_class = LockstepSource if spec.lockstep else QueueSource
+    return {name: source_class(state, name) for name in names}
 
 
 def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
@@ -196,19 +194,19 @@ def _check_placement(job: Job, place: Placement, device: torch.device) -> None:
 
 
 def _check_same_job(job: Job, ranks: Ranks) -> None:
-    passes = job.dataset and (job.dataset.epochs, job.dataset.evaluate_updates)
-    limits = (job.steps, job.updates, job.target_return, passes)
-    mine = repr((job.spec, job.algorithm, job.curriculum, limits))
-    first, *others = ranks.all_gather(mine)
-    for rank, theirs in enumerate(others, start=1):
-        if theirs != first:
+    dataset_limits = job.dataset and (job.dataset.epochs, job.dataset.evaluate_updates)
+    limits = (job.steps, job.updates, job.target_return, dataset_limits)
+    settings = repr((job.spec, job.algorithm, job.curriculum, limits))
+    first, *others = ranks.all_gather(settings)
+    for rank, other in enumerate(others, start=1):
+        if other != first:
             raise ConfigError(
                 f"Ranks 0 and {rank} have different settings. Give all the same file: on a resume, "
                 "the run's config.yaml."
             )
 
 
-def announce(state: RankState) -> None:
+def _log_setup(state: RankState) -> None:
     job = state.job
     device = state.models.device
     policies = [model.policy for model in state.models.by_policy.values()]
@@ -217,12 +215,13 @@ def announce(state: RankState) -> None:
         f"on {job.dataset.path}" if job.dataset else job.spec.env.id,
         job.algorithm.type,
         job.spec.network.type,
-        f"{sum(weight.numel() for own in policies for weight in own.parameters()):,}",
+        f"{sum(weight.numel() for policy in policies for weight in policy.parameters()):,}",
         device.type + (f" with {state.ranks.size} ranks" if state.ranks.size > 1 else ""),
         "bf16" if uses_bf16(job.spec.network, device) else "fp32",
     )
-    normalized = ["observations"] * any(policy.inputs.moments for policy in policies)
-    normalized += ["rewards"] * job.algorithm.normalize_rewards
+    normalized = ["observations"] if any(policy.inputs.moments for policy in policies) else []
+    if job.algorithm.normalize_rewards:
+        normalized.append("rewards")
     log.info("%s Normalised: %s.", _describe_update(job), " and ".join(normalized) or "nothing")
     choices = (line for spaces in job.spec.spaces.each for line in describe_choices(spaces))
     for line in (*dict.fromkeys(choices), *_describe_game(job.spec)):
@@ -231,8 +230,9 @@ def announce(state: RankState) -> None:
 
 def _describe_game(spec: RunSpec) -> Iterator[str]:
     for name, group in spec.spaces.policies.items():
-        more = len(group.agents) - _MOST_NAMED
-        agents = ", ".join(group.agents[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+        agents = ", ".join(group.agents[:_MAX_AGENTS_NAMED])
+        if (more := len(group.agents) - _MAX_AGENTS_NAMED) > 0:
+            agents += f" and {more} more"
         yield f"The policy {name!r} plays {agents} (policies)."
     if config := spec.self_play:
         yield (

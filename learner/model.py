@@ -1,4 +1,4 @@
-"""All that a rank learns: each policy's agent, optimisers and normalisers, as one state."""
+"""Holds all that a rank learns: each policy's agent, optimisers and normalisers."""
 
 import copy
 import random
@@ -31,7 +31,8 @@ from .pool import Pool
 from .ranks import Ranks
 from .thread_tuner import ThreadTuner
 
-# On a CPU, small chunks stay in cache, and keep a request to stop from waiting for a minibatch.
+# A chunk is the number of steps that go through a network at once. On a CPU, small chunks stay in
+# cache, and a request to stop need not wait for a whole minibatch.
 _CPU_CHUNKS = {"mlp": 8192, "impala": 128, "impoola": 128}
 _CPU_CHUNK = 256
 _GPU_CHUNK = 4096
@@ -44,22 +45,25 @@ class NonFiniteError(HeadraceError):
 
 
 class FiniteCheck:
-    """Finds weights that have diverged. A buffer may be infinite, as a mask or a bound is."""
+    """The check finds weights that have diverged. A buffer, such as a mask, may be infinite."""
 
     def __init__(self, initial: Tensors, buffers: Collection[str] = ()) -> None:
+        """Exempts the tensors that fail the check from the start."""
         self._buffers = buffers
         self._exempt: set[str] = set()
         self._exempt = {name for name in initial if self.has_diverged(name, initial[name])}
 
     def has_diverged(self, name: str, tensor: Tensor) -> bool:
-        is_old = name.startswith(ASIDE)  # the pool's weights were checked when they were new
-        if is_old or name in self._exempt or not tensor.is_floating_point():
+        is_from_pool = name.startswith(ASIDE)  # the pool's weights were checked when they were new
+        if is_from_pool or name in self._exempt or not tensor.is_floating_point():
             return False
         values = tensor.float() if tensor.element_size() == 1 else tensor  # float8 has few kernels
         return bool(values.isnan().any() if name in self._buffers else not values.isfinite().all())
 
 
 class Snapshot:
+    """A snapshot copies tensors to the CPU, so that another thread can serialise them."""
+
     def __init__(self, tensors: Tensors, check: FiniteCheck | None = None) -> None:
         self._tensors = {
             name: tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
@@ -84,10 +88,12 @@ class Snapshot:
 
 
 class Model:
+    """A model is one policy's agent, with its optimisers and its reward normaliser."""
+
     def __init__(
         self, job: Job, ranks: Ranks, device: torch.device, stop: Stop, name: str = ""
     ) -> None:
-        """`name` is that of its policy, if the run has several."""
+        """Builds the agent. `name` is the policy's name if the run has several, or else empty."""
         if job.learner.cuda_graph and ranks.size > 1:
             raise ConfigError(
                 "Ranks vote on the host in each step, which a CUDA graph cannot repeat. Set "
@@ -100,10 +106,10 @@ class Model:
         self.agent = make_agent(job.spec, job.algorithm, device)
         self.policy = self.agent.policy
         self.returns = move_to(RunningMeanVariance(()), device)
-        """The moments of the discounted return, by which rewards are scaled."""
+        """Rewards are scaled by these running moments of the discounted return."""
         if job.learner.compile:
-            for name, module in self.agent.named_modules():
-                if name.rpartition(".")[2] == "encoder":
+            for module_name, module in self.agent.named_modules():
+                if module_name.rpartition(".")[2] == "encoder":
                     module.compile()
         self.optimizations = _optimizations(self.agent, job, ranks)
         chunk = _CPU_CHUNKS.get(job.spec.network.type, _CPU_CHUNK)
@@ -118,17 +124,17 @@ class Model:
         trained |= {name for name, _ in self.policy.named_parameters()}
         state = self.state()
         initial = state["policy"] | state["algorithm"]
-        own = {name for name in initial if name.partition("#")[0] not in trained}
-        self.buffers = own - set(self._statistics())
-        """The names of the tensors that may be infinite, as a mask or a bound is."""
+        untrained = {name for name in initial if name.partition("#")[0] not in trained}
+        self.buffers = untrained - set(self._normalizer_buffers())
+        """The tensors of these names may be infinite, as a mask or a bound is."""
 
-    def _statistics(self) -> list[str]:
-        """The names of our own normalisers' buffers, which must stay finite."""
-        ours = self.policy.inputs.state_dict(prefix="inputs.")
-        return [*ours, *self.returns.state_dict(prefix="returns.")]
+    def _normalizer_buffers(self) -> list[str]:
+        """Returns the names of the built-in normalisers' buffers, which must stay finite."""
+        inputs = self.policy.inputs.state_dict(prefix="inputs.")
+        return [*inputs, *self.returns.state_dict(prefix="returns.")]
 
     def state(self) -> dict[str, Tensors]:
-        """Every tensor, by the file that holds it in a checkpoint."""
+        """Returns every tensor, grouped by the checkpoint file that holds it."""
         stored = {self.agent.checkpoint_name(k): v for k, v in self.agent.state_dict().items()}
         rest = {name: value for name, value in stored.items() if not name.startswith("network.")}
         return {
@@ -145,27 +151,27 @@ class Model:
         names = {self.agent.checkpoint_name(name): name for name in self.agent.state_dict()}
         stored = {f"network.{k}": v for k, v in unpack_state(state["policy"]).items()}
         stored |= unpack_state(state["algorithm"])
-        self.returns.load_state_dict(_take(stored, "returns."))
+        self.returns.load_state_dict(_pop_prefixed(stored, "returns."))
         self.agent.load_state_dict({names.get(k, k): v for k, v in stored.items()})
-        moments = unpack_state(state["optimizer"])
+        optimizer_state = unpack_state(state["optimizer"])
         for name, optimization in self.optimizations.items():
-            optimization.load(_take(moments, self._prefix(name)))
-        if moments:
-            raise KeyError(min(moments))
+            optimization.load(_pop_prefixed(optimizer_state, self._prefix(name)))
+        if optimizer_state:
+            raise KeyError(min(optimizer_state))
 
     def _prefix(self, optimizer: str) -> str:
-        """What its keys begin with in a checkpoint: two may hold the same parameter."""
+        """Returns the prefix of an optimiser's checkpoint keys, as two may share a parameter."""
         return f"{optimizer}/" if len(self.optimizations) > 1 else ""
 
     def update(self, batch: Trajectories, sizes: list[int], counters: Counters) -> dict[str, float]:
-        """Normalises the batch, and runs the agent's update on it.
+        """Normalises the batch, runs the agent's update on it, and returns the metrics.
 
-        `sizes` are each rank's trajectories. One with none passes a placeholder as `batch`.
+        `sizes` has each rank's number of trajectories. A rank with none passes a placeholder.
         """
         ranks = self._ranks
         config = self._job.algorithm
         ranks.is_idle = not sizes[ranks.rank]
-        # Seeded afresh, so that a resumed run draws what an unbroken one would have.
+        # Each update is seeded afresh, so that a resumed run draws what an unbroken one would.
         entropy = np.random.SeedSequence([self._job.spec.seed, counters.updates])
         shared_seed, *own_seeds = entropy.generate_state(1 + ranks.size).tolist()
         seed_everything(own_seeds[ranks.rank])
@@ -179,26 +185,27 @@ class Model:
         self._normalize(batch)
         self.agent.update(batch, context)
         self.graphs.end_update()
-        ranks.broadcast(next(rank for rank, size in enumerate(sizes) if size), self._own_buffers())
+        first_with_data = next(rank for rank, size in enumerate(sizes) if size)
+        ranks.broadcast(first_with_data, self._local_buffers())
         return context.metrics() | schedules | {"threads": self.tuner.threads}
 
     def context_for(self, batch: Trajectories, counters: Counters, seed: int = 0) -> RankContext:
         return RankContext(self._parts, batch, counters.steps, counters.updates_of(self.name), seed)
 
-    def _own_buffers(self) -> list[Tensor]:
-        """The buffers that each rank moves by its own data, such as batch norm's."""
-        agreed = set(self.policy.inputs.buffers())
-        return [buffer for buffer in self.agent.buffers() if buffer not in agreed]
+    def _local_buffers(self) -> list[Tensor]:
+        """Returns the buffers that each rank updates from its own data, such as batch norm's."""
+        synchronized = set(self.policy.inputs.buffers())
+        return [buffer for buffer in self.agent.buffers() if buffer not in synchronized]
 
     def _normalize(self, batch: Trajectories) -> None:
+        """Updates the normalisers from all ranks' data, and scales the batch's rewards."""
         samples = []
         if self._job.algorithm.normalize_rewards:
             samples.append((self.returns, batch.fields["discounted_return"].flatten()))
         for name, moments in self.policy.inputs.moments.items():
-            seen = batch.observation(name, batch.all_steps())
-            samples.append(
-                (moments, seen.flatten(0, 1) if batch.real is None else seen[batch.real])
-            )
+            observations = batch.observation(name, batch.all_steps())
+            values = observations.flatten(0, 1) if batch.real is None else observations[batch.real]
+            samples.append((moments, values))
         sums = [moments.sums(values) for moments, values in samples]
         self._ranks.all_reduce(*sums)
         for (moments, _), total in zip(samples, sums, strict=True):
@@ -218,28 +225,33 @@ def _optimizations(agent: Agent[Any, Any], job: Job, ranks: Ranks) -> dict[str, 
             f"{config.type} builds its own optimisers. Set algorithm.optimizer to adam, or have "
             "the agent call self.make_optimizer."
         )
-    found = {
+    optimizations = {
         name: Optimization(optimizer, names, config.max_gradient_norm, ranks)
         for name, optimizer in optimizers.items()
     }
-    held = {weight for optimization in found.values() for weight in optimization.weights}
+    optimized = {
+        weight for optimization in optimizations.values() for weight in optimization.weights
+    }
     for name, weight in agent.named_parameters():
-        if weight.requires_grad and weight not in held:
+        if weight.requires_grad and weight not in optimized:
             raise ConfigError(
                 f"No optimiser of {config.type} holds {name!r}, so it would never be trained. "
                 "Add it to one, or turn off its requires_grad."
             )
-    return found
+    return optimizations
 
 
-def _take(tensors: Tensors, prefix: str) -> Tensors:
-    """Removes those with the prefix, and returns them without it."""
+def _pop_prefixed(tensors: Tensors, prefix: str) -> Tensors:
+    """Removes the tensors whose names have the prefix, and returns them with it stripped."""
     names = [name for name in tensors if name.startswith(prefix)]
     return {name.removeprefix(prefix): tensors.pop(name) for name in names}
 
 
 def published_state(policy: nn.Module, is_rounded: bool) -> Tensors:
-    """Vectors and buffers are never rounded: they are small, and may hold means or counts."""
+    """Returns a policy's tensors for the actors, with its matrices in bfloat16 if `is_rounded`.
+
+    Vectors and buffers are never rounded: they are small, and may hold means or counts.
+    """
     tensors = pack_state(policy.state_dict())
     for name, weight in policy.named_parameters():
         if is_rounded and weight.ndim > 1 and weight.dtype == torch.float32 and name in tensors:
@@ -248,15 +260,17 @@ def published_state(policy: nn.Module, is_rounded: bool) -> Tensors:
 
 
 class Models:
+    """This class holds the model of each policy, and the pool of opponents for self-play."""
+
     def __init__(self, job: Job, ranks: Ranks, device: torch.device, stop: Stop) -> None:
         self.device = device
         are_several = len(job.spec.spaces.policies) > 1
         self.by_policy = {
-            name: Model(own, ranks, device, stop, name * are_several)
-            for name, own in job.policies.items()
+            name: Model(policy_job, ranks, device, stop, name if are_several else "")
+            for name, policy_job in job.policies.items()
         }
         self.pool = Pool(job.spec.self_play.pool_size) if job.spec.self_play else None
-        """Only rank 0 keeps it current."""
+        """Only rank 0 keeps the pool up to date."""
         self._job = job
         self._prefix = job.spec.prefix_of
         initial = self.state()
@@ -268,7 +282,7 @@ class Models:
         return self.pool.rating if self.pool else None
 
     def state(self) -> dict[str, Tensors]:
-        """Every tensor, by the file that holds it in a checkpoint."""
+        """Returns the tensors of all policies and the pool, grouped by checkpoint file."""
         states = {name: model.state() for name, model in self.by_policy.items()}
         files = {f: self._join({k: own[f] for k, own in states.items()}) for f in TENSOR_FILES}
         if self.pool:
@@ -282,7 +296,8 @@ class Models:
         if self.pool:
             self.pool.load(files["algorithm"][_POOL])
 
-    def join_pool(self, updates: int) -> None:
+    def add_to_pool(self, updates: int) -> None:
+        """Adds a copy of the current weights to the pool of opponents."""
         assert self.pool
         weights = {
             self._prefix(name) + key: _copied(value)
@@ -292,10 +307,12 @@ class Models:
         self.pool.add(updates, weights)
 
     def published(self, updates: int) -> Tensors:
-        """What actors get. One member of the pool goes along, and so the size stays bounded."""
+        """Returns the tensors for the actors. Only one opponent goes along, to bound the size."""
         is_rounded = self._job.learner.publish_bf16
-        own = {k: published_state(model.policy, is_rounded) for k, model in self.by_policy.items()}
-        tensors = self._join(own)
+        by_policy = {
+            k: published_state(model.policy, is_rounded) for k, model in self.by_policy.items()
+        }
+        tensors = self._join(by_policy)
         if self.pool:
             number = self.pool.draw(random.Random(f"{self._job.spec.seed} {updates}"))
             offer = {"number": number, "weights": self.pool.members[number].weights}
@@ -305,9 +322,9 @@ class Models:
     def _join(self, by_policy: Mapping[str, Tensors]) -> Tensors:
         if len(by_policy) == 1:
             return next(iter(by_policy.values()))
-        # Packed again, since extra state refers to its tensors by name.
-        states = ((self._prefix(name), unpack_state(own)) for name, own in by_policy.items())
-        return pack_state({start + k: v for start, own in states for k, v in own.items()})
+        # The states are packed again, since a module's extra state refers to its tensors by name.
+        states = ((self._prefix(name), unpack_state(state)) for name, state in by_policy.items())
+        return pack_state({prefix + k: v for prefix, state in states for k, v in state.items()})
 
 
 def _copied(value: Any) -> Any:

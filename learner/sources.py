@@ -1,4 +1,4 @@
-"""Where a rank's batches come from: a queue, a queue with a fixed lag, or a replay buffer."""
+"""Reads a rank's batches from a queue, a queue with a fixed lag, or a replay buffer."""
 
 import contextlib
 import math
@@ -19,24 +19,28 @@ from .state import RankState
 
 REPORT_AFTER_SECONDS = 60.0
 
-_REPORTS_AHEAD = 256
+_REPORTS_PREFETCH = 256
 
-_MOST_AHEAD = 64
+_MAX_LOCKSTEP_PREFETCH = 64
 
 
 class Source:
-    """Where a rank's batches come from.
+    """A source reads one policy's batches from replay, for one rank.
 
-    The prefetcher's thread calls `fetch` and `close`. All ranks call the rest, in step.
+    The prefetcher's thread calls `fetch` and `close`. All ranks call the other methods together.
     """
 
     publish_every: int | None = 1
-    """Updates between weights for the actors. None where they need no weights."""
+    """The actors get new weights after this many updates, or never if it is None."""
 
     def __init__(
         self, state: RankState, max_steps: int | None = None, on_host: int = 0, policy: str = ""
     ) -> None:
-        """`on_host` of the prefetched batches are received and decoded while another is copied."""
+        """Opens the policy's table.
+
+        Of the prefetched batches, `on_host` are received and decoded while another is copied to the
+        device.
+        """
         self.on_device = state.prefetch - on_host
         self._on_host = on_host
         self._state = state
@@ -49,7 +53,7 @@ class Source:
         self._size = self._job.trajectories // self._ranks.size
         self.validator = Validator(self._spec, self._job.learner.max_bad_updates * self._size)
         self.patience_seconds = self._job.learner.straggler_seconds
-        """How long ranks that have data wait for one that has none."""
+        """Ranks that have data wait this long for a rank that has none."""
         self._batches = self._open(max_steps)
 
     def _open(self, max_steps: int | None) -> Batches:
@@ -62,7 +66,7 @@ class Source:
         )
 
     def fetch(self, closed: Stop) -> HostBatch:
-        """Reads until more than half a batch is valid.
+        """Reads until it has more than half a batch of valid trajectories, and returns them.
 
         A whole update on the few trajectories that were not dropped would overfit them.
         """
@@ -83,23 +87,23 @@ class Source:
         self._batches.close()
 
     def is_exhausted(self) -> bool:
-        """Whether nothing more is on its way to this rank."""
+        """Returns whether no more data is on its way to this rank."""
         return False
 
     def accept(self, batch: RankBatch | None) -> bool:
-        """Before an update: whether any rank has something to train on."""
+        """Returns whether any rank has something to train on. The loop asks before each update."""
         return True
 
     def acknowledge(self, batch: RankBatch | None) -> None:
-        """After an update: sends back or notes what came of the batch."""
+        """Sends back or records what came of the batch. The loop calls this after each update."""
 
     def why_over(self) -> str:
-        """Why the run is over, or empty while it goes on."""
+        """Returns why the run is over, or an empty string while it goes on."""
         return self._job.limit_reached(self._counters) or self._state.agreed_end
 
 
 class QueueSource(Source):
-    """On-policy data: each trajectory once, as fresh as can be."""
+    """This source reads on-policy data: each trajectory once, and as fresh as possible."""
 
     def __init__(self, state: RankState, policy: str = "") -> None:
         # Queue depth is policy lag, so the table holds just the batches that are being made ready.
@@ -108,26 +112,25 @@ class QueueSource(Source):
 
 
 class Reports:
-    """Reads the actors' counts of new steps and episodes, for any thread that asks.
+    """This class reads the actors' reports of new steps and episodes. Any thread may use it.
 
-    A buffer's trajectories are drawn many times or never, so they cannot be counted themselves.
+    A buffer's trajectories are sampled many times or never, so steps cannot be counted from them.
     """
 
     def __init__(self, state: RankState) -> None:
-        self._run = state.first_version
-        self._reports = state.client.batches(REPORTS, 1, prefetch=_REPORTS_AHEAD)
+        self._first_version = state.first_version
+        self._reports = state.client.batches(REPORTS, 1, prefetch=_REPORTS_PREFETCH)
         self._lock = threading.Lock()
         self._steps = 0
         self._episodes: list[EndedEpisode] = []
 
     def read(self) -> None:
-        """Takes in those that have come. It raises if the server has no table of reports."""
+        """Adds up the reports that have arrived. Raises if the server has no table of reports."""
         with self._lock, contextlib.suppress(DeadlineError):
-            for _ in range(_REPORTS_AHEAD):
-                report = {
-                    name: rows[0] for name, rows in self._reports.next(timeout=0).data.items()
-                }
-                if report["run"][0] == self._run:
+            for _ in range(_REPORTS_PREFETCH):
+                batch = self._reports.next(timeout=0)
+                report = {name: rows[0] for name, rows in batch.data.items()}
+                if report["run"][0] == self._first_version:
                     steps, episodes = read_report(report)
                     self._steps += steps
                     self._episodes += episodes
@@ -145,14 +148,14 @@ class Reports:
 
 
 class BufferSource(Source):
-    """Off-policy data: trajectories are drawn many times, by the priorities that go back."""
+    """This source samples off-policy data from a replay buffer, and sends new priorities back."""
 
     publish_every = 8  # its updates are small and many, and old weights do no harm
 
     def __init__(self, state: RankState, policy: str, reports: Reports) -> None:
         super().__init__(state, policy=policy)
         self._reports = reports
-        self._unsent: deque[tuple[Array, Array]] = deque()
+        self._unsent_priorities: deque[tuple[Array, Array]] = deque()
 
     def fetch(self, closed: Stop) -> HostBatch:
         fetched = super().fetch(closed)
@@ -160,22 +163,22 @@ class BufferSource(Source):
         return fetched
 
     def _next(self, seconds: float) -> Batch:
-        while self._unsent:
-            with contextlib.suppress(DeadlineError):  # the next draw of each will make up for it
+        while self._unsent_priorities:
+            with contextlib.suppress(DeadlineError):  # the next sample of each makes up for it
                 self._client.update_priorities(
-                    self._table, *self._unsent.popleft(), timeout=POLL_SECONDS
+                    self._table, *self._unsent_priorities.popleft(), timeout=POLL_SECONDS
                 )
         try:
             return super()._next(seconds)
         except DeadlineError:
-            self._reports.read()  # raises if their table is missing, which starves this one too
+            self._reports.read()  # raises if the reports have no table, which starves the buffer
             raise
 
     def _validate(self, batch: Batch) -> HostBatch | None:
         fetched = self.validator.validate(batch)
         kept = self.validator.kept
-        if not kept.all():  # they would come again and again
-            self._unsent.append((batch.keys[~kept], np.zeros((~kept).sum())))
+        if not kept.all():  # without a priority of 0, they would be sampled again and again
+            self._unsent_priorities.append((batch.keys[~kept], np.zeros((~kept).sum())))
         if fetched:
             fetched.fixed["key"] = batch.keys[kept]
             fetched.fixed["frequency"] = (batch.table_sizes * batch.probabilities)[kept, None]
@@ -184,12 +187,14 @@ class BufferSource(Source):
     def acknowledge(self, batch: RankBatch | None) -> None:
         if batch and batch.keys is not None:
             priorities = batch.trajectories.priorities.cpu().double().numpy()
-            if (known := np.isfinite(priorities)).any():
-                self._unsent.append((batch.keys[known], priorities[known].clip(0, MAX_PRIORITY)))
+            if (is_finite := np.isfinite(priorities)).any():
+                self._unsent_priorities.append(
+                    (batch.keys[is_finite], priorities[is_finite].clip(0, MAX_PRIORITY))
+                )
 
 
 class LockstepSource(Source):
-    """On-policy data under `learner.fixed_lag`: the same rows in the same order in every run."""
+    """This source serves `learner.fixed_lag`: every run gets the same rows in the same order."""
 
     def __init__(self, state: RankState, policy: str) -> None:
         super().__init__(state, policy=policy)
@@ -197,33 +202,34 @@ class LockstepSource(Source):
         first = self._ranks.rank * self._size
         self._rows = range(first, first + self._size)
         self._stage = -1
-        self._number = 0
-        """Of the last batch, within its stage."""
+        self._batch_number = 0
+        """The last batch had this number within its curriculum stage."""
 
     def _open(self, max_steps: int | None) -> Batches:
-        """One at a time, since what an earlier run left must not take a row's place."""
-        ahead = min(self._size, _MOST_AHEAD)
-        return self._client.batches(table_of_rank(self._ranks.rank), 1, prefetch=ahead)
+        """Reads trajectories singly, so that one left by an earlier run takes no row's place."""
+        prefetch = min(self._size, _MAX_LOCKSTEP_PREFETCH)
+        return self._client.batches(table_of_rank(self._ranks.rank), 1, prefetch=prefetch)
 
     def fetch(self, closed: Stop) -> HostBatch:
-        found: dict[int, HostBatch | None] = {}
-        while len(found) < self._size:
-            drawn = retry(self._next, closed, report_after=REPORT_AFTER_SECONDS)
-            kept = self._validate(drawn)
-            if drawn.data["run"].item() != self._spec.tag:
+        by_row: dict[int, HostBatch | None] = {}
+        while len(by_row) < self._size:
+            batch = retry(self._next, closed, report_after=REPORT_AFTER_SECONDS)
+            kept = self._validate(batch)
+            if batch.data["run"].item() != self._spec.tag:
                 continue
-            if not found:
-                stage = drawn.data["stage"].item()
-                self._number = self._number + 1 if stage == self._stage else 0
+            if not by_row:
+                stage = batch.data["stage"].item()
+                self._batch_number = self._batch_number + 1 if stage == self._stage else 0
                 self._stage = stage
-            number, row = drawn.data["place"][0, 0].tolist()
-            if number != self._number or row in found or row not in self._rows:
+            number, row = batch.data["place"][0, 0].tolist()
+            if number != self._batch_number or row in by_row or row not in self._rows:
                 raise HeadraceError(
                     "An actor joined late or took another's place, so learner.fixed_lag cannot be "
                     "kept. Start exactly actor.count actors, and go on with --resume."
                 )
-            found[row] = kept
-        if not (valid := [kept for row in self._rows if (kept := found[row])]):
+            by_row[row] = kept
+        valid = [kept for row in self._rows if (kept := by_row[row])]
+        if not valid:
             raise HeadraceError(
                 "All of a rank's batch was non-finite, and learner.fixed_lag allows no other. Look "
                 "for NaN or infinity in the environment's output."

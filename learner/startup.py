@@ -1,4 +1,4 @@
-"""How a learner starts: it restores its state, and takes its place on the replay server."""
+"""Restores a starting learner's state, and claims the replay server for it."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _COUNTERS = TypeAdapter(Counters)
 
 _DEAD_SECONDS = 6.0
-"""A learner that has missed three heartbeats gives way."""
+"""A learner counts as dead once it has missed three heartbeats."""
 
 
 class Start(NamedTuple):
@@ -39,6 +39,7 @@ class Start(NamedTuple):
 
 
 def restore(job: Job, models: Models, ranks: Ranks) -> Start:
+    """Gives every rank the same first state: rank 0's new weights, or those of a checkpoint."""
     start = Start(Counters(), 0.0, None)
     tensors = dict.fromkeys(TENSOR_FILES, b"")
     if ranks.rank == 0 and job.resume:
@@ -66,7 +67,10 @@ def restore(job: Job, models: Models, ranks: Ranks) -> Start:
 
 
 def check_no_other_learner(client: Client, stop: Stop, seconds: float) -> Fleet:
-    """One that was killed leaves its last heartbeat behind, so only a new one proves life."""
+    """Raises if another learner is training on this replay server, or else returns its status.
+
+    A learner that was killed leaves its last heartbeat behind, so only a new one proves it alive.
+    """
     ages: dict[str, float] = {}
     while True:
         fleet = fetch_status(client, seconds)
@@ -90,26 +94,26 @@ def check_no_other_learner(client: Client, stop: Stop, seconds: float) -> Fleet:
 
 
 def choose_first_version(state: RankState, stop: Stop) -> int:
-    """A version for the first weights that is above any which actors may have."""
+    """Returns a version for the first weights that is above any that actors may have."""
 
     def attempt(seconds: float) -> int:
-        """All ranks keep voting, so that none is thought lost while replay is away."""
-        mine = 0
+        """Asks replay from rank 0. All ranks vote, so that none seems lost while replay is down."""
+        proposed = 0
         error = DeadlineError.after(seconds, "rank 0 to reach replay")
         if state.ranks.rank == 0:
             try:
                 fleet = check_no_other_learner(state.client, stop, seconds)
                 _check_tables(state.job.spec, fleet)
-                mine = _next_version(state, fleet, state.client.weights_version(timeout=seconds))
-                spec = state.job.spec
-                tables = (
-                    fleet.tables.get(spec.table_of(name)) for name in spec.spaces.policy_names
+                proposed = _next_version(
+                    state, fleet, state.client.weights_version(timeout=seconds)
                 )
+                names = map(state.job.spec.table_of, state.job.spec.spaces.policy_names)
+                tables = (fleet.tables.get(name) for name in names)
                 is_empty = not any(table and table.queued for table in tables)
                 state.has_lost_buffer = is_empty and state.counters.updates > 0
-            except DeadlineError as late:
-                error = late
-        if version := state.ranks.vote(mine)[0]:
+            except DeadlineError as timeout:
+                error = timeout
+        if version := state.ranks.vote(proposed)[0]:
             return version
         raise error
 
@@ -131,8 +135,8 @@ def _next_version(state: RankState, fleet: Fleet, on_server: int) -> int:
     if state.job.algorithm.plan.is_replayed and 0 < counters.origin <= on_server:
         # The buffer is still there, and its lag is counted from these numbers. A snapshot may
         # be older than the weights of actors that lived on.
-        held = (int(actor.values.get("version", 0)) for actor in fleet.actors)
-        return 1 + max(on_server, counters.origin + counters.updates, *held)
+        on_actors = (int(actor.values.get("version", 0)) for actor in fleet.actors)
+        return 1 + max(on_server, counters.origin + counters.updates, *on_actors)
     # A restarted server has forgotten the last version. The clock has not: no run makes an
     # update every millisecond.
     return max(on_server + 1, time.time_ns() // 1_000_000)

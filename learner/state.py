@@ -1,4 +1,4 @@
-"""What a rank's loop, its source and its callbacks share."""
+"""Defines the state that a rank's loop, its sources and its callbacks share."""
 
 from dataclasses import dataclass, field
 
@@ -13,9 +13,9 @@ from .ranks import Ranks
 
 @dataclass
 class RankState:
-    """One rank's part of a run.
+    """The state holds one rank's part of a run.
 
-    All ranks hold the same counters, so each comes to the same decisions by itself.
+    All ranks hold the same counters, so each reaches the same decisions by itself.
     """
 
     job: Job
@@ -25,36 +25,38 @@ class RankState:
     counters: Counters
     pace: Pace
     first_update: int
-    """Where this start of the learner took the run up."""
+    """The run had made this many updates when this process started or resumed it."""
     first_version: int = 0
-    """The version of its first weights, or 0 until replay has answered."""
+    """This process's first weights have this version. It is 0 until replay has answered."""
     version: int = 0
     episodes: list[EndedEpisode] = field(default_factory=list)
-    """Those that came with the last update, on all ranks."""
+    """These episodes arrived with the last update's batches, on all ranks."""
     policy: str = ""
-    """The one that the last update was for."""
+    """The last update trained the policy of this name."""
     has_lost_buffer: bool = False
-    """On rank 0: the run is resumed, and replay no longer has its buffer."""
-    wished_end: str = ""
+    """Rank 0 sets this if the run was resumed and replay no longer has its buffer."""
+    requested_end: str = ""
+    """This rank has asked to finish the run for this reason."""
     agreed_end: str = ""
+    """All ranks have heard this reason to finish the run."""
 
     def ask_to_end(self, reason: str) -> None:
-        """The run finishes after the next update, in which all ranks hear of it."""
-        self.wished_end = self.wished_end or reason
+        """Makes the run finish after the next update, in which all ranks hear the reason."""
+        self.requested_end = self.requested_end or reason
 
     @property
     def prefetch(self) -> int:
-        """How many batches are made ready during an update."""
+        """Returns how many batches are prepared during an update."""
         if (depth := self.job.learner.prefetch) is not None:
             return depth
         return 0 if self.job.algorithm.plan.is_on_policy and self.models.device.type == "cpu" else 1
 
     @property
     def spec(self) -> RunSpec:
-        """The run spec as actors should have it now."""
-        life = {
+        """Returns the run spec as actors should have it now."""
+        start_fields = {
             "first_version": self.first_version,
             "first_update": self.first_update,
             "origin": self.counters.origin,
         }
-        return self.job.spec_at(self.counters.stage).model_copy(update=life)
+        return self.job.spec_at(self.counters.stage).model_copy(update=start_fields)

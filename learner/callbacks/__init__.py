@@ -1,1 +1,1 @@
-"""All that the learner does between updates, with one concern to each callback."""
+"""The callbacks do all of the learner's work between updates, each with one concern."""

@@ -1,4 +1,4 @@
-"""The interface of all that happens between updates, and the callbacks that steer training."""
+"""Defines the interface of the learner's callbacks, and the small ones that steer training."""
 
 import logging
 from collections import Counter
@@ -13,32 +13,32 @@ from ..pool import Pool
 from ..state import RankState
 
 Metrics = dict[str, Any]
-"""Numbers by name, or None for one that is not known."""
+"""Metrics are numbers by name. A value is None where it is not known."""
 
 log = logging.getLogger(__name__)
 
 
 class Callback:
-    """A concern of the learner besides the update.
+    """A callback handles one concern of the learner other than the update itself.
 
-    Callbacks are called in their order. One that is on every rank may use collectives.
+    Callbacks run in the order of their list. One that exists on every rank may use collectives.
     """
 
     def begin(self) -> None:
-        """Is called once replay has answered, before the first update."""
+        """Runs once replay has answered, before the first update."""
 
     def after_update(self, metrics: Metrics) -> None:
-        """Is called after each update. Later callbacks see what it adds to `metrics`."""
+        """Runs after each update. Later callbacks see what this one adds to `metrics`."""
 
     def finish(self) -> None:
-        """Is called if the run reaches its limit, its target or the end of its data."""
+        """Runs only if the run reaches its limit, its target or the end of its data."""
 
     def close(self, reason: Ending) -> None:
-        """Is called however the run ended. By then the other ranks may be gone."""
+        """Runs however the run ended. By then the other ranks may be gone."""
 
 
 def close_all(callbacks: Iterable[Callback], reason: Ending) -> None:
-    """Closes each, even after one has failed. The later ones get that failure as the reason."""
+    """Closes every callback, even after one fails. Later ones get that failure as the reason."""
     failure = None
     for callback in callbacks:
         try:
@@ -58,7 +58,10 @@ class TrimHeap(Callback):
 
 
 class GradientGuard(Callback):
-    """Counts lost updates: those in which some optimiser had to skip all its steps."""
+    """The guard fails the run after too many updates in a row where an optimiser took no step.
+
+    An update counts only if the steps were skipped for non-finite gradients.
+    """
 
     def __init__(self, state: RankState) -> None:
         self._state = state
@@ -74,7 +77,8 @@ class GradientGuard(Callback):
             for suffix in ("", *(f"/{name}" for name in optimizers))
             if metrics.get(f"skipped_steps{suffix}") and not metrics[f"optimizer_steps{suffix}"]
         ]
-        self._lost_updates[policy] = count = self._lost_updates[policy] + 1 if lost else 0
+        count = self._lost_updates[policy] + 1 if lost else 0
+        self._lost_updates[policy] = count
         if count >= self._state.job.learner.max_bad_updates:
             whose = f" for the optimiser {lost[0][1:]!r}" if lost[0] else ""
             whose += f" of the policy {policy}" if policy else ""
@@ -85,6 +89,8 @@ class GradientGuard(Callback):
 
 
 class Stages(Callback):
+    """This callback moves the run to the next stage of its curriculum when that is due."""
+
     def __init__(self, state: RankState) -> None:
         self._state = state
 
@@ -100,16 +106,18 @@ class Stages(Callback):
 
 
 class SelfPlay(Callback):
+    """This callback rates the policy by its games, and periodically adds it to the pool."""
+
     def __init__(self, state: RankState, pool: Pool, every_updates: int) -> None:
         self._state = state
         self._pool = pool
         self._period = every_updates
         if not pool.members:
-            state.models.join_pool(state.counters.updates)
+            state.models.add_to_pool(state.counters.updates)
 
     def after_update(self, metrics: Metrics) -> None:
         games = (each.metrics for each in self._state.episodes if OPPONENT in each.metrics)
         self._pool.note([(int(game[OPPONENT]), game[POOL_SCORE]) for game in games])
         if (updates := self._state.counters.updates) % self._period == 0:
-            self._state.models.join_pool(updates)
+            self._state.models.add_to_pool(updates)
         metrics |= {"rating": self._pool.rating, "pool_size": len(self._pool.members)}

@@ -27,12 +27,12 @@ Write = Callable[[], None]
 
 _REFRESH_SECONDS = 5.0
 _STUCK_SECONDS = 3.0
-"""Leaves time to write before `headrace train` kills the rank."""
+"""This wait is short enough to leave time to write before `headrace train` kills the rank."""
 _STUCK_UPDATES = 4
 
-_KIND = "buffer"
+_BUFFER_WARNING = "buffer"
 _ANSWER_SECONDS = 5.0
-_LONGEST_SECONDS = 600.0
+_MAX_SNAPSHOT_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
 
@@ -40,18 +40,18 @@ _REPORT_SECONDS = 30.0
 
 
 class Standby:
-    """Keeps a recent checkpoint on the host, and writes it if an update never ends.
+    """The standby keeps a recent checkpoint on the host, and writes it if an update never ends.
 
-    NCCL only queues a collective. If a peer dies with one queued, the GPU never drains, and the
-    next read from it blocks the main thread for good, which then hears no signal either. To
-    abort the collective would let the steps queued behind it apply a partial sum.
+    NCCL only queues a collective. If a peer dies while one is queued, the GPU never drains. The
+    next read from the GPU then blocks the main thread for good, so that it handles no signal
+    either. Aborting the collective would let the steps queued behind it apply a partial sum.
     """
 
     def __init__(self, capture: Callable[[], Write], clock: TimeSplit) -> None:
-        """`capture` copies the state off the device, and returns what writes that copy."""
+        """Takes `capture`, which copies the state off the device and returns that copy's writer."""
         self._capture = capture
         self._clock = clock
-        self._held: Write | None = None
+        self._pending_write: Write | None = None
         self._captured_at = -math.inf
         self._worked = 0.0
         self._patience = _STUCK_SECONDS
@@ -60,20 +60,20 @@ class Standby:
         threading.Thread(target=self._watch, name="standby", daemon=True).start()
 
     def note_update(self) -> None:
-        """Call it when the GPU has no collective queued."""
+        """Refreshes the copy if that is due. Call this only when no collective is queued."""
         worked = self._seconds_worked()
         self._patience = max(_STUCK_SECONDS, _STUCK_UPDATES * (worked - self._worked))
         self._worked = worked
         if (now := time.monotonic()) - self._captured_at >= _REFRESH_SECONDS:
             self._captured_at = now
-            self._held = self._capture()
+            self._pending_write = self._capture()
 
     def write(self) -> None:
         with self._lock:
-            held = self._held
-            self._held = None
-            if held:
-                held()
+            write = self._pending_write
+            self._pending_write = None
+            if write:
+                write()
 
     def _seconds_worked(self) -> float:
         seconds = self._clock.seconds()
@@ -82,14 +82,16 @@ class Standby:
     def _watch(self) -> None:
         while not self._closed.wait(POLL_SECONDS):
             if self._seconds_worked() - self._worked > self._patience:
-                with contextlib.suppress(OSError, HeadraceError):  # a run that goes on meets it
+                with contextlib.suppress(OSError, HeadraceError):  # a later save would report it
                     self.write()
 
     def close(self) -> None:
         self._closed.set()
 
 
-class BufferKeeper:
+class BufferSaver:
+    """The saver has replay snapshot its buffer with each checkpoint, and warns if it cannot."""
+
     def __init__(self, state: RankState, warnings: Warnings, stop: Stop) -> None:
         self._state = state
         self._warnings = warnings
@@ -100,34 +102,36 @@ class BufferKeeper:
 
         A request to stop ends the wait, since the checkpoint is then worth more.
         """
-        end = time.monotonic() + _LONGEST_SECONDS
+        deadline = time.monotonic() + _MAX_SNAPSHOT_SECONDS
         try:
             while not (self._stop or request_snapshots(self._state.client, _ANSWER_SECONDS)):
-                if time.monotonic() > end:
-                    raise DeadlineError.after(_LONGEST_SECONDS, "a snapshot")
+                if time.monotonic() > deadline:
+                    raise DeadlineError.after(_MAX_SNAPSHOT_SECONDS, "a snapshot")
         except HeadraceError as error:
             if not self._stop:
-                self._warnings.note({_KIND: f"A crash would lose the replay buffer: {error}"})
+                self._warnings.note(
+                    {_BUFFER_WARNING: f"A crash would lose the replay buffer: {error}"}
+                )
         else:
-            self._warnings.note({_KIND: None})
+            self._warnings.note({_BUFFER_WARNING: None})
 
     def note_missing(self) -> None:
         self._warnings.note(
             {
-                _KIND: "The replay buffer that goes with this checkpoint is gone: replay has no "
-                "snapshot of it. Training goes on once a new one has filled to replay.min_size, "
-                "and the return may dip."
+                _BUFFER_WARNING: "The replay buffer that goes with this checkpoint is gone: replay "
+                "has no snapshot of it. Training goes on once a new one has filled to "
+                "replay.min_size, and the return may dip."
             }
         )
 
 
 class Checkpoints(Callback):
     def __init__(
-        self, state: RankState, restored: Path | None, buffer: BufferKeeper | None = None
+        self, state: RankState, restored: Path | None, buffer: BufferSaver | None = None
     ) -> None:
         self.newest = restored
         self.pinned: frozenset[Path] = frozenset()
-        """Those that must not be pruned yet."""
+        """These checkpoints must not be pruned yet."""
         self._state = state
         self._job = state.job
         self._buffer = buffer
@@ -150,11 +154,11 @@ class Checkpoints(Callback):
         if self._standby:
             self._standby.note_update()
         if self._writing and self._writing.done():
-            self.wait()  # which raises if it failed
+            self.wait()  # this raises if the write failed
         config = self._job.checkpoint
-        by_time = time.monotonic() - self._last_time >= config.every_seconds
+        is_time = time.monotonic() - self._last_time >= config.every_seconds
         updates = self._state.counters.updates
-        if by_time or (config.every_updates and updates % config.every_updates == 0):
+        if is_time or (config.every_updates and updates % config.every_updates == 0):
             self.save()
 
     def close(self, reason: Ending) -> None:
@@ -175,7 +179,7 @@ class Checkpoints(Callback):
 
     @property
     def is_current(self) -> bool:
-        """Whether the present weights are saved, or being saved."""
+        """Returns whether the current weights are saved, or being saved."""
         return self._captured == self._state.counters
 
     def has_written(self, counters: Counters) -> bool:
@@ -193,8 +197,11 @@ class Checkpoints(Callback):
         self.wait()
         self._writing = self._thread.submit(write)
 
-    def capture(self, is_kept_late: bool = False) -> Write:
-        """Copies the state. With `is_kept_late`, it is written even after a newer one."""
+    def capture(self, keep_if_overtaken: bool = False) -> Write:
+        """Copies the state to the host, and returns a function that writes it as a checkpoint.
+
+        That function does nothing once a newer checkpoint exists, unless `keep_if_overtaken`.
+        """
         counters = self._state.counters
         state = CheckpointState(
             spec=self._job.spec_at(counters.stage),
@@ -207,10 +214,10 @@ class Checkpoints(Callback):
         snapshots = {
             name: Snapshot(part, models.finite_check) for name, part in models.state().items()
         }
-        return functools.partial(self._write, state, snapshots, is_kept_late)
+        return functools.partial(self._write, state, snapshots, keep_if_overtaken)
 
     def _write(
-        self, state: CheckpointState, snapshots: dict[str, Snapshot], is_kept_late: bool
+        self, state: CheckpointState, snapshots: dict[str, Snapshot], keep_if_overtaken: bool
     ) -> None:
         if self._buffer and not self._is_closing:  # replay saves by itself as it stops
             self._buffer.save()
@@ -218,7 +225,7 @@ class Checkpoints(Callback):
         with saving(f"the checkpoint {path}"), self._folder_lock:
             tensors = {name: snapshots.pop(name).to_bytes() for name in list(snapshots)}
             is_overtaken = state.counters.updates < self._saved.updates
-            if is_overtaken and (path.exists() or not is_kept_late):
+            if is_overtaken and (path.exists() or not keep_if_overtaken):
                 return
             try:
                 write_checkpoint(Checkpoint(path, state, tensors))

@@ -1,4 +1,4 @@
-"""Has another process play checkpoints, and never waits for it until the run is over."""
+"""Evaluates checkpoints in another process, and never waits for it until the run is over."""
 
 import copy
 import dataclasses
@@ -21,20 +21,20 @@ from .metrics import Warnings
 log = logging.getLogger(__name__)
 
 _EVALUATOR = "headrace.evaluation.evaluator"
-_MOST_WAITING = 16
-"""The most evaluations that may wait, since each holds a checkpoint on the disk."""
+_MAX_WAITING = 16
+"""At most this many evaluations may wait, since each keeps a checkpoint on the disk."""
 _STOPPED_SECONDS = 30.0
-_FAILED = "evaluation_failed"
-_OF_A_MATCH = ("wins", "draws", "losses")
-_RECORDED = (
+_FAILURE_WARNING = "evaluation_failed"
+_MATCH_OUTCOMES = ("wins", "draws", "losses")
+_RECORDED_KEYS = (
     *("mean_return", "std_return", "mean_length", "episodes", "cut_short", "info", "policies"),
-    *_OF_A_MATCH,
+    *_MATCH_OUTCOMES,
 )
 
 
 @dataclasses.dataclass
-class _Record:
-    """The best evaluation of a stage."""
+class _BestSoFar:
+    """This class tracks the best evaluation of the current stage, for early stopping."""
 
     stage: int = 0
     best: float = -math.inf
@@ -54,42 +54,46 @@ class Evaluations(Callback):
         self,
         state: RankState,
         checkpoints: Checkpoints,
-        rows: Callback,
+        metrics_log: Callback,
         warnings: Warnings,
         stop: Stop,
     ) -> None:
-        """Starts the evaluator. It must come before `rows`, which it gives each late result."""
+        """Starts the evaluator.
+
+        This callback must come before `metrics_log`, to which it also passes the results that
+        arrive after the last update.
+        """
         self._warnings = warnings
         self._state = state
         self._config = state.job.evaluation
         self._checkpoints = checkpoints
-        self._rows = rows
+        self._metrics_log = metrics_log
         self._stop = stop
         self._file = state.job.folder / EVALUATIONS
         self._evaluator = self._start_evaluator()  # now, since it takes seconds to start
         self._waiting: deque[Counters] = deque()
-        self._playing: Counters | None = None
-        self._asked_at = 0
+        self._evaluating: Counters | None = None
+        self._enqueued_at = 0
         self._period = self._period_now()
         self._last_row: Metrics = {}
         self._has_finished = False
-        self._record = _Record()
-        for row in read_rows(self._file):  # of a resumed run
-            self._record.note(int(row.get("stage", 0)), row.get("mean_return", -math.inf))
-            self._asked_at = int(row.get("updates", 0))
+        self._best = _BestSoFar()
+        for row in read_rows(self._file):  # a resumed run has some already
+            self._best.note(int(row.get("stage", 0)), row.get("mean_return", -math.inf))
+            self._enqueued_at = int(row.get("updates", 0))
 
     def after_update(self, metrics: Metrics) -> None:
         self._last_row = metrics
         if (period := self._period_now()) > self._period:
             self._period = period
-            self._ask()
+            self._enqueue()
         metrics |= self._advance(seconds=0)
 
     def finish(self) -> None:
         self._has_finished = True
 
     def close(self, reason: Ending) -> None:
-        """Ends the evaluator. A finished run first waits for all, its last weights included."""
+        """Ends the evaluator. A finished run first waits for all results, the last weights' too."""
         try:
             if self._has_finished and self._state.counters.updates:
                 self._drain()
@@ -104,16 +108,16 @@ class Evaluations(Callback):
         return evaluator
 
     def _drain(self) -> None:
-        if self._asked_at != self._state.counters.updates:
-            self._ask()
-        if (count := len(self._waiting) + bool(self._playing)) > 1:
+        if self._enqueued_at != self._state.counters.updates:
+            self._enqueue()
+        if (count := len(self._waiting) + bool(self._evaluating)) > 1:
             log.info("Waiting for the last %d evaluations. Ctrl-C skips them.", count)
         # A run that was stopped in this wait has nothing else to do when it is resumed.
         last = self._last_row or self._last_stored_row()
         row = {k: v for k, v in last.items() if not k.startswith(("time/", "eval/"))}
-        while (self._waiting or self._playing) and not self._stop:
+        while (self._waiting or self._evaluating) and not self._stop:
             if result := self._advance(POLL_SECONDS):
-                self._rows.after_update(row | result)
+                self._metrics_log.after_update(row | result)
 
     def _last_stored_row(self) -> Metrics:
         rows = deque(read_rows(self._state.job.folder / METRICS), maxlen=1)
@@ -122,10 +126,10 @@ class Evaluations(Callback):
     def _period_now(self) -> int:
         return self._state.counters.steps // (self._config.every_steps or 1)
 
-    def _ask(self) -> None:
+    def _enqueue(self) -> None:
         counters = self._state.counters
-        self._asked_at = counters.updates
-        if len(self._waiting) == _MOST_WAITING:
+        self._enqueued_at = counters.updates
+        if len(self._waiting) == _MAX_WAITING:
             self._waiting.popleft()
             log.warning("Evaluation is behind, and skips a checkpoint. Raise eval.every_steps.")
         self._waiting.append(copy.deepcopy(counters))
@@ -133,25 +137,25 @@ class Evaluations(Callback):
         self._checkpoints.save()
 
     def _pin(self) -> None:
-        held = filter(None, (*self._waiting, self._playing))
+        held = filter(None, (*self._waiting, self._evaluating))
         folder = self._state.job.folder
         self._checkpoints.pinned = frozenset(path_for(folder, each.steps) for each in held)
 
     def _advance(self, seconds: float) -> Metrics:
-        """Takes a result if there is one, and starts on the next checkpoint that is written."""
-        result = self._take_result(self._playing, seconds) if self._playing else {}
-        if not self._playing and self._waiting:
+        """Returns a result's metrics if one is in, and starts on the next written checkpoint."""
+        result = self._take_result(self._evaluating, seconds) if self._evaluating else {}
+        if not self._evaluating and self._waiting:
             if seconds:
                 self._checkpoints.wait()
             if self._checkpoints.has_written(self._waiting[0]):
-                self._play(self._waiting.popleft())
+                self._evaluate(self._waiting.popleft())
         return result
 
-    def _play(self, counters: Counters) -> None:
+    def _evaluate(self, counters: Counters) -> None:
         if self._evaluator.status is not None:
             self._evaluator.kill()
             self._evaluator = self._start_evaluator()
-        self._playing = counters
+        self._evaluating = counters
         self._evaluator.send(counters.steps)
 
     def _take_result(self, counters: Counters, seconds: float) -> Metrics:
@@ -161,22 +165,21 @@ class Evaluations(Callback):
             result = {"error": f"its process {why}."}
         elif not (result := next(self._evaluator.messages(), {})):
             return {}
-        failure = (
-            result.get("error") and f"An evaluation failed, and the run goes on: {result['error']}"
-        )
-        self._warnings.note({_FAILED: failure})
-        metrics = {} if failure else self._note(counters, result)
-        self._playing = None
+        error = result.get("error")
+        failure = f"An evaluation failed, and the run goes on: {error}" if error else None
+        self._warnings.note({_FAILURE_WARNING: failure})
+        metrics = {} if failure else self._record_result(counters, result)
+        self._evaluating = None
         self._pin()
         return metrics
 
-    def _note(self, counters: Counters, result: dict[str, Any]) -> Metrics:
+    def _record_result(self, counters: Counters, result: dict[str, Any]) -> Metrics:
         mean = result["mean_return"]
-        counters.updates = result["updates"]  # off-policy, a later one may have the same steps
+        counters.updates = result["updates"]  # off-policy updates may share a step count
         counters.stage = result["stage"]
-        append_score(self._file, counters, {k: v for k, v in result.items() if k in _RECORDED})
+        append_score(self._file, counters, {k: v for k, v in result.items() if k in _RECORDED_KEYS})
         log.info("Evaluated step %s: a mean return of %.4g.", f"{counters.steps:,}", mean)
-        self._record.note(counters.stage, mean)
+        self._best.note(counters.stage, mean)
         if self._state.job.curriculum.is_last(counters.stage):
             self._end_if_due(mean)
         return {
@@ -186,7 +189,7 @@ class Evaluations(Callback):
             "eval/episode_length": result["mean_length"],
             **{f"eval/info/{name}": value for name, value in result["info"].items()},
             **{f"eval/return/{name}": value for name, value in result.get("policies", {}).items()},
-            **{f"eval/{name}": result[name] for name in _OF_A_MATCH if name in result},
+            **{f"eval/{name}": result[name] for name in _MATCH_OUTCOMES if name in result},
         }
 
     def _end_if_due(self, mean: float) -> None:
@@ -194,5 +197,5 @@ class Evaluations(Callback):
         patience = self._config.patience
         if target is not None and mean >= target:
             self._state.ask_to_end(f"reached the target of {target:g} in an evaluation")
-        elif patience and self._record.evaluations_since >= patience:
+        elif patience and self._best.evaluations_since >= patience:
             self._state.ask_to_end(f"reached {patience} evaluations with no new best")

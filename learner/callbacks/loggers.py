@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class _Logger:
+    """This class is the learner's handle on one logger's process."""
+
     def __init__(self, state: RankState, config: LoggerConfig) -> None:
         self.name = config.type
         self.is_over = False
@@ -26,6 +28,7 @@ class _Logger:
         self.process.send((state.job.folder.absolute(), state.counters.updates, config))
 
     def listen(self) -> None:
+        """Handles the logger's messages. The last is a string: an error, or empty on success."""
         for message in self.process.messages():
             if isinstance(message, str):
                 self.is_over = True
@@ -45,13 +48,13 @@ class _Logger:
         message = f"The logger {self.name} {mask_message(why, self._args)}"
         log.warning("%s\nThe run's metrics.jsonl has all its rows.", message)
         when = (state.counters.steps, state.pace.seconds())
-        with contextlib.suppress(OSError):  # a full disk is told of by those that need it
+        with contextlib.suppress(OSError):  # the run's own writes report a full disk
             append_warning(state.job.folder, *when, LOGGER_WARNING, message)
 
 
 class Loggers(Callback):
     def __init__(self, state: RankState, stop: Stop, on_saved: Callable[[], None]) -> None:
-        """`on_saved` is called if, after a request to stop, only loggers keep the learner alive."""
+        """Starts the loggers. `on_saved` runs if only they keep a stopped learner alive."""
         self._loggers = [_Logger(state, config) for config in state.job.loggers]
         self._state = state
         self._stop = stop
@@ -64,14 +67,14 @@ class Loggers(Callback):
             self._state.ask_to_end(STOPPED_BY_A_HOOK)
 
     def close(self, reason: Ending) -> None:
-        """Waits for the loggers. It comes last, so that nothing of the run's own waits for them."""
+        """Waits for the loggers. This callback comes last, so that they delay no other."""
         has_failed = reason.outcome == "failed"
-        has_told = has_failed
+        has_notified = has_failed
         for logger in self._loggers:
             logger.process.send(reason or Ending("the run ended"))
         while busy := [logger for logger in self._loggers if not logger.is_over]:
-            if self._stop and not has_told:
-                has_told = True
+            if self._stop and not has_notified:
+                has_notified = True
                 self._on_saved()
             for logger in busy:
                 with saving(f"the logger {logger.name}"):

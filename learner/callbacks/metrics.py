@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class EpisodeMetrics(Callback):
+    """This callback adds the means of recent episodes' metrics, within the current stage."""
+
     def __init__(self, state: RankState) -> None:
         self._state = state
         self._stage = state.counters.stage
@@ -43,15 +45,15 @@ class EpisodeMetrics(Callback):
 
 
 class MetricsLog(Callback):
-    """Frames TensorBoard's records itself, since tensorboardX syncs the disk for each flush."""
+    """The log frames TensorBoard's records itself, since tensorboardX syncs the disk on a flush."""
 
     def __init__(self, folder: Path, counters: Counters) -> None:
-        """A resumed run goes on from `counters`, and what was logged after them is set aside."""
+        """Opens the logs, and sets aside whatever a resumed run had logged after `counters`."""
         set_aside_undone(folder, counters.steps, counters.updates)
-        self._lines = folder / METRICS
-        self._lines.touch()
+        self._metrics_path = folder / METRICS
+        self._metrics_path.touch()
         name = f"{EVENTS}{int(time.time())}.{socket.gethostname()}"
-        self._events = unused_name(folder.resolve() / name)
+        self._events_path = unused_name(folder.resolve() / name)
         self._add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
         restart = SessionLog(status=SessionLog.START)
         self._add_event(Event(step=counters.steps + 1, wall_time=time.time(), session_log=restart))
@@ -60,7 +62,7 @@ class MetricsLog(Callback):
         steps = metrics["steps"]
         values = {name: value for name, value in metrics.items() if name != "steps"}
         values = {k: v if v is not None and math.isfinite(v) else None for k, v in values.items()}
-        append_line(self._lines, json.dumps({"steps": steps, **values}))
+        append_line(self._metrics_path, json.dumps({"steps": steps, **values}))
         event = Event(step=steps, wall_time=time.time())
         for name, value in values.items():
             if value is not None:
@@ -70,29 +72,29 @@ class MetricsLog(Callback):
     def _add_event(self, event: Any) -> None:
         data = event.SerializeToString()
         length = struct.pack("<Q", len(data))
-        checked = (part + struct.pack("<I", masked_crc32c(part)) for part in (length, data))
-        append_bytes(self._events, b"".join(checked))
+        with_checksums = (part + struct.pack("<I", masked_crc32c(part)) for part in (length, data))
+        append_bytes(self._events_path, b"".join(with_checksums))
 
 
 class Warnings(Callback):
     def __init__(self, state: RankState) -> None:
         self.current: dict[str, str] = {}
-        """The warnings that hold now, by kind."""
+        """These warnings hold now. The keys are their kinds."""
         self._state = state
         algorithm = state.job.algorithm
-        ways = (algorithm.plan.is_on_policy, algorithm.normalize_rewards)
+        traits = (algorithm.plan.is_on_policy, algorithm.normalize_rewards)
         self._watches = {
-            name: (LearningHealth(spec.spaces, *ways), StepWatch())
+            name: (LearningHealth(spec.spaces, *traits), StepWatch())
             for name, spec in state.job.spec.policies.items()
         }
         self._findings: dict[str, Findings] = {}
-        """Of each policy's last update."""
+        """These findings come from each policy's last update."""
         self._lock = threading.Lock()
         self._stage = state.counters.stage
         self._returns = ReturnWatch()
         actor = state.job.spec.actor
         self._first_episodes = 2 * actor.count * actor.envs
-        """The shortest episodes end first, so the mean of these says little."""
+        """The shortest episodes end first, so the mean of the first this many says little."""
         for row in read_rows(state.job.folder / METRICS):  # a resumed run has a best already
             has_enough = row.get("episodes", 0) >= max(RECENT_EPISODES, self._first_episodes)
             if has_enough and "mean_return" in row and row.get("stage") == self._stage:
@@ -106,7 +108,7 @@ class Warnings(Callback):
         self._examine_update(metrics)
         kl = metrics.get("kl", 0)
         returns = counters.recent_returns if counters.episodes >= self._first_episodes else []
-        # Among rivals, one's return falls as another learns.
+        # A fall is no collapse among rivals: one policy's return falls as another learns.
         if len(self._watches) == 1 and not self._state.job.spec.self_play:
             fall = self._returns.examine(returns, counters.steps, kl, self.current)
             self.note({"collapse": fall})
@@ -118,13 +120,13 @@ class Warnings(Callback):
             metrics = {name.removesuffix(f"/{policy}"): value for name, value in metrics.items()}
         health, steps = self._watches[policy]
         found = health.examine(metrics) | {"no_step": steps.examine(metrics)}
-        whose = f"For {policy}: " * are_several
-        self._findings[policy] = {kind: whose + text for kind, text in found.items() if text}
-        holding = {kind: text for own in self._findings.values() for kind, text in own.items()}
-        self.note(dict.fromkeys(found) | holding)
+        prefix = f"For {policy}: " if are_several else ""
+        self._findings[policy] = {kind: prefix + text for kind, text in found.items() if text}
+        active = {kind: text for own in self._findings.values() for kind, text in own.items()}
+        self.note(dict.fromkeys(found) | active)
 
     def note(self, findings: Findings) -> None:
-        """Logs the warnings that are new. Any thread may call it."""
+        """Logs new warnings, and clears each kind that has no text. Any thread may call this."""
         state = self._state
         with self._lock:
             for kind, message in findings.items():

@@ -1,4 +1,4 @@
-"""Rank 0's view of the whole run, each rank's heartbeat, and the summary at the end."""
+"""Watches the whole run from rank 0, sends each rank's heartbeat, and writes the summary."""
 
 import contextlib
 import dataclasses
@@ -26,28 +26,29 @@ from .checkpoints import Checkpoints
 from .metrics import Warnings
 
 _PERIOD_SECONDS = 0.5
-_SURVEY_SECONDS = 3.0
+_STATUS_TIMEOUT_SECONDS = 3.0
 _LOGGED_PROGRESS = ("mean_return", "steps_per_second", "queue_fill", "dropped")
 
-_LONG_WAIT = 30.0
-_LONGEST_WARNING_BYTES = 210
-"""Warnings are cut to this, so that one of each kind fits a heartbeat."""
-_OF_THE_RUN = {
+_LONG_WAIT_SECONDS = 30.0
+_MAX_WARNING_BYTES = 210
+"""Warnings are cut to this length, so that one of each kind fits in a heartbeat."""
+_RUN_METRICS = {
     "steps_total": "Distinct steps trained on.",
     "updates_total": "Updates made.",
     "non_finite_trajectories_total": "Trajectories dropped for NaN or infinity.",
     "skipped_steps_total": "Optimiser steps with a non-finite gradient.",
-    "mean_return": "Of the last 100 episodes.",
-    "rating": "Against the pool, in self-play.",
+    "mean_return": "Mean return of the last 100 episodes.",
+    "rating": "Elo rating against the pool, in self-play.",
     "policy_lag": "How many updates old the last batch was.",
-    "entropy": "In the last update.",
-    "value_loss": "In the last update.",
-    "stage": "Of the curriculum.",
+    "entropy": "Policy entropy in the last update.",
+    "value_loss": "Value loss in the last update.",
+    "stage": "Current stage of the curriculum.",
 }
+"""Rank 0 exports these metrics of the whole run, each with its Prometheus help text."""
 
 
 class Monitor(Callback):
-    """Adds the counters, the time split, the queue and the actors to an update's metrics."""
+    """The monitor adds the counters, the time split, and the queue's and actors' metrics."""
 
     def __init__(
         self, state: RankState, warnings: Warnings, report: Callable[[Progress], None], stop: Stop
@@ -62,9 +63,12 @@ class Monitor(Callback):
         self._actor_metrics: Metrics = {}
         self._seconds = state.ranks.clock.seconds()
         self._health = ProcessHealth()
-        self._votes: Counter[tuple[str, bool]] = Counter()
-        """By limit, and by whether any actor was running: all leave a moment before a run ends."""
-        self._texts: dict[tuple[str, bool], str] = {}
+        self._diagnosis_counts: Counter[tuple[str, bool]] = Counter()
+        """Diagnoses are counted by limit, and by whether any actor was running.
+
+        All actors exit a moment before a run ends, and that must not replace the usual text.
+        """
+        self._diagnosis_texts: dict[tuple[str, bool], str] = {}
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._note_counters(policy_lag=0.0)
@@ -73,8 +77,8 @@ class Monitor(Callback):
 
     def after_update(self, metrics: Metrics) -> None:
         self._note_counters(metrics["policy_lag"])
-        own = (name for name in metrics if name.startswith(POLICY_RETURN))
-        self._note(returns={name.removeprefix(POLICY_RETURN): metrics[name] for name in own})
+        names = (name for name in metrics if name.startswith(POLICY_RETURN))
+        self._note(returns={name.removeprefix(POLICY_RETURN): metrics[name] for name in names})
         before = self._seconds
         self._seconds = self._state.ranks.clock.seconds()
         metrics |= {f"time/{name}": total - before[name] for name, total in self._seconds.items()}
@@ -84,10 +88,12 @@ class Monitor(Callback):
         metrics |= {"seconds": self._state.pace.seconds(), "memory_bytes": resident_bytes()}
 
     def usual_limit(self) -> tuple[str | None, str | None]:
-        """The limit that held for the longest, and the last that was said of it."""
+        """Returns the bottleneck that was diagnosed most often, and its latest description."""
         with self._lock:
-            usual = max(self._votes, key=self._votes.__getitem__, default=None)
-            return (usual[0], self._texts[usual]) if usual else (None, None)
+            usual = max(
+                self._diagnosis_counts, key=self._diagnosis_counts.__getitem__, default=None
+            )
+            return (usual[0], self._diagnosis_texts[usual]) if usual else (None, None)
 
     def _note(self, **values: Any) -> None:
         with self._lock:
@@ -107,10 +113,10 @@ class Monitor(Callback):
 
     def _watch(self) -> None:
         while not self._closed.wait(_PERIOD_SECONDS):
-            # The training loop is the one to end the run for a refusal, or a full disk.
+            # If replay refuses or the disk is full, the training loop ends the run.
             with contextlib.suppress(HeadraceError, OSError):
                 try:
-                    self._take_in(fetch_status(self._state.client, _SURVEY_SECONDS))
+                    self._note_fleet(fetch_status(self._state.client, _STATUS_TIMEOUT_SECONDS))
                 except DeadlineError as error:
                     text = f"Replay is the limit: waiting for {error.awaited}."
                     self._note_diagnosis(self.diagnosis._replace(limit="replay", text=text))
@@ -119,7 +125,7 @@ class Monitor(Callback):
     def _show(self) -> None:
         self._report(dataclasses.replace(self._progress, warnings=self.warnings.current))
 
-    def _take_in(self, fleet: Fleet) -> None:
+    def _note_fleet(self, fleet: Fleet) -> None:
         if tables := [table for name, table in fleet.tables.items() if name in self._tables]:
             dropped = sum(sum(table.dropped.values()) for table in tables)
             self._note(queue_fill=max(map(fill_ratio, tables)), dropped=dropped)
@@ -129,16 +135,16 @@ class Monitor(Callback):
         updates = self._state.ranks.clock.updates
         self.warnings.note(self._health.examine(fleet, time.monotonic(), updates))
 
-    def _note_diagnosis(self, found: Diagnosis) -> None:
-        if self._stop or self._closed.is_set():  # the others are leaving, which is no fault
+    def _note_diagnosis(self, diagnosis: Diagnosis) -> None:
+        if self._stop or self._closed.is_set():  # the other processes are exiting, as they should
             return
         with self._lock:
-            self.diagnosis = found
-            if found.limit and self._progress.steps:
-                kind = (found.limit, bool(self._actor_metrics.get("actors")))
-                self._votes[kind] += 1
-                self._texts[kind] = found.text
-                self._note(limit=found.limit, diagnosis=found.text)
+            self.diagnosis = diagnosis
+            if diagnosis.limit and self._progress.steps:
+                kind = (diagnosis.limit, bool(self._actor_metrics.get("actors")))
+                self._diagnosis_counts[kind] += 1
+                self._diagnosis_texts[kind] = diagnosis.text
+                self._note(limit=diagnosis.limit, diagnosis=diagnosis.text)
 
     def close(self, reason: Ending) -> None:
         self._closed.set()
@@ -148,7 +154,7 @@ class Monitor(Callback):
 
 
 def gpu_metrics(device: torch.device) -> dict[str, float]:
-    """Utilisation and memory of the whole GPU, from NVML."""
+    """Returns the utilisation and memory use of the whole GPU, from NVML."""
     if device.type == "cuda":
         with contextlib.suppress(Exception):  # NVML has errors of its own, and may be absent
             return {
@@ -159,8 +165,10 @@ def gpu_metrics(device: torch.device) -> dict[str, float]:
 
 
 class RankTelemetry(Callback):
+    """This callback reports a rank's metrics in its heartbeat, and to Prometheus."""
+
     def __init__(self, state: RankState, monitor: Monitor | None) -> None:
-        """Only rank 0 has a `monitor`, and tells of the whole run."""
+        """Starts the heartbeat. Only rank 0 has a `monitor`, and reports on the whole run."""
         self._rank = state.ranks.rank
         self._device = state.models.device
         self._clock = state.ranks.clock
@@ -169,31 +177,28 @@ class RankTelemetry(Callback):
         self._latest: Metrics = state.counters.metrics()
         self._gpu: dict[str, float] = {}
         self._heartbeat = HeartbeatSender(
-            state.client, process_name(), self._values, self._warnings, is_rank=True
+            state.client, process_name(), self._heartbeat_values, self._warnings, is_rank=True
         )
 
     def after_update(self, metrics: Metrics) -> None:
         metrics["gpu_utilization"] = self._gpu.get("gpu_utilization")
         self._latest = metrics
 
-    def _values(self) -> dict[str, float | None]:
+    def _heartbeat_values(self) -> dict[str, float | None]:
         self._gpu = gpu_metrics(self._device)
         values: dict[str, float | None] = {"rank": self._rank, **self._clock.recent(), **self._gpu}
         clock = self._clock
-        if (
-            not clock.steps
-            and clock.activity == "waiting"
-            and clock.seconds()["waiting"] > _LONG_WAIT
-        ):
-            values["time/waiting"] = 1  # it has no shares until it has trained
+        awaits_first_batch = not clock.steps and clock.activity == "waiting"
+        if awaits_first_batch and clock.seconds()["waiting"] > _LONG_WAIT_SECONDS:
+            values["time/waiting"] = 1  # the clock has no shares until the rank has trained
         if self._monitor:
             values["version"] = self._state.version
-            values |= {name: self._latest.get(name) for name in map(_metric_name, _OF_THE_RUN)}
+            values |= {name: self._latest.get(name) for name in map(_metric_name, _RUN_METRICS)}
         return values
 
     def _warnings(self) -> dict[str, str]:
         warnings = self._monitor.warnings.current if self._monitor else {}
-        cut = {kind: text.encode()[:_LONGEST_WARNING_BYTES] for kind, text in warnings.items()}
+        cut = {kind: text.encode()[:_MAX_WARNING_BYTES] for kind, text in warnings.items()}
         return {kind: data.decode(errors="ignore") for kind, data in cut.items()}
 
     def readings(self) -> Iterator[Reading]:
@@ -203,7 +208,7 @@ class RankTelemetry(Callback):
             yield Reading(f"headrace_learner_{name}", f"{meaning} of this rank's GPU.", value)
         if not self._monitor:
             return
-        for name, meaning in _OF_THE_RUN.items():
+        for name, meaning in _RUN_METRICS.items():
             yield Reading(f"headrace_learner_{name}", meaning, self._latest.get(_metric_name(name)))
         steps = self._latest.get("steps")
         yield Reading("headrace_learner_run_steps", "Steps of the run, over all resumes.", steps)
@@ -236,11 +241,11 @@ class SummaryWriter(Callback):
         counters = self._state.counters
         folder = self._state.job.folder
         newest = self._checkpoints.newest
-        pace = self._state.pace.steps_per_second
+        steps_per_second = self._state.pace.steps_per_second
         limit, diagnosis = self._monitor.usual_limit()
         if counters.updates == self._state.first_update and (earlier := read_summary(folder)):
             # A finished run that is started again has nothing newer to say.
-            pace = earlier.steps_per_second
+            steps_per_second = earlier.steps_per_second
             limit = earlier.limit
             diagnosis = earlier.diagnosis
         self.summary = Summary(
@@ -251,7 +256,7 @@ class SummaryWriter(Callback):
             episodes=counters.episodes,
             stage=counters.stage,
             seconds=self._state.pace.seconds(),
-            steps_per_second=pace,
+            steps_per_second=steps_per_second,
             mean_return=counters.mean_return,
             checkpoint=str(newest.relative_to(folder)) if newest else None,
             limit=limit,

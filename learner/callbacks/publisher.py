@@ -16,19 +16,23 @@ log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 2.0
 _LAST_WAIT_SECONDS = 60.0
-"""How long the last weights are tried for. Actors leave only when they have them."""
+"""The last weights are retried for this long, since actors exit only once they have them."""
 
 
 class WeightsPublisher(Callback):
-    """Publishes the policy's weights from a thread.
+    """The publisher sends the policy's weights from a thread.
 
-    Feeders get no weights, and hear only that the run has begun, and that it has finished.
+    A dataset's feeders get no weights. They hear only that the run has begun, and has finished.
     """
 
     def __init__(
         self, state: RankState, source: Source, on_failure: Callable[[Exception], None]
     ) -> None:
-        """`on_failure` is called from another thread: no data would come of unpublished weights."""
+        """Publishes the first weights.
+
+        If publishing fails, another thread calls `on_failure`. Otherwise the loop would wait for
+        data that never comes.
+        """
         self._state = state
         self._source = source
         self._on_failure = on_failure
@@ -47,7 +51,7 @@ class WeightsPublisher(Callback):
         self._publish(finished=True)
 
     def _publish(self, finished: bool) -> None:
-        """Takes the place of any weights that are still waiting their turn."""
+        """Queues the current weights, in place of any that are still waiting to be sent."""
         state = self._state
         if self._queued:
             self._queued.cancel()

@@ -157,7 +157,7 @@ def test_a_resumed_run_keeps_its_best_beside_one_that_only_looks_better(learn):
 def test_a_peak_between_checkpoints_is_saved_if_the_return_falls(
     learn, monkeypatch, returns, saved
 ):
-    monkeypatch.setattr("headrace.learner.callbacks.best._PAUSE_FOR_A_COPY", 0)
+    monkeypatch.setattr("headrace.learner.callbacks.best._COPY_PAUSE_FACTOR", 0)
     spoil = played_by_the_newest(*returns)
     folder = learn("run", 6, "checkpoint.every_updates=null", spoil=spoil)
     assert steps_saved(folder) == saved

@@ -15,7 +15,7 @@ from rollouts import (
 )
 
 from headrace.learner import model as model_module
-from headrace.learner.context import BatchSlice, of_steps, of_trajectories
+from headrace.learner.context import BatchSlice, split_by_step, split_by_trajectory
 from headrace.runs.progress import Counters
 
 
@@ -105,7 +105,7 @@ def test_normalisers_hold_the_moments_of_all_that_was_trained_on():
     np.testing.assert_allclose(scaled, [2 / returns.std(), -10], rtol=1e-3)
 
 
-@pytest.mark.parametrize("cut", [of_steps, of_trajectories])
+@pytest.mark.parametrize("cut", [split_by_step, split_by_trajectory])
 @pytest.mark.parametrize(("size", "count"), [(1, 4), (5, 3), (8, 16)])
 def test_an_epoch_holds_each_step_once(cut, size, count):
     taken = torch.zeros(size, 8)

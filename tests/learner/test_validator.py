@@ -23,7 +23,7 @@ def test_bad_trajectories_are_dropped_counted_and_blamed(caplog):
     job, _, trajectories = cartpole()
     trajectories[0]["observation"][3, 1] = np.inf
     trajectories[1]["run"][0] += 1
-    validator = Validator(job.spec, most_bad=3)
+    validator = Validator(job.spec, max_non_finite=3)
     kept = validator.validate(through_codec(trajectories))
     np.testing.assert_array_equal(kept.fixed["action"], [t["action"] for t in trajectories[2:]])
     assert (validator.take_counts(), validator.take_counts()) == ([1, 1], [0, 0])
