@@ -1,1 +1,1 @@
-"""The `headrace` command. Internal."""
+"""This package implements the `headrace` command. It is internal."""

@@ -1,4 +1,4 @@
-"""The entry point. It takes over signals before anything slow is imported."""
+"""Starts the command, and takes over signals before anything slow is imported."""
 
 import os
 
@@ -15,8 +15,8 @@ def main() -> None:
 
         app(obj=process, prog_name="headrace")
         status = 0
-    except SystemExit as leaving:
-        status = leaving.code if isinstance(leaving.code, int) else 1
+    except SystemExit as exit_request:
+        status = exit_request.code if isinstance(exit_request.code, int) else 1
     except Stopped:
         status = 0
     except Exception as error:

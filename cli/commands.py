@@ -1,4 +1,4 @@
-"""The commands and their flags. Each imports what it needs, so that --help stays quick."""
+"""Defines the commands and their flags. Each imports what it needs, so that --help stays quick."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +12,7 @@ from ..experiment.sources import gather, presets
 from . import roles
 
 app = typer.Typer(
-    help="Actors, replay and a learner for reinforcement learning.",
+    help="Headrace runs actors, replay and a learner for reinforcement learning.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -21,56 +21,61 @@ app = typer.Typer(
 
 
 def _option(name: str, metavar: str | None, text: str, **limits: Any) -> Any:
+    """Returns a flag that the environment variable `HEADRACE_<NAME>` can also set."""
     variable = f"HEADRACE_{name.upper().replace('-', '_')}"
     return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable, **limits)
 
 
 Source = Annotated[
     str | None,
-    typer.Argument(metavar="[PRESET | FILE.yaml]", help=f"One of: {', '.join(presets())}."),
+    typer.Argument(metavar="[PRESET | FILE.yaml]", help=f"The presets are {', '.join(presets())}."),
 ]
-Env = Annotated[str | None, _option("env", "ID", "As in CartPole-v1 or procgen:starpilot.")]
+Env = Annotated[
+    str | None, _option("env", "ID", "Train on this, as in CartPole-v1 or procgen:starpilot.")
+]
 Steps = Annotated[str | None, _option("steps", "N", "Stop after this many steps, as in 1e6.")]
-Seed = Annotated[str | None, _option("seed", "N", "Seeds the network and the actors.")]
+Seed = Annotated[str | None, _option("seed", "N", "Seed the network and the actors.")]
 Out = Annotated[
-    str | None, _option("out", "DIR|URL", "The run folder. Default: a new one in runs/.")
+    str | None, _option("out", "DIR|URL", "Write the run here. Default: a new folder in runs/.")
 ]
 Resume = Annotated[bool, _option("resume", None, "Go on from the last checkpoint in --out.")]
 Assignments = Annotated[list[str] | None, _option("set", "KEY=VALUE", "Change any setting.")]
-Replay = Annotated[str, _option("replay", "HOST:PORT[,...]", "The replay server, or its shards.")]
+_REPLAY_OPTION = _option("replay", "HOST:PORT[,...]", "Use this replay server, or these shards.")
+Replay = Annotated[str, _REPLAY_OPTION]
 Metrics = Annotated[
     str | None, _option("metrics", "HOST:PORT", "Serve /metrics, /healthz and /readyz here.")
 ]
-LogFormat = Annotated[str, _option("log-format", "FORMAT", "text or json.")]
+LogFormat = Annotated[str, _option("log-format", "FORMAT", "Log as text or json.")]
 ExitWhenFinished = Annotated[
     bool, _option("exit-when-finished", None, "Do not stay for another run after a finished one.")
 ]
 AsJson = Annotated[bool, _option("json", None, "Print JSON.")]
-Token = Annotated[str | None, _option("token", "TOKEN", "Best given as the variable.")]
-UseTls = Annotated[bool, _option("tls", None, "Use TLS. Implied by the other --tls flags.")]
+Token = Annotated[str | None, _option("token", "TOKEN", "Send this token. Its variable is safer.")]
+UseTls = Annotated[bool, _option("tls", None, "Use TLS. The other --tls flags imply this.")]
 TlsCa = Annotated[Path | None, _option("tls-ca", "FILE", "Trust this authority for the server.")]
-TlsCert = Annotated[Path | None, _option("tls-cert", "FILE", "This process's certificate.")]
-TlsKey = Annotated[Path | None, _option("tls-key", "FILE", "The certificate's private key.")]
+TlsCert = Annotated[Path | None, _option("tls-cert", "FILE", "Present this certificate.")]
+TlsKey = Annotated[Path | None, _option("tls-key", "FILE", "Use this key for --tls-cert.")]
 TlsClientCa = Annotated[
-    Path | None, _option("tls-client-ca", "FILE", "Require client certificates from this.")
+    Path | None,
+    _option("tls-client-ca", "FILE", "Require client certificates from this authority."),
 ]
-Listen = Annotated[str, _option("listen", "HOST:PORT", "Port 0 picks one.")]
+Listen = Annotated[str, _option("listen", "HOST:PORT", "Listen here. Port 0 picks a free one.")]
 AllowUnauthenticated = Annotated[
     bool, _option("allow-unauthenticated", None, "Listen beyond loopback with no token.")
 ]
 AllowImport = Annotated[
-    list[str] | None, _option("allow-import", "MODULE", "A module that the run may import.")
+    list[str] | None, _option("allow-import", "MODULE", "Let the run import this module.")
 ]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN_DIR")]
-Episodes = Annotated[int, _option("episodes", "N", "How many to play.", min=1)]
-Which = Annotated[str, _option("checkpoint", "WHICH", "last, best or STEPS.")]
-Sample = Annotated[bool, _option("sample", None, "Draw actions, as in training.")]
-MaxSteps = Annotated[int, _option("max-steps", "N", "Cut an episode short after this many.", min=1)]
-EpisodeSeed = Annotated[int, _option("seed", "N", "Seeds the episodes.", min=0, max=2**63 - 1)]
+Episodes = Annotated[int, _option("episodes", "N", "Play this many episodes.", min=1)]
+Which = Annotated[str, _option("checkpoint", "WHICH", "Use last, best or the one at STEPS.")]
+Sample = Annotated[bool, _option("sample", None, "Sample actions, as in training.")]
+MaxSteps = Annotated[int, _option("max-steps", "N", "Truncate episodes after N steps.", min=1)]
+EpisodeSeed = Annotated[int, _option("seed", "N", "Seed the episodes.", min=0, max=2**63 - 1)]
 
 
-def _numbers(**flags: str | None) -> dict[str, Any]:
-    """Null stays text, to be refused as no number: None means that a flag was not given."""
+def _parse_numbers(**flags: str | None) -> dict[str, Any]:
+    """Parses flags as YAML. A `null` stays text and is refused later, as None means not given."""
     parsed = {key: text and parse_yaml(text, f"--{key}") for key, text in flags.items()}
     return {key: flags[key] if value is None else value for key, value in parsed.items()}
 
@@ -81,8 +86,8 @@ def _readable(location: str, weights: bool = True) -> Path:
     return readable(location, weights)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         from importlib.metadata import version
 
         print(f"headrace {version('headrace')}")
@@ -95,7 +100,7 @@ def _options(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,
 ) -> None:
-    """Flags that come before any command."""
+    """Reads the token files before any command runs."""
     read_token_files()
 
 
@@ -105,24 +110,24 @@ def train(
     source: Source = None,
     env: Env = None,
     steps: Steps = None,
-    actors: Annotated[str | None, _option("actors", "N", "How many actors or feeders.")] = None,
-    learners: Annotated[str | None, _option("learners", "N", "How many ranks to start.")] = None,
+    actors: Annotated[str | None, _option("actors", "N", "Start N actors or feeders.")] = None,
+    learners: Annotated[str | None, _option("learners", "N", "Start N learner ranks.")] = None,
     seed: Seed = None,
     out: Out = None,
     resume: Resume = False,
     assignments: Assignments = None,
     metrics: Metrics = None,
 ) -> None:
-    """Train on this machine: starts replay, learner ranks and actors."""
-    context.obj.show_as("launcher", "text", metrics)
+    """Train on this machine, with replay, learner ranks and actors."""
+    context.obj.begin_role("launcher", "text", metrics)
     from ..launch.folders import source_for, working_folder
     from ..launch.process import private_assignments
 
     flags = {
         "env.id": env,
-        "actor.count": _numbers(actors=actors)["actors"],
-        "learner.count": _numbers(learners=learners)["learners"],
-        **_numbers(steps=steps, seed=seed),
+        "actor.count": _parse_numbers(actors=actors)["actors"],
+        "learner.count": _parse_numbers(learners=learners)["learners"],
+        **_parse_numbers(steps=steps, seed=seed),
     }
     assignments = [*(assignments or []), *private_assignments()]
     with working_folder(out, True, resume, context.obj.stop) as folder:
@@ -133,23 +138,28 @@ def train(
 @app.command()
 def sweep(
     context: typer.Context,
-    place: Annotated[str, _option("out", "DIR", "Gets a folder for each run, and report.html.")],
+    location: Annotated[
+        str, _option("out", "DIR", "Write each run's folder and report.html here.")
+    ],
     source: Source = None,
     env: Env = None,
     steps: Steps = None,
     assignments: Assignments = None,
     seeds: Annotated[
-        int | None, _option("seeds", "N", "For each setting. Default: 3, or 1 in a search.", min=1)
+        int | None,
+        _option("seeds", "N", "Run N seeds of each setting. Default: 3, or 1 in a search.", min=1),
     ] = None,
     grid: Annotated[list[str] | None, _option("grid", "KEY=A,B", "Try each of these.")] = None,
     search: Annotated[
-        list[str] | None, _option("search", "KEY=LOW..HIGH", "Or KEY=A,B: let Optuna choose.")
+        list[str] | None,
+        _option("search", "KEY=LOW..HIGH", "Let Optuna choose. KEY=A,B works too."),
     ] = None,
     trials: Annotated[
-        int | None, _option("trials", "N", "Of a search. Default: 20.", min=1)
+        int | None, _option("trials", "N", "Try N settings in a search. Default: 20.", min=1)
     ] = None,
     jobs: Annotated[
-        int | None, _option("jobs", "N", "Runs at once. Default: what fits.", min=1, max=1024)
+        int | None,
+        _option("jobs", "N", "Train N runs at once. Default: what fits.", min=1, max=1024),
     ] = None,
     resume: Annotated[bool, _option("resume", None, "Refuse to start a new sweep.")] = False,
 ) -> None:
@@ -158,13 +168,13 @@ def sweep(
     from ..runs.remote import is_url
     from ..runs.sweeps import read_plan
 
-    if is_url(place):
+    if is_url(location):
         raise ConfigError("A sweep needs a folder on this machine. Change --out.")
-    out = Path(place)
-    context.obj.never_wait_for_output()
+    out = Path(location)
+    context.obj.use_background_output()
     if resume and not read_plan(out):
         raise ConfigError(f"{out} holds no sweep to resume. Check --out.")
-    raw = gather(source, {"env.id": env, **_numbers(steps=steps)}, assignments or [])
+    raw = gather(source, {"env.id": env, **_parse_numbers(steps=steps)}, assignments or [])
     plan = make_plan(out, raw, seeds, grid or [], search or [], trials)
     run_sweep(out, plan, jobs, context.obj.stop)
 
@@ -174,12 +184,15 @@ def replay(
     context: typer.Context,
     source: Annotated[str | None, typer.Argument(metavar="[FILE.yaml]")] = None,
     listen: Listen = "127.0.0.1:50051",
-    max_bytes: Annotated[str | None, _option("max-bytes", "SIZE", "As in 64MB or 1GiB.")] = None,
+    max_bytes: Annotated[
+        str | None, _option("max-bytes", "SIZE", "Hold at most this much, as in 64MB or 1GiB.")
+    ] = None,
     on_full: Annotated[
         str | None,
         _option(
             "on-full",
             "POLICY",
+            "Choose what a full table does: "
             "block, drop-oldest, drop-newest, drop-lowest-priority or fair-share.",
         ),
     ] = None,
@@ -187,9 +200,10 @@ def replay(
         Path | None, _option("snapshot-dir", "DIR", "Save here, and restore from here.")
     ] = None,
     assignments: Assignments = None,
-    token: Annotated[str | None, _option("token", "TOKEN", "Lets a client do anything.")] = None,
+    token: Annotated[str | None, _option("token", "TOKEN", "This token allows everything.")] = None,
     actor_token: Annotated[
-        str | None, _option("actor-token", "TOKEN", "Lets a client write and fetch weights.")
+        str | None,
+        _option("actor-token", "TOKEN", "This token allows writing, and fetching weights."),
     ] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
@@ -200,7 +214,7 @@ def replay(
     log_format: LogFormat = "text",
 ) -> None:
     """Serve tables of trajectories, and the newest weights."""
-    context.obj.show_as("replay", log_format, metrics)
+    context.obj.begin_role("replay", log_format, metrics)
     from ..replay.access import Access
 
     flags = {
@@ -219,7 +233,7 @@ def actor(
     context: typer.Context,
     replay: Replay,
     inference: Annotated[
-        str | None, _option("inference", "HOST:PORT", "For a run with actor.inference=central.")
+        str | None, _option("inference", "HOST:PORT", "Use this server if actor.inference=central.")
     ] = None,
     allow_import: AllowImport = None,
     token: Token = None,
@@ -232,7 +246,7 @@ def actor(
     log_format: LogFormat = "text",
 ) -> None:
     """Step environments for whatever run the replay server has."""
-    context.obj.show_as("actor", log_format, metrics)
+    context.obj.begin_role("actor", log_format, metrics)
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
     roles.actor(context.obj, client, allow_import or [], exit_when_finished, inference)
 
@@ -243,17 +257,19 @@ def inference(
     replay: Replay,
     listen: Listen = "127.0.0.1:50052",
     batch_size: Annotated[
-        str | None, _option("batch-size", "N", "The most observations at once. Default: 1024.")
+        str | None, _option("batch-size", "N", "Batch at most N observations. Default: 1024.")
     ] = None,
     deadline_seconds: Annotated[
         str | None,
-        _option("deadline-seconds", "S", "How long a request waits for others. Default: 0.002."),
+        _option("deadline-seconds", "S", "Let a request wait S for others. Default: 0.002."),
     ] = None,
     max_bytes: Annotated[
-        str | None, _option("max-bytes", "SIZE", "For the queue of requests. Default: 256MB.")
+        str | None, _option("max-bytes", "SIZE", "Limit the queue of requests. Default: 256MB.")
     ] = None,
     allow_import: AllowImport = None,
-    token: Annotated[str | None, _option("token", "TOKEN", "The one that actors have.")] = None,
+    token: Annotated[
+        str | None, _option("token", "TOKEN", "Use the token that actors have.")
+    ] = None,
     tls: UseTls = False,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
@@ -265,7 +281,7 @@ def inference(
     log_format: LogFormat = "text",
 ) -> None:
     """Choose actions for the actors of a run with actor.inference=central."""
-    context.obj.show_as("inference", log_format, metrics)
+    context.obj.begin_role("inference", log_format, metrics)
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
     from ..replay.access import Access
 
@@ -280,7 +296,7 @@ def inference(
 def feed(
     context: typer.Context,
     dataset: Annotated[
-        str, typer.Argument(metavar="DATASET", help="A Minari folder, or local id.")
+        str, typer.Argument(metavar="DATASET", help="Name a Minari folder or a local id.")
     ],
     replay: Replay,
     token: Token = None,
@@ -293,7 +309,7 @@ def feed(
     log_format: LogFormat = "text",
 ) -> None:
     """Send a dataset's episodes, in the place of an actor."""
-    context.obj.show_as("feeder", log_format, metrics)
+    context.obj.begin_role("feeder", log_format, metrics)
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
     roles.feed(context.obj, client, dataset, exit_when_finished)
 
@@ -328,9 +344,10 @@ def learner(
     from ..learner.placement import find_placement
 
     place = find_placement()
-    context.obj.show_as("learner", log_format, metrics, place.local_rank)
-    flags = {"env.id": env, **_numbers(steps=steps, seed=seed)}
-    with working_folder(out, not (place.rank or check), resume, context.obj.stop) as folder:
+    context.obj.begin_role("learner", log_format, metrics, place.local_rank)
+    flags = {"env.id": env, **_parse_numbers(steps=steps, seed=seed)}
+    is_writer = place.rank == 0 and not check
+    with working_folder(out, is_writer, resume, context.obj.stop) as folder:
         resume = resume or (resume_or_start and can_resume(folder))
         raw = gather(source_for(source, folder, resume), flags, assignments or [])
         if check:
@@ -344,9 +361,7 @@ def learner(
 def status(
     context: typer.Context,
     run: Annotated[str | None, typer.Argument(metavar="[RUN_DIR]")] = None,
-    replay: Annotated[
-        str | None, _option("replay", "HOST:PORT[,...]", "The replay server, or its shards.")
-    ] = None,
+    replay: Annotated[str | None, _REPLAY_OPTION] = None,
     as_json: AsJson = False,
     watch: Annotated[bool, _option("watch", None, "Go on until Ctrl-C.")] = False,
     token: Token = None,
@@ -360,10 +375,10 @@ def status(
     from .status import show_ended, show_status
 
     folder = _readable(run, weights=False) if run else None
-    if folder and not (live := find_live(folder)):
-        show_ended(folder, as_json)
-        return
-    if folder and live:
+    if folder:
+        if not (live := find_live(folder)):
+            show_ended(folder, as_json)
+            return
         replay = live.replay
         token = live.token or token
     if not replay:
@@ -399,11 +414,13 @@ def evaluate(
         list[str] | None, _option("set", "KEY=VALUE", "Change a setting under env.")
     ] = None,
     against: Annotated[
-        str | None, _option("against", "random|RUN_DIR", "In a game: play each side against this.")
+        str | None, _option("against", "random|RUN_DIR", "In a game, play each side against this.")
     ] = None,
     opening: Annotated[
         int | None,
-        _option("opening", "N", "Random first moves. Default: 1 if greedy against a run.", min=0),
+        _option(
+            "opening", "N", "Open with N random moves. Default: 1 if greedy against a run.", min=0
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -429,10 +446,10 @@ def evaluate(
 def export(
     context: typer.Context,
     folder: RunFolder,
-    onnx: Annotated[Path, _option("onnx", "FILE", "The model to write.")],
+    onnx: Annotated[Path, _option("onnx", "FILE", "Write the model here.")],
     checkpoint: Which = "last",
     policy: Annotated[
-        str | None, _option("policy", "NAME", "In a game with several: which, or its agent.")
+        str | None, _option("policy", "NAME", "Name a policy or its agent, in a game with several.")
     ] = None,
 ) -> None:
     """Write a run's greedy policy as a file that needs neither Headrace nor torch."""
@@ -444,7 +461,7 @@ def record(
     context: typer.Context,
     folder: RunFolder,
     out: Annotated[
-        Path | None, _option("out", "DIR", "The new dataset. Default: RUN_DIR/dataset.")
+        Path | None, _option("out", "DIR", "Write the dataset here. Default: RUN_DIR/dataset.")
     ] = None,
     episodes: Episodes = 100,
     checkpoint: Which = "last",

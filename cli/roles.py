@@ -1,4 +1,4 @@
-"""What each command does once its flags are read."""
+"""Does each command's work, once its flags are parsed."""
 
 import contextlib
 import functools
@@ -70,12 +70,12 @@ def connect(
     cert: Path | None,
     key: Path | None,
 ) -> "Client":
+    """Returns a client of replay, with TLS if any of the TLS flags is given."""
     reuse_freed_memory(_TRAINING_HEAP_SLACK)
     from ..client import Client, Tls
 
-    return Client(
-        addresses, token=token, tls=Tls(ca, cert, key) if tls or ca or cert or key else None
-    )
+    uses_tls = tls or ca or cert or key
+    return Client(addresses, token=token, tls=Tls(ca, cert, key) if uses_tls else None)
 
 
 def actor(
@@ -104,7 +104,7 @@ def actor(
             from ..agents import local_inference  # noqa: F401
 
     run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals, inference)
-    _say_farewell(process, "Actor")
+    _report_end(process, "Actor")
 
 
 def inference(
@@ -131,7 +131,7 @@ def inference(
     role = InferenceRole(client, config, allowed_modules, process.stop, process.vitals)
     ready = functools.partial(_say_listening, process)
     uvloop.run(role.serve(listen, access, ready, exit_when_finished))
-    _say_farewell(process, "Inference")
+    _report_end(process, "Inference")
 
 
 def feed(process: Process, client: "Client", source: str, exit_when_finished: bool) -> None:
@@ -140,10 +140,10 @@ def feed(process: Process, client: "Client", source: str, exit_when_finished: bo
     from ..offline.dataset import Dataset
 
     run_feeder(client, Dataset(source), exit_when_finished, process.stop, process.vitals)
-    _say_farewell(process, "Feeder")
+    _report_end(process, "Feeder")
 
 
-def _say_farewell(process: Process, role: str) -> None:
+def _report_end(process: Process, role: str) -> None:
     from ..actor.watcher import FINISHED
 
     if not process.parent:
@@ -171,12 +171,12 @@ def learner(
     process.stop.enforce(_STOP_SECONDS)
     parent = process.parent
     place = find_placement()
-    is_in_charge = not parent and place.rank == 0
+    owns_folder = not parent and place.rank == 0
     with contextlib.ExitStack() as stack:
         stack.callback(_fail_if_cut_short, process)
         experiment, spaces = resolve(raw, out if resume else None, process.stop)
         job = experiment.job(spaces, out or Path(), resume)
-        if is_in_charge:
+        if owns_folder:
             job = stack.enter_context(
                 claim_run_folder(out, experiment, spaces, resume, may_start_over)
             )
@@ -201,7 +201,7 @@ def learner(
                 stack.enter_context(showing_live(job.folder, Live(addresses, None)))
 
         on_saved = functools.partial(process.tell_parent, "ended")
-        with client, display if is_in_charge else contextlib.nullcontext():
+        with client, display if owns_folder else contextlib.nullcontext():
             summary = run_learner(
                 job,
                 place,
@@ -220,7 +220,10 @@ def learner(
 
 
 def check_learner(process: Process, raw: Raw, out: Path | None, resume: bool) -> None:
-    """Fails with status 2 for a mistake, which torchrun would pass on as any other failure."""
+    """Checks the settings, the folder and the device, without training.
+
+    A mistake gives exit status 2 here, which torchrun would turn into that of any other failure.
+    """
     from ..experiment.checks import check_resumable
     from ..experiment.resolution import resolve
 
@@ -235,7 +238,10 @@ def check_learner(process: Process, raw: Raw, out: Path | None, resume: bool) ->
 
 
 def _fail_if_cut_short(process: Process) -> None:
-    """torchrun would pass a 0 on, and a Kubernetes Job never starts a completed node again."""
+    """Makes a rank that was stopped under torchrun exit with a failure.
+
+    torchrun would pass a 0 on, and a Kubernetes Job never restarts a node that has completed.
+    """
     if process.stop and not process.parent and "TORCHELASTIC_RUN_ID" in os.environ:
         process.stop.exit_status = process.stop.exit_status or os.EX_TEMPFAIL
 
@@ -261,7 +267,7 @@ def export(process: Process, folder: Path, checkpoint: str, path: Path, policy: 
 
     require_training()
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
-    process.stop.enforce(0.1)  # tracing looks at no request to stop, and there is nothing to save
+    process.stop.enforce(0.1)  # tracing ignores requests to stop, and there is nothing to save
     with importing():
         from ..evaluation.export import export_onnx
 

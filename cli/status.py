@@ -133,8 +133,10 @@ def _render(status: dict[str, Any]) -> Iterator[RenderableType]:
 def _shard_table(status: dict[str, Any]) -> Table:
     grid = _new_table("shard", "busy", "memory")
     for address, view in status["shards"].items():
-        cells = (f"{view['busy_share']:.0%}", format_bytes(view["memory_bytes"])) if view else ()
-        grid.add_row(_printable(address), *(cells or ("no answer",)))
+        cells = ["no answer"]
+        if view:
+            cells = [f"{view['busy_share']:.0%}", format_bytes(view["memory_bytes"])]
+        grid.add_row(_printable(address), *cells)
     return grid
 
 
@@ -156,7 +158,8 @@ def _rank_table(status: dict[str, Any]) -> Table:
             _printable(f"{_cell(rank, 'rank', '.0f')} {rank['name']}"),
             _cell(rank, "steps_per_second", ",.0f"),
             *(_cell(rank, f"time/{activity}", ".0%") for activity in RANK_ACTIVITIES),
-            *(_cell(rank, "gpu_utilization", ".0%"), _cell(rank, "gpu_memory_bytes", "bytes")),
+            _cell(rank, "gpu_utilization", ".0%"),
+            _cell(rank, "gpu_memory_bytes", "bytes"),
             _heartbeat_age(rank),
         )
     return grid

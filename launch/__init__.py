@@ -1,1 +1,1 @@
-"""Starts, watches and ends the processes of a run."""
+"""This package starts, watches and ends the processes of a run."""

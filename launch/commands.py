@@ -1,4 +1,4 @@
-"""Runs `headrace` commands as child processes. `process.py` is their side."""
+"""Runs `headrace` commands as child processes. `process.py` holds the child's side."""
 
 import json
 import os
@@ -11,13 +11,13 @@ from ..core.stopping import Stop
 from ..runs.progress import Summary
 from .process import ASSIGNMENTS_VARIABLE, HURRY, Failure
 
-_FOR_A_LAUNCHER = Patience(silent_seconds=600)
+_LAUNCHER_PATIENCE = Patience(silent_seconds=600)
 
 
 def start_command(
     name: str, arguments: Sequence[str], variables: Mapping[str, str], patience: Patience
 ) -> Child:
-    """Starts a `headrace` command. It gets none of our `HEADRACE_` variables, which are flags."""
+    """Starts a `headrace` command, without our `HEADRACE_` variables, which would set its flags."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
     environment = {**inherited, **variables}
     return Child(
@@ -26,25 +26,32 @@ def start_command(
 
 
 def events_of(command: Child) -> Iterator[tuple[str, Any]]:
-    """Yields what a command has printed, and the events that it has sent, each with its kind."""
+    """Yields a command's output lines and events, each as its kind and its value."""
     yield from (("output", line) for line in command.output_lines())
     yield from command.messages()
 
 
 class TrainCommand:
-    """`headrace train` as the child of a sweep or of a Python call."""
+    """This class runs `headrace train` as the child of a sweep or of a Python call."""
 
     def __init__(self, arguments: Sequence[str], assignments: Sequence[str]) -> None:
-        """`assignments` are its `--set` values. On its command line, any user could read them."""
+        """Starts the command.
+
+        `assignments` are its `--set` values. They go in an environment variable, because any user
+        can read a command line.
+        """
         variables = {ASSIGNMENTS_VARIABLE: json.dumps(assignments)}
-        self.child = start_command("run", ["train", *arguments], variables, _FOR_A_LAUNCHER)
+        self.child = start_command("run", ["train", *arguments], variables, _LAUNCHER_PATIENCE)
         self.failure: Failure | None = None
         self.summary: Summary | None = None
         self.folder = Path()
         self.how_it_ended = ""
 
     def advance(self, stop: Stop, is_unwanted: bool = False) -> Iterator[tuple[str, Any]]:
-        """Passes on any request to stop, and yields new events. Call it until `how_it_ended`."""
+        """Passes on any request to stop, and yields new events.
+
+        Call this repeatedly until `how_it_ended` is set.
+        """
         if stop or is_unwanted:
             self.child.terminate()
         if stop.is_hurried():

@@ -17,14 +17,17 @@ from rich.text import Text
 from ..core.credentials import mask
 from ..runs.progress import Progress, Summary
 
-_PLAIN_SECONDS = 5.0
+_PLAIN_LINE_SECONDS = 5.0
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.2f}"
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.2f}"
 
 
-def _merit(state: Progress | Summary, prefix: str = "") -> str:
+def _describe_score(state: Progress | Summary, prefix: str = "") -> str:
+    """Describes how good the policy is: by its held-out loss, its rating or its mean return."""
     if state.held_out_loss is not None:
         return f"held-out loss {state.held_out_loss:.3g}"
     if state.rating is not None:
@@ -32,13 +35,14 @@ def _merit(state: Progress | Summary, prefix: str = "") -> str:
     return f"{prefix}return {_number(state.mean_return)}"
 
 
-def _figures(progress: Progress) -> str:
-    own = ", ".join(f"{name} {_number(mean)}" for name, mean in progress.returns.items())
-    merit = _merit(progress) + f" ({own})" * bool(own)
+def _describe_metrics(progress: Progress) -> str:
+    returns = ", ".join(f"{name} {_number(mean)}" for name, mean in progress.returns.items())
+    by_policy = f" ({returns})" if returns else ""
+    stage = f"  stage {progress.stage}" if progress.stage else ""
     return (
-        f"{merit}  {progress.steps_per_second:,.0f} steps/s  "
+        f"{_describe_score(progress)}{by_policy}  {progress.steps_per_second:,.0f} steps/s  "
         f"queue {progress.queue_fill:.0%}  drops {progress.dropped:,}  "
-        f"lag {progress.policy_lag:.1f}" + f"  stage {progress.stage}" * bool(progress.stage)
+        f"lag {progress.policy_lag:.1f}{stage}"
     )
 
 
@@ -46,17 +50,17 @@ class Display:
     def __init__(
         self, title: str, steps: int | None, log: Callable[[str], None] | None = None
     ) -> None:
-        """With `log`, lines go there even on a terminal."""
+        """Prepares the display. If `log` is given, it gets plain lines, even on a terminal."""
         self._title = title
         self._steps = steps
         self._say = log or say
-        self._limit_told: str | None = None
+        self._shown_limit: str | None = None
         self._console = Console(highlight=False)
         self._live = None
         if not log and sys.stdout.isatty() and not self._console.is_dumb_terminal:
             self._live = Live(console=self._console, auto_refresh=False)
         self._started = time.monotonic()
-        self._last_line = -math.inf
+        self._last_line_at = -math.inf
 
     def __enter__(self) -> Self:
         if self._live:
@@ -73,7 +77,7 @@ class Display:
     def paused(self) -> Iterator[None]:
         """Gives the shell its cursor back for a while."""
         self._console.show_cursor(True)
-        time.sleep(0.05)  # for the thread that writes the output
+        time.sleep(0.05)  # this lets the output thread write
         yield
         self._console.show_cursor(not self._live)
 
@@ -85,14 +89,14 @@ class Display:
             row = Table.grid(padding=(0, 2))
             bar = ProgressBar(self._steps, progress.steps, width=24, pulse=not progress.steps)
             row.add_row(Text(self._title, style="bold"), bar, count)
-            lines = (row, Text(_figures(progress)), Text(progress.diagnosis, style="dim"))
+            lines = (row, Text(_describe_metrics(progress)), Text(progress.diagnosis, style="dim"))
             with contextlib.suppress(OSError):  # a terminal that has gone must not stop the save
                 self._live.update(Group(*lines), refresh=True)
-        elif progress.steps and seconds - self._last_line >= _PLAIN_SECONDS:
-            self._last_line = seconds
-            self._say(f"{count}  {_figures(progress)}")
-            if progress.limit != self._limit_told:
-                self._limit_told = progress.limit
+        elif progress.steps and seconds - self._last_line_at >= _PLAIN_LINE_SECONDS:
+            self._last_line_at = seconds
+            self._say(f"{count}  {_describe_metrics(progress)}")
+            if progress.limit != self._shown_limit:
+                self._shown_limit = progress.limit
                 self._say(progress.diagnosis)
 
 
@@ -106,7 +110,7 @@ def describe_end(summary: Summary, folder: Path) -> str:
     saved = f"Saved {folder / summary.checkpoint}" if summary.checkpoint else "Nothing to save yet"
     return (
         f"Run ended: {summary.reason}.\n{summary.steps:,} steps in {summary.seconds:,.0f} s "
-        f"({summary.steps_per_second:,.0f} steps/s), {_merit(summary, 'mean ')}.\n"
+        f"({summary.steps_per_second:,.0f} steps/s), {_describe_score(summary, 'mean ')}.\n"
         + (f"{summary.diagnosis}\n" if summary.diagnosis else "")
         + f"{saved}."
     )
@@ -117,11 +121,12 @@ def describe_evaluation(result: dict[str, Any]) -> str:
     info = "".join(f"\n  {name}: {mean:.4g}" for name, mean in result["info"].items())
     info += "".join(f"\n  return of {k}: {v:.4g}" for k, v in result.get("policies", {}).items())
     if "against" in result:
-        opening = f" Random first moves for each agent: {result['opening']} (--opening)."
+        moves = result["opening"]
+        opening = f" Random first moves for each agent: {moves} (--opening)." if moves else ""
         return (
             f"Against {result['against']}: {result['wins']} wins, {result['draws']} draws and "
             f"{result['losses']} losses, with a mean return of {_number(result['mean_return'])}."
-            f"{opening * bool(result['opening'])}{cut}"
+            f"{opening}{cut}"
             + "".join(f"\n  as {side}: {counts}" for side, counts in _by_side(result).items())
             + f"{info}\nFrom {result['checkpoint']}."
         )

@@ -1,4 +1,4 @@
-"""The HTTP port of --metrics: Prometheus metrics, and probes that need neither TLS nor a token."""
+"""Serves the --metrics port: Prometheus metrics, and probes that need neither TLS nor a token."""
 
 import socket
 import threading

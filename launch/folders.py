@@ -39,7 +39,10 @@ _SNAPSHOTS_LOCK = f"{SNAPSHOTS}/lock"
 def working_folder(
     out: str | None, is_writer: bool, resume: bool, stop: Stop
 ) -> Iterator[Path | None]:
-    """What --out names, or for a URL, a local copy. Only the writer's reaches the store."""
+    """Yields the folder that --out names, or a local copy if it names a URL.
+
+    Only the writer's copy is uploaded.
+    """
     if not (out and is_url(out)):
         yield Path(out) if out else None
     elif is_writer:
@@ -57,7 +60,7 @@ def working_folder(
 
 
 def source_for(source: str | None, out: Path | None, resume: bool) -> str | None:
-    """A run that is resumed keeps its own settings, unless others are named."""
+    """Returns the preset or file to read. A resumed run uses its own, unless another is named."""
     if resume and out is None:
         raise ConfigError("--resume needs --out, the folder of the run.")
     if resume and out and not source:
@@ -83,9 +86,10 @@ def claim_run_folder(
     resume: bool,
     may_start_over: bool = False,
 ) -> Iterator[Job]:
-    """Locks the folder. It changes nothing in it, and removes a new one if no run began there.
+    """Locks the run folder, and yields the job that will run in it.
 
-    `may_start_over` admits a run that died before its first checkpoint.
+    This changes nothing in the folder, and removes a new one if no run began there.
+    `may_start_over` allows a folder whose run died before its first checkpoint.
     """
     job = experiment.job(spaces, out or Path(), resume)
     with contextlib.ExitStack() as stack:
@@ -112,7 +116,7 @@ def claim_run_folder(
 
 
 def _check_free(folder: Path, experiment: Experiment, may_start_over: bool) -> None:
-    """Refuses a folder with a run in it, or with another's file that a run would write over."""
+    """Refuses a folder that holds a run, or an unrelated file that a run would overwrite."""
     if checkpoints_in(folder):
         raise ConfigError(
             f"{folder} already holds a run. Add --resume to go on with it, or choose another --out."
@@ -123,7 +127,7 @@ def _check_free(folder: Path, experiment: Experiment, may_start_over: bool) -> N
     if written.keys() >= {"format", "env", "algorithm", "replay"} and (folder / METRICS).exists():
         if has_trained(folder) and not may_start_over:
             raise ConfigError(f"{folder} already holds a run. Remove it, or choose another --out.")
-        return  # a run began here, and ended before it had anything to go on from
+        return  # a run began here, but left nothing to resume from
     settings = experiment.as_stored()
     is_config_kept = "format" in written and merge(settings, written) == settings
     for name in run_files_in(folder):
@@ -141,7 +145,7 @@ def _remove_unless_used(folder: Path) -> None:
 
 
 def record_settings(folder: Path, experiment: Experiment) -> None:
-    """Writes config.yaml. The comments in an earlier one stay, and a damaged one is set aside."""
+    """Writes config.yaml. It keeps an earlier file's comments, and sets a damaged file aside."""
     path = folder / CONFIG
     settings = hide(experiment.as_stored(), folder)
     text = dump_yaml(settings)

@@ -1,4 +1,4 @@
-"""`headrace train`: starts replay, learner ranks and actors on loopback, and sees them all end."""
+"""Runs `headrace train`: starts replay, ranks and actors on loopback, and sees that all end."""
 
 import contextlib
 import dataclasses
@@ -39,12 +39,12 @@ _STOPPED_SECONDS = 20.0
 """A stateless child that a signal has stopped for this long is replaced."""
 _INFERENCE_SECONDS = 60.0
 _INFERENCE = "inference server"
-_DEATHS_FOR_EACH = 3
-"""This many with no update between them end the run."""
+_MAX_DEATHS_PER_PROCESS = 3
+"""The run fails once a role has this many deaths per process with no update between them."""
 
 
 class Launcher:
-    """Supervises the processes of one run. It replaces the stateless ones, and no others."""
+    """The launcher supervises the processes of one run, and replaces only the stateless ones."""
 
     def __init__(
         self, experiment: Experiment, job: Job, process: Process, has_endpoint: bool
@@ -55,9 +55,9 @@ class Launcher:
         self._process = process
         self._stack = contextlib.ExitStack()
         self._display = Display(experiment.title, job.horizon)
-        self._snapshots = experiment.replay.snapshot_dir
+        self._snapshot_dir = experiment.replay.snapshot_dir
         if job.spec.plan.is_replayed:  # the buffer is part of what a resume needs
-            self._snapshots = self._snapshots or job.folder / SNAPSHOTS
+            self._snapshot_dir = self._snapshot_dir or job.folder / SNAPSHOTS
         self._servers: list[Child] = []
         self._ranks: list[Child] = []
         self._actors: list[Child] = []
@@ -65,7 +65,7 @@ class Launcher:
         self._finished: set[Child] = set()
         self._readings: dict[Child, list[Reading]] = {}
         self._saving: dict[Child, tuple[float, str]] = {}
-        """When each child last said that it is still saving, and what."""
+        """Each entry holds when a child last said that it is still saving, and what it saves."""
         self._address = ""
         self._inference_address = ""
         self._summary: Summary | None = None
@@ -74,9 +74,9 @@ class Launcher:
         self._deaths: Counter[str] = Counter()
         self._has_begun = False
         self._has_asked_to_end = False
-        self._is_to_pause = False
+        self._should_pause = False
         self._shown_once: set[str] = set()
-        self._variables = {"HEADRACE_TOKEN": secrets.token_hex(16)}  # it keeps other users out
+        self._variables = {"HEADRACE_TOKEN": secrets.token_hex(16)}  # this keeps other users out
         if has_endpoint:
             self._variables[READINGS_VARIABLE] = "yes"
             process.vitals.read = self._all_readings
@@ -93,7 +93,7 @@ class Launcher:
             try:
                 self._supervise(Path(scratch))
             finally:
-                self._wind_down()
+                self._shut_down()
         if self._summary:
             self._summary = self._report_end(self._summary)
         elif not self._failure:
@@ -103,7 +103,7 @@ class Launcher:
         return self._summary
 
     def _report_end(self, summary: Summary) -> Summary:
-        """Gives the summary the launcher's own reason: the learner only ever hears SIGTERM."""
+        """Prints the summary with the launcher's own reason, as the learner only sees SIGTERM."""
         if self._failure or summary.outcome == "interrupted":
             ending = Ending.failed(self._failure) if self._failure else self._stop.reason
             if ending != summary.reason:
@@ -116,18 +116,20 @@ class Launcher:
     # Starting
 
     def _supervise(self, scratch: Path) -> None:
-        # The run's own is written by rank 0, once nothing can refuse the settings any more.
+        # Rank 0 writes the run's own config.yaml, once nothing can refuse the settings any more.
         config = str(scratch / CONFIG)
         write_whole(Path(config), self._experiment.to_yaml())
         stateful = Patience(self._job.learner.timeout_seconds + SECONDS_TO_BUILD)
         flags = ["--listen=127.0.0.1:0"]
-        flags += [f"--snapshot-dir={self._snapshots}"] * bool(self._snapshots)
+        if self._snapshot_dir:
+            flags.append(f"--snapshot-dir={self._snapshot_dir}")
         self._servers.append(self._start("replay server", stateful, "replay", config, *flags))
         self._watch(until=lambda: bool(self._address))
         if self._stop:
             return
         flags = [f"--replay={self._address}", f"--out={self._job.folder}"]
-        flags += ["--resume"] * self._job.resume
+        if self._job.resume:
+            flags.append("--resume")
         # Ranks meet in a file and talk over loopback, so nothing listens beyond this machine.
         loopback = loopback_interface()
         interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
@@ -140,7 +142,9 @@ class Launcher:
         if self._job.spec.actor.inference == "central":
             self._inference.append(self._start_inference())
             self._watch(until=lambda: bool(self._inference_address))
-        for _ in range(0 if self._stop else self._experiment.actor.count):
+        if self._stop:
+            return
+        for _ in range(self._experiment.actor.count):
             self._actors.append(self._start_actor())
         self._watch(until=lambda: False)
 
@@ -154,11 +158,12 @@ class Launcher:
         if dataset := self._experiment.dataset:
             return self._start("feeder", patience, "feed", *flags, "--", dataset.path)
         flags += [f"--allow-import={module}" for module in sorted(actor_modules(spec))]
-        flags += [f"--inference={self._inference_address}"] * bool(self._inference)
+        if self._inference:
+            flags.append(f"--inference={self._inference_address}")
         return self._start("actor", patience, "actor", *flags)
 
     def _start_inference(self) -> Child:
-        """Starts the inference role. A later one listens where the first did, for the actors."""
+        """Starts the inference server. A replacement takes the address that the actors know."""
         flags = [f"--allow-import={module}" for module in sorted(policy_modules(self._job.spec))]
         flags += [f"--replay={self._address}"]
         flags += [f"--listen={self._inference_address or '127.0.0.1:0'}"]
@@ -184,29 +189,31 @@ class Launcher:
             self._replace_lost(self._inference, self._start_inference)
 
     def _replace_lost(self, group: list[Child], start: Callable[[], Child]) -> None:
-        """Starts another in the place of each stateless child that has died or frozen.
+        """Replaces each stateless child that has died or frozen.
 
-        One whose error explains itself has already ended the run: another would do the same.
+        A child that reported an expected error has already ended the run, since a replacement would
+        fail in the same way.
         """
-        for place, child in enumerate(group):
+        for index, child in enumerate(group):
             if child in self._finished or not (why := child.why_lost()):
                 continue
             child.kill()
             self._listen(0)
             self._readings.pop(child, None)
             self._deaths[child.name] += 1
-            if (deaths := self._deaths[child.name]) >= _DEATHS_FOR_EACH * len(group):
+            deaths = self._deaths[child.name]
+            if deaths >= _MAX_DEATHS_PER_PROCESS * len(group):
                 self._fail(f"{child.name}s keep dying: the last of {deaths} {why}")
             if not self._stop:
                 say(f"One {child.name} {why}. Starting another.", error=True)
-                group[place] = start()
+                group[index] = start()
 
     def _listen(self, seconds: float) -> None:
         Child.wait_for_any(self._children, seconds)
         for child in self._children:
             for kind, value in events_of(child):
                 self._handle(child, kind, value)
-        if self._is_to_pause:
+        if self._should_pause:
             self._pause()
 
     def _handle(self, child: Child, kind: str, value: Any) -> None:
@@ -250,11 +257,11 @@ class Launcher:
             self._fail(f"{child.name} failed: {failure.message}", failure.status)
 
     def _note_ctrl_z(self, *_: object) -> None:
-        self._is_to_pause = True
+        self._should_pause = True
 
     def _pause(self) -> None:
         """Passes Ctrl-Z on to the children, which are in sessions of their own."""
-        self._is_to_pause = False
+        self._should_pause = False
         children = [*self._actors, *self._inference, *self._ranks, *self._servers]
         for child in children:
             child.signal_group(signal.SIGSTOP)
@@ -266,9 +273,9 @@ class Launcher:
     def _all_readings(self) -> Iterator[Reading]:
         """Yields all children's metrics, each with a label that numbers it within its role."""
         for group in (self._servers, self._ranks, self._actors, self._inference):
-            for place, child in enumerate(group):
+            for index, child in enumerate(group):
                 for reading in self._readings.get(child, ()):
-                    yield reading._replace(labels={**reading.labels, "process": str(place)})
+                    yield reading._replace(labels={**reading.labels, "process": str(index)})
 
     def _say_once(self, key: str, text: str) -> None:
         if key not in self._shown_once:
@@ -285,16 +292,17 @@ class Launcher:
 
     @property
     def _has_buffer(self) -> bool:
-        return self._has_begun and bool(self._snapshots)
+        return self._has_begun and bool(self._snapshot_dir)
 
-    def _wind_down(self) -> None:
+    def _shut_down(self) -> None:
         stateless = [*self._actors, *self._inference]
-        learner = self._ranks[:1]  # the one that saves
+        learner = self._ranks[:1]  # only rank 0 saves
         try:
-            for child in (*self._ranks, *stateless):  # ranks first, or they would miss actors
+            # The ranks go first, or they would see the actors go missing.
+            for child in (*self._ranks, *stateless):
                 child.terminate()
             started = time.monotonic()
-            # The buffer must not wait for the loggers, which the learner sees to after its summary.
+            # Saving the buffer must not wait for the loggers, which close after the summary.
             self._wait_for(learner, _LEARNER_SECONDS, until=lambda: bool(self._summary))
             others = [*self._ranks[1:], *stateless]
             self._wait_for(others, _ACTOR_SECONDS - (time.monotonic() - started))
@@ -305,7 +313,7 @@ class Launcher:
                     child.kill()
             self._wait_for(self._servers, _LEARNER_SECONDS if self._has_buffer else _REPLAY_SECONDS)
             self._wait_for(learner, _LEARNER_SECONDS - (time.monotonic() - started))
-            savers = (*learner, *self._servers * self._has_buffer)
+            savers = learner + self._servers if self._has_buffer else learner
             complaints = [(child, self._why_unfinished(child)) for child in savers]
         finally:
             for child in self._children:
@@ -316,7 +324,7 @@ class Launcher:
                 self._fail(f"{child.name} {complaint}")
 
     def _why_unfinished(self, child: Child) -> str:
-        """Says how a child that was asked to stop failed to end in order, if it did."""
+        """Returns how a child that was asked to stop failed to end cleanly, or an empty string."""
         if child.status is not None:
             return child.describe_exit() if child.status and self._has_begun else ""
         what = f", without {self._saving[child][1]}" if child in self._saving else ""
@@ -327,12 +335,13 @@ class Launcher:
     def _wait_for(
         self, children: list[Child], seconds: float, until: Callable[[], bool] = lambda: False
     ) -> None:
-        """Waits `seconds` for them to exit. One that is saving has a deadline of its own."""
+        """Waits `seconds` for the children to exit, and longer while one says that it is saving."""
         end = time.monotonic() + seconds
         while not (until() or self._stop.is_hurried(_HURRIED_SECONDS)):
             running = [child for child in children if child.status is None]
-            heard = (self._saving[child][0] for child in running if child in self._saving)
-            if not running or time.monotonic() > max([end, *(t + _LEARNER_SECONDS for t in heard)]):
+            heard_at = (self._saving[child][0] for child in running if child in self._saving)
+            deadline = max([end, *(when + _LEARNER_SECONDS for when in heard_at)])
+            if not running or time.monotonic() > deadline:
                 return
             note_progress()
             self._listen(_POLL_SECONDS / 2)

@@ -1,4 +1,4 @@
-"""What every command's process has: a stop request, a log, and output that never blocks it."""
+"""Gives every command's process a stop request, a log, and output that never blocks it."""
 
 import contextlib
 import datetime
@@ -22,19 +22,24 @@ from ..core.errors import ConfigError, describe, is_crash, place_of
 from ..core.stopping import Stop
 from ..core.vitals import Vitals
 
-_MOST_WAITING_BYTES = 1_000_000
+_MAX_WAITING_BYTES = 1_000_000
 
-LONGEST_TEXT = 50_000
+_MAX_MESSAGE_LENGTH = 50_000
 READINGS_VARIABLE = "HEADRACE_LAUNCHER_READINGS"
 ASSIGNMENTS_VARIABLE = "HEADRACE_LAUNCHER_ASSIGNMENTS"
 _READINGS_SECONDS = 1.0
-END, HURRY = "end", "hurry"
-"""All that a parent asks of a command: that its run finish, and that it give slow saves up."""
-_MOST_COUNTED = 1024
+END = "end"
+"""A parent sends this to make the command's run finish."""
+HURRY = "hurry"
+"""A parent sends this to make the command give up slow saves. There is no other request."""
+_MAX_COUNTED_WARNINGS = 1024
 
 
 def open_closed_streams() -> None:
-    """Otherwise the next file or socket would get a stream's number, and its output."""
+    """Opens /dev/null in place of a closed stdin, stdout or stderr.
+
+    Otherwise the next file or socket would get that stream's descriptor, and so its output.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
         name, mode = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))[descriptor]
@@ -46,29 +51,29 @@ def open_closed_streams() -> None:
 
 
 class BackgroundOutput:
-    """Takes over stdout and stderr. A thread writes them, and drops what has no room."""
+    """This class writes stdout and stderr from a thread, and drops output if too much waits."""
 
     def __init__(self) -> None:
         self._waiting: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._waiting_bytes = 0
         self._dropped_bytes = 0
-        self._owner = os.getpid()
+        self._owner_pid = os.getpid()
         sys.stdout = self._wrap(sys.stdout)
         sys.stderr = self._wrap(sys.stderr)
         threading.Thread(target=self._write_all, name="output", daemon=True).start()
 
     def _wrap(self, stream: TextIO) -> TextIO:
         stream.flush()
-        raw = _Raw(stream.fileno(), self._put)
+        raw = _ForwardingFile(stream.fileno(), self._put)
         return io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True)
 
     def _put(self, descriptor: int, data: bytes) -> None:
-        if os.getpid() != self._owner:  # a forked child has no such thread
+        if os.getpid() != self._owner_pid:  # a forked child has no such thread
             _write(descriptor, data)
             return
         with self._lock:
-            if self._waiting_bytes > _MOST_WAITING_BYTES:
+            if self._waiting_bytes > _MAX_WAITING_BYTES:
                 self._dropped_bytes += len(data)
                 return
             self._waiting_bytes += len(data)
@@ -86,13 +91,13 @@ class BackgroundOutput:
                 self._waiting_bytes -= len(data)
 
     def drain(self, is_hurried: Callable[[], bool], least_seconds: float = 0.5) -> None:
-        """Waits for the reader, as any program does, unless the process was told to end."""
+        """Waits until the output has been read, or only briefly if the process was told to end."""
         end = time.monotonic() + least_seconds
         while self._waiting_bytes and not (is_hurried() and time.monotonic() > end):
             time.sleep(0.005)
 
 
-class _Raw(io.FileIO):
+class _ForwardingFile(io.FileIO):
     def __init__(self, descriptor: int, put: Callable[[int, bytes], None]) -> None:
         super().__init__(descriptor, "w", closefd=False)
         self._put = put
@@ -109,17 +114,17 @@ def _write(descriptor: int, data: bytes) -> None:
 
 
 class Log(logging.Handler):
-    """The handler of a process's log.
+    """This handler writes a process's log, and limits repeated messages.
 
-    A warning is shown the 1st, 10th, 100th... time. Those with one `kind` count as the same.
+    A warning is shown the 1st, 10th, 100th... time. Warnings with the same `kind` count as one.
 
-    A record with a `once` key is one that several children may have. The launcher shows it once.
+    A record with a `once` key may come from several children, and the launcher shows it only once.
     """
 
     def __init__(self, parent: Parent | None) -> None:
         super().__init__()
         self.json_role = ""
-        """Lines are JSON if it is set."""
+        """Lines are written as JSON, with this role, unless it is empty."""
         self._parent = parent
         self._counts: Counter[str] = Counter()
 
@@ -127,13 +132,15 @@ class Log(logging.Handler):
         text = self.format(record)
         count = 1
         if record.levelno == logging.WARNING:
-            if len(self._counts) > _MOST_COUNTED:
+            if len(self._counts) > _MAX_COUNTED_WARNINGS:
                 self._counts.clear()
-            self._counts[key := getattr(record, "kind", text)] += 1
-            if str(count := self._counts[key]).rstrip("0") != "1":
+            key = getattr(record, "kind", text)
+            self._counts[key] += 1
+            count = self._counts[key]
+            if str(count).rstrip("0") != "1":  # the count is not a power of ten
                 return
         if self._parent and (once := getattr(record, "once", None)):
-            self._parent.send(("once", (once, text[-LONGEST_TEXT:])))
+            self._parent.send(("once", (once, text[-_MAX_MESSAGE_LENGTH:])))
         else:
             self.write(record.levelname.lower(), text, count)
 
@@ -150,16 +157,16 @@ class Log(logging.Handler):
 
 
 class Failure(NamedTuple):
-    """What a command tells its parent of the error that ended it."""
+    """A command sends this to its parent to describe the error that ended it."""
 
     message: str
     status: int
     crashed_at: str
-    """Where an unexpected exception was raised. Empty for an error that explains itself."""
+    """An unexpected exception was raised at this place. It is empty for an expected error."""
 
 
 class Process:
-    """The services of the running command, and its line to the parent that may have started it."""
+    """This class holds the running command's services, and its connection to a parent, if any."""
 
     def __init__(self) -> None:
         self.stop = Stop()
@@ -169,7 +176,7 @@ class Process:
         self.vitals = Vitals()
         self.parent = Parent.find()
         if self.parent:
-            self._follow(self.parent)
+            self._attach_to(self.parent)
         self.log = Log(self.parent)
         # These are read when the libraries load. Idle OpenMP threads would spin on cores that
         # another of our processes needs, and NumPy does no linear algebra here.
@@ -183,15 +190,18 @@ class Process:
         log.setLevel(logging.INFO)
         log.propagate = False
 
-    def _follow(self, parent: Parent) -> None:
+    def _attach_to(self, parent: Parent) -> None:
         self.stop.heeds_second_signal = False
         self.stop.on_saving = functools.partial(self.tell_parent, "saving")
         parent.start_heartbeat(is_alive=lambda: self.vitals.is_alive)
-        threading.Thread(target=self._obey, args=(parent,), name="parent", daemon=True).start()
+        threading.Thread(
+            target=self._serve_parent, args=(parent,), name="parent", daemon=True
+        ).start()
         if os.environ.pop(READINGS_VARIABLE, None):
             threading.Thread(target=self._send_readings, name="readings", daemon=True).start()
 
-    def _obey(self, parent: Parent) -> None:
+    def _serve_parent(self, parent: Parent) -> None:
+        """Handles the parent's requests, and stops this process once the parent is gone."""
         for request in iter(parent.receive, None):
             if request == HURRY:
                 self.stop.hurry()
@@ -199,9 +209,9 @@ class Process:
                 self.stop.is_end_wished = True
         self.stop.heeds_second_signal = True
         # Our output went to the parent, and writing to it would now fail.
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(nowhere, 1)
-        os.dup2(nowhere, 2)
+        devnull = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(devnull, 1)
+        os.dup2(devnull, 2)
         os.killpg(0, signal.SIGCONT)
         self.stop.request("the launcher was killed")
 
@@ -215,8 +225,11 @@ class Process:
         if self.parent:
             self.parent.send((kind, value))
 
-    def never_wait_for_output(self) -> None:
-        """For the commands that run for long. A launcher always reads its children's."""
+    def use_background_output(self) -> None:
+        """Moves output to a thread, for a long-running command.
+
+        A child needs no such thread, because its parent always reads its output.
+        """
         if not self.parent:
             self._output = BackgroundOutput()
 
@@ -228,12 +241,13 @@ class Process:
             self.stop.lift_deadline()
             self._output.drain(is_hurried=lambda: self.stop.was_signalled)
 
-    def show_as(
+    def begin_role(
         self, role: str, log_format: str, metrics: str | None, port_offset: int = 0
     ) -> None:
+        """Sets up a long-running role's output and log, and serves `metrics` if that is given."""
         if log_format not in ("text", "json"):
             raise ConfigError(f"--log-format takes text or json, not {log_format!r}.")
-        self.never_wait_for_output()
+        self.use_background_output()
         self.log.json_role = role if log_format == "json" else ""
         if metrics:
             from .endpoint import serve_vitals
@@ -241,7 +255,7 @@ class Process:
             serve_vitals(metrics, port_offset, self.vitals)
 
     def say(self, text: str) -> None:
-        """Plain output, or a line of the log if that is JSON."""
+        """Prints the text, or logs it if the log is JSON."""
         if self.log.json_role:
             self.log.write("info", text)
         else:
@@ -254,7 +268,7 @@ class Process:
         message = describe(error)
         if self.parent:
             crashed_at = place_of(error) if is_crash(error) else ""
-            self.tell_parent("failed", Failure(message[-LONGEST_TEXT:], status, crashed_at))
+            self.tell_parent("failed", Failure(message[-_MAX_MESSAGE_LENGTH:], status, crashed_at))
         else:
             self.log.write("error", f"Error: {message}")
         return status

@@ -1,6 +1,6 @@
 """Lets Optuna choose settings, and prune those whose first seed falls behind.
 
-The study lives in memory. A resumed sweep builds it again by going through its earlier runs.
+The study lives in memory. A resumed sweep rebuilds it by replaying its earlier runs as trials.
 """
 
 import json
@@ -22,14 +22,14 @@ from .sweep_runner import Runner
 
 _CHECKS = 10
 _FIRST_CHECK = 3
-"""In tenths of a run. Good settings often start slowly."""
+"""Pruning starts after this many tenths of a run, since good settings often start slowly."""
 _TRIALS_BEFORE_PRUNING = 3
 _RANDOM_TRIALS = 6
 _LOG_RATIO = 10
 
 
 def parse_range(key: str, text: str) -> BaseDistribution:
-    """`LOW..HIGH`, or choices with commas between them."""
+    """Returns the distribution for `LOW..HIGH`, or for choices separated by commas."""
     if ".." not in text:
         choices = parse_yaml(f"[{text}]", f"--search {key}")
         if not choices:
@@ -46,7 +46,7 @@ def parse_range(key: str, text: str) -> BaseDistribution:
 
 class Search:
     def __init__(self, ranges: dict[str, str], seeds: range, steps: int | None) -> None:
-        """Without a limit on `steps`, nothing is pruned."""
+        """Creates the study. Nothing is pruned if `steps` is None."""
         self._ranges = {key: parse_range(key, text) for key, text in ranges.items()}
         self._seeds = seeds
         self._steps = steps
@@ -59,13 +59,14 @@ class Search:
         self._running: list[Raw] = []
 
     def example(self) -> Raw:
+        """Returns one sample of the searched settings, without using up a trial."""
         return self._changes(optuna.create_study().ask(self._ranges).params)
 
     def go_through(self, runner: Runner) -> int:
-        """Queues the trials that were begun before, and returns how many they are."""
+        """Queues the trials that began before a resume, and returns their number."""
         begun = [run.changes for run in runner.runs.values() if run.seed == self._seeds[0]]
         for changes in begun:
-            self._study.enqueue_trial({k: self._stored(k, v) for k, v in changes.items()})
+            self._study.enqueue_trial({k: self._as_param(k, v) for k, v in changes.items()})
         return len(begun)
 
     async def try_one(self, runner: Runner) -> None:
@@ -84,7 +85,7 @@ class Search:
     ) -> tuple[TrialState, list[float]]:
         reported = 0
 
-        def watch(steps: float, mean_return: float) -> bool:
+        def should_stop(steps: float, mean_return: float) -> bool:
             nonlocal reported
             check = int(_CHECKS * steps / self._steps) if self._steps else 0
             if scores or not reported < check < _CHECKS:
@@ -95,14 +96,14 @@ class Search:
 
         scores: list[float] = []
         for seed in self._seeds:
-            run = await runner.run(changes, seed, watch)
+            run = await runner.run(changes, seed, should_stop)
             if run.state != "finished" or (score := score_of(runner.folder / run.name)) is None:
                 return TrialState.PRUNED if run.state == "pruned" else TrialState.FAIL, scores
             scores.append(score)
         return TrialState.COMPLETE, scores
 
     def _changes(self, params: dict[str, Any]) -> Raw:
-        """Three digits are enough, and keep folders' names short."""
+        """Returns a trial's settings. Three digits are enough, and keep folder names short."""
         values = {k: json.loads(v) if isinstance(v, str) else v for k, v in params.items()}
         return {k: self._rounded(k, values[k]) for k in self._ranges}
 
@@ -112,7 +113,6 @@ class Search:
         digits = 3 if span.log or span.high - span.low > abs(value) / 10 else 6
         return min(max(float(f"{value:.{digits}g}"), span.low), span.high)
 
-    def _stored(self, key: str, value: Any) -> Any:
-        return (
-            json.dumps(value) if isinstance(self._ranges[key], CategoricalDistribution) else value
-        )
+    def _as_param(self, key: str, value: Any) -> Any:
+        is_choice = isinstance(self._ranges[key], CategoricalDistribution)
+        return json.dumps(value) if is_choice else value
