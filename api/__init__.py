@@ -1,4 +1,4 @@
-"""Public: train a policy and use it, from Python. Needs the `train` extra."""
+"""This public package trains a policy and uses it, from Python. It needs the `train` extra."""
 
 from ..core.errors import ConfigError, HeadraceError
 from ..evaluation.policy import TrainedPolicy as Policy

@@ -1,4 +1,4 @@
-"""Public: all that an agent of your own is written against. docs/extending.md teaches it."""
+"""This public module exports all that your own agent needs. docs/extending.md shows how."""
 
 from ..agents.actor_critic import ActorCritic, Prediction, Predictor, TargetNetwork
 from ..agents.agent import Agent, Decision, Policy, UpdateContext, fit

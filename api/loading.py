@@ -14,11 +14,17 @@ def load_policy(
     device: str = "cpu",
     policy: str | None = None,
 ) -> TrainedPolicy:
-    """`checkpoint` is "last", "best", or the steps of one.
+    """Returns a trained policy that is ready to act in one environment.
 
-    In a game with several policies, `policy` names one, or an agent that it plays.
+    Args:
+        run_folder: the run's folder, or its URL.
+        checkpoint: "last", "best", or the step count of a checkpoint.
+        device: the torch device that runs the policy.
+        policy: the name of a policy, or of an agent that it plays, in a game with several.
+
+    Raises:
+        ConfigError: if the run has no such checkpoint or policy.
     """
-    found = select_policy(
-        find_checkpoint(readable(run_folder), str(checkpoint)), policy, "`policy`"
-    )
-    return TrainedPolicy(restore_policy(found, device), found.state.spec)
+    saved = find_checkpoint(readable(run_folder), str(checkpoint))
+    selected = select_policy(saved, policy, "`policy`")
+    return TrainedPolicy(restore_policy(selected, device), selected.state.spec)

@@ -25,18 +25,21 @@ from ..runs.folder import LOGGER_WARNING, METRICS, append_warning, read_rows
 from ..runs.loggers import Activity, LoggerDeadline, follow
 
 
-class Hooks:
+class _HookRunner:
+    """This class gives the rows of metrics.jsonl to the caller's hooks, each in its own thread."""
+
     def __init__(self, hooks: Sequence[Any]) -> None:
         for hook in hooks:
             if isinstance(hook, type) or not hasattr(hook, "after_update"):
                 raise ConfigError(f"A hook is an object with after_update(metrics), not {hook!r}.")
         self._hooks = hooks
-        self.want_the_end = False
+        self.asks_to_stop = False
         self._threads: dict[threading.Thread, LoggerDeadline] = {}
         self._folder = Path()
         self._reason = ""
 
     def start(self, folder: Path, updates: int) -> None:
+        """Starts the hooks on the rows that come after the first `updates` updates."""
         self._folder = folder
         for hook in self._hooks:
             deadline = LoggerDeadline()
@@ -45,6 +48,7 @@ class Hooks:
             thread.start()
 
     def close(self, reason: str) -> None:
+        """Tells the hooks why the run ended, and waits a limited time for each to finish."""
         self._reason = reason
         for thread, deadline in self._threads.items():
             while thread.is_alive() and not deadline.has_run_out(is_stopping=False):
@@ -55,7 +59,7 @@ class Hooks:
     def _run(self, hook: Any, updates: int, deadline: LoggerDeadline) -> None:
         def report(activity: Activity, asks_to_stop: bool) -> None:
             deadline.note(activity)
-            self.want_the_end = self.want_the_end or asks_to_stop
+            self.asks_to_stop = self.asks_to_stop or asks_to_stop
 
         try:
             follow(hook, self._folder, updates, lambda: self._reason, report)
@@ -65,14 +69,22 @@ class Hooks:
     def _warn(self, message: str) -> None:
         say(message, error=True)
         with contextlib.suppress(OSError):
-            (last,) = deque(read_rows(self._folder / METRICS), maxlen=1) or [{}]
+            rows = deque(read_rows(self._folder / METRICS), maxlen=1)
+            last = rows[0] if rows else {}
             when = (int(last.get("steps", 0)), last.get("seconds", 0))
             append_warning(self._folder, *when, LOGGER_WARNING, message)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """How a run ended. Its folder's `summary.json` has more."""
+    """A `Run` says how training ended. The file `summary.json` in its folder has more.
+
+    Attributes:
+        folder: the run folder, which `load_policy` takes.
+        reason: why the run ended, in words.
+        steps: the number of environment steps trained on, over all resumes.
+        mean_return: the mean return of the last 100 episodes, or None if there are none yet.
+    """
 
     folder: Path
     reason: str
@@ -88,37 +100,49 @@ def train(
     resume: bool = False,
     hooks: Sequence[Any] = (),
 ) -> Run:
-    """Trains a preset or YAML file, with `settings` (nested, or by dotted key) laid over it.
+    """Trains in child processes, and returns once the run has ended.
 
-    Each of `hooks` gets `after_update(metrics)`, which may return True to stop the run, and then
-    `close(reason)` if it has that.
+    On KeyboardInterrupt, the run saves and ends before the exception propagates. A second
+    interrupt gives up a slow save.
 
-    On KeyboardInterrupt the run saves and ends before the exception goes on. A second one gives
-    up a save that is slow.
+    Args:
+        source: the name of a preset, or the path of a YAML file.
+        settings: values that override those of `source`, nested or by dotted key.
+        out: the run folder, or a URL. The default is a new folder in `runs/`.
+        resume: whether to go on from the last checkpoint in `out`.
+        hooks: objects whose `after_update(metrics)` is called for each update, from a thread. It
+            may return True to stop the run. A hook's `close(reason)`, if any, is called at the end.
+
+    Raises:
+        ConfigError: if the settings or the folder cannot be used.
+        HeadraceError: if the run fails.
     """
-    arguments = [*["--resume"] * resume, *([f"--out={os.fspath(out)}"] if out else [])]
-    arguments += ["--", os.fspath(source)] if source else []
+    arguments = ["--resume"] if resume else []
+    if out:
+        arguments.append(f"--out={os.fspath(out)}")
+    if source:
+        arguments += ["--", os.fspath(source)]
     assignments = [f"{key}={_as_yaml(key, value)}" for key, value in (settings or {}).items()]
     stop = Stop()
-    hooked = Hooks(hooks)
+    hook_runner = _HookRunner(hooks)
     ending = "interrupted"
     try:
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            running = thread.submit(_run, arguments, assignments, stop, hooked)
+            running = thread.submit(_run, arguments, assignments, stop, hook_runner)
             try:
                 run = running.result()
             finally:
-                _see_to_its_end(running, stop)
+                _stop_and_wait(running, stop)
         ending = run.reason
         return run
     except HeadraceError as error:
         ending = str(Ending.failed(error))
         raise
     finally:
-        hooked.close(ending)
+        hook_runner.close(ending)
 
 
-def _see_to_its_end(running: "concurrent.futures.Future[Run]", stop: Stop) -> None:
+def _stop_and_wait(running: "concurrent.futures.Future[Run]", stop: Stop) -> None:
     """Stops a run whose caller was interrupted, and shows any failure to save it."""
     if running.done():
         return
@@ -142,7 +166,7 @@ def _as_yaml(key: str, value: Any) -> str:
     return text.getvalue()
 
 
-def _run(arguments: list[str], assignments: list[str], stop: Stop, hooks: Hooks) -> Run:
+def _run(arguments: list[str], assignments: list[str], stop: Stop, hooks: _HookRunner) -> Run:
     command = TrainCommand(arguments, assignments)
     while not command.how_it_ended:
         Child.wait_for_any([command.child])
@@ -151,10 +175,11 @@ def _run(arguments: list[str], assignments: list[str], stop: Stop, hooks: Hooks)
                 say(value)
             elif kind == "logging":
                 hooks.start(*value)
-            elif kind == "progress" and hooks.want_the_end:
+            elif kind == "progress" and hooks.asks_to_stop:
                 command.child.send(END)
     if failure := command.failure:
-        raise (ConfigError if failure.status == 2 else HeadraceError)(failure.message)
+        error_class = ConfigError if failure.status == 2 else HeadraceError
+        raise error_class(failure.message)
     if not (summary := command.summary):
         raise HeadraceError(f"The run {command.how_it_ended}, and left no summary.")
     return Run(
