@@ -1,1 +1,1 @@
-"""One folder an agent, and what the agents share. `headrace.api.agent` has the public names."""
+"""Each agent has a folder here, beside the code they share. `headrace.api.agent` is public."""

@@ -1,4 +1,4 @@
-"""The actor-critic policy, and how a learner runs it over stored steps."""
+"""This module has the actor-critic policy, and the code that runs it over stored steps."""
 
 import math
 from collections.abc import Callable
@@ -21,9 +21,10 @@ from .trajectories import Steps, Trajectories, flatten_steps
 
 
 class Features(NamedTuple):
-    """What each head takes: the same tensor, unless the value has an encoder of its own.
+    """Features are the inputs of the policy head and the value head.
 
-    They are kept apart so that a loss on the value alone gives the policy's encoder no gradient.
+    They are the same tensor unless the value has its own encoder. They are kept apart so that a
+    loss on the value alone gives the policy's encoder no gradient.
     """
 
     policy: Tensor
@@ -40,7 +41,21 @@ class Features(NamedTuple):
 
 
 class ActorCritic(Policy):
+    """An actor-critic has an encoder, an optional recurrent core, action heads and a value head.
+
+    The value has its own encoder if the critic sees more than the policy, or if the network is an
+    MLP with no recurrent core.
+    """
+
     def __init__(self, spec: RunSpec, may_split: bool = True, value_scale: float = 1.0) -> None:
+        """Builds the network.
+
+        Args:
+            spec: the run spec.
+            may_split: whether an MLP may give the value its own encoder.
+            value_scale: the factor by which the caller will multiply `values`. The value head's
+                initial weights are divided by it.
+        """
         super().__init__(spec)
         config = spec.network
         example = self.inputs.example()
@@ -83,19 +98,25 @@ class ActorCritic(Policy):
     def forward(
         self, observations: Tensors, state: Tensor | None, for_values: bool = True
     ) -> tuple[Features, Tensor | None]:
-        """One step: what the heads take, and the next recurrent state."""
+        """Returns the heads' features and the next recurrent state, for one step."""
         features = self.encode(observations, for_values)
         if self.memory is None:
             return features, None
-        following: Tensor = self.memory(features.policy, state)
-        return self.after_core(features, self.memory.output(following)), following
+        next_state: Tensor = self.memory(features.policy, state)
+        return self.after_core(features, self.memory.output(next_state)), next_state
 
     def after_core(self, features: Features, output: Tensor) -> Features:
-        """Returns what the heads take. A critic with an encoder of its own is not recurrent."""
+        """Returns the heads' features, given the recurrent core's output.
+
+        A critic with its own encoder is not recurrent.
+        """
         return Features(output, output if self.value_encoder is None else features.value)
 
     def encode(self, observations: Tensors, for_values: bool = True) -> Features:
-        """(N, ...) observations, frames stacked, to (N, features)."""
+        """Encodes (N, ...) observations, with frames stacked, as (N, features).
+
+        Without `for_values`, the value's own encoder is not run.
+        """
         inputs = self.inputs(observations, for_critic=for_values)
         features = encode(self.encoder, self.inputs.config, self.inputs.of_policy(inputs))
         if for_values and self.value_encoder is not None:
@@ -103,10 +124,12 @@ class ActorCritic(Policy):
         return Features.shared(features)
 
     def head_outputs(self, features: Tensor) -> Tensors:
+        """Returns each action head's logits or means, as (..., head size)."""
         outputs = self.action_head(features).split(self._head_sizes, -1)
         return dict(zip(self.spaces.actions, outputs, strict=True))
 
     def distribution(self, features: Tensor, masks: Tensors) -> Distribution:
+        """Returns the action distribution for (..., features). `masks` may hold other tensors."""
         heads: dict[str, Categorical | Bernoulli | Gaussian] = {}
         for name, output in self.head_outputs(features).items():
             if (kind := self.spaces.actions[name].kind) == "continuous":
@@ -118,51 +141,66 @@ class ActorCritic(Policy):
         return Distribution(heads)
 
     def values(self, features: Tensor) -> Tensor:
+        """Returns the state values, (...), for (..., features)."""
         values: Tensor = self.value_head(features)
         return values[..., 0]
 
 
 class Prediction(NamedTuple):
-    """Each tensor is (n, length), like the steps that it is for."""
+    """A prediction holds the network's outputs for some steps. Each tensor is (n, length)."""
 
     log_probs: Tensor
-    """Of the actions that were taken."""
+    """These are the log-probabilities of the actions that were taken."""
     entropies: Tensors
-    """`entropy`, and where there are several heads, `entropy/HEAD` for each."""
+    """The total is named `entropy`. If there are several heads, each also has `entropy/HEAD`."""
     values: Tensor
     next_values: Tensor
-    """What each step bootstraps from, with no gradient. Empty unless it was asked for."""
+    """Each step bootstraps from this value, which has no gradient. It is empty unless asked for.
+
+    It is 0 after a termination, and the value of the episode's last observation after a truncation.
+    """
 
 
 class Unrolled(NamedTuple):
+    """This tuple holds the result of running the encoder and the recurrent core over some steps."""
+
     features: Features
-    """(n, length, features), and one step longer for a bootstrap."""
+    """The features are (n, length, features), or one step longer with `bootstrap`."""
     masks: Tensors
     finals: Features | None
-    """Of what follows truncated steps, if a bootstrap has any."""
+    """Truncated steps bootstrap from these features of their episodes' last observations.
+
+    They are None without `bootstrap`, or if the batch has no truncation.
+    """
 
 
 class Predictor:
-    """Predicts for stored steps. It keeps nothing between calls, so batches may mix."""
+    """A predictor runs an `ActorCritic` over stored steps. It keeps no state between batches."""
 
     def __init__(self, network: ActorCritic, context: UpdateContext) -> None:
         self.network = network
         self._context = context
 
     def predict(self, batch: Trajectories, steps: Steps, bootstrap: bool = False) -> Prediction:
-        """`bootstrap` asks for `next_values`, and needs whole trajectories.
+        """Returns the network's outputs for some steps of a batch, with gradients.
 
-        Actors have no dropout, and batch norm at its running moments. A ratio to their
-        probabilities must not take that for a change of policy. So with such a network, the
-        log-probabilities have the values of evaluation, and the gradient of training.
+        Actors run in eval mode: without dropout, and with batch norm's running statistics. A
+        probability ratio must not mistake that difference for a change of policy. So with such
+        layers, the log-probabilities have the values of eval mode and the gradient of training
+        mode.
+
+        Args:
+            batch: the trajectories.
+            steps: (n, length), which must be whole trajectories if the network is recurrent.
+            bootstrap: whether to compute `next_values`, which also needs whole trajectories.
         """
         if not (self.network.depends_on_mode and self.network.training):
             return self._predict(batch, steps, bootstrap)
         with evaluating(self.network):
-            as_acted = self._predict(batch, steps, bootstrap)
-        trained = self._predict(batch, steps, bootstrap=False)
-        log_probs = as_acted.log_probs + (trained.log_probs - trained.log_probs.detach())
-        return trained._replace(log_probs=log_probs, next_values=as_acted.next_values)
+            in_eval = self._predict(batch, steps, bootstrap)
+        in_training = self._predict(batch, steps, bootstrap=False)
+        log_probs = in_eval.log_probs + (in_training.log_probs - in_training.log_probs.detach())
+        return in_training._replace(log_probs=log_probs, next_values=in_eval.next_values)
 
     def _predict(self, batch: Trajectories, steps: Steps, bootstrap: bool) -> Prediction:
         network = self.network
@@ -170,48 +208,58 @@ class Predictor:
         features, masks, finals = self.unroll(batch, steps, bootstrap)
         distribution = network.distribution(features.policy[:, :length], masks)
         values = network.values(features.value)
-        following = values.new_empty(0)
+        bootstrap_values = values.new_empty(0)
         if bootstrap:
-            last = values[:, 1:] if finals is None else network.values(finals.value)
+            final_values = values[:, 1:] if finals is None else network.values(finals.value)
             ends = (batch.terminated[steps], batch.truncated[steps])
-            following = next_values(values.detach(), last.detach(), *ends)
+            bootstrap_values = next_values(values.detach(), final_values.detach(), *ends)
         log_probs = distribution.log_prob({name: a[steps] for name, a in batch.actions.items()})
-        return Prediction(log_probs, distribution.entropies(), values[:, :length], following)
+        return Prediction(log_probs, distribution.entropies(), values[:, :length], bootstrap_values)
 
     def evaluate(self, batch: Trajectories) -> Prediction:
-        """The prediction for every step, as (B, T), with `next_values` and no gradient."""
+        """Returns the outputs for every step of the batch, (B, T), including `next_values`.
+
+        It runs in eval mode, with no gradient.
+        """
         chunks = batch.all_steps().chunks(self._context.chunk_steps)
         with evaluating(self.network):
             parts = [self.predict(batch, chunk, bootstrap=True) for chunk in chunks]
-        log_probs, entropies, values, following = zip(*parts, strict=True)
-        joined = {name: torch.cat([part[name] for part in entropies]) for name in entropies[0]}
-        return Prediction(torch.cat(log_probs), joined, torch.cat(values), torch.cat(following))
+        names = parts[0].entropies
+        return Prediction(
+            log_probs=torch.cat([part.log_probs for part in parts]),
+            entropies={name: torch.cat([part.entropies[name] for part in parts]) for name in names},
+            values=torch.cat([part.values for part in parts]),
+            next_values=torch.cat([part.next_values for part in parts]),
+        )
 
     def unroll(self, batch: Trajectories, steps: Steps, bootstrap: bool) -> Unrolled:
+        """Returns the features and masks of some steps. The arguments are those of `predict`."""
         core = self.network.memory
         length = steps.times.shape[1]
         if (bootstrap or core) and length != batch.rewards.shape[1]:
             raise ValueError("A memory or a bootstrap needs whole trajectories, not single steps.")
-        seen = steps
+        encoded_steps = steps
         if bootstrap:
-            seen = Steps(steps.rows, torch.cat((steps.times, steps.times[:, -1:] + 1), 1))
-        observations = batch.observations(seen)
+            encoded_steps = Steps(steps.rows, torch.cat((steps.times, steps.times[:, -1:] + 1), 1))
+        observations = batch.observations(encoded_steps)
         features = self._encode(observations)
         states = None
         if core:
-            first = batch.fields["memory"][steps.rows[:, 0], 0]
-            given = (features.policy, first, batch.starts[seen])
+            initial_state = batch.fields["memory"][steps.rows[:, 0], 0]
+            core_inputs = (features.policy, initial_state, batch.starts[encoded_steps])
             features = self.network.after_core(
-                features, core.unroll(*given, batch.index.max_starts)
+                features, core.unroll(*core_inputs, batch.index.max_starts)
             )
             if bootstrap and len(batch.index.truncations.rows):
                 with torch.no_grad():
-                    states = core.states(*given, features.policy)
+                    states = core.states(*core_inputs, features.policy)
         masks = {k: v[:, :length] for k, v in observations.items() if batch.parts[k].kind == "mask"}
-        return Unrolled(features, masks, self._finals(batch, steps, states) if bootstrap else None)
+        return Unrolled(
+            features, masks, self._final_features(batch, steps, states) if bootstrap else None
+        )
 
     def _encode(self, observations: Tensors) -> Features:
-        """The chunks are even, since batch norm cannot train on a remainder of one."""
+        """Encodes in chunks of even size, since batch norm cannot train on a remainder of one."""
         shape = next(iter(observations.values())).shape[:2]
         count = math.ceil(shape.numel() / self._context.chunk_steps)
         columns = (values.tensor_split(count) for values in flatten_steps(observations).values())
@@ -224,7 +272,10 @@ class Predictor:
             return Features.shared(policy)
         return Features(policy, torch.cat([chunk.value for chunk in chunks]).view(*shape, -1))
 
-    def _finals(self, batch: Trajectories, steps: Steps, states: Tensor | None) -> Features | None:
+    def _final_features(
+        self, batch: Trajectories, steps: Steps, states: Tensor | None
+    ) -> Features | None:
+        """Returns the last observation's features at each truncated step, and filler elsewhere."""
         network = self.network
         rows, times = batch.index.truncations
         if not len(rows):
@@ -232,19 +283,22 @@ class Predictor:
         slots = batch.index.truncation_slots[steps]
         if slots.is_cpu:
             wanted, slots = torch.unique(slots, return_inverse=True)
-        else:  # choosing would wait for the GPU, and cuDNN tunes itself for each new size
-            wanted = torch.arange(1 << (len(rows) - 1).bit_length(), device=rows.device) % len(rows)
+        else:  # `unique` would wait for the GPU, and cuDNN retunes for each new batch size
+            power_of_two = 1 << (len(rows) - 1).bit_length()
+            wanted = torch.arange(power_of_two, device=rows.device) % len(rows)
         with evaluating(network):
             observations = batch.next_observations(Steps(rows[wanted], times[wanted]))
             finals = self._encode(observations).map(lambda part: part[:, 0][slots])
             if network.memory is None or states is None:
                 return finals
-            after = network.memory(finals.policy.flatten(0, 1), states[:, :-1].flatten(0, 1))
-            return network.after_core(finals, network.memory.output(after).view(*slots.shape, -1))
+            next_states = network.memory(finals.policy.flatten(0, 1), states[:, :-1].flatten(0, 1))
+            return network.after_core(
+                finals, network.memory.output(next_states).view(*slots.shape, -1)
+            )
 
 
 class TargetNetwork(nn.Module):
-    """A copy of the network that is not trained."""
+    """A target network keeps a frozen copy of an `ActorCritic` in `self.network`."""
 
     def __init__(self, original: ActorCritic) -> None:
         super().__init__()
@@ -252,5 +306,5 @@ class TargetNetwork(nn.Module):
         self._current_weights = original.state_dict  # as a submodule it would be saved twice
 
     def refresh(self) -> None:
-        """Takes the network's current weights."""
+        """Copies the original network's current weights."""
         self.network.load_state_dict(self._current_weights())

@@ -18,50 +18,83 @@ from .spec import RunSpec
 from .trajectories import Steps, Trajectories
 
 Loss = Callable[[Steps], Tensors]
-"""Named tensors with an entry for each step. The mean of `loss` is minimised, and all logged."""
+"""A loss function maps some steps to named terms, each with an entry for each step.
+
+The optimiser minimises the mean of the term `loss`, and the mean of every term is logged.
+"""
 
 
 class Decision(NamedTuple):
-    """What a policy does in each of N environments."""
+    """A decision holds what a policy chose in each of N environments."""
 
     actions: Tensors
-    """By head."""
+    """The actions are (N, ...), by the name of their head. Continuous ones run from -1 to 1."""
     log_probs: Tensor
-    """(N,), of those actions."""
+    """The log-probabilities of those actions are (N,), summed over the heads."""
     state: Tensor | None = None
-    """The next recurrent state, if `network.memory` is set."""
+    """The next recurrent state is (N, state size) if `network.memory` is set, and None if not."""
     extras: Mapping[str, Tensor] = {}
-    """Anything else to record. With a `value`, the actor also records its `next_value`."""
+    """The extras are other (N, ...) tensors to record.
+
+    Trajectories hold those that `AgentConfig.extras` names. If one is named `value`, the actor also
+    records its `next_value`.
+    """
 
 
 class Policy(nn.Module, abc.ABC):
-    """The part of an agent that acts. Only its weights go to actors and to evaluation."""
+    """A policy is the part of an agent that acts. Only its weights go to actors and evaluation.
+
+    A subclass builds its networks in `__init__(spec)` and implements `act`. `self.spaces` describes
+    the observations and action heads, and `self.config` is the agent's `AgentConfig`.
+    """
 
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
         self.spaces = spec.spaces
         self.config: Any = agent_config(spec)
         self.inputs = Inputs(spec.spaces, spec.env.frame_stack, spec.network)
-        """From observations to what networks take. The learner keeps its normalisers current."""
+        """This module converts observations to network inputs. The learner keeps it up to date.
+
+        It holds the running statistics for `network.normalize_observations`.
+        """
 
     @abc.abstractmethod
     def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
-        """`observations` are (N, ...), with frames stacked and masks among them."""
+        """Chooses an action in each of N environments.
+
+        Args:
+            observations: (N, ...) tensors by name, with frames stacked. Action masks are among
+                them, as `mask` or `mask.HEAD`, and the policy must apply them itself.
+            state: (N, state size), the recurrent state, or None if `network.memory` is not set.
+            greedy: whether to take the best action, with no exploration.
+        """
 
     def exploration(self, envs: int, ticket: int) -> tuple[Tensors, range]:
-        """For one actor: how its environments differ, and those whose returns are reported.
+        """Returns one actor's exploration settings, and the environments whose returns it reports.
 
-        The tensors are (envs, ...). In training, `act` finds them among its observations.
+        The settings are (envs, ...) tensors, such as an epsilon for each environment. In training,
+        `act` finds them among its observations.
+
+        Args:
+            envs: the number of environments in the actor.
+            ticket: a number that is different for each actor.
         """
         return {}, range(envs)
 
     def priorities(self, unroll: Tensors) -> Tensor | None:
-        """(B,): what trajectories enter a buffer with, from their (B, T) extras and rewards."""
+        """Returns the priorities, (B,), with which new trajectories enter a replay buffer.
+
+        The default of None gives each a priority of 1.
+
+        Args:
+            unroll: (B, T, ...) tensors by field name: `reward`, `terminated`, `truncated`, the
+                actions and the extras, but no observations.
+        """
         return None
 
 
 class Optimizer(Protocol):
-    """As much of `torch.optim.Optimizer` as the learner uses."""
+    """An optimiser needs only this part of the interface of `torch.optim.Optimizer`."""
 
     defaults: dict[str, Any]
     param_groups: list[dict[str, Any]]
@@ -73,21 +106,30 @@ class Optimizer(Protocol):
 
 
 class UpdateContext(Protocol):
-    """Hides ranks, chunks and the guards. Every rank must make the same calls in the same order."""
+    """The learner gives each update a context, through which the agent takes optimiser steps.
+
+    The context combines gradients over ranks, splits minibatches into chunks that fit in memory,
+    clips gradients and skips non-finite ones. Every rank must make the same calls in the same
+    order, so never branch on the data.
+    """
 
     updates: int
-    """How many came before this one."""
+    """This many updates came before the current one."""
     chunk_steps: int
-    """How many steps should go through a network at once."""
+    """A forward pass should take no more than this many steps at once."""
 
     def value_of(self, schedule: Schedule) -> float:
-        """Where a schedule stands in this update."""
+        """Returns the value that a schedule has in this update."""
 
     def minibatches(self, whole_trajectories: bool = False) -> Iterator[Steps]:
-        """This rank's part of each minibatch of each epoch."""
+        """Yields this rank's steps of each minibatch, for `algorithm.epochs` passes over the batch.
+
+        A minibatch is made of single steps, unless the network is recurrent or `whole_trajectories`
+        is true, here or in the agent's config.
+        """
 
     def epoch(self, batch: Trajectories) -> Iterator[Steps]:
-        """The minibatches of one pass over a batch, which may be an earlier update's."""
+        """Yields the minibatches of one pass over `batch`, which may be from an earlier update."""
 
     def step(
         self,
@@ -96,22 +138,35 @@ class UpdateContext(Protocol):
         steps: Steps,
         veto: Callable[[Tensors], Tensor] | None = None,
     ) -> None:
-        """One step of that optimiser, down the clipped gradient of the mean over all ranks.
+        """Takes one optimiser step on the clipped gradient of the mean loss over all ranks.
 
-        A parameter that the loss does not reach stays as it is. The step is skipped if the
-        gradient is not finite, or if `veto` gives true for the means of the loss's terms.
+        A parameter that the loss does not reach stays as it is. The step is skipped if the gradient
+        is not finite. With `learner.cuda_graph`, a `loss` that is passed again in the same update
+        is replayed from the graph, and not called.
 
-        With `learner.cuda_graph`, a `loss` that comes again in an update is replayed, not called.
+        Args:
+            optimizer: one of the names that `Agent.optimizers` returned.
+            loss: maps steps to named terms, each (n, length) or flattened to (N,). It may be called
+                on one chunk of `steps` at a time. The term `loss` is minimised, and all are logged.
+            steps: the minibatch.
+            veto: takes the mean of each term over all ranks, and returns a boolean scalar tensor.
+                If that is true, the step is skipped.
         """
 
     def standardize(self, values: Tensor, floor: float = 0.0) -> Tensor:
-        """Less their mean over all ranks, and divided by their deviation or a larger `floor`."""
+        """Standardises `values` with the mean and standard deviation of all ranks.
+
+        result = (values - mean) / max(std, floor)
+        """
 
     def importance_weights(self, batch: Trajectories, exponent: float) -> Tensor:
-        """(B, T). They undo prioritized sampling, and the largest over all ranks is 1."""
+        """Returns the weights, (B, T), that correct for prioritized sampling.
+
+        w = P(trajectory)^-exponent, scaled so that the largest over all ranks is 1
+        """
 
     def check_stop(self) -> None:
-        """Raises if the process was asked to stop. For long work outside `step`."""
+        """Raises if the process was asked to stop. Call it during long work outside `step`."""
 
 
 PolicyT = TypeVar("PolicyT", bound=Policy)
@@ -119,7 +174,11 @@ ConfigT = TypeVar("ConfigT", bound=AgentConfig)
 
 
 class Agent(nn.Module, abc.ABC, Generic[PolicyT, ConfigT]):
-    """A policy and all that trains it. Its parameters, buffers and optimisers are checkpointed."""
+    """An agent holds a policy and all that trains it, such as critics and target networks.
+
+    A subclass sets `policy_type` and `config_type`, builds its other networks in `__init__`, and
+    implements `update`. Its parameters, buffers and optimisers are checkpointed.
+    """
 
     policy_type: ClassVar[type[Policy]]
     config_type: ClassVar[type[AgentConfig]] = AgentConfig
@@ -130,29 +189,35 @@ class Agent(nn.Module, abc.ABC, Generic[PolicyT, ConfigT]):
         self.config = config
 
     def optimizers(self, learning_rate: float) -> Mapping[str, Optimizer]:
-        """By name. Is called once, when the agent is on its device.
+        """Returns the optimisers by name. The default is one, `main`, for all parameters.
 
-        `learning_rate` is the highest that the setting reaches. If that is a schedule, every
-        optimiser's own rate follows it in proportion.
+        The learner calls this once, when the agent is on its device.
+
+        Args:
+            learning_rate: the highest value that `algorithm.learning_rate` reaches. If that setting
+                is a schedule, each optimiser's own rate follows it in proportion.
         """
         return {"main": self.make_optimizer(self.parameters(), learning_rate)}
 
     def make_optimizer(self, parameters: Iterable[Tensor], learning_rate: float) -> Optimizer:
-        """The kind that `algorithm.optimizer` names."""
+        """Returns an optimiser of the kind that `algorithm.optimizer` names."""
         return make_optimizer(
             self.config, self.policy.inputs.config, self, parameters, learning_rate
         )
 
     @abc.abstractmethod
     def update(self, batch: Trajectories, context: UpdateContext) -> None:
-        """Learns from this rank's batch, by calling `context.step`."""
+        """Learns from this rank's batch of B trajectories of T steps, by calling `context.step`."""
 
     def held_out_loss(self, batch: Trajectories, context: UpdateContext) -> Tensor | None:
-        """(B, T), for episodes of a dataset that are never trained on. Each rank has its own."""
+        """Returns the validation loss, (B, T), on held-out episodes of a dataset, or None.
+
+        Each rank evaluates different episodes, independently of the others.
+        """
         return None
 
     def checkpoint_name(self, name: str) -> str:
-        """What a checkpoint calls one of its parameters or buffers."""
+        """Returns the name under which a checkpoint stores one of the parameters or buffers."""
         is_policy = name.startswith("policy.")
         return name.replace("policy", "network", 1) if is_policy else f"algorithm.{name}"
 
@@ -167,6 +232,7 @@ def agent_class(name: str) -> type[Agent[Any, Any]]:
 
 
 def agent_config(spec: RunSpec) -> AgentConfig:
+    """Returns the spec's `algorithm` settings as an instance of the agent's config class."""
     return agent_class(spec.agent_type).config_type.model_validate(spec.agent)
 
 
@@ -177,17 +243,25 @@ def fit(
     max_kl: float | None = None,
     whole_trajectories: bool = False,
 ) -> None:
-    """A step on each minibatch of each epoch, until the mean of the term `kl` passes `max_kl`."""
-    has_gone_too_far: Tensor | bool = False
+    """Takes a step of the optimiser `main` on each minibatch of each epoch.
+
+    Args:
+        context: the context of this update.
+        config: the agent's settings.
+        loss: the loss function, as `UpdateContext.step` takes it.
+        max_kl: if set, no more steps are taken once the mean of the term `kl` exceeds it.
+        whole_trajectories: whether minibatches must be whole trajectories.
+    """
+    is_over_kl_limit: Tensor | bool = False
 
     def veto(means: Tensors) -> Tensor:
-        nonlocal has_gone_too_far
+        nonlocal is_over_kl_limit
         kl = means.get("kl", torch.zeros_like(means["loss"]))
-        has_gone_too_far |= kl > (max_kl or 0)  # in place, which a CUDA graph repeats
-        return has_gone_too_far
+        is_over_kl_limit |= kl > (max_kl or 0)  # in place, which a CUDA graph repeats
+        return is_over_kl_limit
 
     for count, steps in enumerate(context.minibatches(whole_trajectories), start=1):
         context.step("main", loss, steps, veto if max_kl else None)
-        # Reading it waits for the GPU, so that is done once an epoch.
-        if count % config.minibatches == 0 and has_gone_too_far:
+        # Reading the flag waits for the GPU, so that is done once an epoch.
+        if count % config.minibatches == 0 and is_over_kl_limit:
             break

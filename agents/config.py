@@ -1,4 +1,4 @@
-"""What every agent's settings have. This module does not import torch."""
+"""This module has the settings that all agents share. It does not import torch."""
 
 import math
 from dataclasses import dataclass
@@ -12,44 +12,52 @@ from ..nets.config import NetworkConfig
 
 TABLE = "default"
 REPORTS = "reports"
-"""Where trajectories are sampled many times or never, actors count steps and episodes here."""
+"""With a replay buffer, actors report their steps and episodes in this table.
+
+The learner cannot count them from trajectories, which it may sample many times or never.
+"""
 ORDERS = "orders"
-"""The episodes of a dataset that the learner wants, for whichever feeder is free."""
+"""The learner requests a dataset's episodes in this table, and any free feeder reads them."""
 
 
 @dataclass(frozen=True)
 class DataPlan:
-    """The kind of data that an agent learns from."""
+    """A data plan names the kind of data that an agent learns from."""
 
     name: str
     is_on_policy: bool = False
-    """Its data must be fresh, so old trajectories and a confident policy are faults."""
+    """On-policy data must be fresh, so stale trajectories and a collapsed entropy are faults."""
     is_replayed: bool = False
-    """Trajectories stay in the table, are drawn many times, and outlast a resume."""
+    """Replayed trajectories stay in the table, are sampled many times, and survive a resume."""
     recorder: Literal["unrolls", "episodes"] = "unrolls"
-    """How a rollout is cut up for it: into trajectories of one length, or into whole episodes."""
+    """Actors cut a rollout either into trajectories of one length or into whole episodes."""
 
 
 QUEUE = DataPlan("queue", is_on_policy=True)
+"""A queue gives each trajectory once, while it is fresh. On-policy agents use it."""
 BUFFER = DataPlan("buffer", is_replayed=True)
+"""A replay buffer gives each trajectory many times. Off-policy agents use it."""
 DATASET = DataPlan("dataset", recorder="episodes")
+"""A dataset gives recorded episodes, and no policy acts."""
 
 
 def table_of_rank(rank: int) -> str:
-    """In lockstep each rank has a table, so that chance does not decide which trains on what."""
+    """Returns a rank's table in lockstep, where chance must not decide which rank gets what."""
     return f"rank-{rank}" if rank else TABLE
 
 
 def table_of_policy(name: str) -> str:
-    """In a game with several, each has its own."""
+    """Returns a policy's table, in a game that has several policies."""
     return f"policy-{name}"
 
 
 class Schedule(Settings):
+    """A schedule moves from `start` to `end` as the run trains. With no `end`, it is constant."""
+
     start: NotNegative
     end: NotNegative | None = None
     steps: Count | None = None
-    """When it reaches `end`. Unset: at the run's step limit."""
+    """The schedule reaches `end` after this many steps. The default is the run's step limit."""
     shape: Literal["linear", "cosine", "exponential"] = "linear"
 
     @model_validator(mode="after")
@@ -69,14 +77,15 @@ class Schedule(Settings):
         return max(self.start, self.end or 0)
 
     def at(self, steps: int, limit: int) -> float:
+        """Returns the value after `steps` environment steps, in a run of `limit` steps."""
         if self.end is None:
             return self.start
-        done = min(1.0, steps / (self.steps or limit))
+        progress = min(1.0, steps / (self.steps or limit))
         if self.shape == "exponential":
-            return self.start * math.pow(self.end / self.start, done)
+            return self.start * math.pow(self.end / self.start, progress)
         if self.shape == "cosine":
-            done = (1 - math.cos(math.pi * done)) / 2
-        return self.start * (1 - done) + self.end * done
+            progress = (1 - math.cos(math.pi * progress)) / 2
+        return self.start * (1 - progress) + self.end * progress
 
 
 def _constant(value: Any) -> Any:
@@ -84,45 +93,51 @@ def _constant(value: Any) -> Any:
 
 
 NumberOrSchedule = Annotated[Schedule, BeforeValidator(_constant)]
+"""A setting of this type takes a number or a schedule. `UpdateContext.value_of` reads it."""
 
 
 class Extra(NamedTuple):
-    """The type and shape, for one step, of something that a policy records."""
+    """An extra is a tensor that a policy records. This gives its dtype and one step's shape."""
 
     dtype: str = "float32"
     shape: tuple[int, ...] = ()
 
 
 class AgentConfig(Settings):
-    """The keys under `algorithm`, the defaults that suit a task, and the data to learn from."""
+    """An agent's config declares its settings, its defaults and the data that it learns from.
+
+    Each field is a key under `algorithm`, which pydantic validates. A subclass adds fields, and may
+    override the class variables, `defaults`, `check` and `extras`.
+    """
 
     plan: ClassVar[DataPlan] = QUEUE
+    """The agent learns from a `QUEUE`, a `BUFFER` or a `DATASET`."""
     table: ClassVar[Raw] = {}
-    """Defaults under `replay`. They cannot follow the spaces, which the server does not know."""
+    """These are defaults under `replay`. They cannot depend on the spaces, which servers lack."""
     whole_trajectories: ClassVar[bool] = False
-    """Whether a minibatch is whole trajectories, not single steps, even with no memory."""
+    """If this is true, minibatches are whole trajectories even without a recurrent core."""
     policy_kind: ClassVar[str | None] = None
-    """A run can start from another's policy if they agree in this. Unset: the agent's name."""
+    """`start_from` needs a run with the same kind of policy. The default is the agent's name."""
     has_own_critic: ClassVar[bool] = False
-    """Whether a critic that takes no part in acting can be given `network.critic_only`."""
+    """This is true if the critic takes no part in acting, so it may see `network.critic_only`."""
 
     type: str
     like: str | None = None
-    """For the user's own agent: the built-in one whose kind of tables it needs."""
+    """A user's own agent gets the same kind of replay tables as the built-in agent named here."""
     batch_steps: Count = 1024
-    """Steps in one update, over all ranks."""
+    """One update trains on this many steps, summed over all ranks."""
     minibatch_steps: Count = 256
     epochs: Count = 1
     learning_rate: NumberOrSchedule = Schedule(start=1e-3)
     optimizer: Literal["adam", "adamw", "muon"] = "adam"
     muon_scale: Positive = 10.0
-    """Muon's rate, as a multiple of `learning_rate`, which is that of the Adam beside it."""
+    """Muon's rate is this multiple of `learning_rate`. The Adam beside it uses the plain rate."""
     weight_decay: NotNegative | None = None
-    """Of matrices. Unset: 0.01 with `adamw`, and 0 with `muon`."""
+    """Weight decay applies to matrices. The default is 0.01 with `adamw`, and 0 with `muon`."""
     gamma: Fraction = 0.99
     max_gradient_norm: Positive = 0.5
     normalize_rewards: bool = False
-    """Divide rewards by the running deviation of the discounted return."""
+    """This divides rewards by the running standard deviation of the discounted return."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -139,11 +154,15 @@ class AgentConfig(Settings):
 
     @property
     def minibatches(self) -> int:
+        """Returns the number of minibatches in one epoch."""
         return self.batch_steps // self.minibatch_steps
 
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
-        """Settings of any group that suit these spaces. The user's own lie over them."""
+        """Returns the defaults that suit these spaces. The user's own settings override them.
+
+        They are nested as in an experiment file, and may be in any group: `{"actor": {"envs": 4}}`.
+        """
         if spaces.has_planes:
             return {"network": {"type": "nature" if spaces.has_large_images else "grid"}}
         return {}
@@ -152,17 +171,22 @@ class AgentConfig(Settings):
         """Raises ConfigError for a task or a network that the agent cannot train."""
 
     def extras(self, spaces: Spaces) -> dict[str, Extra]:
-        """Which of the policy's extras go into each trajectory, by name."""
+        """Returns the names, dtypes and shapes of the `Decision.extras` that trajectories hold.
+
+        The agent finds them in `Trajectories.fields`, as (B, T, *shape).
+        """
         return {}
 
 
 class ActorCriticConfig(AgentConfig):
-    """The settings of the agents whose policy is `ActorCritic`."""
+    """Agents whose policy is an `ActorCritic` derive their settings from this class."""
 
     policy_kind: ClassVar[str | None] = "actor-critic"
 
 
 class PolicyGradientConfig(ActorCriticConfig):
+    """PPO, PPG and IMPALA share these settings."""
+
     has_own_critic: ClassVar[bool] = True
 
     epochs: Count = 4
@@ -171,4 +195,4 @@ class PolicyGradientConfig(ActorCriticConfig):
     entropy_weight: NumberOrSchedule = Schedule(start=0.01)
     value_weight: NotNegative = 0.5
     max_kl: Positive | None = None
-    """An update takes no more steps once it has moved the policy this far."""
+    """An update stops taking steps once a minibatch's approximate KL divergence exceeds this."""

@@ -16,27 +16,27 @@ from .spec import RunSpec
 
 
 def make_policy(spec: RunSpec, device: torch.device) -> Policy:
-    """Built under the run's seed, so that random tensors outside its state agree everywhere."""
-    kind = _policy_class(spec)
-    with seeded(spec.seed), _allocating():
-        return move_to(kind(spec), device)
+    """Builds a policy under the run's seed, so that unsaved random tensors agree everywhere."""
+    policy_type = _policy_class(spec)
+    with seeded(spec.seed), _explaining_out_of_memory():
+        return move_to(policy_type(spec), device)
 
 
 def make_agent(spec: RunSpec, config: AgentConfig, device: torch.device) -> Agent[Any, Any]:
-    kind = agent_class(config.type)
-    policy_kind = _policy_class(spec)
-    with seeded(spec.seed), _allocating():
-        return move_to(kind(policy_kind(spec), config), device)
+    agent_type = agent_class(config.type)
+    policy_type = _policy_class(spec)
+    with seeded(spec.seed), _explaining_out_of_memory():
+        return move_to(agent_type(policy_type(spec), config), device)
 
 
 def _policy_class(spec: RunSpec) -> type[Policy]:
-    if module := module_of(spec.network.type):  # now, since importing it may seed or draw
+    if module := module_of(spec.network.type):  # before seeding: an import may use the RNG
         import_module(module, "network.type")
     return agent_class(spec.agent_type).policy_type
 
 
 @contextlib.contextmanager
-def _allocating() -> Iterator[None]:
+def _explaining_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):

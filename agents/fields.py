@@ -1,21 +1,22 @@
-"""The fields of a trajectory of T steps, time first, with a stack of K frames.
+"""A trajectory of T steps, with a stack of K frames, has these fields. Time is the first axis.
 
+field                 rows    content
 observation...        K + T   K - 1 earlier frames, one for each step, and the next one
 mask...               1 + T
 action..., log_prob   T       as the actor chose them
-policy_version        T       of the weights that chose
-reward                T       raw
+policy_version        T       the version of the weights that chose the action
+reward                T       unscaled
 terminated, truncated T
 discounted_return     T       a running sum, from which the learner scales rewards
-final_observation...  one frame for each episode that ended: its last observation
-episode_return        one for each episode that ended
-memory                1       its state before the first step, if the network has one
-value, next_value     T       if the spec asks: of each step, and of what it bootstraps from
+final_observation...  varies  the last frame of each episode that ended
+final_mask...         varies  the last mask of each episode that ended, in a buffer only
+episode_return        varies  the return of each episode that ended
+memory                1       the recurrent state before the first step, if there is one
+value, next_value     T       the step's value and its bootstrap value, with `spec.sends_values`
 run, stage            1       the spec's tag and stage
-actor                 the actor's name in UTF-8, then a line of JSON for each episode that ended
-final_mask...         in a buffer: one for each episode that ended
-piece                 1       from a dataset: a `Piece`
-place                 1       in lockstep: the batches that its actor sent before, and its row
+actor                 varies  the actor's name in UTF-8, then a JSON line for each ended episode
+piece                 1       a `Piece`, from a dataset only
+place                 1       the number of batches its actor sent before and its row, in lockstep
 ...                   T       the extras that the agent's config names
 """
 
@@ -31,33 +32,34 @@ from .config import Extra
 from .spec import RunSpec
 
 _RESERVED = ("key", "frequency", "has_final")
-"""The learner adds these to the trajectories that it draws."""
+"""The learner adds these fields to the trajectories that it samples."""
 
-_MOST_EPISODES = 100
-"""Of one message. The learner's means cover no more."""
+_MAX_EPISODES = 100
+"""A message holds metrics for at most this many episodes. The learner averages no more."""
 
 OPPONENT = "opponent"
 POOL_SCORE = "pool_score"
-"""The metrics of a game against the pool: the member's number, and 1, 0.5 or 0 for the learner."""
+"""A game against the pool reports the opponent's number, and the learner's score: 1, 0.5 or 0."""
 
 
 class FieldSpec(NamedTuple):
     dtype: str
     rows: int | None
-    """None where it varies."""
+    """The number of rows is None if it varies between trajectories."""
     shape: tuple[int, ...] = ()
 
 
 class Piece(NamedTuple):
-    """Which part of a dataset a trajectory is."""
+    """A piece says which part of which episode of a dataset a trajectory holds."""
 
     order: int
-    """Counts the episodes that the learner has asked for, over all epochs."""
+    """The order counts the episodes that the learner has requested, over all epochs."""
     place: int
+    """The place is this piece's index in its episode."""
     pieces: int
-    """Of the whole episode, which is how its end is marked."""
+    """The whole episode has this many pieces, which tells the learner when it is complete."""
     steps: int
-    """The rest is padding. 0 stands for an episode that is damaged."""
+    """This many steps are real, and the rest is padding. 0 marks a damaged episode."""
 
 
 def final_name(part: str) -> str:
@@ -105,9 +107,9 @@ def trajectory_fields(spec: RunSpec, extras: Mapping[str, Extra]) -> dict[str, F
 class EndedEpisode(NamedTuple):
     stage: int
     total: float
-    """Its return."""
+    """The total is the episode's return."""
     metrics: Mapping[str, float] = {}
-    """`episode_length`, and `info/NAME`."""
+    """The metrics include `episode_length` and `info/NAME`."""
 
 
 def _pack_metrics(episodes: Sequence[EndedEpisode]) -> Array:
@@ -116,12 +118,12 @@ def _pack_metrics(episodes: Sequence[EndedEpisode]) -> Array:
     They cannot have a field of their own: a table that is restored from a stored snapshot takes
     only trajectories with the fields that it had.
     """
-    text = "".join(f"\n{json.dumps(each.metrics)}" for each in episodes[-_MOST_EPISODES:])
+    text = "".join(f"\n{json.dumps(each.metrics)}" for each in episodes[-_MAX_EPISODES:])
     return np.frombuffer(text.encode(), np.uint8)
 
 
 def unpack_episodes(stage: int, returns: Array, packed: Array) -> list[EndedEpisode]:
-    """The metrics are those of the last of `returns`."""
+    """Pairs returns with their packed metrics, which only the last episodes may have."""
     metrics = [json.loads(line) for line in packed.tobytes().split(b"\n")[1:]]
     metrics = [{}] * (len(returns) - len(metrics)) + metrics
     return [EndedEpisode(stage, *pair) for pair in zip(returns.tolist(), metrics, strict=False)]
@@ -144,6 +146,7 @@ def make_report(spec: RunSpec, steps: int, episodes: Sequence[EndedEpisode]) -> 
 
 
 def read_report(report: Mapping[str, Array]) -> tuple[int, list[EndedEpisode]]:
+    """Returns the number of steps and the episodes in a result of `make_report`."""
     packed = report["steps"][1:].astype(np.uint8)
     episodes = unpack_episodes(int(report["stage"][0]), report["episode_return"], packed)
     return int(report["steps"][0]), episodes

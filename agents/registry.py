@@ -14,8 +14,8 @@ from ..core.settings import Raw
 from .config import BUFFER, DATASET, QUEUE, AgentConfig
 
 BUILT_IN = [found.name for found in pkgutil.iter_modules([Path(__file__).parent]) if found.ispkg]
-USUAL = {QUEUE: "ppo", BUFFER: "sac", DATASET: "bc"}
-"""The built-in agent that stands for each kind of data."""
+DEFAULT_AGENTS = {QUEUE: "ppo", BUFFER: "sac", DATASET: "bc"}
+"""Each kind of data has a default built-in agent."""
 
 
 @functools.cache
@@ -30,12 +30,12 @@ def nearest_built_in(settings: Raw, has_dataset: bool = False) -> type[AgentConf
 
     It never imports the user's code, so the replay server can call it.
     """
-    usual = USUAL[DATASET if has_dataset else QUEUE]
-    key, name = "type", settings.get("type", usual)
+    default = DEFAULT_AGENTS[DATASET if has_dataset else QUEUE]
+    key, name = "type", settings.get("type", default)
     if isinstance(name, str) and is_import_path(name):
-        key, name = "like", settings.get("like") or usual
+        key, name = "like", settings.get("like") or default
     if name not in BUILT_IN:
-        other = " or an import path, as in my_module:MyClass" * (key == "type")
+        other = " or an import path, as in my_module:MyClass" if key == "type" else ""
         raise ConfigError(
             f"Bad value {name!r} for 'algorithm.{key}': should be {', '.join(BUILT_IN)}{other}."
         )

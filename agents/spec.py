@@ -1,4 +1,4 @@
-"""The run spec: all that an actor needs to join a run. It travels with the weights."""
+"""The run spec holds all that an actor needs to join a run. It travels with the weights."""
 
 import base64
 import functools
@@ -20,72 +20,77 @@ from .config import TABLE, DataPlan, table_of_policy
 from .registry import nearest_built_in
 
 Patterns = Annotated[tuple[str, ...], Field(min_length=1)]
-"""Names of agents, in which * and ? stand for any characters, as in a shell."""
+"""Patterns are names of agents, in which * and ? are wildcards, as in a shell."""
 
 ASIDE = ":"
-"""Begins the name of a tensor that is stored beside the policies, and is no part of one."""
+"""This prefix marks a tensor that is stored beside the policies, but belongs to none of them."""
 OFFERED = f"{ASIDE}opponent"
-"""Among the published weights: the member of the pool that new games are played against."""
+"""The published weights hold the pool's opponent for new games under this name."""
 
 
-_MOST_SPEC_BYTES = 16 << 20
+_MAX_SPEC_BYTES = 16 << 20
 
 
 class SelfPlayConfig(Settings):
     enabled: bool | None = None
-    """Unset: if the returns of a few random games sum to zero, or any key below is set."""
+    """By default, self-play is on if returns sum to zero in random games, or a key below is set."""
     pool_size: Annotated[Few, Field(ge=2)] = 16
     every_updates: Count = 16
-    """How often the current weights join the pool."""
+    """The current weights join the pool once in this many updates."""
     current_share: Annotated[Fraction, Field(lt=1)] = 0.5
-    """Of games, those in which the current weights play every side."""
+    """The current weights play every side in this fraction of the games."""
     random_opening: Annotated[Fraction, Field(lt=1)] = 0.5
-    """The chance that a game's first turn is random, and after each random one, the next."""
+    """A game's first turn is random with this probability, as is each turn after a random one."""
     sides: tuple[Patterns, ...] = ()
-    """Agents that win or lose together. Unset: each policy's, or with one policy, each alone."""
+    """A side's agents win or lose together.
+
+    By default each policy's agents are a side. With only one policy, each agent is its own side.
+    """
 
 
 class Sides:
+    """This class numbers the sides of a game, and scores an episode for one of them."""
+
     def __init__(self, spaces: Spaces, config: SelfPlayConfig | None) -> None:
         groups = [group.agents for group in spaces.policies.values()]
-        usual = groups if len(groups) > 1 else [(agent,) for agent in spaces.agents]
-        sides = (config and config.sides) or usual
+        default = groups if len(groups) > 1 else [(agent,) for agent in spaces.agents]
+        sides = (config and config.sides) or default
         patterns = {f"side {number}": side for number, side in enumerate(sides)}
-        found = assign_agents(patterns, spaces.agents, "self_play.sides")
-        if left := [agent for agent in spaces.agents if agent not in found]:
-            raise ConfigError(f"self_play.sides: {left[0]!r} is on no side. Add it to one.")
+        side_of = assign_agents(patterns, spaces.agents, "self_play.sides")
+        if unassigned := [agent for agent in spaces.agents if agent not in side_of]:
+            raise ConfigError(f"self_play.sides: {unassigned[0]!r} is on no side. Add it to one.")
         if len(sides) < 2:
             raise ConfigError("This game has only one side, so there is nobody to play against.")
         self.count = len(sides)
         numbers = {name: number for number, name in enumerate(patterns)}
-        self.of_agent = {agent: numbers[found[agent]] for agent in spaces.agents}
+        self.of_agent = {agent: numbers[side_of[agent]] for agent in spaces.agents}
 
     def returns(self, by_agent: Mapping[str, float], side: int) -> tuple[float, float]:
-        """The mean return of a side's agents, and of all the others."""
+        """Returns the mean return of a side's agents, and that of all the other agents."""
         own = [total for agent, total in by_agent.items() if self.of_agent[agent] == side]
         others = [total for agent, total in by_agent.items() if self.of_agent[agent] != side]
         return statistics.fmean(own or [0]), statistics.fmean(others or [0])
 
     def score(self, by_agent: Mapping[str, float], side: int) -> float:
-        """1 for a win, 0.5 for a draw and 0 for a loss."""
+        """Returns 1 if the side won, 0.5 for a draw and 0 if it lost."""
         own, others = self.returns(by_agent, side)
         return 0.5 if own == others else float(own > others)
 
 
 class ActorConfig(Settings):
     count: Few = 1
-    """How many actors `headrace train` starts."""
+    """`headrace train` starts this many actors."""
     envs: Count = 16
-    """Environments in each actor."""
+    """Each actor has this many environments."""
     unroll: Count = 32
-    """Steps in a trajectory."""
+    """A trajectory has this many steps."""
     inference: Literal["local", "central"] = "local"
-    """Whether the policy runs in each actor, or in `headrace inference` for all of them."""
+    """The policy runs either in each actor, or in `headrace inference` for all of them."""
     device: Device = "cpu"
     threads: Few | None = None
-    """These two are the policy's, wherever it runs."""
+    """`device` and `threads` apply to the policy, wherever it runs."""
     overlap: bool = False
-    """Step half of the environments, in subprocesses, while the policy runs for the others."""
+    """This steps half of the environments in subprocesses while the policy acts for the others."""
 
     def processes(self, env: EnvConfig) -> int:
         """Returns how many subprocesses an actor has. With `overlap`, each half has its own."""
@@ -93,7 +98,7 @@ class ActorConfig(Settings):
 
     @property
     def steps_of_all(self) -> int:
-        """In one unroll from each actor."""
+        """Returns the number of steps that all actors together collect in one unroll."""
         return self.count * self.envs * self.unroll
 
 
@@ -104,48 +109,51 @@ class DatasetSpec(Settings):
 
 
 class Lockstep(Settings):
-    """How actors fill each batch under `learner.fixed_lag`."""
+    """Lockstep describes how actors fill each batch under `learner.fixed_lag`."""
 
     lag: int
     unrolls: int
-    """From each actor."""
+    """Each actor adds this many unrolls to a batch."""
     ranks: int
 
 
 class RunSpec(Settings):
-    """All that an actor needs to join a run. Every checkpoint holds one too."""
+    """A run spec holds all that is needed to build a policy and act. Each checkpoint has one.
+
+    A policy mostly reads `spaces`, `network`, `env.frame_stack` and `gamma`.
+    """
 
     first_version: int = 1
-    """Of this learner's weights. It tells a run from the last, and from itself before a resume."""
+    """This learner's weights begin at this version, which differs for each run and each resume."""
     origin: int = 1
-    """The `first_version` with which the run began, before any resume."""
+    """The origin is the `first_version` with which the run began, before any resume."""
     first_update: int = 0
-    """Where it was resumed. It gives the actors new seeds."""
+    """The run was resumed at this update, which gives the actors new seeds."""
     stage: int = 0
     env: EnvConfig
-    """With the arguments of this stage."""
+    """The environment's arguments are those of the current curriculum stage."""
     spaces: Spaces
     network: NetworkConfig
     actor: ActorConfig
     gamma: float
     seed: int
     sends_values: bool = False
-    """Whether trajectories hold the actor's values, which spares the learner a pass over them."""
+    """If this is true, trajectories hold the actor's values, which saves the learner a pass."""
     dataset: DatasetSpec | None = None
-    """Where feeders take the actors' place."""
+    """The dataset is set if feeders take the place of actors."""
     agent: Raw
-    """The settings under `algorithm`."""
+    """These are the settings under `algorithm`."""
     lockstep: Lockstep | None = None
     self_play: SelfPlayConfig | None = None
 
     @property
     def policies(self) -> dict[str, "RunSpec"]:
-        """The spec of each policy, as if its agents were alone. Outside a game it has no name."""
+        """Returns a spec for each policy, with its own spaces. Outside a game, its name is ""."""
         groups = self.spaces.policies.items()
         return {k: self.model_copy(update={"spaces": g.spaces}) for k, g in groups} or {"": self}
 
     def prefix_of(self, policy: str) -> str:
-        """What the names of its tensors begin with, in weights and checkpoints."""
+        """Returns the prefix of a policy's tensor names in weights and checkpoints."""
         return f"{policy}/" if len(self.spaces.policies) > 1 else ""
 
     def table_of(self, policy: str) -> str:
@@ -153,7 +161,7 @@ class RunSpec(Settings):
 
     @property
     def agent_type(self) -> str:
-        """The name or import path of the agent whose policy acts."""
+        """Returns the name or import path of the agent."""
         return str(self.agent["type"])
 
     @property
@@ -172,17 +180,17 @@ class RunSpec(Settings):
 
     @property
     def tag(self) -> int:
-        """Marks the trajectories that this learner trains on. A buffer outlasts a resume."""
+        """Returns the tag of this learner's trajectories. With a buffer, it survives a resume."""
         return self.origin if self.plan.is_replayed else self.first_version
 
     def to_metadata(self, finished: bool) -> dict[str, str]:
-        """Returns the metadata of published weights. The names of a crowd need the compression."""
+        """Returns the metadata of published weights, compressed to fit many agents' names."""
         packed = base64.b64encode(zlib.compress(self.model_dump_json().encode(), 1)).decode()
         return {RUN_SPEC: packed, **({FINISHED: "yes"} if finished else {})}
 
     @staticmethod
     def from_metadata(metadata: dict[str, str]) -> "RunSpec | None":
-        """Returns None for the weights of another release, such as a stored snapshot may hold."""
+        """Returns the spec, or None for weights of another release, as a snapshot may hold."""
         if RUN_SPEC not in metadata:
             raise HeadraceError(
                 "The weights on the replay server have no run spec. Publish them with "
@@ -196,7 +204,7 @@ class RunSpec(Settings):
 
 @functools.lru_cache(1)  # most versions of the weights come with the spec of the one before
 def _unpack(packed: str) -> RunSpec:
-    text = zlib.decompressobj().decompress(base64.b64decode(packed), _MOST_SPEC_BYTES)
+    text = zlib.decompressobj().decompress(base64.b64decode(packed), _MAX_SPEC_BYTES)
     return RunSpec.model_validate_json(text)
 
 
@@ -206,6 +214,7 @@ def policy_modules(spec: RunSpec) -> set[str]:
 
 
 def actor_modules(spec: RunSpec) -> set[str]:
+    """Returns the user's modules that an actor must import."""
     is_local = spec.actor.inference == "local"
     return user_modules(spec.env) | (policy_modules(spec) if is_local else set())
 
@@ -227,19 +236,21 @@ def is_finished(metadata: dict[str, str]) -> bool:
 
 
 def actor_threads(spec: RunSpec, cores: int) -> int:
-    """Threads for each process that runs the policy. Acting is about a quarter of a run's work."""
+    """Returns the threads for each process that acts. Acting is about a quarter of the work."""
     if spec.actor.threads or spec.network.type == "mlp":
         return spec.actor.threads or 1
-    return max(1, cores // (4 * (spec.actor.count if spec.actor.inference == "local" else 1)))
+    processes = spec.actor.count if spec.actor.inference == "local" else 1
+    return max(1, cores // (4 * processes))
 
 
 def learner_threads(
     spec: RunSpec, cores: int, ranks_here: int, epochs: int | None = None, bf16: bool = False
 ) -> int:
-    """The most threads for each rank.
+    """Returns the largest number of threads that each rank may use.
 
-    Actors that wait for the learner leave their cores free, so a small machine gives it all. But
-    in bf16 one pass of the Nature CNN costs no more than acting, and the actor stays busy.
+    Actors that wait for the learner leave their cores free, so on a small machine the learner gets
+    all of them. But in bf16 one epoch of the Nature CNN costs no more than acting, and the actor
+    stays busy.
     """
     if spec.network.type == "mlp":
         return 1

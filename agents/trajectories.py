@@ -1,4 +1,4 @@
-"""A rank's batch as an agent sees it: trajectories on the device."""
+"""An agent sees a rank's batch as `Trajectories` on its device, and indexes them with `Steps`."""
 
 import math
 from dataclasses import dataclass
@@ -17,103 +17,109 @@ from .spec import RunSpec
 
 
 class Steps(NamedTuple):
-    """Some steps of a batch: `tensor[steps]` takes them, as (n, length), from a (B, T) tensor.
+    """Steps are an index into a batch: if `tensor` is (B, T), `tensor[steps]` is (n, length).
 
-    They are either single steps, with a length of 1, or whole trajectories.
+    They are either n single steps, with a length of 1, or n whole trajectories, with a length of T.
     """
 
     rows: Tensor
-    """(n, 1)"""
+    """The rows, (n, 1), index the trajectories."""
     times: Tensor
-    """(n, length)"""
+    """The times, (n, length), index the steps within them."""
 
-    def chunks(self, most_steps: int) -> list["Steps"]:
-        """Even parts. A trajectory is never cut."""
-        count = math.ceil(len(self.rows) / max(1, most_steps // self.times.shape[1]))
+    def chunks(self, max_steps: int) -> list["Steps"]:
+        """Splits the steps into even parts of at most `max_steps`, but never cuts a trajectory."""
+        count = math.ceil(len(self.rows) / max(1, max_steps // self.times.shape[1]))
         parts = zip(self.rows.tensor_split(count), self.times.tensor_split(count), strict=True)
         return [Steps(*part) for part in parts]
 
 
 def whole(rows: Tensor, length: int) -> Steps:
+    """Returns all the steps of the trajectories in `rows`."""
     return Steps(rows[:, None], torch.arange(length, device=rows.device).expand(len(rows), -1))
 
 
 class Transitions(NamedTuple):
-    """Single steps, each tensor as (N, ...)."""
+    """Transitions are N single steps. Each tensor is (N, ...)."""
 
     observations: Tensors
     actions: Tensors
     rewards: Tensor
     terminated: Tensor
     next_observations: Tensors
-    """At an episode's end, its own last observation. Do not bootstrap from a terminal one."""
+    """At an episode's end this is its last observation. Do not bootstrap from a terminal one."""
 
 
 class BatchSlice(NamedTuple):
-    """Where a rank's batch lies in the batch of all ranks, in trajectories."""
+    """A slice locates a rank's batch in the batch of all ranks, counted in trajectories."""
 
     offset: int
     size: int
-    """0 for a rank that had no data, and went through the update with a placeholder."""
+    """The size is 0 for a rank that had no data, and runs the update on a placeholder."""
     total: int
     length: int
 
 
 class _Index(NamedTuple):
-    """Where things are, worked out on the host so that an update never waits for the device."""
+    """These indices are computed on the host, so that an update never waits for the device."""
 
     stack_slots: Tensor
-    """(B, T + 1, frames): the rows of each stack's frames."""
+    """The slots, (B, T + 1, frames), are the rows of the frames in each stack."""
     has_final: Tensor
-    """(B, T): true for the steps whose episode's last observation was recorded."""
+    """This flag, (B, T), is true where an episode ended and its last observation was recorded."""
     final_slots: Tensor
-    """(B, T): such a step's row among the last observations, and otherwise 0."""
+    """The slots, (B, T), are such a step's row among the last observations, and otherwise 0."""
     truncations: Steps
     truncation_slots: Tensor
-    """(B, T): a truncated step's place in `truncations`, and otherwise 0."""
+    """The slots, (B, T), are a truncated step's index in `truncations`, and otherwise 0."""
     max_starts: int
-    """Of episodes, in any one trajectory."""
+    """At most this many episodes start in any one trajectory."""
 
 
 @dataclass(eq=False)
 class Trajectories:
-    """B trajectories of T steps. Each tensor is (B, T, ...) unless it says otherwise."""
+    """A batch holds B trajectories of T steps. Each tensor is (B, T, ...) unless it says otherwise.
+
+    A trajectory may cross the ends of episodes. Read its observations with `observations`,
+    `next_observations` or `transitions`, which stack the frames and respect those ends.
+    """
 
     actions: Tensors
-    """By head."""
+    """The actions are keyed by the name of their head."""
     log_probs: Tensor
-    """Of those actions, under the weights that chose them."""
+    """The log-probabilities are those of the behaviour policy: the weights that acted."""
     values: Tensor | None
     next_values: Tensor | None
-    """Under those weights too, if `algorithm.correction` is `adaptive`."""
+    """Both values are the behaviour policy's if `algorithm.correction` is `adaptive`, else None."""
     rewards: Tensor
-    """Scaled, if `algorithm.normalize_rewards` is set."""
+    """The rewards are already scaled if `algorithm.normalize_rewards` is set."""
     terminated: Tensor
     truncated: Tensor
     starts: Tensor
-    """(B, T + 1): true where the step before ended an episode."""
+    """This flag, (B, T + 1), is true where the step before ended an episode."""
     real: Tensor | None
-    """From a dataset: false for padding and repeats, which a step of the optimiser leaves out."""
+    """With a dataset, this flag is false for padding and repeats, which optimiser steps ignore."""
     priorities: Tensor
-    """(B,). What is written here goes to a prioritized table. NaN leaves one as it is."""
+    """An agent writes new priorities, (B,), here for a prioritized table. NaN keeps the old one."""
     fields: Tensors
-    """All that `agents.fields` lists, the policy's extras among them."""
+    """The fields are all those that `agents.fields` lists, including the policy's extras."""
     least_frequency: float
-    """How often the rarest of these trajectories is drawn, where 1 is the table's mean."""
+    """The rarest of these trajectories is sampled this often, where 1 is the table's mean."""
     parts: dict[str, Part]
     index: _Index
     place: BatchSlice
     lag: float = 0.0
-    """How many updates old the weights that acted are, on average."""
+    """The policy lag is the mean age, in updates, of the weights that acted."""
 
     def __len__(self) -> int:
         return len(self.rewards)
 
     def all_steps(self) -> Steps:
+        """Returns the (B, T) steps of the whole batch."""
         return whole(torch.arange(len(self), device=self.rewards.device), self.rewards.shape[1])
 
     def observations(self, steps: Steps) -> Tensors:
-        """What the actor's network saw, as (n, length, ...)."""
+        """Returns what the policy saw, as (n, length, ...), with frames stacked and with masks."""
         return {name: self.observation(name, steps) for name in self.parts}
 
     def observation(self, name: str, steps: Steps) -> Tensor:
@@ -125,22 +131,23 @@ class Trajectories:
         return torch.cat(frames.unbind(2), -1) if slots.shape[2] > 1 else frames[:, :, 0]
 
     def next_observations(self, steps: Steps) -> Tensors:
-        """What followed each step. It has masks only if the batch comes from a buffer."""
+        """Returns the next observations, (n, length, ...). They have masks only from a buffer."""
         names = [name for name in self.parts if final_name(name) in self.fields]
         return {name: self.next_observation(name, steps) for name in names}
 
     def next_observation(self, name: str, steps: Steps) -> Tensor:
-        """Returns what followed each step. At an episode's end, that is its last observation."""
-        following = self.observation(name, Steps(steps.rows, steps.times + 1))
-        if not len(finals := self.fields[final_name(name)]):
-            return following
-        last = finals[self.index.final_slots[steps]]
-        if last.shape != following.shape:  # that step's stack, moved on by a frame
-            last = torch.cat((self.observation(name, steps)[..., last.shape[-1] :], last), -1)
-        is_last = self.index.has_final[steps]
-        return last.where(is_last.view(*is_last.shape, *[1] * (last.ndim - 2)), following)
+        """Returns one part of the next observations. An episode's last step gets its final one."""
+        successors = self.observation(name, Steps(steps.rows, steps.times + 1))
+        if not len(all_finals := self.fields[final_name(name)]):
+            return successors
+        final = all_finals[self.index.final_slots[steps]]
+        if final.shape != successors.shape:  # shift the final frame into that step's stack
+            final = torch.cat((self.observation(name, steps)[..., final.shape[-1] :], final), -1)
+        has_final = self.index.has_final[steps]
+        return final.where(has_final.view(*has_final.shape, *[1] * (final.ndim - 2)), successors)
 
     def transitions(self, steps: Steps) -> Transitions:
+        """Returns the steps as N = n x length transitions, for one-step losses."""
         return Transitions(
             observations=flatten_steps(self.observations(steps)),
             actions=flatten_steps({name: taken[steps] for name, taken in self.actions.items()}),
@@ -151,11 +158,13 @@ class Trajectories:
 
 
 def flatten_steps(tensors: Tensors) -> Tensors:
-    """(n, length, ...) to (N, ...)."""
+    """Reshapes each tensor from (n, length, ...) to (N, ...)."""
     return {name: values.flatten(0, 1) for name, values in tensors.items()}
 
 
 def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> Trajectories:
+    """Uploads a batch's arrays, and builds the indices with which observations are read."""
+
     def upload(array: Array) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         if tensor.dtype == torch.float64:
@@ -163,7 +172,7 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
         if device.type != "cuda":
             return tensor.to(device)
         tensor = tensor.pin_memory().to(device, non_blocking=True)
-        tensor.record_stream(torch.cuda.default_stream(device))  # it may be copied on another
+        tensor.record_stream(torch.cuda.default_stream(device))  # the copy may use another one
         return tensor
 
     truncated = arrays["truncated"]
@@ -193,21 +202,21 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
         index=_Index(
             stack_slots=upload(_stack_slots(starts, spec.env.frame_stack)),
             has_final=upload(has_final),
-            final_slots=upload(_places(has_final)),
-            truncation_slots=upload(_places(truncated)),
+            final_slots=upload(_number_true_entries(has_final)),
+            truncation_slots=upload(_number_true_entries(truncated)),
             truncations=Steps(*(upload(axis[:, None]) for axis in np.nonzero(truncated))),
             max_starts=int(starts.sum(1).max()),
         ),
     )
 
 
-def _places(flags: Array) -> Array:
+def _number_true_entries(flags: Array) -> Array:
     """Numbers the true entries from 0, row by row. The others get 0."""
     return np.asarray((np.cumsum(flags).reshape(flags.shape) - 1) * flags)
 
 
 def _stack_slots(starts: Array, frames: int) -> Array:
-    """(B, T + 1, frames): where each stack's frames are. None is from an earlier episode."""
+    """Returns the rows of each stack's frames, (B, T + 1, frames). No stack spans two episodes."""
     count, length = starts.shape
     newest = np.arange(length) + frames - 1
     oldest_allowed = np.maximum.accumulate(starts * newest, axis=1)

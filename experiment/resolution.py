@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from ..agents.config import DATASET, QUEUE, AgentConfig
-from ..agents.registry import BUILT_IN, USUAL, built_in_config, nearest_built_in
+from ..agents.registry import BUILT_IN, DEFAULT_AGENTS, built_in_config, nearest_built_in
 from ..agents.spec import RunSpec, SelfPlayConfig, Sides
 from ..core.credentials import check_revealed
 from ..core.errors import ConfigError, suggest
@@ -151,7 +151,7 @@ def _with_defaults(raw: Raw, spaces: Spaces, stored: Raw) -> Experiment:
 def _choose_agent(written: Raw, has_dataset: bool) -> tuple[type[AgentConfig], Raw]:
     """Returns the agent's settings class, and the `algorithm` group with its type filled in."""
     nearest = nearest_built_in(written, has_dataset)
-    algorithm = {"type": USUAL[DATASET if has_dataset else QUEUE]} | written
+    algorithm = {"type": DEFAULT_AGENTS[DATASET if has_dataset else QUEUE]} | written
     agent = config_class(algorithm["type"])
     if algorithm["type"] in BUILT_IN:
         if algorithm.get("like"):
@@ -163,7 +163,7 @@ def _choose_agent(written: Raw, has_dataset: bool) -> tuple[type[AgentConfig], R
         # It tells the server and the feeders of the data, since they never import the agent.
         bases = (name for name in BUILT_IN if built_in_config(name) in agent.__mro__)
         like = next((name for name in bases if built_in_config(name).plan == agent.plan), None)
-        algorithm["like"] = like or USUAL[agent.plan]
+        algorithm["like"] = like or DEFAULT_AGENTS[agent.plan]
     elif nearest.plan != agent.plan:
         suitable = [name for name in BUILT_IN if built_in_config(name).plan == agent.plan]
         raise ConfigError(

@@ -1,1 +1,1 @@
-"""Behaviour cloning."""
+"""This package implements behaviour cloning."""

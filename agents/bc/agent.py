@@ -1,4 +1,4 @@
-"""Behaviour cloning: makes the dataset's actions likely."""
+"""Behaviour cloning maximises the likelihood of a dataset's actions."""
 
 from torch import Tensor
 
@@ -10,6 +10,11 @@ from .config import BcConfig
 
 
 class Bc(Agent[ActorCritic, BcConfig]):
+    """This agent clones the behaviour in a dataset.
+
+    loss = -log pi(a|s)
+    """
+
     policy_type = ActorCritic
     config_type = BcConfig
 
@@ -17,8 +22,12 @@ class Bc(Agent[ActorCritic, BcConfig]):
         predictor = Predictor(self.policy, context)
 
         def loss(steps: Steps) -> Tensors:
-            now = predictor.predict(batch, steps)
-            return {"loss": -now.log_probs, "policy_loss": -now.log_probs, **now.entropies}
+            prediction = predictor.predict(batch, steps)
+            return {
+                "loss": -prediction.log_probs,
+                "policy_loss": -prediction.log_probs,
+                **prediction.entropies,
+            }
 
         fit(context, self.config, loss)
 

@@ -1,4 +1,4 @@
-"""The settings of behaviour cloning."""
+"""This module has the settings of behaviour cloning."""
 
 from typing import Self
 
@@ -10,6 +10,8 @@ from ..config import DATASET, ActorCriticConfig
 
 
 class BcConfig(ActorCriticConfig):
+    """Behaviour cloning trains on a dataset, and adds no settings to those of every agent."""
+
     plan = DATASET
     table = {"sampler": "uniform", "max_times_sampled": 1, "max_steps": 65_536}
 

@@ -1,1 +1,1 @@
-"""Distributed, prioritized DQN."""
+"""This package implements distributed DQN with prioritized replay."""

@@ -1,4 +1,4 @@
-"""DQN's settings."""
+"""This module has the settings of DQN."""
 
 from typing import Literal, Self
 
@@ -12,7 +12,7 @@ from ..config import BUFFER, ActorCriticConfig, NumberOrSchedule, Schedule
 
 
 class Exploration(Settings):
-    """The chances of a random action, which are spread log-uniformly over the environments."""
+    """Each environment has its own epsilon, spread log-uniformly from `most` to `least`."""
 
     most: Fraction = 1.0
     least: Fraction = 0.001
@@ -25,6 +25,8 @@ class Exploration(Settings):
 
 
 class DqnConfig(ActorCriticConfig):
+    """DQN adds these settings to those of every agent."""
+
     plan = BUFFER
     table = {
         "sampler": "prioritized",
@@ -39,8 +41,9 @@ class DqnConfig(ActorCriticConfig):
     n_step: Count = 3
     td_loss: Literal["huber", "squared"] = "huber"
     target_updates: Count = 32
-    """The target network is refreshed after this many."""
+    """The target network is refreshed once in this many updates."""
     importance_exponent: NumberOrSchedule = Schedule(start=0.4)
+    """This exponent of the importance weights fully corrects for prioritized sampling at 1."""
     exploration: Exploration = Exploration()
 
     @classmethod
@@ -61,7 +64,7 @@ class DqnConfig(ActorCriticConfig):
                 "muon_scale": 5,
                 "learning_rate": Schedule(start=2e-3, end=0),
                 "gamma": 0.985,
-                "td_loss": "squared",  # Huber's all but ignores the large error at an episode's end
+                "td_loss": "squared",  # the Huber loss underweights an episode's large last error
                 "target_updates": 2,
                 "importance_exponent": 1,
                 "exploration": Exploration(most=0.4),

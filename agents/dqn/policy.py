@@ -1,4 +1,4 @@
-"""DQN's policy: duelling action values, n-step targets, and epsilon-greedy exploration."""
+"""DQN's policy has duelling action values and explores epsilon-greedily."""
 
 import math
 
@@ -14,16 +14,19 @@ from ..spec import RunSpec
 from ..trajectories import Steps, Trajectories
 from .config import DqnConfig, Exploration
 
-_SHARE_OF_LARGEST = 0.9
-_LEAST_PRIORITY = 1e-6
+_MAX_ERROR_WEIGHT = 0.9
+_MIN_PRIORITY = 1e-6
 
 _TANH_VALUE_SCALE = 10.0
-"""Action values are not normalised. To reach 100 from small weights, tanh units would saturate."""
-_GOLDEN = (math.sqrt(5) - 1) / 2
+"""Action values are not normalised. Unscaled, reaching 100 would saturate the tanh units."""
+_GOLDEN_RATIO_FRACTION = (math.sqrt(5) - 1) / 2
 
 
 class ActionValues:
-    """The state's value, plus each head's advantage less its mean over all choices."""
+    """Duelling action values are the state's value plus a centred advantage for each head.
+
+    Q(s, a) = V(s) + sum over heads h of (A_h(s, a_h) - mean of A_h(s, .))
+    """
 
     def __init__(self, values: Tensor, advantages: Tensors, masks: Tensors) -> None:
         self._values = values
@@ -31,56 +34,66 @@ class ActionValues:
         self._masks = {name: masks.get(mask_name(name)) for name in advantages}
 
     def of(self, actions: Tensors) -> Tensor:
+        """Returns Q(s, a), (...), for actions that are (...) by head."""
         parts = (a.gather(-1, actions[name][..., None]) for name, a in self._advantages.items())
         return sum((part[..., 0] for part in parts), self._values)
 
     def best(self) -> Tensors:
-        """By head, among the choices that its mask allows."""
+        """Returns each head's greedy action, (...), among those that its mask allows."""
         return {
             name: Categorical(a, self._masks[name]).mode() for name, a in self._advantages.items()
         }
 
     def exploring(self, epsilons: Tensor) -> Distribution:
-        """Each head takes its best choice, or with a chance of epsilon any that is allowed."""
+        """Returns the epsilon-greedy distribution. Each head explores alone, within its mask."""
         heads = {}
         epsilons = epsilons[..., None]
         for name, best in self.best().items():
-            anything = Categorical(torch.zeros_like(self._advantages[name]), self._masks[name])
-            chances = epsilons * anything.logits.softmax(-1)
-            heads[name] = Categorical(
-                chances.scatter_add(-1, best[..., None], 1 - epsilons).log(), None
-            )
+            uniform = Categorical(torch.zeros_like(self._advantages[name]), self._masks[name])
+            probs = epsilons * uniform.logits.softmax(-1)
+            probs = probs.scatter_add(-1, best[..., None], 1 - epsilons)
+            heads[name] = Categorical(probs.log(), None)
         return Distribution(dict(heads))
 
 
 def n_step_targets(
-    rewards: Tensor, following: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, n: int
+    rewards: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    n: int,
 ) -> Tensor:
-    """Sums n rewards and bootstraps, or fewer where the episode or the trajectory ends first.
+    """Returns n-step targets, (B, T). Fewer steps count where the episode or trajectory ends first.
 
-    Every tensor is (B, T). `following` is the value of what came after each step, which for a
-    truncated one is its episode's own last observation.
+        target[t] = r[t] + ... + gamma^(n-1) * r[t+n-1] + gamma^n * next_values[t+n-1]
+
+    Every argument that is a tensor is (B, T). `next_values[t]` is the value of the observation
+    after step t, which for a truncated step is its episode's last observation.
     """
     check_same_shape(
-        rewards=rewards, following=following, terminated=terminated, truncated=truncated
+        rewards=rewards, next_values=next_values, terminated=terminated, truncated=truncated
     )
-    following = following.masked_fill(terminated, 0)
+    next_values = next_values.masked_fill(terminated, 0)
     ended = terminated | truncated
-    targets = rewards + gamma * following
+    targets = rewards + gamma * next_values
     for _ in range(min(n, rewards.shape[1]) - 1):
-        onward = torch.cat((targets[:, 1:], following[:, -1:]), 1)
-        targets = rewards + gamma * following.where(ended, onward)
+        next_targets = torch.cat((targets[:, 1:], next_values[:, -1:]), 1)
+        targets = rewards + gamma * next_values.where(ended, next_targets)
     return targets
 
 
-def priorities_of(errors: Tensor) -> Tensor:
-    """(B, T) to (B,): mostly the largest error, as in R2D2 (Kapturowski et al., 2019)."""
-    sizes = errors.detach().abs()
-    return sizes.mean(1).lerp(sizes.amax(1), _SHARE_OF_LARGEST) + _LEAST_PRIORITY
+def td_priorities(errors: Tensor) -> Tensor:
+    """Returns priorities, (B,), from TD errors, (B, T), as in R2D2 (Kapturowski et al., 2019).
+
+    priority = 0.9 * max |error| + 0.1 * mean |error|
+    """
+    magnitudes = errors.detach().abs()
+    return magnitudes.mean(1).lerp(magnitudes.amax(1), _MAX_ERROR_WEIGHT) + _MIN_PRIORITY
 
 
 class EpsilonGreedy(ActorCritic):
-    """The actor-critic's two heads, read as duelling ones."""
+    """This policy reads the actor-critic's heads as the value and advantages of duelling DQN."""
 
     config: DqnConfig
 
@@ -89,58 +102,68 @@ class EpsilonGreedy(ActorCritic):
         super().__init__(spec, may_split=False, value_scale=scale)
 
     def exploration(self, envs: int, ticket: int) -> tuple[Tensors, range]:
-        """Only the calmer half of the environments tell how good the policy is."""
+        """Reports returns only from the half with lower epsilons, which show the policy's skill."""
         epsilons = spread_epsilons(self.config.exploration, envs, ticket)
         return {"epsilon": epsilons}, range(envs // 2, envs)
 
     def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
         features, state = self(observations, state)
-        values = _dueling(self, features, observations)
+        q = _dueling(self, features, observations)
         if (epsilons := observations.get("epsilon")) is None:
             least = self.config.exploration.least
             epsilons = features.value.new_full(features.value.shape[:1], least)
-        distribution = values.exploring(epsilons)
-        best = values.best()
+        distribution = q.exploring(epsilons)
+        best = q.best()
         actions = best if greedy else distribution.sample()
-        extras = {"value": values.of(best), "taken_value": values.of(actions)}
+        extras = {"value": q.of(best), "taken_value": q.of(actions)}
         return Decision(actions, distribution.log_prob(actions), state, extras)
 
     def priorities(self, unroll: Tensors) -> Tensor:
-        """From the values that acting gave anyway, as in Ape-X (Horgan et al., 2018)."""
-        columns = (unroll[name] for name in ("reward", "next_value", "terminated", "truncated"))
-        rewards, following, terminated, truncated = columns
+        """Computes priorities from the actor's own values, as in Ape-X (Horgan et al., 2018)."""
         targets = n_step_targets(
-            rewards, following, terminated, truncated, self.config.gamma, self.config.n_step
+            rewards=unroll["reward"],
+            next_values=unroll["next_value"],
+            terminated=unroll["terminated"],
+            truncated=unroll["truncated"],
+            gamma=self.config.gamma,
+            n=self.config.n_step,
         )
-        return priorities_of(targets - unroll["taken_value"])
+        return td_priorities(targets - unroll["taken_value"])
 
 
 def spread_epsilons(exploration: Exploration, count: int, ticket: int) -> Tensor:
-    """Chances that fall geometrically. Each actor spans the range, since others may leave.
+    """Returns `count` epsilons that fall geometrically.
 
-    Its ticket shifts its rates into the gaps that earlier actors left.
+    Each actor spans the whole range, since others may leave. Its ticket shifts its epsilons into
+    the gaps between those of earlier actors.
     """
-    places = (torch.arange(count) + (0.5 + ticket * _GOLDEN) % 1) / count
-    return torch.pow(exploration.least / exploration.most, places) * exploration.most
+    exponents = (torch.arange(count) + (0.5 + ticket * _GOLDEN_RATIO_FRACTION) % 1) / count
+    return torch.pow(exploration.least / exploration.most, exponents) * exploration.most
 
 
 def action_values(
     predictor: Predictor, batch: Trajectories, steps: Steps
 ) -> tuple[ActionValues, ActionValues]:
-    """At each step of whole trajectories, and with no gradient at what follows each."""
+    """Returns Q(s, .) for each step, and Q(s', .) for its next observation, with no gradient.
+
+    Args:
+        predictor: runs the online network or a target network.
+        batch: trajectories from a buffer.
+        steps: (n, T), whole trajectories. Both results have this shape.
+    """
     features, masks, finals = predictor.unroll(batch, steps, bootstrap=True)
     with torch.no_grad():
-        after = features.map(lambda part: part[:, 1:])
+        next_features = features.map(lambda part: part[:, 1:])
         if finals is not None:
             truncated = batch.truncated[steps][..., None]
-            after = Features(
-                finals.policy.where(truncated, after.policy),
-                finals.value.where(truncated, after.value),
+            next_features = Features(
+                finals.policy.where(truncated, next_features.policy),
+                finals.value.where(truncated, next_features.value),
             )
         next_masks = {name: batch.next_observation(name, steps) for name in masks}
-        following = _dueling(predictor.network, after, next_masks)
-    now = features.map(lambda part: part[:, :-1])
-    return _dueling(predictor.network, now, masks), following
+        next_q = _dueling(predictor.network, next_features, next_masks)
+    current_features = features.map(lambda part: part[:, :-1])
+    return _dueling(predictor.network, current_features, masks), next_q
 
 
 def _dueling(network: ActorCritic, features: Features, masks: Tensors) -> ActionValues:

@@ -1,1 +1,1 @@
-"""IMPALA."""
+"""This package implements IMPALA."""

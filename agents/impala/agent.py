@@ -1,4 +1,4 @@
-"""IMPALA (Espeholt et al., 2018): an actor-critic with V-trace, on whole trajectories."""
+"""IMPALA (Espeholt et al., 2018) is an actor-critic with V-trace, on whole trajectories."""
 
 from ...nets.tensors import Tensors
 from ..actor_critic import ActorCritic, Predictor
@@ -9,6 +9,12 @@ from .config import ImpalaConfig
 
 
 class Impala(Agent[ActorCritic, ImpalaConfig]):
+    """This agent takes a policy gradient with V-trace's advantages A and value targets.
+
+    w    = min(1, pi(a|s) / pi_behaviour(a|s))
+    loss = -w * A * log pi(a|s) + value_weight * (V - target)^2 / 2 - entropy_weight * entropy
+    """
+
     policy_type = ActorCritic
     config_type = ImpalaConfig
 
@@ -19,27 +25,27 @@ class Impala(Agent[ActorCritic, ImpalaConfig]):
         entropy_weight = context.value_of(config.entropy_weight)
 
         def loss(steps: Steps) -> Tensors:
-            now = predictor.predict(batch, steps, bootstrap=True)
-            log_ratios = now.log_probs.detach() - batch.log_probs[steps]
+            prediction = predictor.predict(batch, steps, bootstrap=True)
+            log_ratios = prediction.log_probs.detach() - batch.log_probs[steps]
             weights = log_ratios.exp().clamp(max=1)
             advantages, targets = advantages_and_targets(
                 rewards=batch.rewards[steps],
-                values=now.values.detach(),
-                bootstrap_values=now.next_values,
+                values=prediction.values.detach(),
+                bootstrap_values=prediction.next_values,
                 ended=ended[steps],
                 weights=weights,
                 gamma=config.gamma,
                 lam=config.gae_lambda,
             )
-            policy = -weights * advantages * now.log_probs
-            value = value_loss(now.values, targets)
-            bonus = entropy_weight * now.entropies["entropy"]
+            policy = -weights * advantages * prediction.log_probs
+            value = value_loss(prediction.values, targets)
+            bonus = entropy_weight * prediction.entropies["entropy"]
             return {
                 "loss": policy + config.value_weight * value - bonus,
                 "policy_loss": policy,
                 "value_loss": value,
                 "kl": approximate_kl(log_ratios),
-                **now.entropies,
+                **prediction.entropies,
             }
 
         fit(context, config, loss, config.max_kl)

@@ -1,4 +1,4 @@
-"""IMPALA's settings."""
+"""This module has the settings of IMPALA."""
 
 from ...core.settings import Raw, merge
 from ...core.spaces import Spaces

@@ -1,1 +1,1 @@
-"""Phasic policy gradient."""
+"""This package implements phasic policy gradient."""

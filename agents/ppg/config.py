@@ -1,4 +1,4 @@
-"""PPG's settings."""
+"""This module has the settings of PPG."""
 
 from ...core.settings import Count, NotNegative
 from ..ppo.config import PpoConfig
@@ -6,7 +6,7 @@ from ..ppo.config import PpoConfig
 
 class PpgConfig(PpoConfig):
     phase_updates: Count = 8
-    """Updates in a policy phase. The learner holds their batches until the phase ends."""
+    """A policy phase has this many updates. The learner keeps their batches until it ends."""
     auxiliary_epochs: Count = 3
     clone_weight: NotNegative = 1.0
-    """Of the divergence from the policy with which an auxiliary phase began."""
+    """This weights the KL divergence from the policy with which an auxiliary phase began."""

@@ -1,1 +1,1 @@
-"""Proximal policy optimisation."""
+"""This package implements proximal policy optimisation."""

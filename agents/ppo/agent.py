@@ -1,4 +1,4 @@
-"""PPO (Schulman et al., 2017) for data that is a few updates old."""
+"""This PPO (Schulman et al., 2017) corrects for data that is a few updates old."""
 
 from typing import NamedTuple
 
@@ -13,29 +13,35 @@ from ..trajectories import Steps, Trajectories
 from .config import PpoConfig
 
 _MAX_WEIGHT = 2.0
-"""Bounds the variance that a rare action of an older policy can add."""
+"""This cap on importance weights bounds the variance that an older policy's rare action adds."""
 _STALE_LAG = 2
-"""The actors' own values cost no learning at a lag of 1.2, and a fifth more steps at 2.2."""
+"""The actors' values are ignored from this lag on.
+
+They cost no learning at a lag of 1.2, but a fifth more steps at 2.2.
+"""
 
 
 class PpoTargets(NamedTuple):
-    """What PPO works out once for a batch, before its epochs. Each tensor is (B, T)."""
+    """PPO computes these once for a batch, before its epochs.
+
+    Each tensor is (B, T). `Ppo.loss` gets only the minibatch's part, as (n, length).
+    """
 
     advantages: Tensor
-    """Standardised over all ranks."""
+    """The advantages are standardised over all ranks."""
     values: Tensor
-    """The targets of the value loss."""
+    """The values are the targets of the value loss."""
     anchor_log_probs: Tensor
-    """Under the policy around which the probability ratio is clipped."""
+    """The anchor is the policy around which the probability ratio is clipped."""
     weights: Tensor
-    """The importance weights from the policy that acted to that anchor."""
+    """The importance weights are pi_anchor(a|s) / pi_behaviour(a|s), with a cap."""
     initial_log_probs: Tensor
-    """Under the weights with which this update began."""
+    """The initial policy is the one with which this update began. The KL is measured from it."""
     explained_variance: Tensor
 
 
 class Ppo(Agent[ActorCritic, PpoConfig]):
-    """Proximal policy optimisation. To change only the loss, override `loss`."""
+    """This agent does proximal policy optimisation. To change only the loss, override `loss`."""
 
     policy_type = ActorCritic
     config_type = PpoConfig
@@ -86,7 +92,14 @@ class Ppo(Agent[ActorCritic, PpoConfig]):
     def loss(self, prediction: Prediction, targets: PpoTargets, context: UpdateContext) -> Tensors:
         """Returns the loss of each step of a minibatch as `loss`, and other terms to log.
 
-        loss = clipped surrogate + value_weight * (V - target)² / 2 - entropy_weight * entropy
+            r    = pi(a|s) / pi_anchor(a|s)
+            loss = -w * min(r * A, clamp(r, 1 - clip, 1 + clip) * A)
+                   + value_weight * (V - target)^2 / 2 - entropy_weight * entropy
+
+        Args:
+            prediction: (n, length), the network's outputs, with gradients.
+            targets: (n, length), with the advantages A and the importance weights w.
+            context: gives the current value of a schedule.
         """
         config = self.config
         log_ratios = prediction.log_probs - targets.anchor_log_probs

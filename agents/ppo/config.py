@@ -1,4 +1,4 @@
-"""PPO's settings."""
+"""This module has the settings of PPO."""
 
 from typing import Literal
 
@@ -8,9 +8,11 @@ from ..config import PolicyGradientConfig, Schedule
 
 
 class PpoConfig(PolicyGradientConfig):
+    """PPO adds these settings to those of the policy-gradient agents."""
+
     clip: Positive = 0.2
     correction: Literal["decoupled", "vtrace", "adaptive"] = "decoupled"
-    """How the loss corrects for data that older weights collected."""
+    """The correction says how the loss allows for data that older weights collected."""
     advantage_floor: NotNegative = 0.0
     """Advantages are divided by their standard deviation, or by this if it is larger."""
 
@@ -40,7 +42,7 @@ class PpoConfig(PolicyGradientConfig):
             if not spaces.has_large_images:
                 network["initial_deviation"] = 0.4
         elif spaces.is_competitive and not spaces.has_large_images:
-            # A policy that always plays one line meets only the answers to that line.
+            # A policy that always plays the same moves meets only the replies to those moves.
             algorithm["entropy_weight"] = 0.05
             network["width"] = 2 if spaces.has_planes else 1
         tuned = {"network": network, "actor": actor, "algorithm": algorithm}

@@ -1,1 +1,1 @@
-"""Soft actor-critic."""
+"""This package implements soft actor-critic."""

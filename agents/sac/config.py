@@ -1,4 +1,4 @@
-"""SAC's settings."""
+"""This module has the settings of SAC."""
 
 from ...core.errors import ConfigError
 from ...core.settings import Count, Fraction, Positive, Raw, merge
@@ -19,15 +19,15 @@ class SacConfig(AgentConfig):
     }
 
     batch_steps: Count = 4096
-    """With an unroll of 16, a minibatch of 256 then has no two steps from one draw."""
+    """With an unroll of 16, a minibatch of 256 then has one step from each sampled trajectory."""
     max_gradient_norm: Positive = 100.0
     tau: Fraction = 0.01
-    """How far the target critics move towards the critics after each step."""
+    """The target critics move this fraction of the way to the critics after each step."""
     policy_delay: Count = 2
-    """Steps of the critics for each step of the actor and the temperature."""
+    """The critics take this many steps for each step of the actor and the temperature."""
     initial_temperature: Positive = 0.1
     target_entropy: float | None = None
-    """What the temperature holds the entropy to. Unset: minus the size of an action."""
+    """The temperature holds the entropy at this value. The default is minus the action's size."""
 
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
