@@ -1,1 +1,1 @@
-"""The settings of a run, its presets, and how they are resolved. Needs no torch."""
+"""This package has a run's settings and presets, and resolves them. It needs no torch."""

@@ -1,4 +1,4 @@
-"""Refuses a run that cannot go on from its checkpoint, or that needs more memory than there is."""
+"""Refuses a run that cannot continue from its checkpoint, or that needs too much memory."""
 
 import math
 from collections.abc import Mapping
@@ -19,10 +19,10 @@ from ..runs.folder import checkpoints_in
 from .config import Experiment, config_class
 from .job import Job
 
-_BYTES_FOR_A_WEIGHT = 12  # itself, and the copies that are published and saved
-_BYTES_FOR_A_PROCESS = 50e6
-_MOST_SPEC_BYTES = 64_000
-_MOST_MACHINES = 64  # over which the ranks may spread a batch
+_BYTES_PER_WEIGHT = 12  # the weight, and the copies that are published and saved
+_BYTES_PER_PROCESS = 50e6
+_MAX_SPEC_BYTES = 64_000
+_MAX_MACHINES = 64  # the ranks may spread a batch over this many
 
 
 def nothing_to_resume(folder: Path) -> ConfigError:
@@ -40,12 +40,13 @@ def check_resumable(job: Job) -> None:
         old = state.spec
         fixed = {
             "env.id": (old.env.id, new.env.id),
-            **_of_the_policy(old, new),
+            **_policy_settings(old, new),
             "self_play.enabled": (bool(old.self_play), bool(new.self_play)),
             "algorithm.type": (state.algorithm["type"], job.algorithm.type),
         }
-        if "muon" in (kinds := (state.algorithm.get("optimizer", "adam"), job.algorithm.optimizer)):
-            fixed["algorithm.optimizer"] = kinds  # its state is not Adam's
+        optimizers = (state.algorithm.get("optimizer", "adam"), job.algorithm.optimizer)
+        if "muon" in optimizers:  # Muon's state differs from Adam's
+            fixed["algorithm.optimizer"] = optimizers
         fixed["the agent's plan"] = (old.plan.name, new.plan.name)
         if not old.plan.is_on_policy:  # what was trained on, or is in the buffer, has this length
             fixed["actor.unroll"] = (old.actor.unroll, new.actor.unroll)
@@ -62,6 +63,7 @@ def check_resumable(job: Job) -> None:
 
 
 def check_startable(folder: Path, new: RunSpec) -> None:
+    """Raises unless a run with the spec `new` can start from the last policy in `folder`."""
     if not (states := readable_states(folder)):
         raise ConfigError(f"There are no checkpoints in {folder}. Set start_from to a run folder.")
     old = states[max(states)].spec
@@ -81,10 +83,11 @@ def check_startable(folder: Path, new: RunSpec) -> None:
             f"The {then} policy of {folder} cannot stand in for this run's {now} policy. "
             "Change algorithm.type, or start_from."
         )
-    _check_same(folder, _of_the_policy(old, new), "started from", "remove start_from")
+    _check_same(folder, _policy_settings(old, new), "started from", "remove start_from")
 
 
-def _of_the_policy(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:
+def _policy_settings(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:
+    """Returns the old and new value of each setting that a trained policy depends on."""
     keys = new.network.shaping() | old.network.shaping()
     fixed = {f"network.{k}": (getattr(old.network, k), getattr(new.network, k)) for k in keys}
     then, now = ({k: sorted(g.agents) for k, g in s.spaces.policies.items()} for s in (old, new))
@@ -93,30 +96,30 @@ def _of_the_policy(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:
 
 
 def _check_same(
-    folder: Path, fixed: Mapping[str, tuple[Any, Any]], verb: str, way_out: str
+    folder: Path, fixed: Mapping[str, tuple[Any, Any]], verb: str, alternative: str
 ) -> None:
     for setting, values in fixed.items():
         then, now = map(mask, values)  # a password may change, or be known only to one side
         if then != now:
             raise ConfigError(
                 f"{folder} was trained with {setting} = {then!r}, so it cannot be {verb} with "
-                f"{now!r}. Change it back, or {way_out}."
+                f"{now!r}. Change it back, or {alternative}."
             )
 
 
 def check_sizes(experiment: Experiment, spec: RunSpec) -> None:
     for name, own in spec.policies.items():
-        _check_policy(experiment, own, spec.spaces.rows_in_a_copy(name))
-    if len(spec.to_metadata(finished=False)[RUN_SPEC]) > _MOST_SPEC_BYTES:
+        _check_policy_memory(experiment, own, spec.spaces.rows_in_a_copy(name))
+    if len(spec.to_metadata(finished=False)[RUN_SPEC]) > _MAX_SPEC_BYTES:
         raise ConfigError(
-            f"The spaces, the agents' names and env.args must compress to {_MOST_SPEC_BYTES:,} "
+            f"The spaces, the agents' names and env.args must compress to {_MAX_SPEC_BYTES:,} "
             "bytes, to travel with the weights. Shorten them, or have the environment read a file."
         )
 
 
-def _check_policy(experiment: Experiment, spec: RunSpec, agents: int) -> None:
+def _check_policy_memory(experiment: Experiment, spec: RunSpec, agents: int) -> None:
     network = spec.network
-    trajectory = sum(
+    trajectory_bytes = sum(
         (field.rows or 0) * math.prod(field.shape) * np.dtype(field.dtype).itemsize
         for field in trajectory_fields(spec, experiment.algorithm.extras(spec.spaces)).values()
     )
@@ -128,23 +131,24 @@ def _check_policy(experiment: Experiment, spec: RunSpec, agents: int) -> None:
         "network.memory_size": 3 * network.state_size * network.memory_size // 2,
     }
     for setting, count in weights.items():
-        _check("The network", count * _BYTES_FOR_A_WEIGHT, setting)
-    unroll = trajectory * spec.actor.envs * agents
-    _check("An actor's unroll", unroll, "actor.envs or actor.unroll")
-    _check("A batch", trajectory * trajectories / _MOST_MACHINES, "algorithm.batch_steps")
+        _check_memory("The network", count * _BYTES_PER_WEIGHT, setting)
+    unroll_bytes = trajectory_bytes * spec.actor.envs * agents
+    _check_memory("An actor's unroll", unroll_bytes, "actor.envs or actor.unroll")
+    _check_memory(
+        "A batch", trajectory_bytes * trajectories / _MAX_MACHINES, "algorithm.batch_steps"
+    )
 
 
 def check_processes(experiment: Experiment) -> None:
-    """For a run whose parts are all on this machine."""
+    """Raises unless this machine has the memory to start all of the run's processes."""
     actor = experiment.actor
-    count = experiment.learner.count + actor.count * (
-        1 + min(actor.processes(experiment.env), actor.envs)
-    )
+    workers = min(actor.processes(experiment.env), actor.envs)
+    count = experiment.learner.count + actor.count * (1 + workers)
     settings = "actor.count, learner.count or env.processes"
-    _check(f"Starting {count:,} processes", count * _BYTES_FOR_A_PROCESS, settings)
+    _check_memory(f"Starting {count:,} processes", count * _BYTES_PER_PROCESS, settings)
 
 
-def _check(what: str, size: float, setting: str) -> None:
+def _check_memory(what: str, size: float, setting: str) -> None:
     if size > (memory := usable_memory()):
         raise ConfigError(
             f"{what} needs over {format_bytes(size)}, and this machine has "

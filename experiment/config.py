@@ -1,4 +1,4 @@
-"""An experiment: every setting of a run, checked before anything starts."""
+"""An experiment holds every setting of a run, and is validated before anything starts."""
 
 import functools
 from collections.abc import Iterable
@@ -40,7 +40,7 @@ from ..runs.migrations import upgrade_settings
 from .job import CheckpointConfig, Curriculum, EvalConfig, Job, LearnerConfig, Stage
 
 NO_ENV = "none"
-"""The `env.id` of a run that knows only its dataset."""
+"""A run that has a dataset and no environment has this `env.id`."""
 
 _SIDE_TABLES: dict[DataPlan, Raw] = {
     BUFFER: {REPORTS: {"max_bytes": "16MB", "on_full": "drop-oldest"}},
@@ -58,20 +58,20 @@ class Experiment(Settings):
     env: EnvConfig
     curriculum: tuple[Stage, ...] = ()
     policies: Policies = {}
-    """In a game: the agents of each. The others share one where their spaces are equal."""
+    """In a game, each policy lists its agents. Unlisted agents with equal spaces share a policy."""
     self_play: SelfPlayConfig = SelfPlayConfig()
     dataset: DatasetConfig | None = None
     start_from: Path | None = None
-    """A run folder, whose last policy this run starts with."""
+    """The run starts with the last policy of this run folder."""
     steps: Count | None = 1_000_000
     updates: Count | None = None
     target_return: float | None = None
-    """Stop when the mean return of the last 100 episodes of the last stage reaches this."""
+    """The run stops when the last stage's mean return over 100 episodes reaches this."""
     seed: Whole = 0
     network: NetworkConfig = NetworkConfig()
     actor: ActorConfig = ActorConfig()
     algorithm: AgentConfig = AgentConfig(type="")
-    """`experiment_class` puts the agent's own class here."""
+    """`experiment_class` replaces this field's type with the agent's own config class."""
     learner: LearnerConfig = LearnerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
@@ -164,12 +164,13 @@ class Experiment(Settings):
         unroll = self.actor.unroll
         ranks = self.learner.count
         if algorithm.batch_steps % (unroll * ranks):
+            times_ranks = f" times learner.count ({ranks})" if ranks > 1 else ""
             raise ValueError(
                 f"algorithm.batch_steps ({algorithm.batch_steps}) must be a multiple of "
-                f"actor.unroll ({unroll})" + (f" times learner.count ({ranks})" * (ranks > 1))
+                f"actor.unroll ({unroll}){times_ranks}"
             )
-        in_order = algorithm.whole_trajectories or self.network.state_size
-        if in_order and algorithm.minibatch_steps % unroll:
+        needs_sequences = algorithm.whole_trajectories or self.network.state_size
+        if needs_sequences and algorithm.minibatch_steps % unroll:
             raise ValueError(
                 f"with {algorithm.type} on this network, minibatches are whole trajectories: make "
                 f"algorithm.minibatch_steps a multiple of actor.unroll ({unroll})"
@@ -177,7 +178,7 @@ class Experiment(Settings):
 
     @field_validator("loggers", mode="before")
     @classmethod
-    def _one_needs_no_list(cls, written: object) -> object:
+    def _wrap_single_logger(cls, written: object) -> object:
         return [written] if isinstance(written, str | dict) else written
 
     @property
@@ -185,7 +186,7 @@ class Experiment(Settings):
         return self.dataset.path if self.dataset else self.env.id
 
     def as_stored(self) -> Raw:
-        """Returns every setting, so that none takes another default when it is read again."""
+        """Returns every setting, so that none falls back to a changed default when it is read."""
         return self.model_dump(mode="json")
 
     def to_yaml(self) -> str:
@@ -253,47 +254,50 @@ def experiment_class(algorithm: type[AgentConfig]) -> type[Experiment]:
     return create_model("Experiment", __base__=Experiment, algorithm=(algorithm, ...))
 
 
-class _Untrained(Experiment):
+class _UncheckedExperiment(Experiment):
+    """This experiment skips the checks between settings, which need the agent's own."""
+
     @model_validator(mode="after")
     def _can_train(self) -> Self:
         return self
 
 
 def read_loosely(raw: Raw) -> Experiment:
-    """Catches a misspelt key, but leaves out what needs the environment or the agent's code."""
+    """Validates only the settings that need neither the environment nor the agent's code."""
     own = {k: v for k, v in upgrade_settings(raw).items() if k not in ("algorithm", "network")}
-    return validate(_Untrained, merge({"env": {"id": NO_ENV}}, own))
+    return validate(_UncheckedExperiment, merge({"env": {"id": NO_ENV}}, own))
 
 
 def replay_config(raw: Raw) -> ReplayConfig:
-    """The server reads the same file as the learner, and works out the same tables."""
+    """Returns the replay server's tables, which it derives from the same file as the learner."""
     agent = nearest_built_in(group_of(raw, "algorithm"), "dataset" in raw)
     experiment = read_loosely(merge(table_defaults(agent.table, raw), raw))
     if len(experiment.policies) > 1:
-        tables = with_shared_table(experiment.replay, map(table_of_policy, experiment.policies))
+        tables = with_split_table(experiment.replay, map(table_of_policy, experiment.policies))
         return with_side_tables(tables, agent.plan)
     if experiment.learner.fixed_lag is not None and experiment.learner.count > 1:
         ranks = range(experiment.learner.count)
-        return with_shared_table(experiment.replay, map(table_of_rank, ranks))
+        return with_split_table(experiment.replay, map(table_of_rank, ranks))
     return with_side_tables(experiment.replay, agent.plan)
 
 
 def table_defaults(defaults: Raw, raw: Raw) -> Raw:
-    """Puts an agent's defaults where the user's settings have the main table."""
+    """Nests an agent's table defaults at the place where the user's settings have that table."""
     if tables := group_of(group_of(raw, "replay"), "tables"):
         return {"replay": {"tables": {TABLE: defaults}}} if TABLE in tables else {}
     return {"replay": defaults}
 
 
 def with_side_tables(config: ReplayConfig, plan: DataPlan) -> ReplayConfig:
+    """Adds the tables for a buffer's reports or a dataset's orders, unless the user set them."""
     side = {name: validate(TableConfig, raw) for name, raw in _SIDE_TABLES.get(plan, {}).items()}
     if not side:
         return config
     return config.model_copy(update={"tables": config.all_tables | side | config.tables})
 
 
-def with_shared_table(config: ReplayConfig, names: Iterable[str]) -> ReplayConfig:
-    """Tables that are like the main one, take its place, and share its bytes."""
+def with_split_table(config: ReplayConfig, names: Iterable[str]) -> ReplayConfig:
+    """Replaces the main table with copies under these names, which divide its bytes equally."""
     if not (table := config.all_tables.get(TABLE)):
         return config
     names = list(names)
@@ -303,7 +307,7 @@ def with_shared_table(config: ReplayConfig, names: Iterable[str]) -> ReplayConfi
 
 
 def check_table(config: ReplayConfig, plan: DataPlan, steps: int, items: int, ranks: int) -> None:
-    """For batches of so many steps and items. Raises ValueError, as a validator does."""
+    """Raises ValueError unless the main table can serve batches of this many steps and items."""
     if (table := config.all_tables.get(TABLE)) is None:
         raise ValueError(f"training needs a table named {TABLE!r} in replay.tables")
     for bound, needed in (("max_steps", steps), ("max_items", items)):
@@ -333,6 +337,7 @@ def _check_buffer(table: TableConfig, unroll: int, share: int) -> None:
 
 
 def check_lossless(config: ReplayConfig, when: str) -> None:
+    """Raises ValueError if the main table could drop trajectories or hold them back."""
     if (table := config.all_tables.get(TABLE)) is None:
         return
     if table.full_policy != "block":

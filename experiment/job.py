@@ -1,4 +1,4 @@
-"""What a learner is asked to do: its own settings, its limits and its curriculum."""
+"""A job is what a learner is asked to do: its settings, its limits and its curriculum."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -18,13 +18,13 @@ from ..runs.progress import Counters
 
 
 class Stage(Settings):
-    """A stage of the curriculum. It begins when either condition holds."""
+    """A stage of the curriculum begins when either of its conditions holds."""
 
     args: Arguments
-    """Laid over those of the stage before."""
+    """These arguments override those of the stage before."""
     at_steps: Count | None = None
     at_return: float | None = None
-    """The mean over the last 100 episodes of the stage before."""
+    """The stage begins when the stage before reaches this mean return over 100 episodes."""
 
     @model_validator(mode="after")
     def _can_begin(self) -> Self:
@@ -48,7 +48,7 @@ class Curriculum:
         return stage >= len(self.later)
 
     def is_due(self, counters: Counters) -> bool:
-        """Whether the next stage should begin."""
+        """Returns whether the next stage should begin."""
         if self.is_last(counters.stage):
             return False
         stage = self.later[counters.stage]
@@ -58,49 +58,49 @@ class Curriculum:
 
 class LearnerConfig(Settings):
     count: Few = 1
-    """How many ranks `headrace train` starts."""
+    """`headrace train` starts this many ranks."""
     device: Device = "auto"
     threads: Few | None = None
     compile: bool = False
     cuda_graph: bool = False
-    """On a GPU, captures an update's step once and replays it for the other minibatches."""
+    """This captures an update's step as a CUDA graph, and replays it for the other minibatches."""
     prefetch: Annotated[int, Field(ge=0, le=8)] | None = None
-    """Batches made ready on the device during an update. Each adds 1 to the policy lag.
+    """This many batches are uploaded during an update. Each adds 1 to the policy lag.
 
-    Unset: 1, but 0 for on-policy data on a CPU, where lag costs more than the wait.
+    The default is 1, but 0 for on-policy data on a CPU, where lag costs more than the wait.
     """
     publish_bf16: bool = False
-    """Halves the weights that actors download, by rounding the matrices."""
+    """This rounds the published matrices to bf16, which halves what actors download."""
     fixed_lag: Annotated[Whole, Field(le=1)] | None = None
-    """Every batch is played by weights exactly this many updates old, so a run can be repeated."""
+    """Every batch comes from weights exactly this many updates old, so a run is reproducible."""
     straggler_seconds: Positive = 30.0
-    """How long ranks that have data wait for one that has none."""
+    """Ranks that have data wait this long for one that has none."""
     timeout_seconds: Positive = 300.0
     """A rank that does not answer for this long is lost."""
     max_bad_updates: Count = 10
-    """The run stops after this many in a row that were lost to non-finite data or gradients."""
+    """The run stops after losing this many updates in a row to non-finite data or gradients."""
 
 
 class CheckpointConfig(Settings):
     every_seconds: Positive = 300.0
     every_updates: Count | None = None
     keep: Count = 3
-    """The newest ones. The best is kept besides."""
+    """This many of the newest checkpoints are kept, and the best one as well."""
 
 
 class EvalConfig(Settings):
     every_steps: Count | None = None
-    """Unset, there is no evaluation during training."""
+    """The policy is evaluated this often during training, and by default never."""
     episodes: Count = 10
     max_steps: Count = 100_000
     sample: bool = False
     env_args: Arguments = {}
-    """Laid over those of the checkpoint's stage."""
+    """These arguments override those of the checkpoint's stage."""
     held_out: bool = False
     video: bool = False
     target_return: float | None = None
     patience: Count | None = None
-    """Stop after this many evaluations in a row with no new best."""
+    """The run stops after this many evaluations in a row with no new best."""
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
@@ -113,7 +113,7 @@ class EvalConfig(Settings):
 @dataclass(frozen=True)
 class Job:
     spec: RunSpec
-    """The run spec at the first stage."""
+    """The spec is that of the first stage."""
     algorithm: AgentConfig
     learner: LearnerConfig
     checkpoint: CheckpointConfig
@@ -130,7 +130,7 @@ class Job:
 
     @property
     def horizon(self) -> int | None:
-        """About how many steps the run will have, for schedules and displays, if it is known."""
+        """Returns about how many steps the run will have, if known, for schedules and displays."""
         limits = [self.steps]
         if self.updates and not self.algorithm.plan.is_replayed:
             limits.append(self.updates * self.algorithm.batch_steps)
@@ -141,7 +141,7 @@ class Job:
 
     @property
     def trajectories(self) -> int:
-        """How many a batch has, over all ranks."""
+        """Returns the number of trajectories in a batch, over all ranks."""
         return self.algorithm.batch_steps // self.spec.actor.unroll
 
     @property
@@ -149,7 +149,7 @@ class Job:
         return {name: replace(self, spec=spec) for name, spec in self.spec.policies.items()}
 
     def limit_reached(self, counters: Counters) -> str:
-        """Which limit the run has reached, in words, or empty."""
+        """Returns a phrase that names the limit that the run has reached, or "" if none."""
         if self.curriculum.is_last(counters.stage) and counters.has_reached(self.target_return):
             return f"reached the target return of {self.target_return:g}"
         for unit, limit in (("steps", self.steps), ("updates", self.updates)):

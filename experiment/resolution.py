@@ -1,4 +1,4 @@
-"""From what the user wrote to a whole experiment, with the defaults that suit its problem."""
+"""Resolves the user's settings into a whole experiment, with defaults that suit its task."""
 
 import contextlib
 import logging
@@ -29,16 +29,19 @@ from .sources import read_source
 
 log = logging.getLogger(__name__)
 
-_MOST_POLICIES = 64
+_MAX_POLICIES = 64
 
 
 def resolve(
     raw: Raw, resumed: Path | None = None, stop: Stop | None = None
 ) -> tuple[Experiment, Spaces]:
-    """`resumed` is the folder of a run to go on with.
+    """Returns the validated experiment, and the spaces of its environment.
 
-    With `stop`, an environment of the user's own is built in a subprocess, where it can harm
-    nothing, and which a request to stop ends.
+    Args:
+        raw: the settings as the user wrote them.
+        resumed: the folder of a run that is being resumed.
+        stop: if given, an environment of the user's own is built in a subprocess, where it can do
+            no harm, and which a request to stop ends.
     """
     if not raw.keys() & {"env", "dataset"}:
         read_loosely(raw)  # a misspelt `env` is the likelier mistake
@@ -49,15 +52,15 @@ def resolve(
     if resumed:
         with contextlib.suppress(ConfigError):
             stored_settings = read_source(str(resumed / CONFIG))
-    earlier = _newest_spec(raw.get("start_from"))
-    raw = merge(_inherited(earlier), raw) if earlier else raw
+    start_spec = _newest_spec(raw.get("start_from"))
+    raw = merge(_inherited(start_spec), raw) if start_spec else raw
     if "dataset" in raw and is_game(str(group_of(raw, "env").get("id"))):
         raise ConfigError("A dataset holds one agent's episodes, not a game's. Change env.id.")
-    env, spaces = _with_dataset(raw, stop) if "dataset" in raw else _named_env(raw["env"], stop)
+    env, spaces = _with_dataset(raw, stop) if "dataset" in raw else _inspect_env(raw["env"], stop)
     # A stored policy goes on reading observations as it was trained to.
-    stored = _newest_spec(resumed) or earlier
-    named = group_of(raw, "network").get("type")
-    guessed = stored.env.observations if stored else guess(spaces, named)
+    stored_spec = _newest_spec(resumed) or start_spec
+    network_type = group_of(raw, "network").get("type")
+    guessed = stored_spec.env.observations if stored_spec else guess(spaces, network_type)
     guessed = {name: meaning for name, meaning in guessed.items() if name in grids_of(spaces)}
     env = env.model_copy(update={"observations": guessed | env.observations})
     spaces = interpret(spaces, env.observations)
@@ -67,7 +70,7 @@ def resolve(
     _check_suits(experiment, spaces)
     for stage, later in enumerate(experiment.stage_envs()[1:], start=1):
         try:
-            if found := _named_env(later, stop)[1].difference(spaces, "there", "in stage 0"):
+            if found := _inspect_env(later, stop)[1].difference(spaces, "there", "in stage 0"):
                 raise ConfigError(f"Its args change the spaces, which stages must share: {found}.")
         except ConfigError as error:
             raise ConfigError(f"In stage {stage} of the curriculum: {error}") from None
@@ -79,7 +82,7 @@ def resolve(
 
 
 def _check_evaluation(experiment: Experiment, spaces: Spaces, stop: Stop | None) -> None:
-    """Now, since a failed evaluation does not stop a run."""
+    """Checks the evaluation's settings now, since a failed evaluation does not stop a run."""
     config = experiment.eval
     if not config.every_steps:
         return
@@ -93,14 +96,14 @@ def _check_evaluation(experiment: Experiment, spaces: Spaces, stop: Stop | None)
 
         held_out([*experiment.stage_envs(), env])
     try:
-        changed = _named_env(env, stop)[1] if config.env_args else spaces
+        changed = _inspect_env(env, stop)[1] if config.env_args else spaces
         if found := changed.difference(spaces, "there", "in training"):
             raise ConfigError(f"They change the spaces: {found}.")
     except ConfigError as error:
         raise ConfigError(f"With eval.env_args: {error}") from None
 
 
-def _named_env(raw: object, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
+def _inspect_env(raw: object, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
     env = validate(EnvConfig, raw, "env")
     if stop is not None and user_modules(env):
         return env, find_spaces_apart(env, stop)
@@ -110,14 +113,15 @@ def _named_env(raw: object, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
 
 
 def _with_dataset(raw: Raw, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
-    """Works out the spaces of a run on a dataset.
+    """Returns the environment and the spaces of a run on a dataset.
 
-    Cloning needs no environment. But with one, the result can be evaluated and trained on.
+    Cloning needs no environment. But with one, the result can be evaluated and trained further.
     """
     dataset = Dataset(validate(DatasetConfig, raw["dataset"], "dataset").path)
     env = validate(EnvConfig, merge({"env": {"id": NO_ENV}}, raw)["env"], "env")
     if env.id != NO_ENV:
-        dataset.check(spaces := _named_env(env, stop)[1])
+        _, spaces = _inspect_env(env, stop)
+        dataset.check(spaces)
         return env, spaces
     if dataset.env and "id" not in (given := group_of(raw, "env")):
         try:
@@ -128,19 +132,19 @@ def _with_dataset(raw: Raw, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
 
 
 def _newest_spec(folder: object) -> RunSpec | None:
-    """A resumed run must not need the one that it started from, so that may be gone."""
+    """Returns the last checkpoint's spec, or None. A resume must work if `start_from` is gone."""
     states = readable_states(Path(folder)) if isinstance(folder, str | Path) else {}
     return states[max(states)].spec if states else None
 
 
 def _inherited(spec: RunSpec) -> Raw:
-    """The settings that a run takes from the one it starts from."""
+    """Returns the settings that a run takes from the one that it starts from."""
     return {"network": spec.network.shaping(), "env": {"frame_stack": spec.env.frame_stack}}
 
 
 def _with_defaults(raw: Raw, spaces: Spaces, stored: Raw) -> Experiment:
     if not isinstance(written := raw.get("algorithm", {}), dict):
-        validate(Experiment, raw)  # it has the words for that
+        validate(Experiment, raw)  # raises the usual message
     agent, algorithm = _choose_agent(written, "dataset" in raw)
     raw = upgrade_settings(raw | {"algorithm": algorithm}, agent.model_fields)
     _check_keys_apply(raw["algorithm"], agent)
@@ -160,7 +164,7 @@ def _choose_agent(written: Raw, has_dataset: bool) -> tuple[type[AgentConfig], R
                 "path."
             )
     elif not algorithm.get("like"):
-        # It tells the server and the feeders of the data, since they never import the agent.
+        # `like` tells the server and the feeders the kind of data: they never import the agent.
         bases = (name for name in BUILT_IN if built_in_config(name) in agent.__mro__)
         like = next((name for name in bases if built_in_config(name).plan == agent.plan), None)
         algorithm["like"] = like or DEFAULT_AGENTS[agent.plan]
@@ -174,8 +178,8 @@ def _choose_agent(written: Raw, has_dataset: bool) -> tuple[type[AgentConfig], R
 
 
 def _check_keys_apply(algorithm: Raw, agent: type[AgentConfig]) -> None:
-    of_others = {key for name in BUILT_IN for key in built_in_config(name).model_fields}
-    for key in sorted(of_others & algorithm.keys() - agent.model_fields.keys()):
+    built_in_keys = {key for name in BUILT_IN for key in built_in_config(name).model_fields}
+    for key in sorted(built_in_keys & algorithm.keys() - agent.model_fields.keys()):
         raise ConfigError(
             f"Bad settings in 'algorithm': {key} does not apply to {algorithm['type']}."
         )
@@ -187,12 +191,12 @@ class _GameSettings(Settings):
 
 
 def _arrange_game(raw: Raw, spaces: Spaces) -> tuple[Raw, Spaces]:
-    """Groups the agents and decides on self-play. The settings that it returns spell both out."""
+    """Groups the agents and decides on self-play. The returned settings state both explicitly."""
     given = validate(_GameSettings, {k: raw[k] for k in _GameSettings.model_fields if k in raw})
-    groups = _group(given.policies, spaces)
-    if len(groups) > _MOST_POLICIES:
+    groups = _group_agents(given.policies, spaces)
+    if len(groups) > _MAX_POLICIES:
         raise ConfigError(
-            f"The game needs {len(groups)} policies, and a run has {_MOST_POLICIES} at most. "
+            f"The game needs {len(groups)} policies, and a run has {_MAX_POLICIES} at most. "
             "Give more agents equal spaces, or change `policies`."
         )
     config = given.self_play
@@ -208,18 +212,24 @@ def _arrange_game(raw: Raw, spaces: Spaces) -> tuple[Raw, Spaces]:
     return raw | settings, spaces
 
 
-def _group(policies: Policies, spaces: Spaces) -> dict[str, Group]:
-    named = assign_agents(policies, spaces.agents, "policies")
-    own = {agent: group.spaces for group in spaces.policies.values() for agent in group.agents}
-    members = {name: [a for a in spaces.agents if named.get(a) == name] for name in policies}
+def _group_agents(policies: Policies, spaces: Spaces) -> dict[str, Group]:
+    policy_of = assign_agents(policies, spaces.agents, "policies")
+    spaces_of = {
+        agent: group.spaces for group in spaces.policies.values() for agent in group.agents
+    }
+    members = {name: [a for a in spaces.agents if policy_of.get(a) == name] for name in policies}
     for group in spaces.policies.values():
-        if left := [agent for agent in group.agents if agent not in named]:
-            members[name_for(left, members)] = left
+        if unassigned := [agent for agent in group.agents if agent not in policy_of]:
+            members[name_for(unassigned, members)] = unassigned
     for name, (first, *others) in members.items():
         for other in others:
-            if found := own[first].difference(own[other], f"for {first}", f"for {other}"):
+            if found := spaces_of[first].difference(
+                spaces_of[other], f"for {first}", f"for {other}"
+            ):
                 raise ConfigError(f"policies.{name}: its agents need equal spaces, but {found}.")
-    return {name: Group(agents=tuple(each), spaces=own[each[0]]) for name, each in members.items()}
+    return {
+        name: Group(agents=tuple(each), spaces=spaces_of[each[0]]) for name, each in members.items()
+    }
 
 
 def _check_suits(experiment: Experiment, spaces: Spaces) -> None:

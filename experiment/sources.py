@@ -1,4 +1,4 @@
-"""Gathers raw settings from a preset or file, then flags, then --set, the later ones winning."""
+"""Gathers raw settings from a preset or file, then flags, then --set. Later ones win."""
 
 import importlib.resources
 import io
@@ -16,10 +16,7 @@ _HEADINGS = (
     *("env", "network", "algorithm", "actor", "learner", "checkpoint", "eval", "replay"),
     *("policies", "self_play"),
 )
-_IN_ANY_CASE = (
-    *(("algorithm", key) for key in ("type", "like")),
-    *(("network", key) for key in ("type", "memory", "precision")),
-)
+_CASE_INSENSITIVE = {"algorithm": ("type", "like"), "network": ("type", "memory", "precision")}
 
 
 def presets() -> dict[str, bytes]:
@@ -39,25 +36,27 @@ def read_source(source: str) -> Raw:
     raw = parse_yaml(text, source)
     if not isinstance(raw, dict | None):
         raise ConfigError(f"{source} should hold settings, one `key: value` to a line.")
-    return _tidy(reveal(raw or {}, Path(source).parent))
+    return _normalize(reveal(raw or {}, Path(source).parent))
 
 
-def _tidy(raw: Raw) -> Raw:
-    """`env: ID` is short for `env: {id: ID}`, and a heading with nothing under it says nothing."""
-    tidy = {key: value for key, value in raw.items() if value is not None or key not in _HEADINGS}
+def _normalize(raw: Raw) -> Raw:
+    """Expands short forms such as `env: ID`, drops empty groups, and lowercases built-in names."""
+    result = {key: value for key, value in raw.items() if value is not None or key not in _HEADINGS}
     for group, key in _SHORT_FORMS.items():
-        if isinstance(tidy.get(group), str):
-            tidy[group] = {key: tidy[group]}
-    if isinstance(tidy.get("self_play"), bool):
-        tidy["self_play"] = {"enabled": tidy["self_play"]}
-    for group, key in _IN_ANY_CASE:
-        if isinstance(name := group_of(tidy, group).get(key), str) and not is_import_path(name):
-            tidy[group] = tidy[group] | {key: name.lower()}
-    return tidy
+        if isinstance(result.get(group), str):
+            result[group] = {key: result[group]}
+    if isinstance(result.get("self_play"), bool):
+        result["self_play"] = {"enabled": result["self_play"]}
+    for group, keys in _CASE_INSENSITIVE.items():
+        for key in keys:
+            name = group_of(result, group).get(key)
+            if isinstance(name, str) and not is_import_path(name):
+                result[group] = result[group] | {key: name.lower()}
+    return result
 
 
 def gather(source: str | None, flags: Mapping[str, Any], assignments: Sequence[str]) -> Raw:
-    """`flags` are by dotted key, and None where they were not given."""
+    """Returns the merged settings. `flags` are by dotted key, and None where not given."""
     raw = read_source(source) if source else {}
     changes = [(key, value) for key, value in flags.items() if value is not None]
     for assignment in assignments:
@@ -71,10 +70,10 @@ def gather(source: str | None, flags: Mapping[str, Any], assignments: Sequence[s
 
 
 def assign(raw: Raw, changes: Iterable[tuple[str, Any]]) -> Raw:
-    """Lays values over the settings, by dotted key."""
+    """Returns the settings with these values set, by dotted key."""
     for key, value in changes:
         for part in reversed(key.split(".")):
             value = {part: value}
-        raw = merge(raw, _tidy(value))
-    # Null takes back what was set before it. Only for `steps` is that not the default.
+        raw = merge(raw, _normalize(value))
+    # Null restores a setting's default. For `steps` it means no limit instead.
     return {key: value for key, value in raw.items() if value is not None or key == "steps"}

@@ -1,1 +1,1 @@
-"""Datasets: reading them, and what a run has had of one. Internal."""
+"""This internal package reads and writes datasets, and tracks what a run has trained on."""

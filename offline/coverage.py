@@ -1,4 +1,4 @@
-"""The settings of training on a dataset, and which of its episodes a run has trained on."""
+"""Splits and shuffles a dataset's episodes, and tracks which a run has trained on."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -13,21 +13,21 @@ from ..core.errors import ConfigError
 from ..core.settings import Count, Settings, Whole
 
 _HELD_OUT_SHARE = 0.05
-_MOST_HELD_OUT = 50
+_MAX_HELD_OUT = 50
 
 
 class DatasetConfig(Settings):
     path: str
-    """A Minari dataset's folder, or the id of a local one."""
+    """The path is a Minari dataset's folder, or the id of a local one."""
     epochs: Count = 1
     held_out: Whole | None = None
-    """Episodes that are never trained on. Unset: 5%, from 1 to 50."""
+    """This many episodes are never trained on. The default is 5%, but from 1 to 50."""
     evaluate_updates: Count = 200
-    """The loss on them is measured this often, and at the end."""
+    """The held-out loss is measured once in this many updates, and at the end."""
 
     def held_out_of(self, episodes: int) -> int:
-        usual = min(max(1, round(episodes * _HELD_OUT_SHARE)), _MOST_HELD_OUT, episodes - 1)
-        count = max(0, usual) if self.held_out is None else self.held_out
+        default = min(max(1, round(episodes * _HELD_OUT_SHARE)), _MAX_HELD_OUT, episodes - 1)
+        count = max(0, default) if self.held_out is None else self.held_out
         if count >= episodes:
             raise ConfigError(
                 f"{self.path} has {episodes:,} episodes, which leaves none to train on. "
@@ -37,7 +37,7 @@ class DatasetConfig(Settings):
 
 
 def split(size: DatasetSpec) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Training and held-out episodes. The same with any seed, so that runs can be compared."""
+    """Returns the training and held-out episodes. No seed changes them, so runs are comparable."""
     shuffled = np.random.RandomState(0).permutation(size.episodes)
     return shuffled[size.held_out :], shuffled[: size.held_out]
 
@@ -50,29 +50,31 @@ def _shuffled(size: DatasetSpec, seed: int, epoch: int) -> NDArray[np.int64]:
 
 
 def episode_of(order: int, size: DatasetSpec, seed: int) -> int:
+    """Returns the episode at position `order` in the sequence of all shuffled epochs."""
     epoch, place = divmod(order, size.episodes - size.held_out)
     return int(_shuffled(size, seed, epoch)[place])
 
 
 @dataclass
 class Coverage:
-    """Which pieces have been trained on.
+    """Coverage records which pieces have been trained on.
 
-    Its size follows what is on its way through the table, and not the dataset.
+    Its size grows with the number of episodes in flight through the table, not with the dataset.
     """
 
     reached: int = 0
     """No piece of this order, or of a later one, has been trained on."""
     partial: dict[int, list[int]] = field(default_factory=dict)
-    """The earlier orders that are not whole yet, with the pieces that they have."""
+    """Each earlier order that is still incomplete maps to its pieces that were trained on."""
 
     def are_new(self, pieces: Iterable[Piece]) -> list[bool]:
+        """Returns whether each piece is neither trained on yet nor a repeat within `pieces`."""
         verdicts = []
-        here = set()
+        in_batch = set()
         for order, place, _, _ in pieces:
-            is_open = order >= self.reached or place not in self.partial.get(order, (place,))
-            verdicts.append(is_open and (order, place) not in here)
-            here.add((order, place))
+            is_untrained = order >= self.reached or place not in self.partial.get(order, (place,))
+            verdicts.append(is_untrained and (order, place) not in in_batch)
+            in_batch.add((order, place))
         return verdicts
 
     def add(self, pieces: Iterable[Piece]) -> None:
@@ -86,7 +88,7 @@ class Coverage:
                     del self.partial[piece.order]
 
     def missing(self, orders: int) -> Iterator[int]:
-        """Of the first `orders`. Another thread may be adding meanwhile."""
+        """Yields the incomplete orders below `orders`. Another thread may call `add` meanwhile."""
         reached = self.reached
         yield from (order for order in list(self.partial) if order < min(reached, orders))
         yield from range(reached, orders)

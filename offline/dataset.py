@@ -26,25 +26,27 @@ from ..envs.rows import Arrays
 
 log = logging.getLogger(__name__)
 
-_ROUNDING = 1e-5  # of a continuous action at a bound, as a share of its range
+_ROUNDING = 1e-5  # a continuous action may pass its bounds by this fraction of its range
 
-ENV_KEY, MASK_SOURCE_KEY = "headrace_env", "headrace_mask_source"
-"""What a recording adds to Minari's metadata."""
+# A recording adds these keys to Minari's metadata.
+ENV_KEY = "headrace_env"
+MASK_SOURCE_KEY = "headrace_mask_source"
 
 _PROBED_EPISODES = 8
 
 
 class Episode(NamedTuple):
     observations: Arrays
-    """With the masks. One row more than there are steps."""
+    """The observations include the masks, and have one row more than there are steps."""
     actions: Arrays
     rewards: Array
     terminated: Array
     truncated: Array
-    """The last step is one or the other, and no other step is either."""
+    """The last step is either terminated or truncated, and no other step is either."""
 
 
 def to_episode(raw: dict[str, Any], conversion: Conversion) -> Episode:
+    """Validates and converts an episode as Minari gives it. Raises CorruptError for a bad one."""
     spaces = conversion.spaces
     steps = len(raw["rewards"])
     assert spaces.observation_layout
@@ -94,7 +96,7 @@ def _checked(batch: Any, layout: Layout, name: str, rows: int) -> Any:
 
 
 def _heads(batch: Any, layout: Layout, name: str) -> Iterator[tuple[str, Array]]:
-    """The inverse of `Conversion.batched_actions`."""
+    """Yields each head's name and actions. It is the inverse of `Conversion.batched_actions`."""
     if layout.children:
         for child in layout.children:
             yield from _heads(batch[child.key], child, f"{name}.{child.key}")
@@ -177,9 +179,9 @@ def require_minari() -> None:
 
 
 class Dataset:
-    """A Minari dataset, opened for reading.
+    """This class reads a Minari dataset.
 
-    It keeps no file open and nothing about an episode, so its size never grows.
+    It keeps no file open and nothing about an episode, so its memory use never grows.
     """
 
     def __init__(self, source: str) -> None:
@@ -207,10 +209,10 @@ class Dataset:
                 raise ConfigError("It is empty.")
             self._recorded_by_method = metadata.get(MASK_SOURCE_KEY) == "method"
         self.env = _env_of(metadata)
-        """Where it was recorded. None if it does not say, or names code to import."""
+        """The recording environment is None if it is unknown, or if it names code to import."""
 
     def spaces(self, action_masks: bool = True) -> Spaces:
-        """As its dtypes suggest. A run may read its grids otherwise."""
+        """Returns the spaces as their dtypes suggest. A run may interpret grids differently."""
         from ..envs.describe import describe
 
         if action_masks not in self._described:
@@ -220,37 +222,37 @@ class Dataset:
                 )
         return self._described[action_masks]
 
-    def _as_in(self, run: Spaces) -> Spaces:
-        """Its own spaces, with each grid read as that run reads it."""
+    def _spaces_for_run(self, run: Spaces) -> Spaces:
+        """Returns the dataset's spaces, with each grid interpreted as the run interprets it."""
         own = self.spaces(bool(run.mask_source))
-        theirs = grids_of(run)
+        run_grids = grids_of(run)
         parts = {
             name: run.observations[name]
             for name, leaf in grids_of(own).items()
-            if name in theirs
-            and (theirs[name].shape, theirs[name].dtype) == (leaf.shape, leaf.dtype)
+            if name in run_grids
+            and (run_grids[name].shape, run_grids[name].dtype) == (leaf.shape, leaf.dtype)
         }
         return own.model_copy(update={"observations": own.observations | parts})
 
     def check(self, spaces: Spaces) -> None:
-        """Refuses unless its episodes mean the same in a run with these spaces."""
-        ours = _outline(self._as_in(spaces))
-        theirs = _outline(spaces)
-        for name in theirs | ours:
-            if ours.get(name) == theirs.get(name):
+        """Raises unless the episodes have the same meaning in a run with these spaces."""
+        in_dataset = _outline(self._spaces_for_run(spaces))
+        in_run = _outline(spaces)
+        for name in in_run | in_dataset:
+            if in_dataset.get(name) == in_run.get(name):
                 continue
             advice = "Change dataset.path, or env.id, env.args or env.wrappers."
-            if name.startswith("mask") and name not in ours:
+            if name.startswith("mask") and name not in in_dataset:
                 advice = "Set env.action_masks to false, or change dataset.path."
             raise ConfigError(
                 f"The dataset {self._source} does not fit this run: {name!r} is "
-                f"{ours.get(name, 'missing')} in the dataset, and {theirs.get(name, 'missing')} "
-                f"in the run. {advice}"
+                f"{in_dataset.get(name, 'missing')} in the dataset, and "
+                f"{in_run.get(name, 'missing')} in the run. {advice}"
             )
 
     def read(self, number: int, spaces: Spaces) -> Episode:
-        """`spaces` must have passed `check`."""
-        conversion = Conversion(self._as_in(spaces))
+        """Returns an episode, converted for `spaces`, which must have passed `check`."""
+        conversion = Conversion(self._spaces_for_run(spaces))
         raw = self._load(number)
         with _raising(CorruptError), np.errstate(over="ignore"):
             return to_episode(raw, conversion)
@@ -264,7 +266,7 @@ class Dataset:
 
     @functools.cached_property
     def _mask_source(self) -> MaskSource | None:
-        """Minari keeps no list of the infos, so only an episode shows whether masks are there."""
+        """Looks for masks in the first readable episode, since Minari does not list the infos."""
         for number in range(min(self.episodes, _PROBED_EPISODES)):
             with contextlib.suppress(CorruptError):
                 if MASK_KEY not in (self._load(number)["infos"] or {}):
@@ -275,7 +277,7 @@ class Dataset:
 
 @contextlib.contextmanager
 def _raising(kind: type[HeadraceError], preface: str = "") -> Iterator[None]:
-    """Turns any error into ours.
+    """Turns any error in the block into `kind`.
 
     Minari, HDF5 and Pillow raise nearly every kind of error on bad bytes.
     """
@@ -291,7 +293,7 @@ def _raising(kind: type[HeadraceError], preface: str = "") -> Iterator[None]:
 
 
 def _read_arrow(storage: Any, number: int) -> dict[str, Any]:
-    """Minari itself returns only an episode's first record batch, of 32,767 steps at most."""
+    """Reads a whole episode. Minari returns only the first record batch, of up to 32,767 steps."""
     import pyarrow.dataset
     from minari.dataset._storages.arrow_storage import _decode_info, _decode_space
 
@@ -326,7 +328,7 @@ def _find(source: str) -> Path:
 
 
 def _in_written_order(space: Any, written: dict[str, Any]) -> Any:
-    """Minari sorts a Dict's keys as it loads, but a flat mask lists the heads in their order."""
+    """Restores the order of a Dict's keys. Minari sorts them, but a flat mask depends on it."""
     from gymnasium.spaces import Dict, Tuple
 
     inner = written.get("subspaces", ())
@@ -347,12 +349,12 @@ def _env_of(metadata: dict[str, Any]) -> EnvConfig | None:
             spec = json.loads(metadata["env_spec"])
             if spec.get("additional_wrappers"):
                 return None
-            usual: dict[str, Any] = {}
-            if known := gymnasium.registry.get(spec["id"]):
-                usual = known.kwargs | {"max_episode_steps": known.max_episode_steps}
+            defaults: dict[str, Any] = {}
+            if registered := gymnasium.registry.get(spec["id"]):
+                defaults = registered.kwargs | {"max_episode_steps": registered.max_episode_steps}
             args = spec["kwargs"] | {"max_episode_steps": spec["max_episode_steps"]}
             args.pop("render_mode", None)
-            changed = {key: value for key, value in args.items() if value != usual.get(key)}
+            changed = {key: value for key, value in args.items() if value != defaults.get(key)}
             config = EnvConfig(id=spec["id"], args=changed)
     except (AttributeError, KeyError, TypeError, ValueError):  # the episodes are good without it
         return None
@@ -360,7 +362,7 @@ def _env_of(metadata: dict[str, Any]) -> EnvConfig | None:
 
 
 def _outline(spaces: Spaces) -> dict[str, str]:
-    """All that gives each array its meaning, in words."""
+    """Describes in words all that gives each array its meaning, by the array's name."""
     found = {name: str(part) for name, part in spaces.observations.items()} | {
         name: f"{head.kind} of size {head.size}" for name, head in spaces.actions.items()
     }
@@ -370,18 +372,20 @@ def _outline(spaces: Spaces) -> dict[str, str]:
         for name, _, leaf in leaves(spaces.action_layout, "action"):
             for index, (head, _) in enumerate(heads_of(leaf, name)):
                 if leaf.type == "Box":
-                    found[head] += f" from {_bounds(leaf.low)} to {_bounds(leaf.high)}"
+                    found[head] += (
+                        f" from {_format_bounds(leaf.low)} to {_format_bounds(leaf.high)}"
+                    )
                 elif any(leaf.starts):
                     found[head] += f" from {leaf.starts[index]}"
     return found
 
 
-def _bounds(values: tuple[float, ...]) -> str:
+def _format_bounds(values: tuple[float, ...]) -> str:
     words = [f"{value + 0.0:g}" for value in values]  # the sum turns -0 into 0
     return words[0] if len(set(words)) == 1 else f"({', '.join(words)})"
 
 
-def _blank(spec: RunSpec, piece: Piece, feeder: str) -> Arrays:
+def _empty_trajectory(spec: RunSpec, piece: Piece, feeder: str) -> Arrays:
     fields = {
         name: np.zeros((field.rows or 0, *field.shape), field.dtype)
         for name, field in trajectory_fields(spec, {}).items()
@@ -392,17 +396,21 @@ def _blank(spec: RunSpec, piece: Piece, feeder: str) -> Arrays:
 
 
 def mark_of_damage(spec: RunSpec, order: int, feeder: str) -> Arrays:
-    return _blank(spec, Piece(order, 0, 1, 0), feeder)
+    """Returns the empty trajectory that tells the learner that an episode is damaged."""
+    return _empty_trajectory(spec, Piece(order, 0, 1, 0), feeder)
 
 
 def cut(episode: Episode, spec: RunSpec, order: int, feeder: str) -> Iterator[Arrays]:
+    """Yields an episode as trajectories of `actor.unroll` steps, and pads the last one."""
     length = spec.actor.unroll
     total = len(episode.rewards)
     ends = {"terminated": episode.terminated, "truncated": episode.truncated}
     by_step = {**episode.actions, "reward": episode.rewards, **ends}
     for place, start in enumerate(range(0, total, length)):
         steps = min(length, total - start)
-        fields = _blank(spec, Piece(order, place, math.ceil(total / length), steps), feeder)
+        fields = _empty_trajectory(
+            spec, Piece(order, place, math.ceil(total / length), steps), feeder
+        )
         for name, values in by_step.items():
             fields[name][:steps] = values[start : start + steps]
         for name, frames in episode.observations.items():

@@ -25,12 +25,12 @@ from ..envs.layout import is_channels_first, leaves, maskable_heads
 from ..envs.rows import Arrays
 from .dataset import ENV_KEY, MASK_SOURCE_KEY, Episode, require_minari
 
-_FORMAT_OF = "0.5.3"  # the last Minari for NumPy 1, which refuses the datasets of later ones
-_MOST_PNG_CHANNELS = 4
+_MINARI_VERSION = "0.5.3"  # the last Minari for NumPy 1, which refuses the datasets of later ones
+_MAX_PNG_CHANNELS = 4
 
 
 class DatasetWriter:
-    """Nothing is at `folder` until `finish`. `close` removes an unfinished dataset."""
+    """The writer creates `folder` only in `finish`. `close` removes an unfinished dataset."""
 
     def __init__(self, folder: Path, spaces: Spaces, env: EnvConfig) -> None:
         require_minari()
@@ -56,11 +56,13 @@ class DatasetWriter:
         self._partial.mkdir(parents=True)
         try:
             data = self._partial / "data"
-            new = MinariStorage.new(data, self._observation_space, self._action_space, _spec(env))
+            new = MinariStorage.new(
+                data, self._observation_space, self._action_space, _env_spec(env)
+            )
             new.update_metadata(
                 {
                     "dataset_id": _dataset_id(folder),
-                    "minari_version": _FORMAT_OF,
+                    "minari_version": _MINARI_VERSION,
                     ENV_KEY: mask(env.model_dump(mode="json")),
                     MASK_SOURCE_KEY: spaces.mask_source,
                 }
@@ -74,7 +76,7 @@ class DatasetWriter:
     def add(self, episode: Episode) -> None:
         from minari.data_collector import EpisodeBuffer
 
-        observations = _own_values(episode.observations, self._layout, "observation")
+        observations = _env_observations(episode.observations, self._layout, "observation")
         infos = None
         if source := self._conversion.spaces.mask_source:
             masks = np.concatenate([episode.observations[name] for name in self._masks], axis=1)
@@ -83,8 +85,10 @@ class DatasetWriter:
             else:
                 infos = {MASK_KEY: masks.astype(np.int8)}
         buffer = EpisodeBuffer(
-            observations=_stored(observations, self._observation_space),
-            actions=_stored(self._conversion.batched_actions(episode.actions), self._action_space),
+            observations=_encode_for_minari(observations, self._observation_space),
+            actions=_encode_for_minari(
+                self._conversion.batched_actions(episode.actions), self._action_space
+            ),
             rewards=episode.rewards,
             terminations=episode.terminated,
             truncations=episode.truncated,
@@ -106,8 +110,8 @@ def _dataset_id(folder: Path) -> str:
     return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
 
 
-def _spec(env: EnvConfig) -> EnvSpec | None:
-    """For Minari's `recover_environment`, where Gymnasium alone can make it."""
+def _env_spec(env: EnvConfig) -> EnvSpec | None:
+    """Returns the spec for Minari's `recover_environment`, if Gymnasium alone can build it."""
     known = gymnasium.registry.get(env.id)
     if not known or env.wrappers or not isinstance(known.entry_point, str):
         return None
@@ -143,7 +147,7 @@ def _space(layout: Layout) -> Any:
 
 
 def _as_recorded(layout: Layout, name: str, spaces: Spaces) -> Layout:
-    """Without the text that a run leaves out, and with the span of each grid's codes."""
+    """Returns the layout without the text that a run ignores, and with each grid's span."""
     if not layout.children:
         part = spaces.observations[name]
         return layout.model_copy(update={"span": part.span if part.kind == "grid" else None})
@@ -153,7 +157,7 @@ def _as_recorded(layout: Layout, name: str, spaces: Spaces) -> Layout:
 
 
 def _bounds(box: Layout) -> tuple[Any, Any]:
-    """A run keeps the bounds only of actions and grids, so others get the widest."""
+    """Returns a Box's bounds. A run keeps those of actions and grids, so others get the widest."""
     if box.low:
         return np.reshape(box.low, box.shape), np.reshape(box.high, box.shape)
     if box.span:
@@ -167,10 +171,10 @@ def _bounds(box: Layout) -> tuple[Any, Any]:
             return np.iinfo(box.dtype).min, np.iinfo(box.dtype).max
 
 
-def _own_values(arrays: Arrays, layout: Layout, name: str) -> Any:
-    """The inverse of `Conversion.batched_observations`."""
+def _env_observations(arrays: Arrays, layout: Layout, name: str) -> Any:
+    """Returns the environment's own values, as the inverse of `Conversion.batched_observations`."""
     if layout.children:
-        return {c.key: _own_values(arrays, c, f"{name}.{c.key}") for c in layout.children}
+        return {c.key: _env_observations(arrays, c, f"{name}.{c.key}") for c in layout.children}
     values = arrays[name]
     if values.ndim == 4 and is_channels_first(layout.shape, "grid" if layout.span else "image"):
         values = values.transpose(0, 3, 1, 2)
@@ -181,13 +185,15 @@ def _own_values(arrays: Arrays, layout: Layout, name: str) -> Any:
     return values.astype(layout.dtype, copy=False).reshape(len(values), *layout.shape)
 
 
-def _stored(values: Any, space: Any) -> Any:
+def _encode_for_minari(values: Any, space: Any) -> Any:
     from minari.dataset.minari_storage import is_image_space
 
     if isinstance(space, Dict):
-        return {str(key): _stored(inner, space[str(key)]) for key, inner in values.items()}
+        return {
+            str(key): _encode_for_minari(inner, space[str(key)]) for key, inner in values.items()
+        }
     if isinstance(space, Tuple):
-        return tuple(_stored(values[index], inner) for index, inner in enumerate(space))
+        return tuple(_encode_for_minari(values[index], inner) for index, inner in enumerate(space))
     if is_image_space(space):
         files = [_as_png(frame) for frame in values]
         longest = max(map(len, files))  # a PNG's reader stops before the padding
@@ -197,13 +203,13 @@ def _stored(values: Any, space: Any) -> Any:
 
 
 def _as_png(frame: Array) -> bytes:
-    """Encodes frames as PNG.
+    """Encodes a frame as PNG.
 
-    Minari expects JPEG, but decodes with Pillow, which goes by the content.
+    Minari expects JPEG, but decodes with Pillow, which detects the format from the content.
     """
     from PIL import Image
 
-    if frame.ndim == 3 and not 1 < frame.shape[2] <= _MOST_PNG_CHANNELS:
+    if frame.ndim == 3 and not 1 < frame.shape[2] <= _MAX_PNG_CHANNELS:
         frame = frame.reshape(len(frame), -1)
     file = io.BytesIO()
     Image.fromarray(frame).save(file, "PNG", compress_level=1)

@@ -1,1 +1,1 @@
-"""The run folder: checkpoints, metrics and the report. Needs no torch."""
+"""This package reads and writes a run's checkpoints, metrics and report. It needs no torch."""

@@ -1,4 +1,4 @@
-"""Checkpoints, as docs/failures.md describes them."""
+"""Writes, reads, ranks and prunes checkpoints. docs/failures.md describes their format."""
 
 import contextlib
 import hashlib
@@ -43,13 +43,13 @@ _PARTIAL = "partial"
 class CheckpointState(Settings):
     format: Literal[2] = 2
     spec: RunSpec
-    """At the stage that the run had reached."""
+    """The spec is that of the curriculum stage that the run had reached."""
     algorithm: dict[str, Any]
-    """Its settings. A schedule stands where `counters.steps` puts it."""
+    """These are the agent's settings. `counters.steps` determines each schedule's position."""
     counters: Counters
     seconds: float
     rating: float | None = None
-    """Against the pool, in self-play."""
+    """In self-play, the rating measures the policy against the pool."""
 
 
 class Checkpoint(NamedTuple):
@@ -58,8 +58,8 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, bytes]
 
 
-def _sums(files: dict[str, bytes]) -> bytes:
-    """As `sha256sum` writes and checks them."""
+def _checksums(files: dict[str, bytes]) -> bytes:
+    """Returns the files' checksums, in the format of `sha256sum`."""
     lines = (f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in files.items())
     return "".join(lines).encode()
 
@@ -81,44 +81,44 @@ def write_checkpoint(checkpoint: Checkpoint) -> None:
         files = {f"{name}.safetensors": data for name, data in checkpoint.tensors.items()}
         state = hide(json.loads(checkpoint.state.model_dump_json()), folder)
         files[STATE] = json.dumps(state, indent=2).encode()
-        _tidy_up(folder)
+        _recover_unfinished(folder)
         partial = new_partial(folder)
         try:
             partial.mkdir()
-            for name, data in (files | {SUMS: _sums(files)}).items():
+            for name, data in (files | {SUMS: _checksums(files)}).items():
                 with (partial / name).open("wb") as file:
                     write_in_slices(file, data)
             flush_to_disk(partial, *partial.iterdir())
             if path.exists():
-                if (replaced := path.with_name(REPLACED)).exists():  # it is no checkpoint
+                if (replaced := path.with_name(REPLACED)).exists():  # it is not a checkpoint
                     replaced.rename(unused_name(replaced.with_suffix(".damaged")))
                 path.rename(replaced)
             partial.rename(path)
             flush_to_disk(path.parent)  # before any predecessor is removed
         finally:
-            _tidy_up(folder)
+            _recover_unfinished(folder)
 
 
 def new_partial(folder: Path) -> Path:
-    """Returns a path for a checkpoint that is on its way in or out, which readers pass over."""
+    """Returns an unused path, hidden from readers, for a checkpoint being written or removed."""
     return unused_name(folder / CHECKPOINTS / _PARTIAL)
 
 
-def _tidy_up(folder: Path) -> None:
-    """Completes or undoes whatever a writer left unfinished, and removes none of the user's."""
+def _recover_unfinished(folder: Path) -> None:
+    """Completes or undoes whatever a writer left unfinished. It never removes a user's file."""
     replaced = folder / CHECKPOINTS / REPLACED
     if (steps := steps_of_replaced(folder)) is not None:
         if not (successor := path_for(folder, steps)).exists():
             replaced.rename(successor)
         else:
-            for path in _foreign_files(replaced):
+            for path in _user_files(replaced):
                 path.rename(unused_name(successor / path.name))
             replaced.rename(new_partial(folder))
     for partial in (folder / CHECKPOINTS).glob(f"{_PARTIAL}*"):
         remove_checkpoint_files(partial)
 
 
-def _foreign_files(checkpoint: Path) -> list[Path]:
+def _user_files(checkpoint: Path) -> list[Path]:
     return [path for path in checkpoint.iterdir() if path.name not in CHECKPOINT_FILES]
 
 
@@ -160,12 +160,14 @@ def _read_checked(path: Path, names: Iterable[str]) -> dict[str, bytes]:
     except FileNotFoundError as error:
         raise CorruptError(f"{Path(error.filename).name} is missing") from None
     for name, data in files.items():
-        if _sums({name: data}).rstrip() not in sums:  # an editor may have changed the line ends
+        if (
+            _checksums({name: data}).rstrip() not in sums
+        ):  # an editor may have changed the line ends
             raise CorruptError(f"{name} does not match its checksum")
     return files
 
 
-def first_good(candidates: Iterable[Path], folder: Path) -> Checkpoint:
+def _read_first_intact(candidates: Iterable[Path], folder: Path) -> Checkpoint:
     for path in candidates:
         try:
             return read_checkpoint(path)
@@ -181,16 +183,16 @@ def restore_newest(folder: Path) -> Checkpoint:
     """
     for partial in (folder / CHECKPOINTS).glob(f"{_PARTIAL}*"):
         log.warning("Passing over the half-written checkpoint %s.", partial)
-    _tidy_up(folder)
+    _recover_unfinished(folder)
     found = checkpoints_in(folder)
-    checkpoint = first_good(reversed(found), folder)
+    checkpoint = _read_first_intact(reversed(found), folder)
     for damaged in found[found.index(checkpoint.path) + 1 :]:
         damaged.rename(unused_name(damaged.with_suffix(".damaged")))
     return checkpoint
 
 
 def readable_states(folder: Path) -> dict[Path, CheckpointState]:
-    """Each checkpoint's state, oldest first. Its tensors are not checked."""
+    """Returns each readable checkpoint's state, oldest first, without checking its tensors."""
     states = {}
     for path in checkpoints_in(folder):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
@@ -199,33 +201,39 @@ def readable_states(folder: Path) -> dict[Path, CheckpointState]:
 
 
 def best_first(folder: Path, only_scored: bool = False) -> list[Path]:
-    """Orders by latest stage, then those that were evaluated, then merit, then newest."""
+    """Returns the checkpoints, best first.
+
+    They are ordered by latest stage, then by whether they were evaluated, then by score, and then
+    by age, newest first. `only_scored` leaves out those with no rating and no recorded score.
+    """
     evaluated = read_scores(folder / EVALUATIONS)
     scores = read_scores(folder / OWN_RETURNS) | evaluated
-    merits = []
+    ranked = []
     for path, state in readable_states(folder).items():
         counters = state.counters
-        place = (counters.stage, counters.updates)
-        if state.rating is not None:  # an evaluation is against random play, which is soon beaten
-            merits.append((counters.stage, True, state.rating, path))
-        elif place in scores or not only_scored:
-            merit = scores.get(place, _merit_so_far(counters))
-            merits.append((counters.stage, place in evaluated, merit, path))
-    return [path for *_, path in sorted(merits, reverse=True)]
+        key = (counters.stage, counters.updates)
+        if state.rating is not None:  # evaluations play a random opponent, which is soon beaten
+            ranked.append((counters.stage, True, state.rating, path))
+        elif key in scores or not only_scored:
+            score = scores.get(key, _training_score(counters))
+            ranked.append((counters.stage, key in evaluated, score, path))
+    return [path for *_, path in sorted(ranked, reverse=True)]
 
 
-def _merit_so_far(counters: Counters) -> float:
+def _training_score(counters: Counters) -> float:
     if counters.held_out_loss is not None:
         return -counters.held_out_loss
     return statistics.fmean(counters.recent_returns[-OWN_EPISODES:] or [-math.inf])
 
 
 def find_checkpoint(folder: Path, which: str) -> Checkpoint:
-    """`which` is `last`, `best`, or the steps of one."""
+    """Reads the checkpoint that `which` names: `last`, `best`, or a number of steps."""
     if not (found := checkpoints_in(folder)):
         raise ConfigError(f"There are no checkpoints in {folder / CHECKPOINTS}. Name a run folder.")
     if which in ("last", "best"):
-        return first_good(best_first(folder) if which == "best" else reversed(found), folder)
+        return _read_first_intact(
+            best_first(folder) if which == "best" else reversed(found), folder
+        )
     by_steps = {str(steps): path for steps, path in checkpoints_by_steps(folder).items()}
     if not (path := by_steps.get(which.lstrip("0"))):
         raise ConfigError(
@@ -238,12 +246,14 @@ def find_checkpoint(folder: Path, which: str) -> Checkpoint:
 
 
 def prune(folder: Path, keep: int, pinned: Collection[Path] = ()) -> None:
-    """Removes all but the newest `keep` checkpoints, the best and the pinned.
+    """Removes all but the newest `keep` checkpoints, the best one and those in `pinned`.
 
-    One into which the user has put a file stays. So does a folder that is no readable checkpoint.
+    It also keeps any that holds a file of the user's, and any folder that it cannot read as a
+    checkpoint.
     """
-    for old in set(list(readable_states(folder))[:-keep]) - {*best_first(folder)[:1], *pinned}:
-        if not _foreign_files(old):
+    older = list(readable_states(folder))[:-keep]
+    for old in set(older) - {*best_first(folder)[:1], *pinned}:
+        if not _user_files(old):
             with saving(f"the removal of {old}"):
                 # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
                 remove_checkpoint_files(old.rename(new_partial(folder)))

@@ -1,4 +1,4 @@
-"""The run folder, format 1."""
+"""Names the files of a run folder, and reads and writes all of them except the checkpoints."""
 
 import contextlib
 import dataclasses
@@ -26,12 +26,12 @@ METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 CHECKPOINTS = "checkpoints"
 REPLACED = "replaced"
-"""Holds a whole checkpoint while the folder of the same steps is being replaced."""
+"""This folder holds a whole checkpoint while another with the same steps takes its place."""
 STATE = "state.json"
 SUMS = "SHA256SUMS"
 TENSOR_FILES = ("policy", "algorithm", "optimizer")
 CHECKPOINT_FILES = (*(f"{name}.safetensors" for name in TENSOR_FILES), STATE, SUMS)
-"""In the order in which they are written. A checkpoint is whole once the last is there."""
+"""The files are written in this order, so a checkpoint is whole once the last one exists."""
 WARNINGS = "warnings.jsonl"
 SNAPSHOTS = "snapshots"
 EVALUATIONS = "evaluations.jsonl"
@@ -39,7 +39,7 @@ OWN_RETURNS = "own-returns.jsonl"
 VIDEOS = "videos"
 LIVE = "live.json"
 LOGGER_WARNING = "logger"
-"""The kind of warning that says that a logger or a hook failed."""
+"""A warning of this kind says that a logger or a hook failed."""
 EVENTS = "events.out.tfevents."
 
 _RUN_FILE = re.compile(
@@ -48,13 +48,13 @@ _RUN_FILE = re.compile(
     r"|snapshots/(\d{10}\.snapshot|lock)|videos/\d{12}\.mp4"
     rf"|checkpoints/(\d{{12}}|{REPLACED})/({'|'.join(map(re.escape, CHECKPOINT_FILES))})"
 )
-_LONGEST_LINE = 1 << 20
-_LARGEST = 1e100  # leaves out NaN and infinity, and lets no sum overflow
+_MAX_LINE_BYTES = 1 << 20
+_MAX_MAGNITUDE = 1e100  # leaves out NaN and infinity, and lets no sum overflow
 
 Row = dict[str, float]
 
 OWN_EPISODES = 32
-"""How many episodes of training score one set of weights."""
+"""A set of weights is scored on this many training episodes."""
 
 
 class RunWarning(BaseModel):
@@ -70,7 +70,7 @@ def is_run_file(name: str) -> bool:
 
 
 def run_files_in(folder: Path) -> list[str]:
-    """Returns the paths in `folder` that a run would write, whoever wrote these."""
+    """Returns the files in `folder` that have the names of a run's files, whoever wrote them."""
     patterns = ("*", f"{SNAPSHOTS}/*", f"{VIDEOS}/*", f"{CHECKPOINTS}/*/*")
     paths = (path for pattern in patterns for path in folder.glob(pattern))
     return sorted(filter(is_run_file, (path.relative_to(folder).as_posix() for path in paths)))
@@ -113,7 +113,7 @@ def has_trained(folder: Path) -> bool:
 
 
 def set_aside_undone(folder: Path, steps: int, updates: int) -> None:
-    """Moves away the lines of updates that a resume undoes, and all that is not a row."""
+    """Moves the lines of updates that a resume undoes, and malformed lines, to `*-undone` files."""
     for path in (folder / name for name in (METRICS, WARNINGS, EVALUATIONS, OWN_RETURNS)):
         if all(_is_kept(line, steps, updates) and line.endswith(b"\n") for line in _lines(path)):
             continue
@@ -128,11 +128,11 @@ def set_aside_undone(folder: Path, steps: int, updates: int) -> None:
 
 def _lines(path: Path) -> Iterator[bytes]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        yield from iter(lambda: file.readline(_LONGEST_LINE), b"")
+        yield from iter(lambda: file.readline(_MAX_LINE_BYTES), b"")
 
 
 def _is_kept(line: bytes, steps: int, updates: int) -> bool:
-    """Off-policy updates need not bring new steps, so both counts matter."""
+    """Checks both counts, since an off-policy update may bring no new steps."""
     try:
         row = json.loads(line)
         return bool(row["steps"] <= steps and row.get("updates", 0) <= updates)
@@ -145,13 +145,13 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def parse_rows(lines: Iterable[bytes]) -> Iterator[Row]:
-    """Skips what is not a row, such as a line that is still being written."""
+    """Yields each row's finite numbers. It skips other lines, such as one still being written."""
     for line in lines:
         with contextlib.suppress(ValueError, AttributeError):
             row = {
                 name: value
                 for name, value in from_json(line).items()
-                if type(value) in (float, int) and abs(value) < _LARGEST
+                if type(value) in (float, int) and abs(value) < _MAX_MAGNITUDE
             }
             if "steps" in row:
                 yield row
@@ -183,17 +183,19 @@ def write_summary(folder: Path, summary: Summary) -> None:
 
 
 class Live(NamedTuple):
+    """This tuple says how to reach the replay server of a run in progress."""
+
     replay: str
     token: str | None
 
 
 @contextlib.contextmanager
 def showing_live(folder: Path, live: Live) -> Iterator[None]:
-    """Only the run's owner can read the file, since it may hold a token."""
+    """Keeps live.json for the block. Only its owner can read it, since it may hold a token."""
     path = folder / LIVE
     process = psutil.Process()
     values = {"format": 1, "pid": process.pid, "started": process.create_time(), **live._asdict()}
-    with contextlib.suppress(OSError):  # a full disk is told of by those that need it
+    with contextlib.suppress(OSError):  # essential writes will report a full disk
         path.unlink(missing_ok=True)
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             json.dump(values, file)
@@ -205,7 +207,10 @@ def showing_live(folder: Path, live: Live) -> Iterator[None]:
 
 
 def find_live(folder: Path) -> Live | None:
-    """A killed run leaves its file behind, and another program may have its port by now."""
+    """Returns the run's replay server, or None unless the process that wrote live.json is alive.
+
+    A killed run leaves its file behind, and another program may have its port by now.
+    """
     try:
         values = json.loads((folder / LIVE).read_bytes())
         is_alive = abs(psutil.Process(values["pid"]).create_time() - values["started"]) < 2
@@ -215,7 +220,7 @@ def find_live(folder: Path) -> Live | None:
 
 
 def read_settings(folder: Path) -> Any:
-    """Returns the run's settings for showing to others, so with their secrets masked."""
+    """Returns the run's settings for display, with their secrets masked."""
     return mask(parse_yaml((folder / CONFIG).read_bytes(), str(folder / CONFIG)))
 
 
@@ -224,6 +229,7 @@ def flat_settings(folder: Path) -> dict[str, str]:
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yields the dotted key of each nested setting, with its value as text."""
     for key, value in values.items():
         if isinstance(value, dict) and value:
             yield from flatten(value, f"{prefix}{key}.")
@@ -239,6 +245,6 @@ def append_score(path: Path, counters: Counters, score: Mapping[str, Any]) -> No
 
 
 def read_scores(path: Path) -> dict[tuple[float, float], float]:
-    """Mean returns, by stage and updates. A stage may begin between two updates."""
+    """Returns mean returns by (stage, updates), since a stage may begin between two updates."""
     rows = (row for row in read_rows(path) if row.keys() >= {"updates", "mean_return"})
     return {(row.get("stage", 0), row["updates"]): row["mean_return"] for row in rows}

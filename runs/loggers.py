@@ -1,4 +1,4 @@
-"""Loggers: code that follows a run's metrics.jsonl from a process of its own. It needs no torch.
+"""A logger follows a run's metrics.jsonl from its own process. This module needs no torch.
 
 The file is the queue, so a slow logger loses no row and takes no memory from the learner.
 """
@@ -35,10 +35,14 @@ STOPPED_BY_A_HOOK = "a hook asked to stop"
 
 Activity = Literal["starting", "logging", "closing"]
 
-_LONGEST_SECONDS = 600.0
-# How long each activity may show no progress. W&B uploads its whole backlog as it closes.
-_AFTER_A_FINISH = {"starting": _LONGEST_SECONDS, "logging": 20.0, "closing": _LONGEST_SECONDS}
-_AFTER_A_STOP = {"starting": 3.0, "logging": 3.0, "closing": STALLED_SECONDS}
+_MAX_WAIT_SECONDS = 600.0
+# An activity may go this long without progress. W&B uploads its whole backlog as it closes.
+_IDLE_SECONDS_AFTER_FINISH = {
+    "starting": _MAX_WAIT_SECONDS,
+    "logging": 20.0,
+    "closing": _MAX_WAIT_SECONDS,
+}
+_IDLE_SECONDS_AFTER_STOP = {"starting": 3.0, "logging": 3.0, "closing": STALLED_SECONDS}
 
 
 class LoggerConfig(Settings):
@@ -61,7 +65,7 @@ class LoggerConfig(Settings):
 
 
 class LoggerDeadline:
-    """Decides how long a run that is over waits for one logger."""
+    """This deadline limits how long a run that has ended waits for one logger."""
 
     def __init__(self) -> None:
         self._activity: Activity = "starting"
@@ -73,15 +77,18 @@ class LoggerDeadline:
         self._last_heard = time.monotonic()
 
     def has_run_out(self, is_stopping: bool) -> bool:
-        """The wait begins with the first call. `is_stopping` means after a signal or a failure."""
+        """Returns whether to stop waiting. The wait begins with the first call.
+
+        `is_stopping` is true after a signal or a failure, which allows less time.
+        """
         now = time.monotonic()
         self._over_at = min(self._over_at, now)
         if is_stopping:
             self._stopped_at = min(self._stopped_at, now)
-        allowed = (_AFTER_A_STOP if is_stopping else _AFTER_A_FINISH)[self._activity]
+        limits = _IDLE_SECONDS_AFTER_STOP if is_stopping else _IDLE_SECONDS_AFTER_FINISH
         return now > min(
-            max(self._last_heard, self._over_at) + allowed,
-            self._over_at + _LONGEST_SECONDS,
+            max(self._last_heard, self._over_at) + limits[self._activity],
+            self._over_at + _MAX_WAIT_SECONDS,
             self._stopped_at + STALLED_SECONDS,
         )
 
@@ -90,17 +97,18 @@ def follow(
     hook: Any,
     folder: Path,
     after_updates: int,
-    why_over: Callable[[], str],
+    end_reason: Callable[[], str],
     report: Callable[[Activity, bool], object],
 ) -> None:
-    """Returns once the run is over and the hook closed.
+    """Passes each row after `after_updates` to the hook until the run ends, and then closes it.
 
-    `report` hears of each row and of the closing, and whether the hook asks the run to stop.
+    `end_reason` returns "" while the run goes on. `report` is called after each row and before
+    closing, with the activity and with whether the hook asks the run to stop.
     """
     report("logging", False)
     with (folder / METRICS).open("rb") as file:
         while True:
-            reason = why_over()  # first, so that no row comes between the last read and it
+            reason = end_reason()  # before reading, so that the last rows are not missed
             while (line := file.readline()).endswith(b"\n"):
                 if (row := json.loads(line)).get("updates", 0) > after_updates:
                     report("logging", hook.after_update(row) is True)
@@ -119,13 +127,13 @@ def _run_logger(parent: Parent) -> None:
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         ending = thread.submit(parent.receive)
 
-        def why_over() -> str:
+        def end_reason() -> str:
             reason: str = (ending.done() and ending.result()) or ""
             return reason if config.type in _BUILT_IN else str(reason)  # `Ending` is not public
 
         try:
             logger = config.find_class()(folder, **config.args)
-            follow(logger, folder, after_updates, why_over, lambda *news: parent.send(news))
+            follow(logger, folder, after_updates, end_reason, lambda *news: parent.send(news))
             parent.send("")
         except (Exception, SystemExit) as error:
             parent.send(describe(error) if isinstance(error, Exception) else "it called exit.")

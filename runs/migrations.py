@@ -23,14 +23,14 @@ _SHARED_KEYS: Raw = {
     "importance_exponent": 0.4,
     "exploration": {"most": 1, "least": 0.001},
 }
-"""Config 1 stored these for every agent, at these values where the agent had no use for them."""
-_BEFORE_THEY_EXISTED: Raw = {
+"""Format 1 stored these keys for every agent, with these values where it had no use for them."""
+_IMPLIED_IN_FORMAT_1: Raw = {
     "optimizer": "adam",
     "correction": "decoupled",
     "advantage_floor": 0,
     "td_loss": "huber",
 }
-"""What a run did whose config 1 lacks these keys."""
+"""A run of format 1 whose config lacks these keys behaved as if they had these values."""
 
 
 def upgrade_settings(settings: Raw, agent_keys: Collection[str] = ()) -> Raw:
@@ -53,12 +53,11 @@ def upgrade_settings(settings: Raw, agent_keys: Collection[str] = ()) -> Raw:
         or not (was_algorithm or value == _SHARED_KEYS[key])
     }
     if "args" not in agent_keys:
-        algorithm = group_of(algorithm, "args") | {
-            k: v for k, v in algorithm.items() if k != "args"
-        }
+        args = group_of(algorithm, "args")
+        algorithm = args | {key: value for key, value in algorithm.items() if key != "args"}
     if not is_format_1:
         return settings | {"algorithm": algorithm}
-    algorithm = {k: v for k, v in _BEFORE_THEY_EXISTED.items() if k in agent_keys} | algorithm
+    algorithm = {k: v for k, v in _IMPLIED_IN_FORMAT_1.items() if k in agent_keys} | algorithm
     settings = merge({"network": {"initial_deviation": None}}, settings)
     return settings | {"format": 2, "algorithm": algorithm}
 
@@ -74,7 +73,7 @@ def upgrade_checkpoint_state(state: Raw) -> Raw:
             spec["agent"] = {"type": "dqn", "gamma": spec["gamma"], **action_values}
     counters = state["counters"]
     policies = spec["spaces"].get("policies", {})
-    if len(policies) > 1 and "policy_updates" not in counters:  # they had one count together
+    if len(policies) > 1 and "policy_updates" not in counters:  # they shared one count
         shares = dict.fromkeys(policies, counters["updates"] // len(policies))
         counters = counters | {"policy_updates": shares}
     return state | {"format": max(2, state["format"]), "spec": spec, "counters": counters}

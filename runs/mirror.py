@@ -1,8 +1,8 @@
-"""Keeps a run folder on object storage in step with the local copy that a run trains in.
+"""Keeps a run folder on object storage in sync with the local copy that a run trains in.
 
-The store's `owner` holds the token of the learner that may write. While a copy may hold something
-that the store lacks, it has an `owner` file too, whose lines are the store's tokens under which
-that copy is the newer of the two.
+The store's `owner` file holds the token of the learner that may write. While the local copy may
+hold something that the store lacks, it has an `owner` file too, with a token on each line. The copy
+is the newer of the two as long as the store's token is one of those.
 """
 
 import concurrent.futures
@@ -38,22 +38,22 @@ from .remote import OWNER, Store, checkpoint_of, fetch, is_in_both, whole_checkp
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.25
+_CHECK_SECONDS = 0.25
 _LOG_SECONDS = 10.0
-_PAUSE_FOR_AN_UPLOAD = 10
-"""Times as long as it took, since logs are sent whole however long they grow."""
-_LAST_SECONDS = 120.0
-"""The last upload is given up once it has got no further for this long."""
+_PAUSE_FACTOR = 10
+"""An upload is followed by a pause this many times as long, since logs are always sent whole."""
+_LAST_UPLOAD_SECONDS = 120.0
+"""The last upload is given up once it has made no progress for this long."""
 _REFUSED_SECONDS = 20.0
-"""Or sooner, if the store refuses our keys. This is time enough to renew those that can be."""
+"""This shorter limit applies if the store refuses our credentials. It allows for a renewal."""
 _RETRY_SECONDS = 2.0
 _STAND_IN = f"{CHECKPOINTS}/{REPLACED}"
-_LOCK = ".lock"
-"""Ends the name of the folder beside a copy by which that is locked."""
+_LOCK_SUFFIX = ".lock"
+"""A local copy is locked through a folder beside it, whose name has this suffix."""
 _NEVER_SENT = (OWNER, LIVE, SECRETS, f"{SNAPSHOTS}/lock")
 
 Stamp = tuple[int, int]
-"""A file's time of modification and its size."""
+"""A stamp is a file's modification time and its size."""
 
 
 class TakenOverError(HeadraceError):
@@ -61,21 +61,21 @@ class TakenOverError(HeadraceError):
 
 
 class Mirror:
-    """Uploads what a run writes. In the store, it deletes only pruned checkpoints and snapshots."""
+    """A mirror uploads what a run writes. It deletes only pruned checkpoints and snapshots."""
 
     def __init__(self, store: Store, folder: Path, resume: bool = False) -> None:
-        """Makes `folder` ready to train in: the newer of itself and the store."""
+        """Prepares `folder` for training, by fetching the store unless the folder is newer."""
         self.last_progress = time.monotonic()
-        """When an upload last got further than any attempt before it."""
+        """This is the last time that an upload got further than any attempt before it."""
         self.is_closing = False
-        """Makes a periodic upload give way to the last one."""
+        """This flag makes a periodic upload give way to the last one."""
         self._store = store
         self._folder = folder
         self._token = secrets.token_hex(16)
         self._earlier_owner = self._stored_owner()
         self._is_claimed = False
         self._lock = threading.Lock()
-        self._furthest: dict[str, int] = {}
+        self._furthest_offsets: dict[str, int] = {}
         self._is_last = False
         names = store.names()
         is_newer = self._is_newer(whole_checkpoints(names), resume)
@@ -88,20 +88,22 @@ class Mirror:
             for name in names
             if not checkpoint_of(name)
         }
-        """The store's files, each with the stamp of the local one that it equals, if known."""
+        """Each file in the store maps to the stamp of the local file that it equals, if known."""
         self._checkpoints = {
             checkpoint: store.read(f"{checkpoint}/{SUMS}")
             for checkpoint in set(filter(None, map(checkpoint_of, names)))
         }
-        """The store's checkpoints, each with its checksums if it is whole."""
+        """Each checkpoint in the store maps to its checksums, or to None if it is incomplete."""
 
     def _stored_owner(self) -> str:
         return (self._store.read(OWNER) or b"").decode(errors="replace")
 
     def _is_newer(self, stored: list[str], resume: bool) -> bool:
         """Returns whether the run goes on from the copy, rather than from the store."""
-        mine = checkpoints_by_steps(self._folder)
-        newest = next((_name(steps) for steps in reversed(mine) if is_whole(mine[steps])), "")
+        local = checkpoints_by_steps(self._folder)
+        newest = next(
+            (_checkpoint_name(steps) for steps in reversed(local) if is_whole(local[steps])), ""
+        )
         if resume and newest and not stored:
             return True
         owner = self._folder / OWNER
@@ -111,17 +113,19 @@ class Mirror:
     def _set_aside_unsent_work(self) -> None:
         """Moves the copy away if it may hold anything that the store lacks."""
         folder = self._folder
-        mine = (f"{CHECKPOINTS}/{path.name}" for path in checkpoints_in(folder))
-        if not (folder / OWNER).exists() and all(is_in_both(self._store, folder, c) for c in mine):
+        local = (f"{CHECKPOINTS}/{path.name}" for path in checkpoints_in(folder))
+        if not (folder / OWNER).exists() and all(is_in_both(self._store, folder, c) for c in local):
             return
         aside = unused_name(folder.with_name(f"{folder.name}.earlier"))
         aside.mkdir()
-        aside.with_name(aside.name + _LOCK).mkdir(exist_ok=True)
+        aside.with_name(aside.name + _LOCK_SUFFIX).mkdir(exist_ok=True)
         # Checkpoints go last, so that a start that is killed here is followed by the same choice.
         for path in sorted(folder.iterdir(), key=lambda path: path.name == CHECKPOINTS):
             if path.name == SECRETS:
                 write_whole(aside / SECRETS, path.read_text(), mode=0o600)
-            elif not (_is_of_another_run(path) or any(map(Path.is_dir, path.rglob(f"*{_LOCK}")))):
+            elif not (
+                _is_of_another_run(path) or any(map(Path.is_dir, path.rglob(f"*{_LOCK_SUFFIX}")))
+            ):
                 path.rename(aside / path.name)
         log.warning(
             "%s no longer has the run that was trained on this machine. That is now in %s.",
@@ -143,12 +147,13 @@ class Mirror:
                 name = path.relative_to(self._folder).as_posix()
                 with contextlib.suppress(FileNotFoundError):
                     if name not in _NEVER_SENT and path.is_file():
-                        stamps[name] = ((found := path.stat()).st_mtime_ns, found.st_size)
+                        stat = path.stat()
+                        stamps[name] = (stat.st_mtime_ns, stat.st_size)
         return stamps
 
     @property
     def has_begun(self) -> bool:
-        """A run that was refused has written no settings, and must leave the store as it is."""
+        """Returns whether the run wrote its settings. A refused run must not change the store."""
         return self._is_claimed or self._stamps().get(CONFIG) != self._first_stamps.get(CONFIG)
 
     def push(self, is_last: bool = False) -> None:
@@ -171,12 +176,13 @@ class Mirror:
                 self._send_file(name, stamps)
             are_sent = [self._send_checkpoint(steps, path) for steps, path in checkpoints]
             if are_sent and all(are_sent):
-                self._delete_checkpoints_but([_name(steps) for steps, _ in checkpoints])
+                self._delete_checkpoints_but([_checkpoint_name(steps) for steps, _ in checkpoints])
             self._delete_old_snapshots(stamps)
             if is_last:
                 (self._folder / OWNER).unlink(missing_ok=True)
 
     def _claim(self) -> None:
+        """Writes our token to the store, or raises if another learner has written its own."""
         if not self._is_claimed:  # first, since the store may never answer
             write_whole(self._folder / OWNER, f"{self._earlier_owner}\n{self._token}")
         if (owner := self._stored_owner()) != self._token:
@@ -191,13 +197,13 @@ class Mirror:
         def on_progress() -> None:
             if self.is_closing and not self._is_last:
                 raise InterruptedError
-            if file.tell() > self._furthest.get(name, 0):
-                self._furthest[name] = file.tell()
+            if file.tell() > self._furthest_offsets.get(name, 0):
+                self._furthest_offsets[name] = file.tell()
                 self.last_progress = time.monotonic()
 
         file.seek(0)
         self._store.upload(file, name, on_progress)
-        self._furthest.pop(name, None)
+        self._furthest_offsets.pop(name, None)
 
     def _send_file(self, name: str, stamps: Mapping[str, Stamp]) -> None:
         if stamps.get(name) != self._sent.get(name):
@@ -211,16 +217,16 @@ class Mirror:
                 self._sent[name] = stamps.get(name)
 
     def _send_checkpoint(self, steps: int, path: Path) -> bool:
-        """Returns false if it was pruned first. Once its files are open, that does no harm."""
+        """Returns false if the checkpoint was pruned before its files could be opened."""
         with contextlib.ExitStack() as stack:
             try:
                 files = stack.enter_context(_opened_together(path))
             except FileNotFoundError:
                 return False
             sums = files[SUMS].read()
-            checkpoint = _name(steps)
+            checkpoint = _checkpoint_name(steps)
             if self._checkpoints.get(checkpoint) != sums:
-                if self._checkpoints.get(checkpoint):  # it is about to be written over
+                if self._checkpoints.get(checkpoint):  # keep a whole one while overwriting
                     self._upload_checkpoint(_STAND_IN, files, sums)
                 self._upload_checkpoint(checkpoint, files, sums)
         return True
@@ -252,16 +258,16 @@ class Mirror:
 
     def follow(self, stop: Stop) -> None:
         """Pushes each new checkpoint at once, and the logs now and then."""
-        seen: list[Path] = []
+        last_checkpoints: list[Path] = []
         next_time = 0.0
         while not self.is_closing:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_CHECK_SECONDS)
             started = time.monotonic()
-            if (found := checkpoints_in(self._folder)) == seen and started < next_time:
+            if (found := checkpoints_in(self._folder)) == last_checkpoints and started < next_time:
                 continue
             if self.is_closing or not self.has_begun:
                 continue
-            seen = found
+            last_checkpoints = found
             try:
                 self.push()
             except TakenOverError as error:
@@ -272,7 +278,7 @@ class Mirror:
             except OSError as error:
                 self._prepare_to_try_again(error)
             took = time.monotonic() - started
-            next_time = time.monotonic() + max(_LOG_SECONDS, _PAUSE_FOR_AN_UPLOAD * took)
+            next_time = time.monotonic() + max(_LOG_SECONDS, _PAUSE_FACTOR * took)
 
     def _prepare_to_try_again(self, error: OSError) -> None:
         log.warning("Cannot upload to %s, and will try again: %s", self._store.url, error)
@@ -280,20 +286,21 @@ class Mirror:
             self._store.reconnect()
 
     def finish(self, stop: Stop) -> None:
-        """Makes the last upload, and tries again for as long as that is allowed to take."""
+        """Makes the last upload, and retries it until its time limit."""
         self.is_closing = True
         self.last_progress = started = time.monotonic()
         outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
         is_given_up = threading.Event()
-        errors = [OSError("the store does not answer")]
+        last_error = OSError("the store does not answer")
 
         def push_until_done() -> None:
+            nonlocal last_error
             while not (outcome.done() or is_given_up.is_set()):
                 try:
                     self.push(is_last=True)
                     outcome.set_result(None)
                 except OSError as error:
-                    errors[0] = error
+                    last_error = error
                     self._prepare_to_try_again(error)
                     time.sleep(_RETRY_SECONDS)
                 except Exception as error:
@@ -306,23 +313,24 @@ class Mirror:
             if stop.is_hurried() and waited > _RETRY_SECONDS:
                 is_given_up.set()
                 raise HeadraceError("a second signal cut it short")
-            allowed = _REFUSED_SECONDS if isinstance(errors[0], PermissionError) else _LAST_SECONDS
+            is_refused = isinstance(last_error, PermissionError)
+            allowed = _REFUSED_SECONDS if is_refused else _LAST_UPLOAD_SECONDS
             if time.monotonic() - self.last_progress > allowed:
                 is_given_up.set()
-                raise HeadraceError(f"it got no further for {allowed:g} s: {errors[0]}")
+                raise HeadraceError(f"it got no further for {allowed:g} s: {last_error}")
             if waited > _RETRY_SECONDS and not is_announced:
                 is_announced = True
                 log.info("Waiting for the last upload. A second Ctrl-C or SIGTERM gives it up.")
         outcome.result()
 
 
-def _name(steps: int) -> str:
+def _checkpoint_name(steps: int) -> str:
     return f"{CHECKPOINTS}/{steps:012}"
 
 
 def _is_of_another_run(path: Path) -> bool:
     """Returns whether this is the copy of a run whose URL lies under ours."""
-    return path.with_name(path.name + _LOCK).is_dir()
+    return path.with_name(path.name + _LOCK_SUFFIX).is_dir()
 
 
 @contextlib.contextmanager
@@ -339,10 +347,10 @@ def _opened_together(checkpoint: Path) -> Iterator[dict[str, BinaryIO]]:
 
 @contextlib.contextmanager
 def mirrored(url: str, resume: bool, stop: Stop) -> Iterator[Path]:
-    """Gives the local folder to train in. What is written there reaches `url`."""
+    """Yields the local folder to train in, and uploads what is written there to `url`."""
     store = Store(url)
     folder = store.local_copy("train")
-    lock = folder.with_name(folder.name + _LOCK)
+    lock = folder.with_name(folder.name + _LOCK_SUFFIX)
     with contextlib.ExitStack() as stack:
         with store.explaining():
             lock.mkdir(parents=True, exist_ok=True)
@@ -351,7 +359,7 @@ def mirrored(url: str, resume: bool, stop: Stop) -> Iterator[Path]:
             except BlockingIOError:
                 raise ConfigError(f"Another run is using {store.url}. Change --out.") from None
             mirror = Mirror(store, folder, resume)
-            # Now, so that a run does not learn only at its end that it may not write.
+            # Test write access now, so that a run does not find out only at its end.
             store.upload(io.BytesIO(), OWNER + PARTIAL)
             store.delete(OWNER + PARTIAL)
         threading.Thread(target=mirror.follow, args=(stop,), daemon=True).start()

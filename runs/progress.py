@@ -1,4 +1,4 @@
-"""How far a run has come: its counters, its recent episodes, its summary, and their display."""
+"""Tracks a run's counters, recent episodes and summary, and formats numbers for display."""
 
 import logging
 import math
@@ -26,32 +26,32 @@ Label = Callable[[float], str]
 @dataclass
 class Counters:
     steps: int = 0
-    """Distinct environment steps trained on."""
+    """The run has trained on this many distinct environment steps."""
     updates: int = 0
     policy_updates: dict[str, int] = field(default_factory=dict)
-    """Each policy's share of the updates, in a game that has several."""
+    """In a game with several policies, each has its own count of updates."""
     episodes: int = 0
     stage: int = 0
     recent_returns: list[float] = field(default_factory=list)
-    """Of this stage's last episodes."""
+    """These are the returns of the current stage's latest episodes."""
     non_finite_trajectories: int = 0
     foreign_trajectories: int = 0
-    """Dropped for coming from another run, or from this one before it was resumed."""
+    """These were dropped because they came from another run, or from this one before a resume."""
     skipped_steps: int = 0
-    """Optimiser steps that had a non-finite gradient."""
+    """This many optimiser steps were skipped for a non-finite gradient."""
     damaged_episodes: int = 0
     held_out_loss: float | None = None
-    """As it was last measured."""
+    """The held-out loss is the latest that was measured."""
     origin: int = 0
-    """The run's first version of the weights."""
+    """The origin is the run's first version of the weights."""
     coverage: Coverage = field(default_factory=Coverage)
 
     def metrics(self) -> dict[str, float | None]:
-        state = ("recent_returns", "origin", "coverage", "policy_updates")
-        return {name: value for name, value in vars(self).items() if name not in state}
+        not_metrics = ("recent_returns", "origin", "coverage", "policy_updates")
+        return {name: value for name, value in vars(self).items() if name not in not_metrics}
 
     def updates_of(self, policy: str) -> int:
-        """Returns how many updates a policy has had. The only one of a run is named ""."""
+        """Returns how many updates a policy has had. If a run has only one, its name is ""."""
         return self.policy_updates.get(policy, 0) if policy else self.updates
 
     def note_update(self, policy: str) -> None:
@@ -75,16 +75,17 @@ class Counters:
         return sum(self.recent_returns) / len(self.recent_returns) if self.recent_returns else None
 
     def has_reached(self, target: float | None) -> bool:
+        """Returns whether there is a full window of recent returns whose mean reaches `target`."""
         mean = self.mean_return
         enough = len(self.recent_returns) == RECENT_EPISODES
         return enough and target is not None and mean is not None and mean >= target
 
 
 class Pace:
-    """Steps a second from the end of the first update, which leaves start-up out."""
+    """The pace is in steps a second since the first update ended, which leaves out start-up."""
 
     def __init__(self, steps: int, seconds: float) -> None:
-        """Where a resumed run stood."""
+        """Takes the steps and seconds that a resumed run had reached."""
         self._started = time.monotonic() - seconds
         self._since = (seconds, steps)
         self._is_first = True
@@ -95,7 +96,7 @@ class Pace:
 
     def note(self, steps: int) -> None:
         now = self.seconds()
-        (then, steps_then) = self._since
+        then, steps_then = self._since
         self.steps_per_second = (steps - steps_then) / (now - then)
         if self._is_first:
             self._since = (now, steps)
@@ -104,13 +105,13 @@ class Pace:
 
 @dataclass(frozen=True)
 class Progress:
-    """What a display shows."""
+    """Progress holds what a display shows of a run."""
 
     steps: int = 0
     stage: int = 0
     mean_return: float | None = None
     returns: dict[str, float] = field(default_factory=dict)
-    """By policy, where there are several."""
+    """If there are several policies, each has its own mean return."""
     rating: float | None = None
     held_out_loss: float | None = None
     steps_per_second: float = 0.0
@@ -120,7 +121,7 @@ class Progress:
     limit: str | None = None
     diagnosis: str = ""
     warnings: dict[str, str] = field(default_factory=dict)
-    """Those that hold now, by kind."""
+    """The warnings are those that apply now, by kind."""
 
 
 @dataclass(frozen=True)
@@ -134,9 +135,9 @@ class Summary:
     steps_per_second: float
     mean_return: float | None
     checkpoint: str | None
-    """Relative to the run folder."""
+    """The checkpoint's path is relative to the run folder."""
     limit: str | None = None
-    """What limited the run for most of its time."""
+    """The limit is the bottleneck that the run had for most of its time."""
     diagnosis: str | None = None
     held_out_loss: float | None = None
     rating: float | None = None
@@ -144,14 +145,14 @@ class Summary:
 
 
 def returns_by_policy(by_agent: Mapping[str, float], spaces: Spaces) -> dict[str, float]:
-    """Where a game has several policies: the mean over each one's agents that took part."""
+    """Returns each policy's mean return over its agents that played, if there are several."""
     groups = spaces.policies if len(spaces.policies) > 1 else {}
     columns = {k: [by_agent[a] for a in g.agents if a in by_agent] for k, g in groups.items()}
     return {name: statistics.fmean(values) for name, values in columns.items() if values}
 
 
 class EpisodeMeans:
-    """Each figure's mean is over those of the last `window` episodes that had it."""
+    """This class averages each metric over those of the last `window` episodes that had it."""
 
     def __init__(self, window: int | None = RECENT_EPISODES) -> None:
         self._recent: deque[Mapping[str, float]] = deque(maxlen=window)
@@ -159,20 +160,20 @@ class EpisodeMeans:
         self._is_full = False
 
     def add(self, episodes: Iterable[Mapping[str, float]]) -> None:
-        for figures in episodes:
-            self._recent.append({k: value for k, value in figures.items() if self._admit(k)})
+        for metrics in episodes:
+            self._recent.append({k: value for k, value in metrics.items() if self._accepts(k)})
 
     def clear(self) -> None:
         self._recent.clear()
 
     def means(self) -> dict[str, float]:
         columns = defaultdict(list)
-        for figures in self._recent:
-            for name, value in figures.items():
+        for metrics in self._recent:
+            for name, value in metrics.items():
                 columns[name].append(value)
         return {name: statistics.fmean(values) for name, values in columns.items()}
 
-    def _admit(self, name: str) -> bool:
+    def _accepts(self, name: str) -> bool:
         if name in self._names or name == LENGTH or name.startswith(POLICY_RETURN):
             return True
         if len(self._names) < MOST_NAMES:
@@ -185,6 +186,7 @@ class EpisodeMeans:
 
 
 def short(value: float, digits: int = 4) -> str:
+    """Formats a number to `digits` significant digits, with k, M or B for large ones."""
     size = abs(value)
     if 0 < size < 1e-4 or size >= 1e12:
         return f"{value:.{digits}g}".replace("e-0", "e-")
@@ -199,6 +201,7 @@ def whole(value: float) -> str:
 
 
 def figure(value: float) -> str:
+    """Formats a number in full from a thousand up to a billion, and otherwise as `short` does."""
     return whole(value) if 1e3 <= abs(value) < 1e9 else short(value)
 
 

@@ -1,4 +1,4 @@
-"""A run folder on object storage, as a plain copy of its files. Needs fsspec.
+"""Stores a run folder on object storage, as a plain copy of its files. It needs fsspec.
 
 Objects cannot be renamed or appended to, so all work is done on a local copy. A checkpoint is whole
 once its list of checksums is there: that is uploaded last, and deleted first.
@@ -31,9 +31,9 @@ from .folder import (
 )
 
 OWNER = "owner"
-"""Names the copy that may write. Objects have no locks, so the newest learner wins."""
+"""This file names the copy that may write. Objects have no locks, so the newest learner wins."""
 _BLOCK_BYTES = 5 << 20
-"""The smallest part that S3 takes. An upload shows its progress once for each."""
+"""This is the smallest part that S3 accepts. An upload reports progress once for each block."""
 _FETCH_ATTEMPTS = 4
 _SMB_PORT = 445
 
@@ -44,8 +44,8 @@ def is_url(location: object) -> bool:
 
 def checkpoint_of(name: str) -> str | None:
     """Returns the folder of the checkpoint that a file belongs to, if it belongs to one."""
-    is_of_one = name.startswith(f"{CHECKPOINTS}/") and is_run_file(name)
-    return name.rpartition("/")[0] if is_of_one else None
+    is_checkpoint_file = name.startswith(f"{CHECKPOINTS}/") and is_run_file(name)
+    return name.rpartition("/")[0] if is_checkpoint_file else None
 
 
 def whole_checkpoints(names: Iterable[str]) -> list[str]:
@@ -54,13 +54,15 @@ def whole_checkpoints(names: Iterable[str]) -> list[str]:
 
 
 class Store:
-    """A place that fsspec opens. Files go by their path in the run, and failures are OSErrors."""
+    """A store wraps an fsspec location. Names are relative to the run, and errors are OSErrors."""
 
     def __init__(self, url: str) -> None:
-        require_extra("s3", "fsspec", *["s3fs"] * url.startswith("s3://"))
+        require_extra("s3", "fsspec")
+        if url.startswith("s3://"):
+            require_extra("s3", "s3fs")
         self._location = url.rstrip("/")
         self.url: str = mask(self._location)
-        """The URL for messages, without its password."""
+        """This URL is for messages, and has its password masked."""
         try:
             with self.explaining():
                 self.reconnect()
@@ -68,7 +70,7 @@ class Store:
             raise ConfigError(f"Cannot open {self.url}: {error}") from None
 
     def reconnect(self) -> None:
-        """Opens the store anew. One such as sftp never mends a broken connection by itself."""
+        """Opens the store again, since some, such as sftp, never repair a broken connection."""
         from fsspec import AbstractFileSystem
         from fsspec.core import url_to_fs
 
@@ -106,7 +108,7 @@ class Store:
     def upload(
         self, source: BinaryIO, name: str, on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        """Replaces a file in the store. If that fails, or `on_progress` raises, the old stays."""
+        """Replaces a file in the store. A failure, even in `on_progress`, leaves the old file."""
         path = f"{self._root}/{name}"
         target = path + PARTIAL if self._can_rename else path
         with _as_os_error():
@@ -144,6 +146,7 @@ class Store:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
+        """Turns an OSError in the block into a ConfigError that says what to check."""
         try:
             yield
         except OSError as error:
@@ -163,13 +166,13 @@ def _raise_unless_missing(error: OSError) -> None:
 
 
 def _is_missing(error: Exception) -> bool:
-    """The SMB library has an error class of its own, which has only the usual number."""
+    """Checks the errno too, since the SMB library's errors are not FileNotFoundErrors."""
     return isinstance(error, FileNotFoundError) or getattr(error, "errno", 0) == errno.ENOENT
 
 
 @contextlib.contextmanager
 def _as_os_error(*others: type[Exception]) -> Iterator[None]:
-    """Turns the errors of each store's own library into OSErrors. `others` pass as they are."""
+    """Turns the errors of each store's own library into OSErrors, except those in `others`."""
     try:
         yield
     except Exception as error:
@@ -181,9 +184,10 @@ def _as_os_error(*others: type[Exception]) -> Iterator[None]:
 
 
 def fetch(store: Store, folder: Path, weights: bool = True, everything: bool = False) -> list[str]:
-    """Makes the run's files in `folder` those of the store, and returns the store's listing.
+    """Updates the run's files in `folder` to match the store, and returns the store's listing.
 
-    `everything` adds what only training needs, and the files that a user's logger may add to.
+    Without `weights`, it fetches only each checkpoint's state. `everything` adds what only training
+    needs, and the files that a user's logger may append to.
     """
     for _ in range(_FETCH_ATTEMPTS):  # a live run may prune a checkpoint while it is being read
         names = store.names()
@@ -198,11 +202,9 @@ def fetch(store: Store, folder: Path, weights: bool = True, everything: bool = F
                 remove_checkpoint_files(folder / checkpoint)
         elif name not in names:
             (folder / name).unlink()
-    # A folder with settings of its own is another run's, which has its own copy.
-    not_copied = (
-        f"{CHECKPOINTS}/",
-        *(n[: -len(CONFIG)] for n in names if n.endswith(f"/{CONFIG}")),
-    )
+    # A subfolder with its own settings is another run, which has its own copy.
+    other_runs = [name.removesuffix(CONFIG) for name in names if name.endswith(f"/{CONFIG}")]
+    not_copied = (f"{CHECKPOINTS}/", *other_runs)
     for name in names:
         is_read = is_run_file(name) and not name.startswith((SNAPSHOTS, VIDEOS, EVENTS))
         is_skipped = name == OWNER or name.startswith(not_copied) or PARTIAL in name
@@ -222,12 +224,13 @@ def _check_is_run(store: Store, names: list[str]) -> None:
 
 
 def is_in_both(store: Store, folder: Path, checkpoint: str) -> bool:
+    """Returns whether a checkpoint has the same checksums locally and in the store."""
     sums = folder / checkpoint / SUMS
     return sums.exists() and sums.read_bytes() == store.read(f"{checkpoint}/{SUMS}")
 
 
 def _fetch_checkpoint(store: Store, folder: Path, checkpoint: str, weights: bool) -> bool:
-    """Returns whether it came whole. One that is damaged in the store is kept, to be named."""
+    """Returns whether the checkpoint arrived whole. A damaged one is kept, to be reported."""
     path = folder / checkpoint
     if is_in_both(store, folder, checkpoint) and (not weights or is_whole(path)):
         return True

@@ -1,4 +1,4 @@
-"""The built-in loggers, which send a run's settings and metrics to MLflow and to W&B."""
+"""The built-in loggers send a run's settings and metrics to MLflow and to W&B."""
 
 import contextlib
 import itertools
@@ -17,8 +17,8 @@ from .folder import flat_settings
 
 _MLFLOW_RUN_ID = "mlflow-run-id"
 _FLUSH_SECONDS = 2.0
-_MOST_WAITING = 1000
-_LONGEST_VALUE = 6000
+_MAX_PENDING = 1000
+_MAX_VALUE_LENGTH = 6000
 _SQLITE = "sqlite:///"
 
 _WANDB_RUN_ID = "wandb-run-id"
@@ -28,14 +28,14 @@ class MlflowLogger:
     def __init__(
         self, folder: Path, tracking_uri: str | None = None, experiment: str = "headrace"
     ) -> None:
-        """A resumed run goes on in the same MLflow run, if that is still there."""
+        """Starts an MLflow run. A resumed run continues its earlier one, if that still exists."""
         import mlflow
 
         self._entities: Any = mlflow.entities
         self._error: Any = mlflow.exceptions.MlflowException
-        self._waiting: list[Any] = []
+        self._pending: list[Any] = []
         self._next_flush = 0.0
-        with _alone_with(tracking_uri or mlflow.get_tracking_uri()):
+        with _locking_sqlite(tracking_uri or mlflow.get_tracking_uri()):
             self._client = mlflow.MlflowClient(tracking_uri)
             run = self._earlier_run(folder) or self._new_run(folder, experiment)
         self._run = run.info.run_id
@@ -62,8 +62,8 @@ class MlflowLogger:
             except self._error as error:  # another run of the sweep may have been quicker
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-        number = self._client.get_experiment_by_name(experiment).experiment_id
-        run = self._client.create_run(number, run_name=folder.name)
+        experiment_id = self._client.get_experiment_by_name(experiment).experiment_id
+        run = self._client.create_run(experiment_id, run_name=folder.name)
         write_whole(folder / _MLFLOW_RUN_ID, run.info.run_id)
         return run
 
@@ -72,31 +72,30 @@ class MlflowLogger:
     ) -> None:
         """Logs each setting as a parameter, and shows what a resume has changed.
 
-        MLflow's parameters are final. A changed setting therefore gets a further one beside its
-        first, `KEY - value 2` and so on, and a tag `KEY` that always has its present value.
+        MLflow's parameters cannot be changed. A changed setting therefore gets another parameter,
+        `KEY - value 2` and so on, and a tag `KEY` that always has its current value.
         """
         new_params = []
         new_tags = []
         for key, whole_text in settings.items():
-            name, text = _name(key), whole_text[:_LONGEST_VALUE]
+            name, text = _mlflow_name(key), whole_text[:_MAX_VALUE_LENGTH]
             if name not in params:
                 new_params.append(self._entities.Param(name, text))
             elif tags.get(name, params[name]) != text:
                 later = (f"{name} - value {number}" for number in itertools.count(2))
-                new_params.append(
-                    self._entities.Param(next(n for n in later if n not in params), text)
-                )
+                unused = next(each for each in later if each not in params)
+                new_params.append(self._entities.Param(unused, text))
                 new_tags.append(self._entities.RunTag(name, text))
         self._client.log_batch(self._run, params=new_params, tags=new_tags)
 
     def after_update(self, metrics: dict[str, Any]) -> None:
         now = int(time.time() * 1000)
-        self._waiting += [
-            self._entities.Metric(_name(name), value, now, metrics["steps"])
+        self._pending += [
+            self._entities.Metric(_mlflow_name(name), value, now, metrics["steps"])
             for name, value in metrics.items()
             if value is not None and name != "steps"
         ]
-        if len(self._waiting) >= _MOST_WAITING or time.monotonic() >= self._next_flush:
+        if len(self._pending) >= _MAX_PENDING or time.monotonic() >= self._next_flush:
             self._flush()
 
     def close(self, reason: Ending) -> None:
@@ -104,13 +103,13 @@ class MlflowLogger:
         self._client.set_terminated(self._run, "FAILED" if reason.outcome == "failed" else None)
 
     def _flush(self) -> None:
-        self._client.log_batch(self._run, self._waiting)
-        self._waiting = []
+        self._client.log_batch(self._run, self._pending)
+        self._pending = []
         self._next_flush = time.monotonic() + _FLUSH_SECONDS
 
 
 @contextlib.contextmanager
-def _alone_with(tracking_uri: str) -> Iterator[None]:
+def _locking_sqlite(tracking_uri: str) -> Iterator[None]:
     """Keeps other runs waiting, since two that create a new SQLite store's tables both fail."""
     if not tracking_uri.startswith(_SQLITE):
         yield
@@ -122,20 +121,20 @@ def _alone_with(tracking_uri: str) -> Iterator[None]:
         yield
 
 
-def _name(name: str) -> str:
-    """MLflow refuses most signs, and a name that is not a plain relative path."""
+def _mlflow_name(name: str) -> str:
+    """Returns a name that MLflow accepts: a plain relative path, with little punctuation."""
     parts = re.sub(r"[^\w\-. /]", "_", name).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
 
 
 class WandbLogger:
     def __init__(self, folder: Path, **options: Any) -> None:
-        """`options` are those of `wandb.init`. A resumed run goes on in the same W&B run."""
+        """Passes `options` to `wandb.init`. A resumed run continues in the same W&B run."""
         import wandb
 
         if not (folder / _WANDB_RUN_ID).exists():
             write_whole(folder / _WANDB_RUN_ID, secrets.token_hex(6))
-        usual: dict[str, Any] = {
+        defaults: dict[str, Any] = {
             "name": folder.name,
             "dir": folder,
             "id": (folder / _WANDB_RUN_ID).read_text(),
@@ -143,7 +142,7 @@ class WandbLogger:
             "config": flat_settings(folder),
             "allow_val_change": True,  # a resume may change settings
         }
-        self._run = wandb.init(**usual | options)
+        self._run = wandb.init(**defaults | options)
         # W&B's own step must rise with each row, and off-policy updates need not bring new steps.
         self._run.define_metric("*", step_metric="steps")
 
