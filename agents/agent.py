@@ -1,4 +1,8 @@
-"""The interfaces: a policy acts, an agent learns, and the learner gives each update a context."""
+"""A policy acts, an agent learns, and the learner gives each update a context.
+
+This module defines those three interfaces. In shapes, B is the number of trajectories, T their
+length, and N a number of environments or of single steps.
+"""
 
 import abc
 import importlib
@@ -53,7 +57,7 @@ class Policy(nn.Module, abc.ABC):
         self.spaces = spec.spaces
         self.config: Any = agent_config(spec)
         self.inputs = Inputs(spec.spaces, spec.env.frame_stack, spec.network)
-        """This module converts observations to network inputs. The learner keeps it up to date.
+        """`inputs` converts observations to what networks take. The learner keeps it up to date.
 
         It holds the running statistics for `network.normalize_observations`.
         """

@@ -1,1 +1,1 @@
-"""What every part shares. Internal."""
+"""This internal package has the code that every part of Headrace shares."""

@@ -21,7 +21,7 @@ _PLACEHOLDER = re.compile(r"<secret-[0-9a-f]{8}>")
 _PASSWORD_NAME = re.compile(r"(?i)(password|passwd|passphrase|pwd|authorization)$")
 _TOKEN_NAME = re.compile(r"(?i)(token|secret|auth|(api|secret|access|private|account)[_-]?key)$")
 _TOKEN = re.compile(r"[\w.~+/=:-]{8,}")
-"""Games have tokens and secrets too, but theirs are short, or look like `<pad>`."""
+"""A token must match this too, since games also have "tokens": short ones, or like `<pad>`."""
 _IN_TEXT = re.compile(
     r"(://[^\s/:@]{0,256}:)(?!\d+/)(\S{1,1024})(?=@)"  # user:PASSWORD@host, but not host:port/
     r"|(https?://)([^\s/:@]{1,1024})(?=@)"  # TOKEN@host
@@ -39,7 +39,7 @@ def _replace_in_text(text: str, replace: Callable[[Any], str]) -> str:
 
 
 def _map_values(settings: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
-    """Calls `change` with the dotted key and the value of each number and text in `settings`."""
+    """Replaces each scalar in `settings` with the result of `change(dotted key, value)`."""
     if isinstance(settings, dict):
         prefix = f"{key}." if key else ""
         return {k: _map_values(v, change, f"{prefix}{k}") for k, v in settings.items()}
@@ -83,7 +83,7 @@ def mask_message(text: str, settings: Any) -> str:
 def hide(settings: Any, folder: Path) -> Any:
     """Returns settings with placeholders, and first adds their secrets to the folder's file.
 
-    Placeholders are random and never reassigned, so none can bring a secret to the wrong host.
+    Placeholders are random and never reassigned, so none can send a secret to the wrong host.
     """
     stored = _read(folder)
     known = dict(stored)
@@ -103,7 +103,7 @@ def hide(settings: Any, folder: Path) -> Any:
 
 
 def reveal(settings: Any, folder: Path) -> Any:
-    """Returns settings with the secrets that the folder has. Other placeholders stay."""
+    """Returns settings with the folder's secrets filled in. Unknown placeholders stay."""
 
     def change(_: str, value: Any) -> Any:
         if not (isinstance(value, str) and _PLACEHOLDER.search(value)):

@@ -1,4 +1,4 @@
-"""The errors that Headrace raises on purpose, and the wording that their messages share."""
+"""Defines the errors that Headrace raises on purpose, and helpers for their messages."""
 
 import difflib
 import traceback
@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 class HeadraceError(Exception):
-    """The base of every error that Headrace raises on purpose."""
+    """Every error that Headrace raises on purpose derives from this class."""
 
 
 class DeadlineError(HeadraceError, TimeoutError):
@@ -38,7 +38,7 @@ class CorruptError(HeadraceError):
 
 
 def is_crash(error: Exception) -> bool:
-    """A bug in our code or the user's, where other errors explain themselves."""
+    """Returns whether an error is a bug, ours or the user's. Other errors explain themselves."""
     return not isinstance(error, HeadraceError | OSError)
 
 
@@ -49,16 +49,17 @@ def place_of(error: BaseException) -> str:
 
 
 def describe(error: Exception) -> str:
+    """Returns an error's message, or for a crash, its traceback."""
     if is_crash(error):
         return "\n" + "".join(traceback.format_exception(error)).rstrip()
     return str(error)
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of `known`, or all of them if none is near."""
+    """Returns a sentence that names the nearest of `known`, or all of them if none is near."""
     by_lower = {name.lower(): name for name in known}
-    few = len(by_lower) <= _MOST_LISTED
-    nearest = difflib.get_close_matches(wrong.lower(), by_lower, n=1, cutoff=0.6 if few else 0)
+    are_few = len(by_lower) <= _MAX_LISTED
+    nearest = difflib.get_close_matches(wrong.lower(), by_lower, n=1, cutoff=0.6 if are_few else 0)
     if nearest:
         return f"Did you mean {by_lower[nearest[0]]!r}?"
     return f"Choose from: {', '.join(by_lower.values())}."

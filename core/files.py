@@ -1,4 +1,4 @@
-"""Files that are either whole or absent, even after a crash."""
+"""Writes files so that they are either whole or absent, even after a crash."""
 
 import concurrent.futures
 import contextlib
@@ -13,14 +13,14 @@ from typing import BinaryIO
 from .stopping import note_progress, saving
 
 PARTIAL = ".headrace-partial"
-"""Is in the name of a file that is still being written. No user's file is called so."""
+"""This marker is in the name of a file that is still being written, and in no user's file."""
 _SLICE_BYTES = 1 << 20
-_MOST_UNSYNCED_BYTES = 32 << 20
-"""A sync shows no progress while it runs, so one must not have more to do than this."""
+_MAX_UNSYNCED_BYTES = 32 << 20
+"""An fsync shows no progress while it runs, so each has at most this much to write."""
 
 
 def flush_to_disk(*paths: Path) -> None:
-    """Syncs files and folders side by side, so that a slow disk is waited for only once."""
+    """Syncs files and folders in parallel, so that a slow disk is waited for only once."""
 
     def sync(path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
@@ -39,14 +39,14 @@ def write_in_slices(file: BinaryIO, data: bytes) -> None:
     for start in range(0, len(data), _SLICE_BYTES):
         before = file.tell()
         file.write(memoryview(data)[start : start + _SLICE_BYTES])
-        if file.tell() // _MOST_UNSYNCED_BYTES > before // _MOST_UNSYNCED_BYTES:
+        if file.tell() // _MAX_UNSYNCED_BYTES > before // _MAX_UNSYNCED_BYTES:
             os.fsync(file.fileno())
         note_progress()
 
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = False) -> Iterator[None]:
-    """Locks a folder or file. Unless it waits, it raises BlockingIOError if that is taken."""
+    """Locks a folder or file. Without `wait`, it raises BlockingIOError if the lock is held."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -63,7 +63,7 @@ def unused_name(path: Path) -> Path:
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Puts the path into the errors that lack one, as those of a full disk do."""
+    """Adds the path to any OSError that lacks one, such as that of a full disk."""
     try:
         yield
     except OSError as error:
@@ -73,16 +73,16 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write, which takes the place of `path` if the block ends well.
+    """Yields a temporary path to write, which replaces `path` if the block succeeds.
 
-    After a power cut, `path` is the old file or the new one. It keeps its permissions.
+    After a power cut, `path` is either the old file or the new one. It keeps its permissions.
     """
     partial = path.with_stem(path.stem + PARTIAL)
     try:
         with naming(path):
             yield partial
             with saving(str(path)):
-                with contextlib.suppress(OSError):  # it is new, or the file system has none
+                with contextlib.suppress(OSError):  # the file is new, or modes are unsupported
                     shutil.copymode(path, partial)
                 flush_to_disk(partial)
                 partial.replace(path)
@@ -91,7 +91,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
-    """Replaces the file. If it is new, it gets the permissions `mode`, less the umask."""
+    """Replaces the file atomically. A new one gets the permissions `mode`, less the umask."""
     with replacing(path) as partial:
         partial.touch(mode)
         partial.write_bytes(text.encode(errors="backslashreplace"))  # a path may not be UTF-8

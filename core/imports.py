@@ -37,6 +37,8 @@ ImportPath = Annotated[str, AfterValidator(_check_import_path)]
 
 
 def built_in_or_import_path(*names: str) -> AfterValidator:
+    """Returns a validator that accepts one of these names, or an import path."""
+
     def check(text: str) -> str:
         if text in names or is_import_path(text):
             return text
@@ -46,7 +48,7 @@ def built_in_or_import_path(*names: str) -> AfterValidator:
 
 
 def module_of(path: str) -> str:
-    """Empty for the name of something built in."""
+    """Returns the module of an import path, or "" for the name of something built in."""
     return path.rpartition(":")[0]
 
 
@@ -64,28 +66,32 @@ def import_module(name: str, setting: str) -> ModuleType:
 
 
 def import_class(path: str, base: type[Base] | tuple[type[Base], ...], setting: str) -> type[Base]:
-    """Only subclasses of `base`: an allowed module is no way to call whatever it has imported."""
+    """Imports the class that `path` names, which must be a subclass of `base`.
+
+    Otherwise, allowing a module would be a way to call anything that it has imported.
+    """
     module_name, _, name = path.partition(":")
     module = import_module(module_name, setting)
     known = {n: v for n, v in vars(module).items() if isinstance(v, type) and issubclass(v, base)}
     found = getattr(module, name, None)
     if isinstance(found, type) and issubclass(found, base):
         return found
-    kinds = " or ".join(kind.__name__ for kind in (base if isinstance(base, tuple) else (base,)))
+    bases = base if isinstance(base, tuple) else (base,)
+    kinds = " or ".join(kind.__name__ for kind in bases)
     hint = suggest(name, known) if known else ""
     raise ConfigError(f"{setting}: {module_name} has no {kinds} named {name!r}. {hint}")
 
 
-def check_arguments(own: type, arguments: Mapping[str, Any], setting: str) -> None:
-    """The class is to be called with one argument of ours, and then these."""
+def check_arguments(cls: type, arguments: Mapping[str, Any], setting: str) -> None:
+    """Raises unless the class accepts one positional argument followed by `arguments`."""
     try:
-        inspect.signature(own).bind(None, **arguments)
+        inspect.signature(cls).bind(None, **arguments)
     except TypeError as error:
-        raise ConfigError(f"{setting} do not suit {own.__name__}: {error}.") from None
+        raise ConfigError(f"{setting} do not suit {cls.__name__}: {error}.") from None
 
 
 def install_command(extra: str) -> str:
-    """Names the place that this copy came from, since Headrace is not in a package index."""
+    """Returns the pip command for an extra, from this copy's source: Headrace is in no index."""
     origin = json.loads(
         importlib.metadata.distribution("headrace").read_text("direct_url.json") or "{}"
     )

@@ -1,4 +1,4 @@
-"""Typed groups of settings: their base class, the reading of YAML, and the errors for mistakes."""
+"""Defines the base class of settings, reads YAML, and words the errors for bad settings."""
 
 import io
 import json
@@ -23,7 +23,7 @@ from .errors import ConfigError, suggest
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_LONGEST_SHOWN = 120
+_MAX_SHOWN_LENGTH = 120
 
 MOST_BYTES = 250_000
 MOST_LEVELS = 32
@@ -45,7 +45,7 @@ _Number = BeforeValidator(_not_boolean)
 Count = Annotated[int, Field(gt=0, lt=2**63), _Number]
 Whole = Annotated[int, Field(ge=0, lt=2**63), _Number]
 Few = Annotated[int, Field(gt=0, le=4096), _Number]
-"""Of processes, threads, frames and the like, where more could only be a mistake."""
+"""This type counts processes, threads, frames and the like, where more could only be a mistake."""
 Positive = Annotated[float, Field(gt=0), _Number]
 NotNegative = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number]
@@ -70,18 +70,19 @@ def _survives_json(value: Any) -> Any:
 
 
 Arguments = dict[str, Annotated[Any, AfterValidator(_survives_json)]]
-"""For the user's own code. They travel as JSON, and must arrive as they were written."""
+"""Arguments go to the user's own code. They travel as JSON, and must arrive unchanged."""
 
 Raw = dict[str, Any]
-"""Settings as they were written, before they are validated."""
+"""Raw settings are as the user wrote them, before validation."""
 
 
 def group_of(raw: Raw, key: str) -> Raw:
-    """The group under a key. Empty if it is missing or malformed, which validation reports."""
+    """Returns the group under a key, or {} if it is missing or is left for validation to refuse."""
     return raw[key] if isinstance(raw.get(key), dict) else {}
 
 
 def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Raw:
+    """Merges two nested groups of settings. Where both have a value, that of `over` wins."""
     merged = dict(under)
     for key, value in over.items():
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
@@ -90,6 +91,7 @@ def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> Raw:
 
 
 def validate(model: type[Model], values: Any, prefix: str = "") -> Model:
+    """Returns the validated settings, or raises a ConfigError that names one mistake in a line."""
     try:
         return model.model_validate(values)
     except ValidationError as failure:
@@ -113,23 +115,24 @@ def validate(model: type[Model], values: Any, prefix: str = "") -> Model:
             message = "should be a list"
         case "model_type" | "dict_type":
             message = "should be a group of settings"
-            if keys := list(_group(model, path).model_fields):
+            if keys := list(_group_at(model, path).model_fields):
                 message += f", such as {name}.{keys[0]}"
         case "value_error" if isinstance(error["input"], dict) and "args" not in path:
-            raise ConfigError(f"Bad settings{f' in {name!r}' if name else ''}: {message}.")
+            where = f" in {name!r}" if name else ""
+            raise ConfigError(f"Bad settings{where}: {message}.")
     raise ConfigError(f"Bad value {_brief(error['input'])} for {name!r}: {message}.")
 
 
 def _brief(value: Any) -> str:
     text = repr(value)
-    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+    return text if len(text) <= _MAX_SHOWN_LENGTH else f"{text[:_MAX_SHOWN_LENGTH]}..."
 
 
 class _NoSettings(BaseModel):
     pass
 
 
-def _group(model: type[BaseModel], path: Sequence[str]) -> type[BaseModel]:
+def _group_at(model: type[BaseModel], path: Sequence[str]) -> type[BaseModel]:
     kind: Any = model
     for part in path:
         if typing.get_origin(kind) is dict:
@@ -137,11 +140,11 @@ def _group(model: type[BaseModel], path: Sequence[str]) -> type[BaseModel]:
         elif typing.get_origin(kind) is tuple:
             kind = typing.get_args(kind)[0]
         else:
-            kind = _unless_none(kind.model_fields[part].annotation)
+            kind = _without_none(kind.model_fields[part].annotation)
     return kind if _is_group(kind) else _NoSettings
 
 
-def _unless_none(kind: Any) -> Any:
+def _without_none(kind: Any) -> Any:
     return typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
 
 
@@ -152,22 +155,20 @@ def _is_group(kind: Any) -> typing.TypeGuard[type[BaseModel]]:
 def setting_names(model: type[BaseModel]) -> Iterator[str]:
     for name, field in model.model_fields.items():
         yield name
-        if _is_group(kind := _unless_none(field.annotation)):
+        if _is_group(kind := _without_none(field.annotation)):
             yield from (f"{name}.{inner}" for inner in setting_names(kind))
 
 
 def _nearest_key(model: type[BaseModel], path: Sequence[str]) -> str:
-    """A key that is spelt right but stands in the wrong group is shown its place."""
+    """Suggests a key. One that is spelt right but is in the wrong group gets its right place."""
     elsewhere = [name for name in setting_names(model) if name.rpartition(".")[2] == path[-1]]
-    return (
-        suggest(elsewhere[0], elsewhere)
-        if elsewhere
-        else suggest(path[-1], _group(model, path[:-1]).model_fields)
-    )
+    if elsewhere:
+        return suggest(elsewhere[0], elsewhere)
+    return suggest(path[-1], _group_at(model, path[:-1]).model_fields)
 
 
 def parse_yaml(text: bytes | str, origin: str) -> Any:
-    """YAML 1.2, in which 5e-4 is a number and a repeated key is an error."""
+    """Parses YAML 1.2, in which 5e-4 is a number and a repeated key is an error."""
     try:
         _check_size(text)
         return YAML(typ="safe", pure=True).load(text)
@@ -185,7 +186,7 @@ def dump_yaml(values: dict[str, Any]) -> str:
 
 
 def update_yaml(text: bytes, values: dict[str, Any]) -> str:
-    """The document with these values, and with its own comments and order."""
+    """Returns the document with these values, and keeps its comments and order."""
     yaml = YAML()
     updated = io.StringIO()
     yaml.dump(_update(yaml.load(text), values), updated)
@@ -214,7 +215,8 @@ def _check_size(text: bytes | str) -> None:
     for event in YAML(typ="safe", pure=True).parse(text):
         level = len(opened)
         if isinstance(event, events.CollectionStartEvent):
-            opened.append((event.anchor, size, level := level + 1))
+            level += 1
+            opened.append((event.anchor, size, level))
             size += 1
         elif isinstance(event, events.CollectionEndEvent):
             anchor, start, level = opened.pop()
@@ -229,7 +231,8 @@ def _check_size(text: bytes | str) -> None:
             size += more
             level += levels
         if opened:
-            opened[-1] = (*opened[-1][:2], max(opened[-1][2], level))
+            anchor, start, deepest = opened[-1]
+            opened[-1] = (anchor, start, max(deepest, level))
         if level > MOST_LEVELS:
             raise ValueError(f"settings may be nested {MOST_LEVELS} deep at most")
         if size > MOST_BYTES:

@@ -1,4 +1,4 @@
-"""An environment's observations and actions, flattened into named arrays.
+"""Describes an environment's observations and actions as flat, named arrays.
 
 A lone observation is named `observation`, and the parts of a Dict or Tuple `observation.KEY`, to
 any depth. Action heads are named likewise from `action`, and a head's mask from `mask`.
@@ -14,15 +14,15 @@ from .settings import Arguments, Few, Positive, Settings, Whole
 
 Interpretation = Literal["image", "grid", "vector"]
 GLOBAL_STATE = "global_state"
-"""The part of an agent's observation that is the whole game's state. Only a critic sees it."""
+"""This part of an agent's observation is the whole game's state. Only a critic sees it."""
 SECONDS_TO_BUILD = 300.0
-"""How long building an environment may take, however short `env.timeout_seconds` is."""
+"""Building an environment may take this long, however short `env.timeout_seconds` is."""
 MIN_IMAGE_SIZE = 36
-"""The shortest side that the Nature CNN takes."""
+"""The Nature CNN needs each side of an image to be at least this long."""
 
 
 class Part(Settings):
-    """One array of an observation.
+    """A part is one array of an observation.
 
     image       uint8    (height, width, channels), or float32 if `is_float`
     grid        uint8    (height, width, channels) of codes, counted from the start of `span`
@@ -35,22 +35,26 @@ class Part(Settings):
     shape: tuple[int, ...]
     sizes: tuple[int, ...] = ()
     span: tuple[float, float] | None = None
-    """A grid's first and last code, or what stands for 0 and 1 in an image. Unset: 0 and 255."""
+    """The span is a grid's first and last code, or the pixel values that map to 0 and 1.
+
+    The default is 0 and 255.
+    """
     is_float: bool = False
 
     def __str__(self) -> str:
         span = " from {:g} to {:g}".format(*self.span) if self.span else ""
-        return f"{self.kind} {self.shape}{span}" + (f" of sizes {self.sizes}" * bool(self.sizes))
+        sizes = f" of sizes {self.sizes}" if self.sizes else ""
+        return f"{self.kind} {self.shape}{span}{sizes}"
 
     @property
     def dtype(self) -> str:
         if self.is_float:
             return "float32"
-        usual = {"vector": "float32", "categories": "int64", "mask": "bool"}
-        return usual.get(self.kind, "uint8")
+        by_kind = {"vector": "float32", "categories": "int64", "mask": "bool"}
+        return by_kind.get(self.kind, "uint8")
 
     def stacked(self, frames: int) -> Self:
-        """Frames are joined along the last axis, oldest first. A mask is about the present."""
+        """Returns the part with frames joined on the last axis, oldest first. Masks never stack."""
         if self.kind == "mask":
             return self
         shape = (*self.shape[:-1], self.shape[-1] * frames)
@@ -58,7 +62,7 @@ class Part(Settings):
 
 
 class Head(Settings):
-    """One independent part of an action.
+    """A head is one independent part of an action.
 
     choice      int64    (), below size
     bits        bool     (size,)
@@ -78,11 +82,11 @@ class Head(Settings):
 
 
 class Layout(Settings):
-    """A Gymnasium space, as far as converting to and from its values needs it."""
+    """A layout describes a Gymnasium space in enough detail to convert its values."""
 
     type: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Dict", "Tuple"]
     key: str | int = ""
-    """Its place in the Dict or Tuple that holds it."""
+    """The key is this space's place in the Dict or Tuple that holds it."""
     children: tuple["Layout", ...] = ()
     shape: tuple[int, ...] = ()
     dtype: str = ""
@@ -92,7 +96,7 @@ class Layout(Settings):
     high: tuple[float, ...] = ()
     """The bounds are kept for actions only."""
     span: tuple[float, float] | None = Field(default=None, exclude=True)
-    """The lowest and highest bound of an observation. It is neither stored nor compared."""
+    """The span is an observation's lowest and highest bound. It is not stored or compared."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.model_dump() == other.model_dump()
@@ -105,28 +109,30 @@ MaskSource = Literal["observation", "info", "method"]
 
 
 class Group(Settings):
-    """The agents of a game that share a policy."""
+    """A group is the agents of a game that share a policy."""
 
     agents: tuple[str, ...]
     spaces: "Spaces"
 
 
 class Spaces(Settings):
+    """Spaces describe the observation parts and the action heads, each by name."""
+
     observations: dict[str, Part]
     actions: dict[str, Head]
-    # The environment's own side, which only `envs` reads.
+    # The next three describe the environment's own spaces, and are needed only to convert values.
     observation_layout: Layout | None = None
     action_layout: Layout | None = None
     mask_source: MaskSource | None = None
     policies: dict[str, Group] = {}
-    """Those of a game, by name. The fields above are then empty."""
+    """A game has a group for each policy, by name. The fields above are then empty."""
     is_competitive: bool = False
     time_limit: int | None = None
-    """After how many moves a game of random ones was cut off, if one was."""
+    """A game of random moves was truncated after this many moves, if any was."""
 
     @property
     def each(self) -> list["Spaces"]:
-        """Those of each policy."""
+        """Returns the spaces of each policy."""
         return [group.spaces for group in self.policies.values()] or [self]
 
     @property
@@ -143,7 +149,7 @@ class Spaces(Settings):
         return len(self.policies[policy].agents) if self.policies else 1
 
     def map(self, change: Callable[["Spaces"], "Spaces"]) -> "Spaces":
-        """With those of each policy changed."""
+        """Returns a copy in which `change` has been applied to each policy's spaces."""
         groups = {
             k: Group(agents=g.agents, spaces=change(g.spaces)) for k, g in self.policies.items()
         }
@@ -159,18 +165,18 @@ class Spaces(Settings):
 
     @property
     def has_large_images(self) -> bool:
-        """Whether any image is large enough to be a screen or a camera's."""
+        """Returns whether any image is large enough to come from a screen or a camera."""
         images = (part for own in self.each for part in own.images.values())
         return any(min(part.shape[:2]) >= MIN_IMAGE_SIZE for part in images)
 
     @property
     def has_planes(self) -> bool:
-        """Whether there is anything for a CNN."""
+        """Returns whether any observation is an image or a grid, which a CNN can take."""
         parts = (part for own in self.each for part in own.observations.values())
         return any(part.kind in ("image", "grid") for part in parts)
 
     def difference(self, other: "Spaces", here: str, there: str) -> str:
-        """The first part that differs, in words, or empty. `here` and `there` name the sides."""
+        """Describes the first difference, or returns "". `here` and `there` label the two sides."""
         ours = _outline(self)
         theirs = _outline(other)
         for key in ours | theirs:
@@ -185,6 +191,7 @@ def mask_name(head: str) -> str:
 
 
 def _outline(spaces: Spaces) -> dict[tuple[str, str], str]:
+    """Describes each array and space in words, by its name and the aspect described."""
     if spaces.policies:  # by agent, however they are grouped
         return {
             (f"{agent}/{name}", aspect): words
@@ -195,7 +202,7 @@ def _outline(spaces: Spaces) -> dict[tuple[str, str], str]:
     found = {(name, "part"): str(part) for name, part in spaces.observations.items()}
     found |= {(name, "head"): f"{h.kind} of size {h.size}" for name, h in spaces.actions.items()}
     layouts = [("observation", spaces.observation_layout), ("action", spaces.action_layout)]
-    for name, layout in layouts:  # which grows
+    for name, layout in layouts:  # the loop appends the children
         if layout:
             details = layout.model_dump(exclude={"type", "key", "children"}, exclude_defaults=True)
             details |= {"keys": [c.key for c in layout.children]} if layout.children else {}
@@ -212,18 +219,18 @@ class WrapperConfig(Settings):
 
 class EnvConfig(Settings):
     id: str
-    """A Gymnasium id, `module:id`, `FAMILY:NAME` or `pettingzoo:MODULE`."""
+    """The id is a Gymnasium id, `module:id`, `FAMILY:NAME` or `pettingzoo:MODULE`."""
     args: Arguments = {}
     wrappers: tuple[WrapperConfig, ...] = ()
-    """Gymnasium wrappers for each environment, innermost first."""
+    """These Gymnasium wrappers are applied to each environment, innermost first."""
     processes: Whole = 0
-    """Subprocesses over which an actor spreads its environments. 0 steps them in the actor."""
+    """An actor's environments run in this many subprocesses, or with 0, in the actor itself."""
     timeout_seconds: Positive = 120.0
     """A step or reset that takes longer has hung."""
     action_masks: bool = True
-    """Use the environment's action masks if it has any."""
+    """If this is true, the policy uses any action masks that the environment has."""
     frame_stack: Few = 1
     observations: dict[str, Interpretation] = {}
-    """What a Box of two or three axes is, by its name. One that is not here goes by its dtype."""
+    """This says how to interpret each Box of two or three axes. An unlisted one goes by dtype."""
     global_state: bool = False
     """In a game, the critic also sees what `state()` gives."""

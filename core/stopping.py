@@ -1,4 +1,4 @@
-"""How a process learns that it should stop, and the guarantee that it then does.
+"""Tells a process that it should stop, and guarantees that it then does.
 
 After a request to stop, a process has a few seconds. It gets longer only while it is saving
 something and that save makes progress. A second signal takes that extra time away.
@@ -19,12 +19,12 @@ from .errors import DeadlineError
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
-"""The longest that a loop may wait before it looks at its `Stop` again."""
+"""A loop may wait at most this long before it checks its `Stop` again."""
 STALLED_SECONDS = 60.0
 """After a request to stop, a save that makes no progress for this long is given up."""
 _HURRIED_SECONDS = 2.5
-"""How long a process has after a second signal. An ordinary disk needs less."""
-_ECHO_SECONDS = 0.5
+"""A process has this long after a second signal. An ordinary disk needs less."""
+_DUPLICATE_SECONDS = 0.5
 """Signals this close together count as one: `timeout` and process supervisors send duplicates."""
 _QUIET_SECONDS = 2.0
 _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -32,18 +32,18 @@ _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2,
 Result = TypeVar("Result")
 
 _FIRST_REPORT_SECONDS = 10.0
-_LONGEST_SILENCE_SECONDS = 600.0
+_MAX_SILENCE_SECONDS = 600.0
 
 
 class Stopped(Exception):
-    """Unwinds work that was interrupted by a request to stop."""
+    """This exception unwinds work that a request to stop has interrupted."""
 
 
 Outcome = Literal["finished", "interrupted", "failed"]
 
 
 class Ending(str):
-    """Why a run or a process ended. It is the reason in words, and knows which kind that is."""
+    """An ending says in words why a run or a process ended. Its `outcome` classifies the reason."""
 
     outcome: Outcome = "interrupted"
 
@@ -62,7 +62,7 @@ class Ending(str):
 
 
 class _Saves:
-    """The saves that are under way. Like the deadline that they extend, they are the process's."""
+    """This class tracks the saves in progress. Like the deadline, they belong to the process."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
@@ -73,7 +73,7 @@ _saves = _Saves()
 
 
 def note_progress() -> None:
-    """Restarts the time that this process has after a request to stop."""
+    """Resets the time that this process has left after a request to stop."""
     _saves.last_progress = time.monotonic()
 
 
@@ -90,17 +90,17 @@ def saving(what: str) -> Iterator[None]:
 
 
 class Stop:
-    """A request to stop, with the first reason given. Takes no lock, so signals may set it."""
+    """A stop holds the first reason given for stopping. It takes no lock, so signals may set it."""
 
     def __init__(self) -> None:
         self.reason = Ending()
         self.exit_status = 0
         self.is_end_wished = False
-        """A hook of the caller's wants the run to finish, which is less abrupt than a stop."""
+        """A hook of the caller's sets this to finish the run, which is less abrupt than a stop."""
         self.heeds_second_signal = True
-        """A launcher's child does not: it may get one from a job scheduler, and one from us."""
+        """A launcher's child clears this, since a scheduler and the launcher may both signal it."""
         self.on_saving: Callable[[str], None] = lambda what: None
-        """Hears, several times a second, what the process is still saving after the request."""
+        """After a request, this is called several times a second with what is still being saved."""
         self._signalled_at = math.inf
         self._hurried_at = math.inf
         self._is_lifted = False
@@ -130,26 +130,31 @@ class Stop:
             raise Stopped
 
     def on_signals(self) -> None:
-        """Makes each signal that would end the process a request, but not in a forked child."""
-        others = (n for n in _OTHER_SIGNALS if signal.getsignal(n) != signal.SIG_IGN)  # as by nohup
+        """Turns each fatal signal into a request to stop, except in a forked child."""
+        # A signal that is ignored, as under nohup, stays ignored.
+        others = (n for n in _OTHER_SIGNALS if signal.getsignal(n) != signal.SIG_IGN)
         for number in (signal.SIGINT, signal.SIGTERM, *others):
-            signal.signal(number, self._hear)
-        os.register_at_fork(after_in_child=self._give_back_signals)
+            signal.signal(number, self._handle_signal)
+        os.register_at_fork(after_in_child=self._reset_signals)
 
-    def _hear(self, number: int, _: object) -> None:
+    def _handle_signal(self, number: int, _: object) -> None:
         now = time.monotonic()
         self._signalled_at = min(self._signalled_at, now)
         # The kernel repeats SIGXCPU every second, and a closing terminal may add a SIGHUP.
         is_deliberate = number in (signal.SIGINT, signal.SIGTERM)
-        if is_deliberate and self.heeds_second_signal and now - self._signalled_at > _ECHO_SECONDS:
+        if (
+            is_deliberate
+            and self.heeds_second_signal
+            and now - self._signalled_at > _DUPLICATE_SECONDS
+        ):
             self.hurry()
         name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         self.request(name, 0 if number in (signal.SIGTERM, signal.SIGHUP) else 128 + number)
 
-    def _give_back_signals(self) -> None:
+    def _reset_signals(self) -> None:
         """Lets a forked child, such as an environment's helper, end as any process does."""
         for number in (signal.SIGINT, signal.SIGTERM, *_OTHER_SIGNALS):
-            if signal.getsignal(number) == self._hear:
+            if signal.getsignal(number) == self._handle_signal:
                 signal.signal(number, signal.SIG_DFL)
 
     def enforce(self, grace_seconds: float) -> None:
@@ -158,16 +163,16 @@ class Stop:
         def watch() -> None:
             while not self:
                 time.sleep(POLL_SECONDS)
-            complaint = self._wait_until_overdue(grace_seconds)
+            message = self._wait_until_overdue(grace_seconds)
             if not self._is_lifted:
-                log.error("%s", complaint)
-                time.sleep(POLL_SECONDS)  # for the thread that writes the output
+                log.error("%s", message)
+                time.sleep(POLL_SECONDS)  # lets the output thread write the message
                 os._exit(self.exit_status or 1)
 
         threading.Thread(target=watch, name="stop-deadline", daemon=True).start()
 
     def _wait_until_overdue(self, grace_seconds: float) -> str:
-        """Returns, in words, what is being given up."""
+        """Waits until the process must exit, and returns a message that says what it gives up."""
         requested_at = time.monotonic()
         announced = {""}
         while True:
@@ -175,7 +180,8 @@ class Stop:
             what = next(iter(_saves.names[:]), "")
             idle_seconds = time.monotonic() - max(requested_at, _saves.last_progress)
             if self.is_hurried(_HURRIED_SECONDS):
-                return f"Exiting on a second signal{f', without {what}' if what else ''}."
+                without = f", without {what}" if what else ""
+                return f"Exiting on a second signal{without}."
             if not what and idle_seconds >= grace_seconds:
                 return f"Still busy {grace_seconds:g} s after {self.reason}: exiting now."
             if idle_seconds >= STALLED_SECONDS:
@@ -193,7 +199,7 @@ class Stop:
 
 @contextlib.contextmanager
 def keeping_handlers(*others: signal.Signals) -> Iterator[None]:
-    """Undoes what the user's code does to the signals that stop a run, also from C."""
+    """Restores the stop signals' handlers after the user's code, even if C code changed them."""
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *others)
     before = {number: signal.getsignal(number) for number in numbers}
     try:
@@ -220,4 +226,4 @@ def retry(
         except DeadlineError as error:
             if (waited := time.monotonic() - started) >= report_after:
                 log.info("Waited %.0f s for %s.", waited, error.awaited)
-                report_after += min(2 * report_after, _LONGEST_SILENCE_SECONDS)
+                report_after += min(2 * report_after, _MAX_SILENCE_SECONDS)

@@ -19,19 +19,21 @@ from .rows import Arrays, select
 MASK_KEY = "action_mask"
 
 MOST_NAMES = 64
-_MOST_LEVELS = 4
-_LONGEST_NAME = 100
+_MAX_INFO_DEPTH = 4
+_MAX_NAME_LENGTH = 100
 
 Numbers = dict[str, float]
 
 
 class MaskReader:
+    """This reader converts an environment's flat or nested action masks to one for each head."""
+
     def __init__(self, layout: Layout, name: str = "action") -> None:
         self._name = name
         self._type = layout.type
         self._inner = {c.key: MaskReader(c, f"{name}.{c.key}") for c in layout.children}
-        self._sizes = {mask_name(n): head.size for n, head in maskable_heads(layout).items()}
         heads = maskable_heads(layout)
+        self._sizes = {mask_name(n): head.size for n, head in heads.items()}
         self._choices = [mask_name(n) for n, head in heads.items() if head.kind == "choice"]
         self._width = sum(self._sizes.values())
 
@@ -39,7 +41,7 @@ class MaskReader:
         rows = np.stack([self.flatten(mask) for mask in masks])
         ends = np.cumsum(list(self._sizes.values()))
         by_head = dict(zip(self._sizes, np.split(rows, ends[:-1], axis=1), strict=True))
-        for name in self._choices:  # one must be taken, so a mask that forbids all forbids none
+        for name in self._choices:  # a choice is required, so an all-false mask allows all
             by_head[name] |= ~by_head[name].any(1, keepdims=True)
         return by_head
 
@@ -84,10 +86,10 @@ class Conversion:
         self._blank = blank
         self._masks = MaskReader(spaces.action_layout)
         self.batched_actions = _action_writer(spaces.action_layout, "action")
-        """Converts actions to the form that a vector environment takes."""
+        """This function converts actions to the form that a vector environment takes."""
 
     def observation(self, raw: Any, mask: Any = None) -> Arrays:
-        """Converts one observation to a batch of one. `mask` is one from `info` or a method."""
+        """Converts one observation to a batch of one. `mask` comes from `info` or from a method."""
         return self.observations([raw], [mask])
 
     def observations(self, raws: Sequence[Any], masks: Sequence[Any]) -> Arrays:
@@ -232,8 +234,8 @@ def _action_writer(layout: Layout, name: str) -> Callable[[Arrays], Any]:
         case "MultiBinary":
             return lambda arrays: shaped(arrays[name])
         case _:
-            middle, reach = (high + low) / 2, (high - low) / 2
-            return lambda arrays: shaped(np.clip(middle + reach * arrays[name], low, high))
+            middle, half_range = (high + low) / 2, (high - low) / 2
+            return lambda arrays: shaped(np.clip(middle + half_range * arrays[name], low, high))
 
 
 def first_image(spaces: Spaces) -> str:
@@ -247,16 +249,17 @@ def first_image(spaces: Spaces) -> str:
 
 
 def image_of(observations: Arrays, spaces: Spaces) -> Array:
-    """Returns the first row's first image as RGB. Of other kinds, the last channel is grey."""
-    image = observations[name := first_image(spaces)][0]
+    """Returns the first row's first image as RGB. Without 3 channels, it shows the last as grey."""
+    name = first_image(spaces)
+    image = observations[name][0]
     if span := spaces.observations[name].span:
         image = np.interp(image, span, (0, 255)).astype(np.uint8)
     return image.copy() if image.shape[-1] == 3 else np.repeat(image[..., -1:], 3, axis=-1)
 
 
 def numbers_in(info: Any, row: int | None = None) -> Numbers:
-    """Returns the numbers in an `info`, or with `row`, one copy's in a vector environment's."""
-    found = _walk(info, "", row, _MOST_LEVELS) if isinstance(info, Mapping) else ()
+    """Returns the numbers in an `info`. With `row`, it reads one copy of a vector environment."""
+    found = _walk(info, "", row, _MAX_INFO_DEPTH) if isinstance(info, Mapping) else ()
     return dict(itertools.islice(found, MOST_NAMES + 1))  # one more lets the learner warn
 
 
@@ -265,7 +268,7 @@ def _walk(
 ) -> Iterator[tuple[str, float]]:
     for key, value in group.items():
         name = f"{prefix}{key}"
-        if len(name) > _LONGEST_NAME or not name.isprintable():
+        if len(name) > _MAX_NAME_LENGTH or not name.isprintable():
             continue
         if row is not None and not _is_in_row(group, str(key), row):
             continue

@@ -1,4 +1,4 @@
-"""Converts Gymnasium's spaces to `Spaces`, and refuses by name whatever cannot be trained."""
+"""Converts Gymnasium's spaces to `Spaces`, and names any that cannot be trained on."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NoReturn, TypeVar
@@ -15,10 +15,10 @@ from .layout import heads_of, interpret, leaves, maskable_heads, part_of
 
 Named = TypeVar("Named")
 
-_OTHER_FIELDS = 12  # of a trajectory: rewards, ends and the like
-_LONGEST_NAME = MAX_NAME_LENGTH - 16  # leaves room for the prefixes of a trajectory's fields
+_OTHER_FIELDS = 12  # a trajectory also has rewards, end flags and the like
+_MAX_SPACE_NAME_LENGTH = MAX_NAME_LENGTH - 16  # leaves room for a field's prefix
 _NO_BOUND = 1e30  # the largest float often stands in for infinity
-_WIDEST_PIXEL = 2**16
+_MAX_PIXEL_VALUE = 2**16
 _ADVICE = "Change it with a wrapper in env.wrappers, or change env.id."
 
 
@@ -34,9 +34,8 @@ def describe(
     source = other_mask_source if maskable else None
     if maskable and isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces:
         source = "observation"
-        observation_space = Dict(
-            [item for item in observation_space.items() if item[0] != MASK_KEY]
-        )
+        others = [(key, inner) for key, inner in observation_space.items() if key != MASK_KEY]
+        observation_space = Dict(others)
     observation_layout = _layout(observation_space, "observation")
 
     parts = [(name, part_of(leaf)) for name, _, leaf in leaves(observation_layout, "observation")]
@@ -113,7 +112,7 @@ def _span(box: Box) -> tuple[float, float] | None:
     if not box.low.size:
         return None
     low, high = float(box.low.min()), float(box.high.max())
-    return (low, high) if max(-low, high) <= _WIDEST_PIXEL else None
+    return (low, high) if max(-low, high) <= _MAX_PIXEL_VALUE else None
 
 
 def _by_name(items: Iterable[tuple[str, Named]]) -> dict[str, Named]:
@@ -121,9 +120,10 @@ def _by_name(items: Iterable[tuple[str, Named]]) -> dict[str, Named]:
     for name, item in items:
         if name in found:
             raise ConfigError(f"Two spaces are named {name!r}. {_ADVICE}")
-        if len(name) > _LONGEST_NAME or not name.isprintable():
+        if len(name) > _MAX_SPACE_NAME_LENGTH or not name.isprintable():
             raise ConfigError(
-                f"The name {name!r} must be at most {_LONGEST_NAME} printable characters. {_ADVICE}"
+                f"The name {name!r} must be at most {_MAX_SPACE_NAME_LENGTH} printable "
+                f"characters. {_ADVICE}"
             )
         found[name] = item
     return found

@@ -1,4 +1,4 @@
-"""Environments that raise or hang: the time limit on calls, the reports, and when to give up."""
+"""Handles environments that raise or hang: limits their calls, reports them, and gives up."""
 
 import collections
 import contextlib
@@ -17,10 +17,9 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from pathlib import Path
 from typing import NamedTuple, Self
 
-from ..core.errors import ConfigError, HeadraceError
+from ..core.errors import ConfigError, HeadraceError, place_of
 from ..core.spaces import SECONDS_TO_BUILD
 from ..core.stopping import Stopped
 from . import sentry
@@ -28,14 +27,14 @@ from . import sentry
 log = logging.getLogger(__name__)
 
 FAIR_STEPS = 100
-"""An environment that lasts this long gives data worth having, even if it then fails."""
-_MOST_STRIKES = 5
+"""An environment that lasts this many steps gives useful data, even if it then fails."""
+_MAX_STRIKES = 5
 
 _interrupting: weakref.WeakSet["Watchdog"] = weakref.WeakSet()
 
 
 class MismatchError(HeadraceError):
-    """An environment broke the promise of its own spaces. Rebuilding it would only hide that."""
+    """An environment's output does not match its spaces. Rebuilding it would only hide that."""
 
 
 class OldGymError(ConfigError):
@@ -50,39 +49,40 @@ class OldGymError(ConfigError):
 
 
 class Hung(BaseException):
-    """Interrupts a call that has hung. An environment's `except Exception` lets it through."""
+    """This exception interrupts a hung call. An environment's `except Exception` misses it."""
 
 
 FAILURES = (Exception, Hung, SystemExit)
-"""What a call into an environment may raise."""
+"""A call into an environment may raise any of these."""
 
 
 def raise_unless_failure(error: BaseException, owner: int) -> None:
-    """Raises an error that a rebuild cannot mend. `owner` is the process that built the copy."""
+    """Re-raises an error that a rebuild cannot fix. `owner` is the process that built the copy."""
     if os.getpid() != owner:  # a child that the environment forked is exiting
-        os._exit(int(not isinstance(error, SystemExit) or bool(error.code)))
+        is_clean = isinstance(error, SystemExit) and not error.code
+        os._exit(0 if is_clean else 1)
     if isinstance(error, Stopped | OldGymError):
         raise error
 
 
 class Failure(NamedTuple):
     place: str
-    """Where it was raised, which is the same in every process for the same fault."""
+    """The place names the error's type and line, so every process gives a fault the same one."""
     summary: str
     traceback: str = ""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        last = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{type(error).__name__} at {Path(last.filename).name}:{last.lineno}"
         summary = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")
-        return cls(place, summary, "".join(traceback.format_exception(error)))
+        return cls(place_of(error), summary, "".join(traceback.format_exception(error)))
 
 
 Report = Callable[[Failure], None]
 
 
 class FailureLog:
+    """This log warns of each distinct failure once, and shows repeats only at debug level."""
+
     def __init__(self, env_id: str) -> None:
         self._env_id = env_id
         self._seen: set[str] = set()
@@ -101,7 +101,7 @@ class FailureLog:
 
 
 class Strikes:
-    """Counts failures in a row. Progress anywhere clears them all, so bad luck ends no run."""
+    """Strikes count failures in a row. Any progress clears them all, so bad luck ends no run."""
 
     def __init__(self, env_id: str, report: Report) -> None:
         self._env_id = env_id
@@ -120,16 +120,16 @@ class Strikes:
     def add(self, culprit: Hashable, failure: Failure) -> None:
         self._report(failure)
         self._counts[culprit] += 1
-        if self._counts[culprit] >= _MOST_STRIKES:
+        if self._counts[culprit] >= _MAX_STRIKES:
             raise HeadraceError(
-                f"{self._env_id} always fails: {_MOST_STRIKES} times in a row, it could not be "
+                f"{self._env_id} always fails: {_MAX_STRIKES} times in a row, it could not be "
                 f"rebuilt, finish an episode or last {FAIR_STEPS} steps. {failure.summary}."
             ) from None
 
 
 @contextlib.contextmanager
 def explaining(attempt: str) -> Iterator[None]:
-    """Turns whatever the user's settings make a library raise into one line."""
+    """Turns any error that the user's settings cause in a library into a one-line ConfigError."""
     try:
         yield
     except (ConfigError, Stopped):
@@ -141,10 +141,10 @@ def explaining(attempt: str) -> Iterator[None]:
 
 
 class Watchdog:
-    """Raises `Hung` in a `with` block that outlasts the limit, or failing that ends the process.
+    """A watchdog raises `Hung` in a `with` block that takes too long, or else ends the process.
 
     When the other end of the socket `lifeline` closes, it kills this process's whole group. That
-    works even while native code hangs with Python's lock.
+    works even while native code hangs holding the GIL.
     """
 
     def __init__(self, seconds: float, lifeline: int = -1) -> None:
@@ -152,7 +152,7 @@ class Watchdog:
         self._seconds = seconds
         self._calls = itertools.count(1)
         self._thread = 0
-        _prepare_to_end()
+        _install_exit_handlers()
         if threading.current_thread() is threading.main_thread():
             _interrupting.add(self)
             signal.signal(sentry.INTERRUPT, _interrupt)
@@ -165,8 +165,8 @@ class Watchdog:
                 stdin=subprocess.PIPE,
                 pass_fds=[file.fileno(), lifeline] if lifeline >= 0 else [file.fileno()],
             )
-        self._allow(seconds)
-        self.close = weakref.finalize(self, _dismiss, process)
+        self._set_limit(seconds)
+        self.close = weakref.finalize(self, _kill_sentry, process)
 
     def __enter__(self) -> None:
         self._thread = threading.get_ident()
@@ -177,12 +177,12 @@ class Watchdog:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        self._allow(max(self._seconds, SECONDS_TO_BUILD))
+        self._set_limit(max(self._seconds, SECONDS_TO_BUILD))
         try:
             with self:
                 yield
         finally:
-            self._allow(self._seconds)
+            self._set_limit(self._seconds)
 
     @contextlib.contextmanager
     def uninterrupted(self) -> Iterator[None]:
@@ -191,7 +191,7 @@ class Watchdog:
             self._thread = 0
             yield
 
-    def _allow(self, seconds: float) -> None:
+    def _set_limit(self, seconds: float) -> None:
         self._shared[sentry.LIMIT_MS] = int(min(seconds * 1000, 2**62))
 
     def raise_if_overdue(self) -> None:
@@ -206,7 +206,7 @@ def _interrupt(*_: object) -> None:
 
 
 @functools.cache
-def _prepare_to_end() -> None:
+def _install_exit_handlers() -> None:
     """Installs the signal handlers that end a process which hangs in C.
 
     Both handlers are in C. A signal's default action would spare a container's first process.
@@ -216,6 +216,6 @@ def _prepare_to_end() -> None:
     faulthandler.register(sentry.END, file=2, chain=True)
 
 
-def _dismiss(process: subprocess.Popen[bytes]) -> None:
+def _kill_sentry(process: subprocess.Popen[bytes]) -> None:
     with process:
         process.kill()

@@ -1,4 +1,4 @@
-"""How an environment's own spaces map to observation parts and action heads."""
+"""Maps an environment's own spaces to observation parts and action heads."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,13 +8,13 @@ from ..core.errors import ConfigError, suggest
 from ..core.imports import is_import_path
 from ..core.spaces import MIN_IMAGE_SIZE, Head, Interpretation, Layout, Part, Spaces
 
-MOST_CHANNELS = 16
-MOST_CODES = 256
-SMALLEST_IMAGE = 32  # a smaller table of bytes is more likely a board
+_MAX_CHANNELS = 16
+_MAX_CODES = 256
+_MIN_GREY_IMAGE_SIDE = 32  # a smaller table of bytes is more likely a board
 
-_SMALLEST_SIDE = 3
-_SMALLEST_BYTE_IMAGE = 28
-"""Fewer bytes a side are more likely codes, whose space was given the widest bounds."""
+_MIN_SIDE = 3
+_MIN_BYTE_IMAGE_SIDE = 28
+"""A smaller array of bytes more likely holds codes, in a space that has the widest bounds."""
 _FEW_CODES = 32
 
 
@@ -25,7 +25,7 @@ class Leaf(NamedTuple):
 
 
 def leaves(layout: Layout, name: str, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:
-    """Text is left out."""
+    """Yields each space that is not a Dict or a Tuple, with its name and path. It skips text."""
     if not layout.children and layout.type != "Text":
         yield Leaf(name, path, layout)
     for child in layout.children:
@@ -40,21 +40,21 @@ def texts(layout: Layout, name: str) -> Iterator[str]:
 
 
 def is_channels_first(shape: tuple[int, ...], kind: str = "image") -> bool:
-    """A square board may have more planes than rows."""
+    """Guesses whether the channels come first. A square board may have more planes than rows."""
     is_board = kind == "grid" and shape[0] == shape[1]
     return len(shape) == 3 and shape[0] < shape[2] and not is_board
 
 
 def count_codes(leaf: Layout) -> int | None:
-    """How many values it can take, if they are whole numbers that fit a byte."""
+    """Returns how many values the leaf can take, if they are integers that fit in a byte."""
     if not leaf.span or leaf.dtype.startswith("float"):
         return None
     count = int(leaf.span[1] - leaf.span[0]) + 1
-    return count if count <= MOST_CODES else None
+    return count if count <= _MAX_CODES else None
 
 
-def picture_shape(leaf: Layout, kind: str = "image") -> tuple[int, ...] | None:
-    """(height, width, channels), if the leaf has the axes of an image."""
+def _image_shape(leaf: Layout, kind: str = "image") -> tuple[int, ...] | None:
+    """Returns (height, width, channels), if the leaf has the axes of an image."""
     shape = leaf.shape
     if leaf.type not in ("Box", "MultiBinary") or len(shape) not in (2, 3):
         return None
@@ -64,12 +64,12 @@ def picture_shape(leaf: Layout, kind: str = "image") -> tuple[int, ...] | None:
 
 
 def part_of(leaf: Layout, meaning: Interpretation | None = None) -> Part:
-    """With no `meaning`, it goes by the dtype, as runs of format 1 do."""
+    """Returns a leaf's part. With no `meaning`, the dtype decides, as in runs of format 1."""
     if leaf.sizes:
         return Part(kind="categories", shape=(len(leaf.sizes),), sizes=leaf.sizes)
-    shape = picture_shape(leaf)
+    shape = _image_shape(leaf)
     if shape and meaning == "grid":
-        return Part(kind="grid", shape=picture_shape(leaf, "grid") or shape, span=leaf.span)
+        return Part(kind="grid", shape=_image_shape(leaf, "grid") or shape, span=leaf.span)
     if shape and meaning == "image":
         span = leaf.span if leaf.span and leaf.span[0] < leaf.span[1] else (0, 1)
         is_bytes = leaf.dtype in ("uint8", "bool") or leaf.type == "MultiBinary"
@@ -77,7 +77,8 @@ def part_of(leaf: Layout, meaning: Interpretation | None = None) -> Part:
         return Part(kind="image", shape=shape, span=own_span, is_float=not is_bytes)
     if shape and not meaning and leaf.type == "Box" and leaf.dtype == "uint8":
         is_grey = len(leaf.shape) == 2
-        if min(leaf.shape) >= SMALLEST_IMAGE if is_grey else shape[2] <= MOST_CHANNELS:
+        is_image = min(leaf.shape) >= _MIN_GREY_IMAGE_SIDE if is_grey else shape[2] <= _MAX_CHANNELS
+        if is_image:
             return Part(kind="image", shape=shape)
     return Part(kind="vector", shape=(math.prod(leaf.shape),))
 
@@ -97,31 +98,31 @@ def heads_of(layout: Layout, name: str = "action") -> Iterator[tuple[str, Head]]
 
 
 def maskable_heads(layout: Layout) -> dict[str, Head]:
-    """In the order in which a flat mask lists them."""
+    """Returns the discrete heads, in the order in which a flat mask lists them."""
     return {name: head for name, head in heads_of(layout) if head.kind != "continuous"}
 
 
 def grids_of(spaces: Spaces) -> dict[str, Layout]:
-    """The observations that could be images or grids, by name."""
+    """Returns the observations that could be images or grids, by name."""
     layouts = filter(None, (own.observation_layout for own in spaces.each))
     found = (leaf for layout in layouts for leaf in leaves(layout, "observation"))
-    return {name: leaf for name, _, leaf in found if picture_shape(leaf)}
+    return {name: leaf for name, _, leaf in found if _image_shape(leaf)}
 
 
 def guess(spaces: Spaces, network: str | None) -> dict[str, Interpretation]:
-    """`env.observations` for a new run, where the dtype alone would mislead.
+    """Returns `env.observations` for a new run, for those arrays whose dtype would mislead.
 
-    `network` is the type that the user named. For one that took the dtype's word in the first
+    `network` is the type that the user named. For the types that went by the dtype in the first
     release, inputs keep their shapes.
     """
     meanings: dict[str, Interpretation] = {}
     for name, leaf in grids_of(spaces).items():
         by_dtype = part_of(leaf)
-        meaning = _likeliest(leaf)
+        meaning = _likeliest_meaning(leaf)
         if network in ("nature", "impala") and by_dtype.kind == "image":
             meaning = "image"
         elif network in ("nature", "impala"):
-            meaning = "image" if _is_picture(leaf) else "vector"
+            meaning = "image" if _is_large_image(leaf) else "vector"
         elif network and (network == "mlp" or is_import_path(network)):
             meaning = "image" if by_dtype.kind == "image" else "vector"
         if part_of(leaf, meaning) != by_dtype:
@@ -129,27 +130,28 @@ def guess(spaces: Spaces, network: str | None) -> dict[str, Interpretation]:
     return meanings
 
 
-def _is_picture(leaf: Layout) -> bool:
-    height, width, channels = picture_shape(leaf) or ()
-    return min(height, width) >= MIN_IMAGE_SIZE and channels <= MOST_CHANNELS and bool(leaf.span)
+def _is_large_image(leaf: Layout) -> bool:
+    height, width, channels = _image_shape(leaf) or ()
+    return min(height, width) >= MIN_IMAGE_SIZE and channels <= _MAX_CHANNELS and bool(leaf.span)
 
 
-def _likeliest(leaf: Layout) -> Interpretation:
-    side = min((picture_shape(leaf, "grid") or ())[:2])
+def _likeliest_meaning(leaf: Layout) -> Interpretation:
+    side = min((_image_shape(leaf, "grid") or ())[:2])
     codes = count_codes(leaf)
-    if not leaf.span or side < _SMALLEST_SIDE:
+    if not leaf.span or side < _MIN_SIDE:
         return "vector"
-    if _is_picture(leaf):
+    if _is_large_image(leaf):
         return "grid" if codes and 2 < codes <= _FEW_CODES else "image"
-    if codes == MOST_CODES:
-        return "image" if side >= _SMALLEST_BYTE_IMAGE and part_of(leaf).kind == "image" else "grid"
+    if codes == _MAX_CODES:
+        return "image" if side >= _MIN_BYTE_IMAGE_SIDE and part_of(leaf).kind == "image" else "grid"
     if len(leaf.shape) == 3:
         return "grid" if codes else "image"
-    # With two axes it is as often a table of amounts, whose rows are no neighbours.
+    # Two axes are as often a table of quantities, whose rows have no spatial order.
     return "grid" if codes and codes <= _FEW_CODES else "vector"
 
 
 def interpret(spaces: Spaces, meanings: Mapping[str, Interpretation]) -> Spaces:
+    """Returns the spaces with each array in `meanings` read as an image, a grid or a vector."""
     grids = grids_of(spaces)
     for name in meanings.keys() - grids.keys():
         hint = suggest(name, grids) if grids else "Remove the setting."
@@ -164,13 +166,14 @@ def _interpret_one(spaces: Spaces, meanings: Mapping[str, Interpretation]) -> Sp
         if meaning == "grid" and not count_codes(grids[name]):
             raise ConfigError(
                 f"env.observations: as a grid, {name!r} needs an integer dtype, and bounds that "
-                f"allow at most {MOST_CODES} values. Change its space, or make it an image."
+                f"allow at most {_MAX_CODES} values. Change its space, or make it an image."
             )
     parts = {name: part_of(grids[name], meaning) for name, meaning in meanings.items()}
     return spaces.model_copy(update={"observations": spaces.observations | parts})
 
 
 def describe_choices(spaces: Spaces) -> list[str]:
+    """Returns log lines that say how ambiguous observations are read, and which are ignored."""
     lines = []
     for name, leaf in grids_of(spaces).items():
         part = spaces.observations[name]
@@ -182,8 +185,7 @@ def describe_choices(spaces: Spaces) -> list[str]:
         lines.append(
             f"{name!r}, {leaf.dtype} of {leaf.shape}, is taken as {taken} (env.observations)."
         )
-    for name in (
-        texts(spaces.observation_layout, "observation") if spaces.observation_layout else ()
-    ):
+    layout = spaces.observation_layout
+    for name in texts(layout, "observation") if layout else ():
         lines.append(f"{name!r} is text, and is left out. If it matters, encode it in a wrapper.")
     return lines

@@ -1,6 +1,6 @@
-"""The small process behind a `Watchdog`. It is run as a script, and imports nothing of ours.
+"""The sentry is the process behind a `Watchdog`. It is a script that imports nothing of ours.
 
-A thread could not do its job, since native code can hang while it holds the interpreter's lock.
+A thread could not do its job, since native code can hang while it holds the GIL.
 """
 
 import mmap
@@ -10,7 +10,7 @@ import signal
 import sys
 
 CALL, LIMIT_MS, OVERDUE = range(3)
-"""Shared integers: the call in progress or 0, the time that it may take, and the last to hang."""
+"""These index the shared integers: the current call or 0, its time limit, and the last to hang."""
 SHARED_BYTES = 3 * 8
 
 INTERRUPT = signal.SIGURG  # ignored where no handler could be set

@@ -36,49 +36,55 @@ NEXT_STATE = "next_state"
 FORMAT = 1
 _OPSET = 18
 
-
-_BATCHES = (1, 24)
-_STEPS = 8
-_MOST_TIES = 2
-"""Rounding may decide a near tie either way."""
+_CHECK_BATCH_SIZES = (1, 24)
+_CHECK_STEPS = 8
+_MAX_MISMATCHES = 2
+"""A few decisions may differ, since rounding can decide a near tie either way."""
 _TOLERANCE = 1e-3
-"""Of the range of a continuous action, and of the recurrent state."""
+"""The tolerance is relative to a continuous action's range, and absolute for the state."""
 
 
 class Port(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    """After the batch axis."""
+    """The shape leaves out the batch axis."""
 
 
 @dataclass(frozen=True)
 class Ports:
+    """Ports describe the inputs and outputs of the ONNX model."""
+
     observations: dict[str, Leaf]
-    """By input. What only the critic sees is not among them."""
+    """The observations are by input name, without those that only the critic sees."""
     actions: dict[str, Leaf]
     masks: dict[str, Part]
-    """In the order of the flat mask."""
+    """The masks are in the order of the flat mask."""
     stacked: dict[str, Part]
-    """The parts whose earlier frames are in the state, each with the shape of those frames."""
+    """The state holds these parts' earlier frames. Each part has the shape of those frames."""
     state_size: int
-    """A flag and the earlier frames, if there is a stack; then the recurrent state."""
+    """The state holds a flag and the earlier frames, if they stack, then the recurrent state."""
 
     @classmethod
     def of(cls, spec: RunSpec) -> "Ports":
         spaces = spec.spaces
         if not spaces.observation_layout or not spaces.action_layout:
             raise ConfigError("This run does not know its environment's own spaces.")
-        hidden = spec.network.critic_parts(spaces)
+        critic_only = spec.network.critic_parts(spaces)
         observed = leaves(spaces.observation_layout, "observation")
-        seen = [leaf for leaf in observed if leaf.name not in hidden]
+        visible = [leaf for leaf in observed if leaf.name not in critic_only]
         earlier = spec.env.frame_stack - 1
-        stacked = {e.name: spaces.observations[e.name].stacked(earlier) for e in seen if earlier}
+        names = [leaf.name for leaf in visible] if earlier else []
+        stacked = {name: spaces.observations[name].stacked(earlier) for name in names}
         frames = sum(math.prod(part.shape) for part in stacked.values())
         state_size = bool(stacked) + frames + spec.network.state_size
         actions = {leaf.name: leaf for leaf in leaves(spaces.action_layout, "action")}
         masks = {name: part for name, part in spaces.observations.items() if part.kind == "mask"}
-        taken = {*actions, *[MASK_KEY] * bool(masks), *[STATE, NEXT_STATE] * bool(state_size)}
-        by_input = {_input_name(leaf, taken): leaf for leaf in seen}
+        taken = set(actions)
+        if masks:
+            taken.add(MASK_KEY)
+        if state_size:
+            taken |= {STATE, NEXT_STATE}
+        by_input = {_input_name(leaf, taken): leaf for leaf in visible}
         return cls(by_input, actions, masks, stacked, state_size)
 
     @property
@@ -95,20 +101,20 @@ class Ports:
 
     @property
     def outputs(self) -> list[str]:
-        return [*self.actions, *[NEXT_STATE] * bool(self.state_size)]
+        return [*self.actions, NEXT_STATE] if self.state_size else list(self.actions)
 
 
 def _input_name(leaf: Leaf, taken: set[str]) -> str:
-    """A Dict's own key, unless the file needs that name."""
+    """Returns the leaf's Dict key, or its full name if the model already uses that key."""
     key = leaf.name.removeprefix("observation.")
     is_keyed = leaf.path and isinstance(leaf.path[0], str)
     return key if is_keyed and key not in taken else leaf.name
 
 
 class Standalone(nn.Module):
-    """Holds all that lies between an observation and a greedy action, so that it can be traced.
+    """This module maps raw observations to greedy actions in torch alone, so it can be traced.
 
-    It does in torch what `Conversion` and `PolicyRunner` do in NumPy. `check_model` holds it to
+    It repeats what `Conversion` and `PolicyRunner` do in NumPy. `check_model` compares it with
     them.
     """
 
@@ -121,21 +127,22 @@ class Standalone(nn.Module):
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
         ports = self._ports
         given = dict(zip(ports.inputs, values, strict=True))
-        seen = {
+        observations = {
             leaf.name: self._read(leaf, given[name]) for name, leaf in ports.observations.items()
         }
-        kept = self._stack(seen, given[STATE]) if ports.stacked else []
+        next_state = self._stack(observations, given[STATE]) if ports.stacked else []
         if ports.masks:
-            seen |= self._masks(given[MASK_KEY])
+            observations |= self._masks(given[MASK_KEY])
         for name in self._spec.network.critic_parts(self._spec.spaces):  # no action depends on it
             part = self._spec.spaces.observations[name].stacked(self._spec.env.frame_stack)
             shape = (values[0].shape[0], *part.shape)
-            seen[name] = torch.zeros(shape, dtype=getattr(torch, part.dtype))
+            observations[name] = torch.zeros(shape, dtype=getattr(torch, part.dtype))
         size = self._spec.network.state_size
-        decision = self.policy.act(seen, given[STATE][:, -size:] if size else None, True)
-        kept += [] if decision.state is None else [decision.state]
+        decision = self.policy.act(observations, given[STATE][:, -size:] if size else None, True)
+        if decision.state is not None:
+            next_state.append(decision.state)
         actions = [_write(leaf, decision.actions) for leaf in ports.actions.values()]
-        return (*actions, torch.cat(kept, 1)) if kept else tuple(actions)
+        return (*actions, torch.cat(next_state, 1)) if next_state else tuple(actions)
 
     def _read(self, leaf: Leaf, raw: Tensor) -> Tensor:
         part = self._spec.spaces.observations[leaf.name]
@@ -148,28 +155,28 @@ class Standalone(nn.Module):
             values = values.long() - int(part.span[0])
         return values.to(getattr(torch, part.dtype))
 
-    def _stack(self, seen: Tensors, state: Tensor) -> list[Tensor]:
-        """Turns the frames in `seen` into stacks, and returns what the next state holds of them."""
+    def _stack(self, observations: Tensors, state: Tensor) -> list[Tensor]:
+        """Stacks the frames in `observations` in place, and returns their next-state parts."""
         has_begun = state[:, 0] > 0
-        kept = [torch.ones_like(state[:, :1])]
+        next_state = [torch.ones_like(state[:, :1])]
         start = 1
         for name, part in self._ports.stacked.items():
-            frame = seen[name].float()
+            frame = observations[name].float()
             end = start + math.prod(part.shape)
             stored = state[:, start:end].reshape(-1, *part.shape)
             repeated = torch.cat([frame] * (self._spec.env.frame_stack - 1), -1)
             earlier = stored.where(has_begun.reshape(-1, *[1] * len(part.shape)), repeated)
             stack = torch.cat((earlier, frame), -1)
-            kept.append(stack[..., frame.shape[-1] :].flatten(1))
-            seen[name] = stack.to(seen[name].dtype)
+            next_state.append(stack[..., frame.shape[-1] :].flatten(1))
+            observations[name] = stack.to(observations[name].dtype)
             start = end
-        return kept
+        return next_state
 
     def _masks(self, flat: Tensor) -> Tensors:
         sizes = [part.shape[0] for part in self._ports.masks.values()]
         masks = dict(zip(self._ports.masks, torch.split(flat, sizes, 1), strict=True))
         for head, action in self._spec.spaces.actions.items():
-            if action.kind == "choice":  # one must be taken, so forbidding all forbids none
+            if action.kind == "choice":  # a choice is required, so an all-false mask allows all
                 mask = masks[mask_name(head)]
                 masks[mask_name(head)] = mask | ~mask.any(1, keepdim=True)
         return masks
@@ -189,7 +196,7 @@ def _write(leaf: Leaf, actions: Tensors) -> Tensor:
 
 
 def export_onnx(folder: Path, which: str, path: Path, name: str | None = None) -> str:
-    """Returns what the file takes and gives, in words."""
+    """Writes the model to `path`, and returns a description of its inputs and outputs."""
     if path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"Cannot write {path}: --onnx takes a file in a folder that exists.")
     checkpoint = _in_fp32(select_policy(find_checkpoint(folder, which), name, "--policy"))
@@ -197,21 +204,17 @@ def export_onnx(folder: Path, which: str, path: Path, name: str | None = None) -
     policy = restore_policy(checkpoint, "cpu").eval()
     ports = Ports.of(spec)
     model = _trace(Standalone(policy, spec, ports).eval(), ports)
-    _label(model, spec, checkpoint.state.counters.steps)
+    _set_metadata(model, spec, checkpoint.state.counters.steps)
     data = model.SerializeToString()
     checked = check_model(data, policy, spec, ports)
     with replacing(path) as partial:
         partial.write_bytes(data)
-    inputs = (
-        f"  {name}: {port.dtype} {['batch', *port.shape]}" for name, port in ports.inputs.items()
-    )
-    return "\n".join(
-        (
-            f"Wrote {path} from {checkpoint.path}, and checked it on {checked} decisions. Inputs:",
-            *(line.replace("'batch'", "batch") for line in inputs),
-            f"Outputs: {', '.join(ports.outputs)}.",
-        )
-    )
+    lines = [f"Wrote {path} from {checkpoint.path}, and checked it on {checked} decisions. Inputs:"]
+    for input_name, port in ports.inputs.items():
+        shape = ", ".join(["batch", *map(str, port.shape)])
+        lines.append(f"  {input_name}: {port.dtype} [{shape}]")
+    lines.append(f"Outputs: {', '.join(ports.outputs)}.")
+    return "\n".join(lines)
 
 
 def _in_fp32(checkpoint: Checkpoint) -> Checkpoint:
@@ -257,7 +260,7 @@ def _trace(module: Standalone, ports: Ports) -> Any:
     return model
 
 
-def _label(model: Any, spec: RunSpec, steps: int) -> None:
+def _set_metadata(model: Any, spec: RunSpec, steps: int) -> None:
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     for key, value in {"format": FORMAT, "env": spec.env.id, "steps": steps}.items():
@@ -265,14 +268,16 @@ def _label(model: Any, spec: RunSpec, steps: int) -> None:
 
 
 def check_model(model: bytes, policy: Policy, spec: RunSpec, ports: Ports) -> int:
-    """Returns how many decisions it compared."""
+    """Compares the model with the policy on random inputs, and returns the number of decisions."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     random = np.random.default_rng(0)
-    wrong = sum(_count_wrong(session, policy, spec, ports, count, random) for count in _BATCHES)
-    total = _STEPS * sum(_BATCHES)
-    if wrong > _MOST_TIES:
+    wrong = sum(
+        _count_wrong(session, policy, spec, ports, count, random) for count in _CHECK_BATCH_SIZES
+    )
+    total = _CHECK_STEPS * sum(_CHECK_BATCH_SIZES)
+    if wrong > _MAX_MISMATCHES:
         raise HeadraceError(
             f"The ONNX model differs from the policy in {wrong} of {total} decisions, so nothing "
             "was written. Look for code in your network or agent that tracing cannot follow."
@@ -288,31 +293,37 @@ def _count_wrong(
     runner = PolicyRunner(LocalInference(policy), spec, count)
     state = np.zeros((count, ports.state_size), np.float32)
     wrong = 0
-    for _ in range(_STEPS):
-        raw = _draw(spec.spaces.observation_layout, "observation", policy, count, random)
+    for _ in range(_CHECK_STEPS):
+        raw = _random_observations(
+            spec.spaces.observation_layout, "observation", policy, count, random
+        )
         given = {name: _find(raw, leaf.path) for name, leaf in ports.observations.items()}
         masks = None
         if ports.masks:
             masks = given[MASK_KEY] = random.random((count, *ports.inputs[MASK_KEY].shape)) < 0.6
-            raw = raw | {MASK_KEY: masks} if spec.spaces.mask_source == "observation" else raw
-        given |= {STATE: state} if ports.state_size else {}
-        theirs = dict(zip(ports.outputs, session.run(None, given), strict=True))
+            if spec.spaces.mask_source == "observation":
+                raw = raw | {MASK_KEY: masks}
+        if ports.state_size:
+            given[STATE] = state
+        exported = dict(zip(ports.outputs, session.run(None, given), strict=True))
         frames = conversion.batched_observations(raw, masks)
         answer = runner.act(np.arange(count), frames, greedy=True).answer
-        ours = conversion.batched_actions(answer.actions)
+        expected = conversion.batched_actions(answer.actions)
         differs = np.zeros(count, np.bool_)
         for name, leaf in ports.actions.items():
-            reach = np.subtract(leaf.layout.high, leaf.layout.low) if leaf.layout.low else 0
-            differs |= _differs(theirs[name], _find(ours, leaf.path), _TOLERANCE * reach)
-        state = theirs.get(NEXT_STATE, state)
+            action_range = np.subtract(leaf.layout.high, leaf.layout.low) if leaf.layout.low else 0
+            differs |= _differs(
+                exported[name], _find(expected, leaf.path), _TOLERANCE * action_range
+            )
+        state = exported.get(NEXT_STATE, state)
         if answer.state is not None:
             differs |= _differs(state[:, -answer.state.shape[1] :], answer.state, _TOLERANCE)
         wrong += int(differs.sum())
     return wrong
 
 
-def _differs(theirs: Array, ours: Array, tolerance: Any) -> Array:
-    gaps = np.abs(theirs.astype(np.float64) - ours).reshape(len(ours), -1)
+def _differs(exported: Array, expected: Array, tolerance: Any) -> Array:
+    gaps = np.abs(exported.astype(np.float64) - expected).reshape(len(expected), -1)
     return np.asarray(~(gaps <= tolerance).all(1))
 
 
@@ -320,22 +331,24 @@ def _find(batch: Any, path: tuple[str | int, ...]) -> Any:
     return functools.reduce(operator.getitem, path, batch)
 
 
-def _draw(layout: Layout, name: str, policy: Policy, count: int, random: Any) -> Any:
-    """Vectors are drawn around what the normaliser has seen, since it clips all else."""
+def _random_observations(layout: Layout, name: str, policy: Policy, count: int, random: Any) -> Any:
+    """Draws a batch. Vectors lie around the normaliser's mean, since it clips all others."""
     if layout.children or layout.type == "Text":
         children = layout.children
-        return {c.key: _draw(c, f"{name}.{c.key}", policy, count, random) for c in children}
+        return {
+            c.key: _random_observations(c, f"{name}.{c.key}", policy, count, random)
+            for c in children
+        }
     part = policy.spaces.observations[name]
     shape = (count, *part.shape)
     if part.kind == "categories":
         values = random.integers(0, layout.sizes, shape) + layout.starts
     elif part.kind != "vector":
         low, high = part.span or (0, 255)
-        values = (
-            random.uniform(low, high, shape)
-            if part.is_float
-            else random.integers(low, high + 1, shape)
-        )
+        if part.is_float:
+            values = random.uniform(low, high, shape)
+        else:
+            values = random.integers(low, high + 1, shape)
     else:
         values = random.standard_normal(shape)
         if moments := policy.inputs.moments.get(name):

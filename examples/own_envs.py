@@ -1,4 +1,4 @@
-"""Small environments of the kinds that users bring. The YAML files beside this train them."""
+"""These small environments are of the kinds that users bring. The YAML files here train them."""
 
 import gymnasium
 import numpy as np
@@ -10,7 +10,7 @@ MOVES = np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)])
 class Recall(gymnasium.Env):
     """A cue is shown at the first step, and must be named `delay` steps later, for a reward of 1.
 
-    With no memory, the best mean return is 1 / cues.
+    Without a recurrent state, the best mean return is 1 / cues.
     """
 
     def __init__(self, cues=4, delay=9):
@@ -21,18 +21,19 @@ class Recall(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.cue, self.time = int(self.np_random.integers(self.cues)), 0
+        self.cue = int(self.np_random.integers(self.cues))
+        self.time = 0
         return self.cue, {}
 
     def step(self, action):
         self.time += 1
         is_over = self.time > self.delay
-        seen = self.question if self.time == self.delay else self.blank
-        return seen, float(is_over and action == self.cue), is_over, False, {}
+        observation = self.question if self.time == self.delay else self.blank
+        return observation, float(is_over and action == self.cue), is_over, False, {}
 
 
 class Courier(gymnasium.Env):
-    """Walk to the customer and hand over the right parcel, for a reward of 1. Then a new order.
+    """A courier gets 1 for taking the right parcel to the customer, and then gets a new order.
 
     An episode has 40 steps, and each wrong parcel costs 0.2. An action that its mask forbids
     raises, so a run with no failures has never taken one.
@@ -53,7 +54,7 @@ class Courier(gymnasium.Env):
         self.customer = self.np_random.integers(self.size, size=2)
         self.parcel, self.is_deaf = self.np_random.integers([self.parcels, 2])
 
-    def _seen(self):
+    def _observe(self):
         way = (self.customer - self.place) / (self.size - 1)
         order = {"parcel": self.parcel, "is_deaf": np.array([self.is_deaf], np.int8)}
         return {"way": way.astype(np.float32), "order": order}
@@ -68,9 +69,10 @@ class Courier(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.place, self.time = self.np_random.integers(self.size, size=2), 0
+        self.place = self.np_random.integers(self.size, size=2)
+        self.time = 0
         self._new_order()
-        return self._seen(), {}
+        return self._observe(), {}
 
     def step(self, action):
         allowed, move = self.action_masks(), action["move"]
@@ -83,25 +85,27 @@ class Courier(gymnasium.Env):
             reward = 1.0 if parcel - 1 == self.parcel and rings != self.is_deaf else -0.2
         if reward > 0:
             self._new_order()
-        self.place, self.time = self.place + MOVES[move], self.time + 1
-        return self._seen(), reward, False, self.time == 40, {}
+        self.place = self.place + MOVES[move]
+        self.time += 1
+        return self._observe(), reward, False, self.time == 40, {}
 
 
 class CourierWithMap(gymnasium.ObservationWrapper):
-    """Adds a picture of the town."""
+    """This wrapper adds an image of the town to the observation."""
 
     def __init__(self, env, pixels=64):
         super().__init__(env)
         self.pixels = pixels
-        picture = spaces.Box(0, 255, (pixels, pixels, 3), np.uint8)
-        self.observation_space = spaces.Dict({**env.observation_space, "map": picture})
+        image = spaces.Box(0, 255, (pixels, pixels, 3), np.uint8)
+        self.observation_space = spaces.Dict({**env.observation_space, "map": image})
 
     def observation(self, observation):
         town = self.unwrapped
-        cell, picture = self.pixels // town.size, np.zeros((self.pixels, self.pixels, 3), np.uint8)
+        cell = self.pixels // town.size
+        image = np.zeros((self.pixels, self.pixels, 3), np.uint8)
         for channel, (row, column) in enumerate((town.place * cell, town.customer * cell)):
-            picture[row : row + cell, column : column + cell, channel] = 255
-        return {**observation, "map": picture}
+            image[row : row + cell, column : column + cell, channel] = 255
+        return {**observation, "map": image}
 
 
 gymnasium.register("Recall-v0", Recall)

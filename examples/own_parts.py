@@ -1,4 +1,4 @@
-"""A network and a loss of your own. From this folder:
+"""This example has a network and a loss of your own. Run it from this folder:
 
 headrace train cartpole --set network=own_parts:Residual --set algorithm=own_parts:CappedRatio
 """
@@ -10,7 +10,7 @@ from headrace.api.agent import Ppo, PpoConfig
 
 
 class Residual(nn.Module):
-    """An encoder: Headrace adds the recurrent core, if any, and the heads."""
+    """This network is only the encoder: Headrace adds the recurrent core, if any, and the heads."""
 
     def __init__(self, shapes, size=64):
         super().__init__()
@@ -27,7 +27,10 @@ class CappedRatioConfig(PpoConfig):
 
 
 class CappedRatio(Ppo):
-    """PPO with a simpler loss: the probability ratio is only held below `max_ratio`."""
+    """This agent is PPO with a simpler loss, in which the probability ratio r has only a cap.
+
+    loss = (V - target)^2 - min(r, max_ratio) * A - entropy_weight * entropy
+    """
 
     config_type = CappedRatioConfig
 

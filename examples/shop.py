@@ -1,4 +1,4 @@
-"""The tutorial's environment: a shop that orders stock a day before it knows the demand."""
+"""The tutorial's environment is a shop that orders stock before it knows the day's demand."""
 
 import gymnasium
 import numpy as np

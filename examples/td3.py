@@ -1,4 +1,4 @@
-"""TD3 (Fujimoto et al., 2018), as an agent of your own. From this folder:
+"""This example is TD3 (Fujimoto et al., 2018) as an agent of your own. Run it from this folder:
 
 headrace train --env Pendulum-v1 --steps 20000 --set algorithm=td3:Td3
 """
@@ -53,7 +53,7 @@ class Td3Config(AgentConfig):
 
 
 class Td3Policy(Policy):
-    """All that actors get. Actions run from -1 to 1, which Headrace maps to the Box's bounds."""
+    """Actors get only the policy. Headrace maps its actions from [-1, 1] to the Box's bounds."""
 
     def __init__(self, spec):
         super().__init__(spec)
@@ -100,24 +100,32 @@ class Td3(Agent):
                 soft_update(self.target_actor, self.policy.actor, config.tau)
 
     def critic_loss(self, batch, steps):
-        """Each term has an entry for each step. The mean of `loss` is minimised."""
+        """Returns terms with an entry for each step. The mean of `loss` is minimised.
+
+        y    = r + gamma * (1 - terminated) * min_i Q_target_i(s', actor_target(s') + noise)
+        loss = sum_i (Q_i(s, a) - y)^2
+        """
         config = self.config
-        seen = batch.transitions(steps)
+        transitions = batch.transitions(steps)
         with torch.no_grad():
-            following = self.policy.inputs(seen.next_observations)
-            actions = self.target_actor(following).tanh()
+            next_inputs = self.policy.inputs(transitions.next_observations)
+            actions = self.target_actor(next_inputs).tanh()
             noise = config.target_noise * torch.randn_like(actions)
             noise = noise.clamp(-config.target_noise_clip, config.target_noise_clip)
             actions = (actions + noise).clamp(-1, 1)
-            next_values = twin_values(self.target_critics, following, actions).amin(1)
-            targets = seen.rewards + config.gamma * next_values.masked_fill(seen.terminated, 0)
-        inputs = self.policy.inputs(seen.observations)
-        values = twin_values(self.critics, inputs, seen.actions[self.policy.head])
+            next_values = twin_values(self.target_critics, next_inputs, actions).amin(1)
+            next_values = next_values.masked_fill(transitions.terminated, 0)
+            targets = transitions.rewards + config.gamma * next_values
+        inputs = self.policy.inputs(transitions.observations)
+        values = twin_values(self.critics, inputs, transitions.actions[self.policy.head])
         errors = (values - targets[:, None]).square()
         return {"loss": errors.sum(1), "action_value": values.mean(1)}
 
     def actor_loss(self, batch, steps):
-        """It flows through a critic, but the step moves only what the actor's optimiser holds."""
+        """Returns loss = -Q_1(s, actor(s)).
+
+        Its gradient flows through a critic, but a step moves only its own optimiser's parameters.
+        """
         inputs = self.policy.inputs(batch.transitions(steps).observations)
         actions = self.policy.actor(inputs).tanh()
         return {"loss": -self.critics[0](inputs, actions)[:, 0]}
