@@ -11,7 +11,7 @@ from ..client import Client, DeadlineError, Writer
 from ..core.errors import ConfigError, CorruptError
 from ..core.stopping import POLL_SECONDS, Stop, Stopped, retry
 from ..core.vitals import Vitals
-from ..offline.dataset import Dataset, cut, mark_of_damage
+from ..offline.dataset import Dataset, cut, damage_marker
 from .sender import REPORT_AFTER_SECONDS, abandon
 from .telemetry import ActorTelemetry
 from .watcher import FINISHED, Publication, Superseded, Watcher
@@ -94,7 +94,7 @@ class _Feeder:
             steps = len(episode.rewards)
         except CorruptError as error:
             log.warning("Skipping the damaged episode %d: %s", number, error)
-            pieces = iter([mark_of_damage(spec, order, name)])
+            pieces = iter([damage_marker(spec, order, name)])
             steps = 0
 
         def timed(call: Callable[..., None], timeout: float) -> None:

@@ -12,9 +12,9 @@ from ..client import Client, DeadlineError
 from ..client.deadline import Deadline, run
 from ..client.weights import Fetcher
 from ..core.machine import HeapTrimmer
-from ..core.stopping import POLL_SECONDS, Stop, retry
+from ..core.stopping import POLL_SECONDS, Ending, Stop, retry
 
-FINISHED = "the run has finished"
+FINISHED = Ending.finished("the run has finished")
 _GONE_SECONDS = 5.0
 _FETCH_SECONDS = 300.0
 """Long enough for large weights on a slow link. Closing the client ends the wait."""

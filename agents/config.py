@@ -157,6 +157,11 @@ class AgentConfig(Settings):
         """Returns the number of minibatches in one epoch."""
         return self.batch_steps // self.minibatch_steps
 
+    @property
+    def needs_acting_values(self) -> bool:
+        """Returns whether trajectories must hold the actor's `value` and `next_value`."""
+        return False
+
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
         """Returns the defaults that suit these spaces. The user's own settings override them.

@@ -23,7 +23,7 @@ from ..nets.tensors import unpack_state
 from .agent import Policy
 from .factory import make_policy
 from .inference import CURRENT, ActingSettings, Answer
-from .spec import OFFERED, RunSpec, actor_threads
+from .spec import OFFERED_OPPONENT, RunSpec, actor_threads
 
 
 def decode_weights(data: bytes) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class LocalPolicies:
     def load(self, tensors: dict[str, Any], version: int) -> None:
         for name, inference in self._current.items():
             inference.load(self._spec.weights_of(name, tensors), version)
-        if offer := tensors.get(OFFERED):
+        if offer := tensors.get(OFFERED_OPPONENT):
             self._keep(offer["number"], offer["weights"], version)
 
     def _keep(self, member: int, weights: dict[str, Any], version: int) -> None:

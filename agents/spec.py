@@ -12,7 +12,7 @@ from pydantic import Field
 from ..core.errors import ConfigError, HeadraceError
 from ..core.imports import module_of
 from ..core.protocol import FINISHED, RUN_SPEC
-from ..core.settings import Count, Few, Fraction, Raw, Settings
+from ..core.settings import Count, Fraction, Raw, Settings, SmallCount
 from ..core.spaces import EnvConfig, Spaces
 from ..envs.names import assign_agents, user_modules
 from ..nets.config import Device, NetworkConfig
@@ -22,9 +22,9 @@ from .registry import nearest_built_in
 Patterns = Annotated[tuple[str, ...], Field(min_length=1)]
 """Patterns are names of agents, in which * and ? are wildcards, as in a shell."""
 
-ASIDE = ":"
+NON_POLICY_PREFIX = ":"
 """This prefix marks a tensor that is stored beside the policies, but belongs to none of them."""
-OFFERED = f"{ASIDE}opponent"
+OFFERED_OPPONENT = f"{NON_POLICY_PREFIX}opponent"
 """The published weights hold the pool's opponent for new games under this name."""
 
 
@@ -34,7 +34,7 @@ _MAX_SPEC_BYTES = 16 << 20
 class SelfPlayConfig(Settings):
     enabled: bool | None = None
     """By default, self-play is on if returns sum to zero in random games, or a key below is set."""
-    pool_size: Annotated[Few, Field(ge=2)] = 16
+    pool_size: Annotated[SmallCount, Field(ge=2)] = 16
     every_updates: Count = 16
     """The current weights join the pool once in this many updates."""
     current_share: Annotated[Fraction, Field(lt=1)] = 0.5
@@ -78,7 +78,7 @@ class Sides:
 
 
 class ActorConfig(Settings):
-    count: Few = 1
+    count: SmallCount = 1
     """`headrace train` starts this many actors."""
     envs: Count = 16
     """Each actor has this many environments."""
@@ -87,7 +87,7 @@ class ActorConfig(Settings):
     inference: Literal["local", "central"] = "local"
     """The policy runs either in each actor, or in `headrace inference` for all of them."""
     device: Device = "cpu"
-    threads: Few | None = None
+    threads: SmallCount | None = None
     """`device` and `threads` apply to the policy, wherever it runs."""
     overlap: bool = False
     """This steps half of the environments in subprocesses while the policy acts for the others."""
@@ -175,7 +175,11 @@ class RunSpec(Settings):
     def weights_of(self, policy: str, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """Returns one policy's part of the published or stored tensors, without its prefix."""
         prefix = self.prefix_of(policy)
-        own = (name for name in tensors if name.startswith(prefix) and not name.startswith(ASIDE))
+        own = (
+            name
+            for name in tensors
+            if name.startswith(prefix) and not name.startswith(NON_POLICY_PREFIX)
+        )
         return {name.removeprefix(prefix): tensors[name] for name in own}
 
     @property

@@ -34,7 +34,7 @@ class Steps(NamedTuple):
         return [Steps(*part) for part in parts]
 
 
-def whole(rows: Tensor, length: int) -> Steps:
+def whole_trajectory_steps(rows: Tensor, length: int) -> Steps:
     """Returns all the steps of the trajectories in `rows`."""
     return Steps(rows[:, None], torch.arange(length, device=rows.device).expand(len(rows), -1))
 
@@ -116,7 +116,9 @@ class Trajectories:
 
     def all_steps(self) -> Steps:
         """Returns the (B, T) steps of the whole batch."""
-        return whole(torch.arange(len(self), device=self.rewards.device), self.rewards.shape[1])
+        return whole_trajectory_steps(
+            torch.arange(len(self), device=self.rewards.device), self.rewards.shape[1]
+        )
 
     def observations(self, steps: Steps) -> Tensors:
         """Returns what the policy saw, as (n, length, ...), with frames stacked and with masks."""

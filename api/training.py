@@ -168,7 +168,7 @@ def _as_yaml(key: str, value: Any) -> str:
 
 def _run(arguments: list[str], assignments: list[str], stop: Stop, hooks: _HookRunner) -> Run:
     command = TrainCommand(arguments, assignments)
-    while not command.how_it_ended:
+    while not command.exit_description:
         Child.wait_for_any([command.child])
         for kind, value in command.advance(stop):
             if kind == "output":
@@ -181,7 +181,7 @@ def _run(arguments: list[str], assignments: list[str], stop: Stop, hooks: _HookR
         error_class = ConfigError if failure.status == 2 else HeadraceError
         raise error_class(failure.message)
     if not (summary := command.summary):
-        raise HeadraceError(f"The run {command.how_it_ended}, and left no summary.")
+        raise HeadraceError(f"The run {command.exit_description}, and left no summary.")
     return Run(
         folder=command.folder,
         reason=str(summary.reason),

@@ -29,7 +29,7 @@ from headrace.core.stopping import Stop
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.learner.batches import HostBatch, placeholder
-from headrace.learner.main import most_threads
+from headrace.learner.main import max_threads
 from headrace.learner.model import Model
 from headrace.learner.placement import Placement
 from headrace.learner.ranks import Ranks
@@ -43,16 +43,16 @@ ON_A_GPU = ["actor={count: 8, envs: 8, device: cuda, threads: 1}", "learner.pref
 
 def rate_on_device(job, device, updates):
     reuse_freed_memory(1 << 30)
-    torch.set_num_threads(most_threads(job, device))
+    torch.set_num_threads(max_threads(job, device))
     model, one = (
         Model(job, Ranks(Placement(), device, Stop(), 60), device, Stop()),
         placeholder(job.spec),
     )
-    rows = HostBatch({k: v.repeat(job.trajectories, 0) for k, v in one.fixed.items()}, one.varying)
+    rows = HostBatch({k: v.repeat(job.trajectories, 0) for k, v in one.fixed.items()}, one.ragged)
     random = np.random.default_rng(0)
     for name in (*job.spec.spaces.images, "reward"):
         rows.fixed[name][:] = random.integers(0, 256, rows.fixed[name].shape, np.uint8)
-    batch, ends = to_device(rows.fixed | rows.varying, job.spec, device), []
+    batch, ends = to_device(rows.fixed | rows.ragged, job.spec, device), []
     for _ in range(WARM_UP + updates):
         model.update(dataclasses.replace(batch), [len(batch)], Counters())  # waits for the device
         ends.append(time.monotonic())

@@ -23,7 +23,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 KIT = ROOT / ".cache/kit.tar.xz"
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 LEARNING = ["target_return=27", "steps=5e6", "actor={count: 4, envs: 16, device: auto, threads: 1}"]
 """The goal is the published PPO's return on StarPilot after that many steps."""
 # EnvPool, which is Procgen on Python 3.12 elsewhere, would be too large by itself. This Procgen
@@ -61,7 +61,7 @@ def pack():
     tracked = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines()
     size = sum((ROOT / name).stat().st_size for name in [KIT, *tracked])
     print(f"{KIT} and the checkout: {size / 2**20:.1f} MiB")
-    return size <= MOST_BYTES
+    return size <= MAX_BYTES
 
 
 def unpack(folder):

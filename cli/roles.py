@@ -144,11 +144,9 @@ def feed(process: Process, client: "Client", source: str, exit_when_finished: bo
 
 
 def _report_end(process: Process, role: str) -> None:
-    from ..actor.watcher import FINISHED
-
     if not process.parent:
         process.say(f"{role} ended: {process.stop.reason}.")
-    elif process.stop.reason == FINISHED:
+    elif process.stop.reason.outcome == "finished":
         process.tell_parent("finished", None)
 
 
@@ -165,7 +163,7 @@ def learner(
     from ..launch.display import Display, describe_end
     from ..launch.folders import claim_run_folder, record_settings
     from ..learner.placement import find_placement
-    from ..runs.folder import Live, showing_live
+    from ..runs.folder import Live, advertising_server
     from ..runs.progress import Progress
 
     process.stop.enforce(_STOP_SECONDS)
@@ -198,7 +196,7 @@ def learner(
             if parent:
                 process.tell_parent("logging", (job.folder.absolute(), updates))
             else:
-                stack.enter_context(showing_live(job.folder, Live(addresses, None)))
+                stack.enter_context(advertising_server(job.folder, Live(addresses, None)))
 
         on_saved = functools.partial(process.tell_parent, "ended")
         with client, display if owns_folder else contextlib.nullcontext():

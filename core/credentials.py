@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import ConfigError
-from .files import write_whole
+from .files import write_atomically
 
 SECRETS = "headrace-secrets.json"
 _MASK = "***"
@@ -98,7 +98,7 @@ def hide(settings: Any, folder: Path) -> Any:
 
     hidden = _replace_secrets(settings, placeholder_for)
     if known != stored:
-        write_whole(folder / SECRETS, json.dumps(known, indent=2) + "\n", mode=0o600)
+        write_atomically(folder / SECRETS, json.dumps(known, indent=2) + "\n", mode=0o600)
     return hidden
 
 

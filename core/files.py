@@ -62,7 +62,7 @@ def unused_name(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def adding_path_to_errors(path: Path) -> Iterator[None]:
     """Adds the path to any OSError that lacks one, such as that of a full disk."""
     try:
         yield
@@ -72,14 +72,14 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write, which replaces `path` if the block succeeds.
 
     After a power cut, `path` is either the old file or the new one. It keeps its permissions.
     """
     partial = path.with_stem(path.stem + PARTIAL)
     try:
-        with naming(path):
+        with adding_path_to_errors(path):
             yield partial
             with saving(str(path)):
                 with contextlib.suppress(OSError):  # the file is new, or modes are unsupported
@@ -90,9 +90,9 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
+def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
     """Replaces the file atomically. A new one gets the permissions `mode`, less the umask."""
-    with replacing(path) as partial:
+    with atomic_path(path) as partial:
         partial.touch(mode)
         partial.write_bytes(text.encode(errors="backslashreplace"))  # a path may not be UTF-8
 
@@ -103,7 +103,7 @@ def append_line(path: Path, line: str) -> None:
 
 def append_bytes(path: Path, data: bytes) -> None:
     """Appends all of the data or none of it."""
-    with naming(path), path.open("ab", buffering=0) as file:
+    with adding_path_to_errors(path), path.open("ab", buffering=0) as file:
         size = file.tell()
         try:
             while data:

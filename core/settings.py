@@ -25,7 +25,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _MAX_SHOWN_LENGTH = 120
 
-MOST_BYTES = 250_000
+MAX_BYTES = 250_000
 MOST_LEVELS = 32
 
 
@@ -43,8 +43,8 @@ def _not_boolean(value: Any) -> Any:
 
 _Number = BeforeValidator(_not_boolean)
 Count = Annotated[int, Field(gt=0, lt=2**63), _Number]
-Whole = Annotated[int, Field(ge=0, lt=2**63), _Number]
-Few = Annotated[int, Field(gt=0, le=4096), _Number]
+NonNegativeInt = Annotated[int, Field(ge=0, lt=2**63), _Number]
+SmallCount = Annotated[int, Field(gt=0, le=4096), _Number]
 """This type counts processes, threads, frames and the like, where more could only be a mistake."""
 Positive = Annotated[float, Field(gt=0), _Number]
 NotNegative = Annotated[float, Field(ge=0), _Number]
@@ -206,8 +206,8 @@ def _update(old: Any, new: Any) -> Any:
 
 def _check_size(text: bytes | str) -> None:
     """Measures the document as it would be with every alias written out, without building it."""
-    too_large = f"settings may come to {MOST_BYTES:,} bytes, with each alias written out"
-    if len(text) > MOST_BYTES:
+    too_large = f"settings may come to {MAX_BYTES:,} bytes, with each alias written out"
+    if len(text) > MAX_BYTES:
         raise ValueError(too_large)
     size = 0
     opened: list[tuple[str | None, int, int]] = []  # each one's anchor, start and deepest level
@@ -235,5 +235,5 @@ def _check_size(text: bytes | str) -> None:
             opened[-1] = (anchor, start, max(deepest, level))
         if level > MOST_LEVELS:
             raise ValueError(f"settings may be nested {MOST_LEVELS} deep at most")
-        if size > MOST_BYTES:
+        if size > MAX_BYTES:
             raise ValueError(too_large)

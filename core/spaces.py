@@ -10,7 +10,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from .imports import ImportPath
-from .settings import Arguments, Few, Positive, Settings, Whole
+from .settings import Arguments, NonNegativeInt, Positive, Settings, SmallCount
 
 Interpretation = Literal["image", "grid", "vector"]
 GLOBAL_STATE = "global_state"
@@ -223,13 +223,13 @@ class EnvConfig(Settings):
     args: Arguments = {}
     wrappers: tuple[WrapperConfig, ...] = ()
     """These Gymnasium wrappers are applied to each environment, innermost first."""
-    processes: Whole = 0
+    processes: NonNegativeInt = 0
     """An actor's environments run in this many subprocesses, or with 0, in the actor itself."""
     timeout_seconds: Positive = 120.0
     """A step or reset that takes longer has hung."""
     action_masks: bool = True
     """If this is true, the policy uses any action masks that the environment has."""
-    frame_stack: Few = 1
+    frame_stack: SmallCount = 1
     observations: dict[str, Interpretation] = {}
     """This says how to interpret each Box of two or three axes. An unlisted one goes by dtype."""
     global_state: bool = False

@@ -95,7 +95,7 @@ class Stop:
     def __init__(self) -> None:
         self.reason = Ending()
         self.exit_status = 0
-        self.is_end_wished = False
+        self.is_finish_requested = False
         """A hook of the caller's sets this to finish the run, which is less abrupt than a stop."""
         self.heeds_second_signal = True
         """A launcher's child clears this, since a scheduler and the launcher may both signal it."""

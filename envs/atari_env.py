@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ..core.errors import ConfigError, suggest
 from ..core.imports import install_command, require
-from ..core.settings import Count, Fraction, Settings, Whole, validate
+from ..core.settings import Count, Fraction, NonNegativeInt, Settings, validate
 from .batched import AtariRules, BatchedEnvs
 from .copies import EnvRequest
 from .describe import describe
@@ -21,7 +21,7 @@ class AtariArgs(Settings):
     frameskip: Count = Field(4, lt=2**31)
     img_height: Count = Field(84, ge=16, le=1024)
     img_width: Count = Field(84, ge=16, le=1024)
-    noop_max: Whole = Field(30, lt=2**31)
+    noop_max: NonNegativeInt = Field(30, lt=2**31)
     repeat_action_probability: Fraction = 0.0
     full_action_space: bool = False
     use_fire_reset: bool = True

@@ -18,7 +18,7 @@ from .rows import Arrays, select
 
 MASK_KEY = "action_mask"
 
-MOST_NAMES = 64
+MAX_INFO_NAMES = 64
 _MAX_INFO_DEPTH = 4
 _MAX_NAME_LENGTH = 100
 
@@ -260,7 +260,7 @@ def image_of(observations: Arrays, spaces: Spaces) -> Array:
 def numbers_in(info: Any, row: int | None = None) -> Numbers:
     """Returns the numbers in an `info`. With `row`, it reads one copy of a vector environment."""
     found = _walk(info, "", row, _MAX_INFO_DEPTH) if isinstance(info, Mapping) else ()
-    return dict(itertools.islice(found, MOST_NAMES + 1))  # one more lets the learner warn
+    return dict(itertools.islice(found, MAX_INFO_NAMES + 1))  # one more lets the learner warn
 
 
 def _walk(

@@ -12,7 +12,7 @@ from ..core.seeding import seed_everything
 from ..core.spaces import EnvConfig, Spaces
 from ..core.stopping import keeping_handlers
 from . import sentry
-from .failures import FAILURES, FAIR_STEPS, Report, Strikes, Watchdog, raise_unless_failure
+from .failures import FAILURES, FAIR_STEPS, FailureCounter, Report, Watchdog, raise_unless_failure
 from .names import derive_seed
 from .rows import Environments
 
@@ -61,7 +61,7 @@ class Copies(Environments, Generic[CopyT]):
         self._copies = copies
         self._watchdog = watchdog
         self._owner = os.getpid()
-        self._strikes = Strikes(request.config.id, report)
+        self._failure_counter = FailureCounter(request.config.id, report)
         self._settings_work = request.is_replacement
 
     @abc.abstractmethod
@@ -95,7 +95,7 @@ class Copies(Environments, Generic[CopyT]):
 
     def _next_episode(self, copy: CopyT) -> bool:
         """Resets a copy whose episode has ended. Returns false if that took a rebuild."""
-        self._strikes.clear()
+        self._failure_counter.clear()
         copy.has_finished_an_episode = True
         try:
             with self._watchdog:
@@ -112,9 +112,9 @@ class Copies(Environments, Generic[CopyT]):
     def _discard(self, copy: CopyT, error: BaseException) -> None:
         raise_unless_failure(error, self._owner)
         if copy.has_finished_an_episode or copy.steps_since_built >= FAIR_STEPS:
-            self._strikes.clear()
+            self._failure_counter.clear()
         self._close(copy)
-        self._strikes.add_error(copy, error)
+        self._failure_counter.add_error(copy, error)
 
     def _close(self, copy: CopyT) -> None:
         env, copy.env = copy.env, None

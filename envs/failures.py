@@ -100,7 +100,7 @@ class FailureLog:
         )
 
 
-class Strikes:
+class FailureCounter:
     """Strikes count failures in a row. Any progress clears them all, so bad luck ends no run."""
 
     def __init__(self, env_id: str, report: Report) -> None:

@@ -21,7 +21,7 @@ from .names import derive_seed
 from .pettingzoo_env import Turn, TurnBasedGame, build_game, describe_game
 from .rows import NO_IDS, NO_OUTCOMES, Arrays, Episode, Outcomes, Rows, Step, random_actions
 
-_MOST_RANDOM_MOVES = 3000
+_MAX_RANDOM_MOVES = 3000
 _ENOUGH_DECIDED_GAMES = 3
 
 
@@ -146,7 +146,7 @@ class Games(Copies[_GameCopy]):
         time_limit = None
         step = self.receive()
         with contextlib.suppress(HeadraceError):  # training reports a game that keeps failing
-            while moves < _MOST_RANDOM_MOVES and len(decided) < _ENOUGH_DECIDED_GAMES:
+            while moves < _MAX_RANDOM_MOVES and len(decided) < _ENOUGH_DECIDED_GAMES:
                 for policy, rows in step.rows.items():
                     if len(rows.ids):
                         spaces = self.spaces.policies[policy].spaces

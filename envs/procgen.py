@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Discrete
 from ..core.codec import Array
 from ..core.errors import ConfigError, suggest
 from ..core.imports import install_command, require
-from ..core.settings import Settings, Whole, validate
+from ..core.settings import NonNegativeInt, Settings, validate
 from ..core.spaces import EnvConfig
 from .batched import BatchedEnvs, BatchedStep, indices
 from .copies import EnvRequest
@@ -52,9 +52,9 @@ _SEQUENTIAL_REACH = 997 * 100_000
 
 class ProcgenArgs(Settings):
     distribution_mode: Literal["easy", "hard", "extreme", "memory", "exploration"] = "easy"
-    num_levels: Whole = 0
+    num_levels: NonNegativeInt = 0
     """0 means all."""
-    start_level: Whole = 0
+    start_level: NonNegativeInt = 0
     use_sequential_levels: bool = False
     center_agent: bool = True
     paint_vel_info: bool = False

@@ -19,7 +19,7 @@ from ..core.spaces import SECONDS_TO_BUILD, EnvConfig, Spaces
 from ..core.stopping import POLL_SECONDS, Stop
 from . import sentry
 from .copies import EnvRequest
-from .failures import FAIR_STEPS, Failure, Report, Strikes
+from .failures import FAIR_STEPS, Failure, FailureCounter, Report
 from .names import derive_seed
 from .rows import NO_IDS, Arrays, Environments, Episode, Outcomes, Rows, Step, concatenate, select
 
@@ -105,7 +105,7 @@ class Workers(Environments):
     ) -> None:
         self._waiting = waiting
         self._report = report
-        self._strikes = Strikes(request.config.id, report)
+        self._failure_counter = FailureCounter(request.config.id, report)
         self._workers: list[_Worker] = []
         with contextlib.ExitStack() as unless_ready:
             unless_ready.callback(self.close)
@@ -212,7 +212,7 @@ class Workers(Environments):
             return self._replace(worker, lost)
         worker.steps += 1
         if step.episodes or worker.steps == FAIR_STEPS:
-            self._strikes.clear()
+            self._failure_counter.clear()
         rows = {}
         for policy, (ids, observations, outcomes) in step.rows.items():
             first = self._ids_of(worker, policy).start
@@ -236,7 +236,7 @@ class Workers(Environments):
         return Step(rows, failed=worker.request.copies)
 
     def _restart(self, worker: _Worker, lost: _Lost) -> None:
-        self._strikes.add(worker, Failure(f"process {lost}", f"Its process {lost}"))
+        self._failure_counter.add(worker, Failure(f"process {lost}", f"Its process {lost}"))
         worker.restart()
 
     def _await_start(self, worker: _Worker) -> Spaces:

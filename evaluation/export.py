@@ -22,7 +22,7 @@ from ..agents.local_inference import LocalInference
 from ..agents.spec import RunSpec
 from ..core.codec import Array
 from ..core.errors import ConfigError, HeadraceError
-from ..core.files import replacing
+from ..core.files import atomic_path
 from ..core.spaces import Layout, Part, mask_name
 from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import Leaf, heads_of, is_channels_first, leaves
@@ -207,7 +207,7 @@ def export_onnx(folder: Path, which: str, path: Path, name: str | None = None) -
     _set_metadata(model, spec, checkpoint.state.counters.steps)
     data = model.SerializeToString()
     checked = check_model(data, policy, spec, ports)
-    with replacing(path) as partial:
+    with atomic_path(path) as partial:
         partial.write_bytes(data)
     lines = [f"Wrote {path} from {checkpoint.path}, and checked it on {checked} decisions. Inputs:"]
     for input_name, port in ports.inputs.items():

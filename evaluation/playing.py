@@ -27,9 +27,9 @@ from ..envs.names import derive_seed
 from ..envs.rows import Arrays, Environments, Episode
 from ..runs.checkpoints import Checkpoint
 from .policy import restore_policy, select_policy
-from .video import Video, filming
+from .video import Video, open_video
 
-MOST_COPIES = 32
+MAX_COPIES = 32
 _SECONDS_TO_ACT = 60.0
 _OPPONENT = 0
 
@@ -113,7 +113,7 @@ class EpisodePlayer:
     """How many of each agent's first moves are random."""
     video: Path | None = None
     """Where the first episode is filmed."""
-    most_copies: int = MOST_COPIES
+    max_copies: int = MAX_COPIES
     records: bool = False
     threads: int | None = None
     expect: Callable[[float], None] = lambda seconds: None
@@ -126,8 +126,8 @@ class EpisodePlayer:
         torch.set_num_threads(self.threads or learner_threads(spec, usable_cores(), 1))
 
     def play(self, episodes: int, match: Match | None = None) -> Generator[Played]:
-        for done in range(0, episodes, self.most_copies):
-            copies = min(self.most_copies, episodes - done)
+        for done in range(0, episodes, self.max_copies):
+            copies = min(self.max_copies, episodes - done)
             path, self.video = self.video, None
             self.expect(
                 copies * max(self.config.timeout_seconds, SECONDS_TO_BUILD) + _SECONDS_TO_ACT
@@ -136,7 +136,7 @@ class EpisodePlayer:
             with contextlib.ExitStack() as stack:
                 envs = make_envs(self.config, self.spaces, copies, seed, rendering=bool(path))
                 stack.callback(envs.close)
-                video = stack.enter_context(filming(path)) if path else None
+                video = stack.enter_context(open_video(path)) if path else None
                 seating = self._seat(copies, self.seed + done, match)
                 yield from self._play_out(envs, seating, copies, video)
 

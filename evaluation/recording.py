@@ -14,9 +14,9 @@ from ..envs.rows import Arrays
 from ..offline.dataset import Episode
 from ..offline.writing import DatasetWriter
 from ..runs.checkpoints import find_checkpoint
-from .playing import MOST_COPIES, Contestant, EpisodePlayer
+from .playing import MAX_COPIES, Contestant, EpisodePlayer
 
-_MOST_COPIES_WITH_IMAGES = 8  # each holds its episode in memory until it ends
+_MAX_COPIES_WITH_IMAGES = 8  # each holds its episode in memory until it ends
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def record(wanted: Recording, stop: Stop) -> dict[str, Any]:
         wanted.greedy,
         wanted.max_steps,
         stop,
-        most_copies=_MOST_COPIES_WITH_IMAGES if spec.spaces.images else MOST_COPIES,
+        max_copies=_MAX_COPIES_WITH_IMAGES if spec.spaces.images else MAX_COPIES,
         records=True,
     )
     returns = list[float]()

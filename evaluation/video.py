@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.codec import Array
 from ..core.errors import ConfigError
-from ..core.files import replacing
+from ..core.files import atomic_path
 from ..core.imports import require_video
 
 log = logging.getLogger(__name__)
@@ -20,14 +20,14 @@ _MAX_GIF_PIXELS = 250_000_000
 
 
 @contextlib.contextmanager
-def filming(path: Path) -> Iterator["Video"]:
+def open_video(path: Path) -> Iterator["Video"]:
     """Yields a video, which replaces any earlier file only if the block succeeds."""
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise ConfigError(f"--video takes a name that ends in .gif or .mp4, not {path.name!r}.")
     if not path.parent.is_dir():
         raise ConfigError(f"Cannot write {path}: there is no such folder. Change --video.")
     require_video()
-    with replacing(path) as partial, contextlib.closing(Video(partial)) as video:
+    with atomic_path(path) as partial, contextlib.closing(Video(partial)) as video:
         yield video
 
 

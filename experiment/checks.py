@@ -44,7 +44,7 @@ def check_resumable(job: Job) -> None:
             "self_play.enabled": (bool(old.self_play), bool(new.self_play)),
             "algorithm.type": (state.algorithm["type"], job.algorithm.type),
         }
-        optimizers = (state.algorithm.get("optimizer", "adam"), job.algorithm.optimizer)
+        optimizers = (state.algorithm["optimizer"], job.algorithm.optimizer)
         if "muon" in optimizers:  # Muon's state differs from Adam's
             fixed["algorithm.optimizer"] = optimizers
         fixed["the agent's plan"] = (old.plan.name, new.plan.name)

@@ -28,7 +28,16 @@ from ..agents.config import (
 )
 from ..agents.registry import BUILT_IN, built_in_config, nearest_built_in
 from ..agents.spec import ActorConfig, DatasetSpec, Lockstep, Patterns, RunSpec, SelfPlayConfig
-from ..core.settings import Count, Raw, Settings, Whole, dump_yaml, group_of, merge, validate
+from ..core.settings import (
+    Count,
+    NonNegativeInt,
+    Raw,
+    Settings,
+    dump_yaml,
+    group_of,
+    merge,
+    validate,
+)
 from ..core.spaces import EnvConfig, Spaces
 from ..envs.names import is_game
 from ..nets.config import NetworkConfig
@@ -67,7 +76,7 @@ class Experiment(Settings):
     updates: Count | None = None
     target_return: float | None = None
     """The run stops when the last stage's mean return over 100 episodes reaches this."""
-    seed: Whole = 0
+    seed: NonNegativeInt = 0
     network: NetworkConfig = NetworkConfig()
     actor: ActorConfig = ActorConfig()
     algorithm: AgentConfig = AgentConfig(type="")
@@ -216,7 +225,7 @@ class Experiment(Settings):
             seed=self.seed,
             dataset=size,
             agent=agent,
-            sends_values=agent.get("correction") == "adaptive" and not self.dataset,
+            sends_values=self.algorithm.needs_acting_values and not self.dataset,
             lockstep=lockstep,
             self_play=self.self_play if self.self_play.enabled else None,
         )

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from ..agents.config import AgentConfig
 from ..agents.spec import RunSpec
-from ..core.settings import Arguments, Count, Few, Positive, Settings, Whole
+from ..core.settings import Arguments, Count, NonNegativeInt, Positive, Settings, SmallCount
 from ..core.spaces import EnvConfig
 from ..nets.config import Device
 from ..offline.coverage import DatasetConfig
@@ -57,10 +57,10 @@ class Curriculum:
 
 
 class LearnerConfig(Settings):
-    count: Few = 1
+    count: SmallCount = 1
     """`headrace train` starts this many ranks."""
     device: Device = "auto"
-    threads: Few | None = None
+    threads: SmallCount | None = None
     compile: bool = False
     cuda_graph: bool = False
     """This captures an update's step as a CUDA graph, and replays it for the other minibatches."""
@@ -71,7 +71,7 @@ class LearnerConfig(Settings):
     """
     publish_bf16: bool = False
     """This rounds the published matrices to bf16, which halves what actors download."""
-    fixed_lag: Annotated[Whole, Field(le=1)] | None = None
+    fixed_lag: Annotated[NonNegativeInt, Field(le=1)] | None = None
     """Every batch comes from weights exactly this many updates old, so a run is reproducible."""
     straggler_seconds: Positive = 30.0
     """Ranks that have data wait this long for one that has none."""

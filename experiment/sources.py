@@ -9,7 +9,7 @@ from typing import Any
 from ..core.credentials import reveal
 from ..core.errors import ConfigError, suggest
 from ..core.imports import is_import_path
-from ..core.settings import MOST_BYTES, MOST_LEVELS, Raw, group_of, merge, parse_yaml
+from ..core.settings import MAX_BYTES, MOST_LEVELS, Raw, group_of, merge, parse_yaml
 
 _SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type", "dataset": "path"}
 _HEADINGS = (
@@ -28,7 +28,7 @@ def read_source(source: str) -> Raw:
     known = presets()
     try:
         with io.BytesIO(known[source]) if source in known else Path(source).open("rb") as file:
-            text = file.read(MOST_BYTES + 1)  # it may be a device that never ends
+            text = file.read(MAX_BYTES + 1)  # it may be a device that never ends
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not Path(source).suffix:
             raise ConfigError(f"Unknown preset {source!r}. {suggest(source, known)}") from None

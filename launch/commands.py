@@ -45,12 +45,12 @@ class TrainCommand:
         self.failure: Failure | None = None
         self.summary: Summary | None = None
         self.folder = Path()
-        self.how_it_ended = ""
+        self.exit_description = ""
 
     def advance(self, stop: Stop, is_unwanted: bool = False) -> Iterator[tuple[str, Any]]:
         """Passes on any request to stop, and yields new events.
 
-        Call this repeatedly until `how_it_ended` is set.
+        Call this repeatedly until `exit_description` is set.
         """
         if stop or is_unwanted:
             self.child.terminate()
@@ -67,4 +67,4 @@ class TrainCommand:
                 yield "output", value[1]
             else:
                 yield kind, value
-        self.how_it_ended = why
+        self.exit_description = why

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..core.credentials import hide
 from ..core.errors import ConfigError
-from ..core.files import locked, unused_name, write_whole
+from ..core.files import locked, unused_name, write_atomically
 from ..core.settings import dump_yaml, merge, update_yaml
 from ..core.spaces import Spaces
 from ..core.stopping import Stop
@@ -156,7 +156,7 @@ def record_settings(folder: Path, experiment: Experiment) -> None:
             path.rename(unused_name(path.with_name(f"{CONFIG}.damaged")))
         else:
             text = update_yaml(path.read_bytes(), settings)
-    write_whole(path, text)
+    write_atomically(path, text)
 
 
 def _new_folder(title: str) -> Path:

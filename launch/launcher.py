@@ -15,7 +15,7 @@ from typing import Any
 from ..agents.spec import actor_modules, policy_modules
 from ..core.child import Child, Patience
 from ..core.errors import ConfigError, HeadraceError
-from ..core.files import write_whole
+from ..core.files import write_atomically
 from ..core.spaces import SECONDS_TO_BUILD
 from ..core.stopping import Ending, note_progress
 from ..core.system import loopback_interface
@@ -23,7 +23,7 @@ from ..core.vitals import Reading
 from ..experiment.config import Experiment
 from ..experiment.job import Job
 from ..learner.placement import Placement
-from ..runs.folder import CONFIG, SNAPSHOTS, Live, showing_live, write_summary
+from ..runs.folder import CONFIG, SNAPSHOTS, Live, advertising_server, write_summary
 from ..runs.progress import Summary
 from .commands import events_of, start_command
 from .display import Display, describe_end, say
@@ -118,7 +118,7 @@ class Launcher:
     def _supervise(self, scratch: Path) -> None:
         # Rank 0 writes the run's own config.yaml, once nothing can refuse the settings any more.
         config = str(scratch / CONFIG)
-        write_whole(Path(config), self._experiment.to_yaml())
+        write_atomically(Path(config), self._experiment.to_yaml())
         stateful = Patience(self._job.learner.timeout_seconds + SECONDS_TO_BUILD)
         flags = ["--listen=127.0.0.1:0"]
         if self._snapshot_dir:
@@ -175,7 +175,7 @@ class Launcher:
     def _watch(self, until: Callable[[], bool]) -> None:
         while not self._stop and not until():
             self._listen(_POLL_SECONDS)
-            if self._stop.is_end_wished and self._ranks and not self._has_asked_to_end:
+            if self._stop.is_finish_requested and self._ranks and not self._has_asked_to_end:
                 self._has_asked_to_end = True
                 self._ranks[0].send(END)
             for child in (*self._servers, *self._ranks):
@@ -225,7 +225,7 @@ class Launcher:
             case "logging":
                 self._process.vitals.is_ready = True
                 live = Live(self._address, self._variables["HEADRACE_TOKEN"])
-                self._stack.enter_context(showing_live(self._job.folder, live))
+                self._stack.enter_context(advertising_server(self._job.folder, live))
                 self._process.tell_parent(kind, value)
             case "readings":
                 self._readings[child] = value

@@ -206,7 +206,7 @@ class Process:
             if request == HURRY:
                 self.stop.hurry()
             else:
-                self.stop.is_end_wished = True
+                self.stop.is_finish_requested = True
         self.stop.heeds_second_signal = True
         # Our output went to the parent, and writing to it would now fail.
         devnull = os.open(os.devnull, os.O_WRONLY)

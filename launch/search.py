@@ -62,14 +62,14 @@ class Search:
         """Returns one sample of the searched settings, without using up a trial."""
         return self._changes(optuna.create_study().ask(self._ranges).params)
 
-    def go_through(self, runner: Runner) -> int:
+    def enqueue_earlier(self, runner: Runner) -> int:
         """Queues the trials that began before a resume, and returns their number."""
         begun = [run.changes for run in runner.runs.values() if run.seed == self._seeds[0]]
         for changes in begun:
             self._study.enqueue_trial({k: self._as_param(k, v) for k, v in changes.items()})
         return len(begun)
 
-    async def try_one(self, runner: Runner) -> None:
+    async def run_trial(self, runner: Runner) -> None:
         trial = self._study.ask(self._ranges)
         changes = self._changes(trial.params)
         if changes in self._running:  # it would share a folder

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..core.credentials import SECRETS, hide, mask
 from ..core.errors import ConfigError, HeadraceError
-from ..core.files import PARTIAL, locked, write_whole
+from ..core.files import PARTIAL, locked, write_atomically
 from ..core.imports import require_extra
 from ..core.machine import usable_cores
 from ..core.settings import Raw, parse_yaml
@@ -19,7 +19,7 @@ from ..core.stopping import Stop
 from ..experiment.config import Experiment
 from ..experiment.resolution import resolve
 from ..experiment.sources import assign
-from ..runs.progress import figure
+from ..runs.progress import format_number
 from ..runs.report import write_report
 from ..runs.sweeps import (
     SWEEP,
@@ -33,13 +33,13 @@ from ..runs.sweeps import (
 from .display import say
 from .sweep_runner import BASE, Runner
 
-_MOST_RUNS = 10_000
+_MAX_RUNS = 10_000
 _USUAL_SEEDS = 3
 _USUAL_TRIALS = 20
 
 _CORES_FOR_A_CNN = 4
 _EXAMPLES = 8
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 
 Work = Callable[[], Awaitable[object]]
 
@@ -71,8 +71,8 @@ def make_plan(
     )
     if (lists and ranges) or (trials and not ranges):
         raise ConfigError("Give either --grid, or --search with --trials.")
-    if not 0 < plan.seeds * (plan.trials or math.prod(map(len, lists.values()))) <= _MOST_RUNS:
-        raise ConfigError(f"A sweep has 1 to {_MOST_RUNS:,} runs. Change --grid or --seeds.")
+    if not 0 < plan.seeds * (plan.trials or math.prod(map(len, lists.values()))) <= _MAX_RUNS:
+        raise ConfigError(f"A sweep has 1 to {_MAX_RUNS:,} runs. Change --grid or --seeds.")
     if earlier and _kind(earlier) != _kind(plan):
         raise ConfigError(
             f"{folder} holds a sweep with other settings or keys. To go on with it, leave them "
@@ -105,8 +105,8 @@ def claim_sweep_folder(folder: Path, plan: SweepPlan) -> Iterator[None]:
             if any(others) and not (folder / SWEEP).exists():
                 raise ConfigError(f"{folder} is not empty, and holds no sweep. Change --out.")
             hidden = hide(plan.model_dump(mode="json"), folder)
-            write_whole(folder / SWEEP, json.dumps(hidden, indent=2) + "\n")
-            write_whole(folder / BASE, json.dumps(hidden["settings"], indent=2) + "\n")
+            write_atomically(folder / SWEEP, json.dumps(hidden, indent=2) + "\n")
+            write_atomically(folder / BASE, json.dumps(hidden["settings"], indent=2) + "\n")
         except OSError as error:
             why = "it is in use" if isinstance(error, BlockingIOError) else error.strerror
             raise ConfigError(f"Cannot write to {folder}: {why}. Change --out.") from None
@@ -136,8 +136,8 @@ def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> No
         works: list[Work] = [functools.partial(runner.run, c, s) for s in seeds for c in grid]
         if plan.search:
             search = Search(plan.search, seeds, experiment.steps)
-            count = max(plan.trials, search.go_through(runner))
-            works = [functools.partial(search.try_one, runner)] * count
+            count = max(plan.trials, search.enqueue_earlier(runner))
+            works = [functools.partial(search.run_trial, runner)] * count
         asyncio.run(_work_off(iter(works), jobs or _runs_that_fit(experiment), stop))
         _sum_up(folder)
     if stop:
@@ -174,8 +174,8 @@ async def _work_off(works: Iterator[Work], jobs: int, stop: Stop) -> None:
 
 def _sum_up(folder: Path) -> None:
     groups = read_groups(folder)
-    for group in groups[:_MOST_LISTED]:
-        value, low, high = map(figure, group.score)
+    for group in groups[:_MAX_LISTED]:
+        value, low, high = map(format_number, group.score)
         seeds = f" ({low} to {high}) over {len(group.runs)} seeds" * (len(group.runs) > 1)
         say(f"{group.name}: {value}{seeds}")
     if len(groups) > 1:
@@ -183,8 +183,8 @@ def _sum_up(folder: Path) -> None:
     failures = [
         f"{n}: {text}" for n in read_sweep_runs(folder) for text in logger_failures(folder / n)
     ]
-    for line in failures[:_MOST_LISTED]:
+    for line in failures[:_MAX_LISTED]:
         say(line, error=True)
-    if (more := len(failures) - _MOST_LISTED) > 0:
+    if (more := len(failures) - _MAX_LISTED) > 0:
         say(f"The report lists {more} more failures of loggers.", error=True)
     say(f"Wrote {write_report([folder])}.")

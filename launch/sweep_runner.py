@@ -17,7 +17,7 @@ from ..core.stopping import POLL_SECONDS, Stop, Stopped
 from ..experiment.resolution import resolve
 from ..experiment.sources import assign
 from ..runs.folder import CONFIG, METRICS, checkpoints_in, read_rows, remove_run_files
-from ..runs.progress import figure, or_dash
+from ..runs.progress import format_number, or_dash
 from ..runs.sweeps import (
     SweepRun,
     describe_changes,
@@ -89,7 +89,9 @@ class Runner:
         )
         self._note(run)
         self.failures += run.state == "failed"
-        outcome = f", with a score of {or_dash(figure, score_of(out))}" * (run.state == "finished")
+        outcome = f", with a score of {or_dash(format_number, score_of(out))}" * (
+            run.state == "finished"
+        )
         say(f"{run.name}: {run.state}{outcome}. {run.error}".rstrip())
         return run
 
@@ -124,7 +126,7 @@ class Runner:
     ) -> dict[str, str]:
         command = TrainCommand(arguments, assignments)
         is_pruned = False
-        while not command.how_it_ended:
+        while not command.exit_description:
             await asyncio.sleep(_POLL_SECONDS)
             for kind, value in command.advance(self._stop, is_pruned):
                 if kind == "output":
@@ -137,7 +139,7 @@ class Runner:
             return {"state": "finished"}
         if (is_pruned or self._stop) and command.child.status not in (1, -signal.SIGKILL):
             return {"state": "pruned" if is_pruned else "unfinished"}
-        return {"state": "failed", "error": f"It {command.how_it_ended} before it had finished."}
+        return {"state": "failed", "error": f"It {command.exit_description} before it had finished."}
 
 
 def _is_in_use(folder: Path) -> bool:

@@ -34,7 +34,7 @@ class HostBatch:
 
     fixed: dict[str, Array]
     """The fields of fixed length have the shape (trajectories, time, ...)."""
-    varying: dict[str, Array]
+    ragged: dict[str, Array]
     """The fields of varying length have the rows of all trajectories concatenated."""
     episodes: list[EndedEpisode] = field(default_factory=list)
     steps: int = 0
@@ -49,7 +49,7 @@ def join(batches: Sequence[HostBatch]) -> HostBatch:
         return batches[0]
     return HostBatch(
         fixed={k: np.concatenate([b.fixed[k] for b in batches]) for k in batches[0].fixed},
-        varying={k: np.concatenate([b.varying[k] for b in batches]) for k in batches[0].varying},
+        ragged={k: np.concatenate([b.ragged[k] for b in batches]) for k in batches[0].ragged},
         episodes=[episode for batch in batches for episode in batch.episodes],
         steps=sum(batch.steps for batch in batches),
     )
@@ -66,7 +66,7 @@ def placeholder(spec: RunSpec) -> HostBatch:
         if length:
             host.fixed[name] = np.zeros((1, length, *shape), dtype)
         else:
-            host.varying[name] = np.zeros((0, *shape), dtype)
+            host.ragged[name] = np.zeros((0, *shape), dtype)
     return host
 
 
@@ -120,7 +120,7 @@ class Validator:
                 host.fixed[name] = (values if keep.all() else values[keep])[:, :length]
             else:
                 is_real = np.arange(values.shape[1]) < batch.lengths[name][:, None]
-                host.varying[name] = values[is_real & keep[:, None]]
+                host.ragged[name] = values[is_real & keep[:, None]]
         for row in np.flatnonzero(keep & (batch.lengths["episode_return"] > 0)):
             returns, actor = (
                 batch.data[name][row, : batch.lengths[name][row]]
@@ -165,7 +165,7 @@ class RankBatch:
 def make_rank_batch(host: HostBatch, spec: RunSpec, device: torch.device) -> RankBatch:
     fixed = host.fixed
     return RankBatch(
-        trajectories=to_device(fixed | host.varying, spec, device),
+        trajectories=to_device(fixed | host.ragged, spec, device),
         steps=host.steps,
         episodes=host.episodes,
         mean_version=float(fixed["policy_version"].mean()),

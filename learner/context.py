@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..agents.agent import Loss
 from ..agents.config import Schedule
-from ..agents.trajectories import BatchSlice, Steps, Trajectories, whole
+from ..agents.trajectories import BatchSlice, Steps, Trajectories, whole_trajectory_steps
 from ..core.errors import ConfigError, suggest
 from ..core.stopping import Stop
 from ..experiment.job import Job
@@ -134,7 +134,7 @@ class RankContext:
         """
         is_empty = self._ranks.is_idle or not len(steps.rows)
         if is_empty:  # this rank must still learn the names, and add zeros under them
-            steps = whole(steps.rows.new_zeros(1), steps.times.shape[1])
+            steps = whole_trajectory_steps(steps.rows.new_zeros(1), steps.times.shape[1])
         optimization.begin()
         chunk_sums = []
         for chunk in steps.chunks(self.chunk_steps):
@@ -171,7 +171,7 @@ class RankContext:
             suffix = f"/{optimizer}" if are_several else ""
             taken, skipped, count, *totals = torch.stack(results).sum(0).tolist()
             for name, total in (("optimizer_steps", taken), ("skipped_steps", skipped)):
-                for key in {name, name + suffix}:
+                for key in dict.fromkeys((name, name + suffix)):
                     metrics[key] = metrics.get(key, 0) + total
             for name, total in zip((*names, "gradient_norm"), totals, strict=True):
                 if count:
@@ -209,7 +209,7 @@ def split_by_trajectory(layout: BatchSlice, count: int, generator: torch.Generat
     for row in range(groups * count, layout.size):  # leftovers rotate across minibatches and ranks
         turn = (layout.offset + row) % count
         parts[turn] = torch.cat((parts[turn], rows[row : row + 1]))
-    return [whole(part, layout.length) for part in parts]
+    return [whole_trajectory_steps(part, layout.length) for part in parts]
 
 
 def split_by_step(layout: BatchSlice, count: int, generator: torch.Generator) -> list[Steps]:

@@ -63,7 +63,7 @@ def run_learner(
     _check_placement(job, place, device)
     if job.spec.lockstep:
         make_deterministic(device)
-    torch.set_num_threads(most_threads(job, device, place.local_size))
+    torch.set_num_threads(max_threads(job, device, place.local_size))
     callbacks: list[Callback] = []
     summary = None
     reason = ""
@@ -92,7 +92,7 @@ def run_learner(
     return summary.summary if summary else None
 
 
-def most_threads(job: Job, device: torch.device, ranks_here: int = 1) -> int:
+def max_threads(job: Job, device: torch.device, ranks_here: int = 1) -> int:
     """Returns the most CPU threads that a rank may use, with `ranks_here` on this machine."""
     bf16 = uses_bf16(job.spec.network, device)
     default = learner_threads(job.spec, usable_cores(), ranks_here, job.algorithm.epochs, bf16)

@@ -14,7 +14,7 @@ from ..agents.agent import Agent
 from ..agents.config import Schedule
 from ..agents.factory import make_agent
 from ..agents.optimizers import Adam, Muon
-from ..agents.spec import ASIDE, OFFERED
+from ..agents.spec import NON_POLICY_PREFIX, OFFERED_OPPONENT
 from ..agents.trajectories import BatchSlice, Trajectories
 from ..core.errors import ConfigError, HeadraceError
 from ..core.seeding import seed_everything
@@ -37,7 +37,7 @@ _CPU_CHUNKS = {"mlp": 8192, "impala": 128, "impoola": 128}
 _CPU_CHUNK = 256
 _GPU_CHUNK = 4096
 
-_POOL = f"{ASIDE}pool"
+_POOL = f"{NON_POLICY_PREFIX}pool"
 
 
 class NonFiniteError(HeadraceError):
@@ -54,7 +54,9 @@ class FiniteCheck:
         self._exempt = {name for name in initial if self.has_diverged(name, initial[name])}
 
     def has_diverged(self, name: str, tensor: Tensor) -> bool:
-        is_from_pool = name.startswith(ASIDE)  # the pool's weights were checked when they were new
+        is_from_pool = name.startswith(
+            NON_POLICY_PREFIX
+        )  # the pool's weights were checked when they were new
         if is_from_pool or name in self._exempt or not tensor.is_floating_point():
             return False
         values = tensor.float() if tensor.element_size() == 1 else tensor  # float8 has few kernels
@@ -247,14 +249,14 @@ def _pop_prefixed(tensors: Tensors, prefix: str) -> Tensors:
     return {name.removeprefix(prefix): tensors.pop(name) for name in names}
 
 
-def published_state(policy: nn.Module, is_rounded: bool) -> Tensors:
-    """Returns a policy's tensors for the actors, with its matrices in bfloat16 if `is_rounded`.
+def published_state(policy: nn.Module, as_bf16: bool) -> Tensors:
+    """Returns a policy's tensors for the actors, with its matrices in bfloat16 if `as_bf16`.
 
     Vectors and buffers are never rounded: they are small, and may hold means or counts.
     """
     tensors = pack_state(policy.state_dict())
     for name, weight in policy.named_parameters():
-        if is_rounded and weight.ndim > 1 and weight.dtype == torch.float32 and name in tensors:
+        if as_bf16 and weight.ndim > 1 and weight.dtype == torch.float32 and name in tensors:
             tensors[name] = tensors[name].bfloat16()
     return tensors
 
@@ -308,15 +310,15 @@ class Models:
 
     def published(self, updates: int) -> Tensors:
         """Returns the tensors for the actors. Only one opponent goes along, to bound the size."""
-        is_rounded = self._job.learner.publish_bf16
+        as_bf16 = self._job.learner.publish_bf16
         by_policy = {
-            k: published_state(model.policy, is_rounded) for k, model in self.by_policy.items()
+            k: published_state(model.policy, as_bf16) for k, model in self.by_policy.items()
         }
         tensors = self._join(by_policy)
         if self.pool:
             number = self.pool.draw(random.Random(f"{self._job.spec.seed} {updates}"))
             offer = {"number": number, "weights": self.pool.members[number].weights}
-            tensors |= pack_state({OFFERED: offer})
+            tensors |= pack_state({OFFERED_OPPONENT: offer})
         return tensors
 
     def _join(self, by_policy: Mapping[str, Tensors]) -> Tensors:

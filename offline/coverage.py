@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..agents.fields import Piece
 from ..agents.spec import DatasetSpec
 from ..core.errors import ConfigError
-from ..core.settings import Count, Settings, Whole
+from ..core.settings import Count, NonNegativeInt, Settings
 
 _HELD_OUT_SHARE = 0.05
 _MAX_HELD_OUT = 50
@@ -20,7 +20,7 @@ class DatasetConfig(Settings):
     path: str
     """The path is a Minari dataset's folder, or the id of a local one."""
     epochs: Count = 1
-    held_out: Whole | None = None
+    held_out: NonNegativeInt | None = None
     """This many episodes are never trained on. The default is 5%, but from 1 to 50."""
     evaluate_updates: Count = 200
     """The held-out loss is measured once in this many updates, and at the end."""

@@ -395,7 +395,7 @@ def _empty_trajectory(spec: RunSpec, piece: Piece, feeder: str) -> Arrays:
     return fields | {"actor": np.frombuffer(feeder.encode(), np.uint8)}
 
 
-def mark_of_damage(spec: RunSpec, order: int, feeder: str) -> Arrays:
+def damage_marker(spec: RunSpec, order: int, feeder: str) -> Arrays:
     """Returns the empty trajectory that tells the learner that an episode is damaged."""
     return _empty_trajectory(spec, Piece(order, 0, 1, 0), feeder)
 

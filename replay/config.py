@@ -8,7 +8,7 @@ from pydantic import ByteSize, Field, model_validator
 
 from ..core.errors import ConfigError, format_bytes
 from ..core.machine import usable_memory
-from ..core.settings import Count, NotNegative, Positive, Settings, Size, Whole
+from ..core.settings import Count, NonNegativeInt, NotNegative, Positive, Settings, Size
 from ..core.system import raise_file_limit
 
 OnFull = Literal["block", "drop-oldest", "drop-newest", "drop-lowest-priority", "fair-share"]
@@ -29,7 +29,7 @@ class TableConfig(Settings):
     priority_exponent: Annotated[NotNegative, Field(le=8)] = 1.0
     max_times_sampled: Count | None = None
     """The default is 1 for `fifo` and `lifo`, and no limit for the other samplers."""
-    max_policy_lag: Whole | None = None
+    max_policy_lag: NonNegativeInt | None = None
     """A trajectory is dropped once it is more versions than this behind the newest weights."""
     max_age_seconds: Positive | None = None
     min_size: Count = 1

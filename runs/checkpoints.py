@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from ..agents.spec import RunSpec
 from ..core.credentials import hide, reveal
 from ..core.errors import ConfigError, CorruptError
-from ..core.files import flush_to_disk, naming, unused_name, write_in_slices
+from ..core.files import adding_path_to_errors, flush_to_disk, unused_name, write_in_slices
 from ..core.settings import Settings
 from ..core.stopping import saving
 from .folder import (
@@ -76,7 +76,7 @@ def write_checkpoint(checkpoint: Checkpoint) -> None:
     """
     path = checkpoint.path
     folder = path.parent.parent
-    with saving(f"the checkpoint {path}"), naming(path):
+    with saving(f"the checkpoint {path}"), adding_path_to_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         files = {f"{name}.safetensors": data for name, data in checkpoint.tensors.items()}
         state = hide(json.loads(checkpoint.state.model_dump_json()), folder)

@@ -14,7 +14,13 @@ from pydantic import AfterValidator, BaseModel, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from ..core.credentials import mask
-from ..core.files import append_line, flush_to_disk, naming, replacing, write_whole
+from ..core.files import (
+    adding_path_to_errors,
+    append_line,
+    atomic_path,
+    flush_to_disk,
+    write_atomically,
+)
 from ..core.settings import parse_yaml
 from .migrations import upgrade_summary
 from .progress import Counters, Summary
@@ -118,7 +124,7 @@ def set_aside_undone(folder: Path, steps: int, updates: int) -> None:
         if all(_is_kept(line, steps, updates) and line.endswith(b"\n") for line in _lines(path)):
             continue
         aside = path.with_stem(f"{path.stem}-undone")
-        with replacing(path) as partial, naming(aside):
+        with atomic_path(path) as partial, adding_path_to_errors(aside):
             with partial.open("wb") as kept, aside.open("ab") as undone:
                 for line in _lines(path):
                     file = kept if _is_kept(line, steps, updates) else undone
@@ -179,7 +185,7 @@ def read_summary(folder: Path) -> Summary | None:
 
 def write_summary(folder: Path, summary: Summary) -> None:
     values = {"format": FORMAT, **dataclasses.asdict(summary)}
-    write_whole(folder / SUMMARY, json.dumps(mask(values), indent=2) + "\n")
+    write_atomically(folder / SUMMARY, json.dumps(mask(values), indent=2) + "\n")
 
 
 class Live(NamedTuple):
@@ -190,7 +196,7 @@ class Live(NamedTuple):
 
 
 @contextlib.contextmanager
-def showing_live(folder: Path, live: Live) -> Iterator[None]:
+def advertising_server(folder: Path, live: Live) -> Iterator[None]:
     """Keeps live.json for the block. Only its owner can read it, since it may hold a token."""
     path = folder / LIVE
     process = psutil.Process()

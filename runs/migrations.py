@@ -76,7 +76,9 @@ def upgrade_checkpoint_state(state: Raw) -> Raw:
     if len(policies) > 1 and "policy_updates" not in counters:  # they shared one count
         shares = dict.fromkeys(policies, counters["updates"] // len(policies))
         counters = counters | {"policy_updates": shares}
-    return state | {"format": max(2, state["format"]), "spec": spec, "counters": counters}
+    algorithm = {"optimizer": "adam"} | state["algorithm"]
+    upgraded = {"spec": spec, "algorithm": algorithm, "counters": counters}
+    return state | upgraded | {"format": max(2, state["format"])}
 
 
 def upgrade_summary(summary: Raw) -> Raw:

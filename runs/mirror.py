@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 from ..core.credentials import SECRETS
 from ..core.errors import ConfigError, HeadraceError
-from ..core.files import PARTIAL, locked, unused_name, write_whole
+from ..core.files import PARTIAL, locked, unused_name, write_atomically
 from ..core.stopping import POLL_SECONDS, Ending, Stop
 from .checkpoints import is_whole
 from .folder import (
@@ -122,7 +122,7 @@ class Mirror:
         # Checkpoints go last, so that a start that is killed here is followed by the same choice.
         for path in sorted(folder.iterdir(), key=lambda path: path.name == CHECKPOINTS):
             if path.name == SECRETS:
-                write_whole(aside / SECRETS, path.read_text(), mode=0o600)
+                write_atomically(aside / SECRETS, path.read_text(), mode=0o600)
             elif not (
                 _is_of_another_run(path) or any(map(Path.is_dir, path.rglob(f"*{_LOCK_SUFFIX}")))
             ):
@@ -184,13 +184,13 @@ class Mirror:
     def _claim(self) -> None:
         """Writes our token to the store, or raises if another learner has written its own."""
         if not self._is_claimed:  # first, since the store may never answer
-            write_whole(self._folder / OWNER, f"{self._earlier_owner}\n{self._token}")
+            write_atomically(self._folder / OWNER, f"{self._earlier_owner}\n{self._token}")
         if (owner := self._stored_owner()) != self._token:
             if self._is_claimed or owner != self._earlier_owner:
                 raise TakenOverError(f"Another learner has taken over {self._store.url}.")
             self._store.upload(io.BytesIO(self._token.encode()), OWNER)
         if not self._is_claimed:
-            write_whole(self._folder / OWNER, self._token)
+            write_atomically(self._folder / OWNER, self._token)
             self._is_claimed = True
 
     def _upload(self, file: BinaryIO, name: str) -> None:

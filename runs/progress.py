@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ..core.spaces import Spaces
 from ..core.stopping import Outcome
-from ..envs.conversion import MOST_NAMES
+from ..envs.conversion import MAX_INFO_NAMES
 from ..offline.coverage import Coverage
 
 RECENT_EPISODES = 100
@@ -176,16 +176,16 @@ class EpisodeMeans:
     def _accepts(self, name: str) -> bool:
         if name in self._names or name == LENGTH or name.startswith(POLICY_RETURN):
             return True
-        if len(self._names) < MOST_NAMES:
+        if len(self._names) < MAX_INFO_NAMES:
             self._names.add(name)
             return True
         if not self._is_full:
             self._is_full = True
-            log.warning("Only %d names from `info` are kept, so %r is not.", MOST_NAMES, name)
+            log.warning("Only %d names from `info` are kept, so %r is not.", MAX_INFO_NAMES, name)
         return False
 
 
-def short(value: float, digits: int = 4) -> str:
+def format_short(value: float, digits: int = 4) -> str:
     """Formats a number to `digits` significant digits, with k, M or B for large ones."""
     size = abs(value)
     if 0 < size < 1e-4 or size >= 1e12:
@@ -196,13 +196,13 @@ def short(value: float, digits: int = 4) -> str:
     return f"{value + 0.0:.{digits}g}"  # adding zero turns -0 into 0
 
 
-def whole(value: float) -> str:
+def format_integer(value: float) -> str:
     return f"{value:,.0f}"
 
 
-def figure(value: float) -> str:
-    """Formats a number in full from a thousand up to a billion, and otherwise as `short` does."""
-    return whole(value) if 1e3 <= abs(value) < 1e9 else short(value)
+def format_number(value: float) -> str:
+    """Formats a number in full from a thousand up to a billion, and otherwise as `format_short` does."""
+    return format_integer(value) if 1e3 <= abs(value) < 1e9 else format_short(value)
 
 
 def percent(share: float) -> str:
@@ -212,8 +212,8 @@ def percent(share: float) -> str:
 def duration(seconds: float) -> str:
     for unit, scale in (("h", 3600), ("min", 60)):
         if seconds >= 2 * scale:
-            return f"{short(seconds / scale, 3)} {unit}"
-    return f"{short(seconds, 3)} s"
+            return f"{format_short(seconds / scale, 3)} {unit}"
+    return f"{format_short(seconds, 3)} s"
 
 
 def or_dash(label: Label, value: float | None) -> str:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from ..core.credentials import SECRETS, mask
 from ..core.errors import ConfigError
-from ..core.files import PARTIAL, locked, replacing, write_whole
+from ..core.files import PARTIAL, atomic_path, locked, write_atomically
 from ..core.imports import require_extra
 from .checkpoints import is_whole, new_partial, remove_checkpoint_files
 from .folder import (
@@ -102,7 +102,7 @@ class Store:
         """Copies a file in one request, so that it may be replaced in the store meanwhile."""
         path.parent.mkdir(parents=True, exist_ok=True)
         options = {"max_concurrency": 1} if "s3" in self._files.protocol else {}
-        with _as_os_error(), replacing(path) as partial:
+        with _as_os_error(), atomic_path(path) as partial:
             self._files.get_file(f"{self._root}/{name}", str(partial), **options)
 
     def upload(
@@ -213,7 +213,7 @@ def fetch(store: Store, folder: Path, weights: bool = True, everything: bool = F
                 store.download(name, folder / name)
     secrets = store.local_copy("train") / SECRETS  # they are never uploaded
     if secrets.exists() and secrets.parent != folder:
-        write_whole(folder / SECRETS, secrets.read_text(), mode=0o600)
+        write_atomically(folder / SECRETS, secrets.read_text(), mode=0o600)
     return names
 
 

@@ -17,7 +17,7 @@ from ..core.errors import ConfigError
 from ..core.files import append_line
 from ..core.settings import Raw, Settings
 from .folder import EVALUATIONS, LOGGER_WARNING, read_scores, read_summary, read_warnings
-from .progress import figure
+from .progress import format_number
 
 _RESAMPLES = 50_000
 _ENDS = (2.5, 97.5)
@@ -161,7 +161,7 @@ def compare(better: Group, worse: Group) -> str:
     if min(len(better.runs), len(worse.runs)) < _FEWEST_SEEDS:
         return f"They cannot be told apart with fewer than {_FEWEST_SEEDS} seeds each."
     gap = difference(better.scores, worse.scores)
-    amount = f"{figure(gap.value)} ({figure(gap.low)} to {figure(gap.high)})"
+    amount = f"{format_number(gap.value)} ({format_number(gap.low)} to {format_number(gap.high)})"
     if gap.low > 0:
         return f"The first is better, by {amount}."
     return f"They cannot be told apart: the difference is {amount}."

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ..core.files import locked, write_whole
+from ..core.files import locked, write_atomically
 from ..core.stopping import Ending
 from .folder import flat_settings
 
@@ -64,7 +64,7 @@ class MlflowLogger:
                     raise
         experiment_id = self._client.get_experiment_by_name(experiment).experiment_id
         run = self._client.create_run(experiment_id, run_name=folder.name)
-        write_whole(folder / _MLFLOW_RUN_ID, run.info.run_id)
+        write_atomically(folder / _MLFLOW_RUN_ID, run.info.run_id)
         return run
 
     def _log_settings(
@@ -133,7 +133,7 @@ class WandbLogger:
         import wandb
 
         if not (folder / _WANDB_RUN_ID).exists():
-            write_whole(folder / _WANDB_RUN_ID, secrets.token_hex(6))
+            write_atomically(folder / _WANDB_RUN_ID, secrets.token_hex(6))
         defaults: dict[str, Any] = {
             "name": folder.name,
             "dir": folder,

@@ -16,6 +16,10 @@ class PpoConfig(PolicyGradientConfig):
     advantage_floor: NotNegative = 0.0
     """Advantages are divided by their standard deviation, or by this if it is larger."""
 
+    @property
+    def needs_acting_values(self) -> bool:
+        return self.correction == "adaptive"
+
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
         network: Raw = {}

@@ -63,7 +63,7 @@ class Loggers(Callback):
     def after_update(self, metrics: Metrics) -> None:
         for logger in self._loggers:
             logger.listen()
-        if self._stop.is_end_wished:
+        if self._stop.is_finish_requested:
             self._state.ask_to_end(STOPPED_BY_A_HOOK)
 
     def close(self, reason: Ending) -> None:

@@ -17,9 +17,9 @@ import jinja2
 
 from ...core.credentials import mask
 from ...core.errors import ConfigError
-from ...core.files import write_whole
+from ...core.files import write_atomically
 from ..folder import METRICS, WARNINGS
-from ..progress import duration, figure, or_dash, whole
+from ..progress import duration, format_integer, format_number, or_dash
 from ..sweeps import compare, logger_failures, read_groups, read_plan, read_sweep_runs
 from .charts import COLOURS, chart_sections, colour, sweep_chart
 from .records import RunRecord, read_runs
@@ -35,7 +35,7 @@ def write_report(folders: Sequence[Path]) -> Path:
     page = _sweep_page(folders[0]) if is_sweep else _runs_page(read_runs(folders))
     path = folders[0] / "report.html"
     try:
-        write_whole(path, page)
+        write_atomically(path, page)
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
     return path
@@ -94,8 +94,8 @@ def _render(template: str, **values: object) -> str:
     jinja.filters.update(
         colour=colour,
         duration=partial(or_dash, duration),
-        figure=partial(or_dash, figure),
-        whole=partial(or_dash, whole),
+        format_number=partial(or_dash, format_number),
+        format_integer=partial(or_dash, format_integer),
     )
     script = f"/* uPlot: {_read('uplot-licence.txt')} */\n{_read('uplot.js')}\n{_read('charts.js')}"
     page = jinja.get_template(template).render(

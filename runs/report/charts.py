@@ -13,7 +13,15 @@ import numpy as np
 from ...agents.fields import POOL_SCORE
 from ...core.errors import format_bytes
 from ..folder import METRICS
-from ..progress import LENGTH, POLICY_RETURN, RECENT_EPISODES, Label, figure, percent, whole
+from ..progress import (
+    LENGTH,
+    POLICY_RETURN,
+    RECENT_EPISODES,
+    Label,
+    format_integer,
+    format_number,
+    percent,
+)
 from ..sweeps import Group, estimate
 from .records import RATE, Point, RunRecord, read_history
 
@@ -23,7 +31,7 @@ _MAX_CHARTS = 36  # for each grid, since users may log any number of metrics
 _MAX_TIME_COLUMNS = 48
 _SWEEP_POINTS = 80
 _SWEEP_RESAMPLES = 2000
-_FORMATS: dict[str, Label] = {"number": figure, "share": percent, "bytes": format_bytes}
+_FORMATS: dict[str, Label] = {"number": format_number, "share": percent, "bytes": format_bytes}
 
 
 class Series(NamedTuple):
@@ -204,16 +212,16 @@ def _grid(charts: Sequence[Chart], runs: Sequence[RunRecord]) -> Grid:
 
 
 def _grid_with_constants(charts: Sequence[Chart], runs: Sequence[RunRecord]) -> Grid:
-    varying = []
+    ragged = []
     constants = []
     for chart in charts:
         points = [point for run in runs for point in run.history.metrics.get(chart.metric, ())]
         values = {value for point in points for value in (point.low, point.high)}
         if len(values) > 1:
-            varying.append(chart)
+            ragged.append(chart)
         elif values:
             constants.append((chart, values.pop()))
-    return _grid(varying, runs)._replace(constants=constants)
+    return _grid(ragged, runs)._replace(constants=constants)
 
 
 def _line_charts(charts: Iterable[Chart], runs: Sequence[RunRecord]) -> Iterator[Chart]:
@@ -233,7 +241,7 @@ def _line_charts(charts: Iterable[Chart], runs: Sequence[RunRecord]) -> Iterator
 
 def _markers(chart: Chart, run: RunRecord) -> Iterator[Marker]:
     for row in run.history.stage_changes if chart.shows_stages else ():
-        tooltip = f"stage {row['stage']:g} from step {whole(row['steps'])}"
+        tooltip = f"stage {row['stage']:g} from step {format_integer(row['steps'])}"
         yield Marker(run, row.get(chart.against, 0), f"{row['stage']:g}", tooltip)
     for warning in run.latest_warnings:
         if warning.kind == chart.warning and warning.steps:

@@ -125,7 +125,7 @@ def test_priorities_weights_and_loss_match_the_formulas(frames, loss):
     ]
     rows = Validator(job.spec, 1).validate(through_codec(trajectories))
     rows.fixed["frequency"] = table_size * np.array(chances)[:, None]
-    batch = to_device(rows.fixed | rows.varying, job.spec, CPU)
+    batch = to_device(rows.fixed | rows.ragged, job.spec, CPU)
     metrics = model.update(batch, [4], Counters(updates=1))
     assert metrics["loss"] == pytest.approx(np.mean(losses), 1e-4)
     assert batch.priorities.tolist() == pytest.approx(list(map(literal_priority, expected)), 1e-4)

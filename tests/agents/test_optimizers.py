@@ -58,10 +58,10 @@ def test_orthogonalizing_keeps_the_directions_and_evens_their_sizes(shape, scale
 
 
 @pytest.mark.parametrize(
-    ("precision", "is_rounded"), [("auto", False), ("fp32", False), ("bf16", True)]
+    ("precision", "as_bf16"), [("auto", False), ("fp32", False), ("bf16", True)]
 )
 def test_muon_computes_in_the_networks_precision_whatever_the_processor_has(
-    monkeypatch, precision, is_rounded
+    monkeypatch, precision, as_bf16
 ):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
     monkeypatch.setattr(devices, "has_native_bf16", devices.has_native_bf16.__wrapped__)
@@ -70,7 +70,7 @@ def test_muon_computes_in_the_networks_precision_whatever_the_processor_has(
     optimizer = make_model(job).agent.make_optimizer([weight], 1 / job.algorithm.muon_scale)
     step = follow([weight], optimizer, steps=1)
     assert step.all()
-    assert torch.equal(step, step.bfloat16().float()) == is_rounded
+    assert torch.equal(step, step.bfloat16().float()) == as_bf16
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_eval_prints_one_object_with_the_episodes_asked_for(recall, headrace):
     assert (greedy.wait(), cut.wait()) == (0, 0)
     result = json.loads(greedy.output)
     assert (result["mean_return"], result["mean_length"], result["returns"]) == (1, 4, [1] * 40)
-    assert "Mean return 0.00 (deviation 0.00) over 20 sampled episodes" in cut.output
+    assert "Mean return 0.00 (standard deviation 0.00) over 20 sampled episodes" in cut.output
     assert "20 reached --max-steps" in cut.output
 
 

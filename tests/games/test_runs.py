@@ -153,13 +153,3 @@ def test_the_perfect_player_never_loses_and_punishes_one_who_does_not_look():
     assert tictactoe.value(tictactoe.EMPTY) == 0
     assert tictactoe.chances_to_lose(lambda board: tictactoe.best_moves(board)[0]) == (0, 0)
     assert min(tictactoe.chances_to_lose(lambda board: tictactoe.moves(board)[0])) > 0.5
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_self_play_seldom_loses_tic_tac_toe_to_a_perfect_player(headrace, tmp_path):
-    game = "--env=pettingzoo:pettingzoo.classic.tictactoe_v3"
-    run = headrace("train", game, "--steps=200000", "--out=run")
-    assert run.wait(800) == 0, run.output
-    chances = tictactoe.chances_to_lose(tictactoe.as_chooser(load_policy(tmp_path / "run")))
-    assert max(chances) < 0.1

@@ -16,7 +16,7 @@ from headrace.agents.factory import make_policy
 from headrace.agents.fields import unpack_episodes
 from headrace.agents.inference import ActingSettings, Answer
 from headrace.agents.local_inference import LocalInference, LocalPolicies
-from headrace.agents.spec import OFFERED
+from headrace.agents.spec import OFFERED_OPPONENT
 from headrace.core.errors import HeadraceError
 
 SKIRMISH = "pettingzoo:toy_games"
@@ -197,7 +197,7 @@ def test_the_pools_moves_are_played_but_never_recorded():
         policy.action_head.bias.data[move] = 100
         return policy.state_dict()
 
-    tensors = always(2) | {OFFERED: {"number": 7, "weights": always(0)}}
+    tensors = always(2) | {OFFERED_OPPONENT: {"number": 7, "weights": always(0)}}
     found = record(spec, local_policies(spec, tensors), 100)
     steps = steps_of(found[name], "observation")
     assert {step[1] for step in steps} == {2}
@@ -210,7 +210,7 @@ def test_the_pools_moves_are_played_but_never_recorded():
 def test_a_game_against_a_stand_in_is_not_rated():
     spec = make_job(NIM, "self_play={current_share: 0}", "actor.envs=4", *SMALL).spec
     weights = make_policy(*spec.policies.values(), CPU).state_dict()
-    policies = local_policies(spec, weights | {OFFERED: {"number": 7, "weights": weights}})
+    policies = local_policies(spec, weights | {OFFERED_OPPONENT: {"number": 7, "weights": weights}})
     policies.get("shared", 7).version = 9  # as a restarted inference role answers
     episodes = [
         e for e in episodes_of(record(spec, policies, 100)) if e.metrics["episode_length"] > 2

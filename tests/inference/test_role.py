@@ -14,7 +14,7 @@ from rollouts import CPU, as_batch, make_job, make_model, predict_all, scramble
 from support import free_port, get, listed_metrics, read_json_lines, scrape, wait_until
 
 from headrace.agents.factory import make_policy
-from headrace.agents.spec import OFFERED
+from headrace.agents.spec import OFFERED_OPPONENT
 from headrace.client import DeadlineError, RefusedError, Tls
 from headrace.client.inference import InferenceClient, Target
 from headrace.core.errors import ConfigError
@@ -200,7 +200,7 @@ def test_the_role_plays_each_policy_and_member_that_it_is_asked_for(serve, conne
         return weights
 
     def offer(version, member, *moves):
-        tensors = always(2, 1) | {OFFERED: {"number": member, "weights": always(*moves)}}
+        tensors = always(2, 1) | {OFFERED_OPPONENT: {"number": member, "weights": always(*moves)}}
         data = safetensors.torch.save(pack_state(tensors))
         client.publish_weights(data, version, metadata=spec.to_metadata(False))
         wait_until(lambda: ask("first") == (2, version, member), 60)

@@ -54,8 +54,8 @@ def test_a_search_prunes_the_poor_and_goes_through_its_earlier_trials(tmp_path, 
     def do(trials):
         runner = SimpleNamespace(run=run, runs=runs, folder=tmp_path)
         study = search.Search({"x": "1e-3..1.0", "kind": "a, [1, 2]"}, range(1, 3), steps=100)
-        for _ in range(trials + study.go_through(runner)):
-            asyncio.run(study.try_one(runner))
+        for _ in range(trials + study.enqueue_earlier(runner)):
+            asyncio.run(study.run_trial(runner))
 
     monkeypatch.setattr(search, "score_of", lambda folder: runs[folder.name].changes["x"])
     for x in (0.5, 0.6, 0.7, 0.1, 0.9):

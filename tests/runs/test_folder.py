@@ -13,8 +13,8 @@ from support import ROOT
 
 from headrace.cli.status import show_ended
 from headrace.core.errors import ConfigError
-from headrace.core.files import append_line, write_whole
-from headrace.evaluation.video import filming
+from headrace.core.files import append_line, write_atomically
+from headrace.evaluation.video import open_video
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.launch.folders import claim_run_folder, record_settings
@@ -126,7 +126,7 @@ def test_a_failed_write_names_its_path_and_leaves_no_part(folder, what):
     checkpoint, before = read_checkpoint(saved), contents()
     path, write = {
         "checkpoint": (saved, lambda _: write_checkpoint(checkpoint)),
-        "file": (folder / "summary.json", lambda path: write_whole(path, "x" * 5000)),
+        "file": (folder / "summary.json", lambda path: write_atomically(path, "x" * 5000)),
         "line": (folder / "summary.json", lambda path: append_line(path, "x" * 5000)),
     }[what]
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -182,14 +182,14 @@ def test_a_folder_that_only_looks_like_a_checkpoint_costs_no_real_one(folder):
 
 def test_a_file_that_is_replaced_keeps_its_permissions(folder):
     (folder / "config.yaml").chmod(0o600)
-    write_whole(folder / "config.yaml", "new")
+    write_atomically(folder / "config.yaml", "new")
     assert (folder / "config.yaml").stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("name", ["episode.gif", "episode.mp4"])
 def test_a_video_replaces_an_earlier_one_only_once_it_is_whole(name, tmp_path):
     def film(frames):
-        with filming(tmp_path / name) as video:
+        with open_video(tmp_path / name) as video:
             for frame in frames:
                 video.add(np.full((64, 64, 3), 255 // frame, np.uint8))
 
