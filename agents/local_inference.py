@@ -5,7 +5,7 @@ import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -109,7 +109,7 @@ class LocalPolicies:
             make_deterministic(device)
         self.offered = 0
         self._spec = spec
-        self._seed = seed
+        self._member_seeds = (derive_seed(seed, number, 1) for number in count())
         self._current = {}
         for place, (name, own) in enumerate(spec.policies.items()):
             policy = make_policy(own, device).requires_grad_(False)
@@ -129,17 +129,17 @@ class LocalPolicies:
         for name, inference in self._current.items():
             inference.load(self._spec.weights_of(name, tensors), version)
         if offer := tensors.get(OFFERED_OPPONENT):
-            self._keep(offer["number"], offer["weights"], version)
+            self._keep(offer["number"], offer["weights"])
 
-    def _keep(self, member: int, weights: dict[str, Any], version: int) -> None:
+    def _keep(self, member: int, weights: dict[str, Any]) -> None:
         if member not in self._members:
             self._members[member] = {
                 name: inference.with_weights(
                     self._spec.weights_of(name, weights),
                     member,
-                    derive_seed(self._seed, version, place),
+                    next(self._member_seeds),
                 )
-                for place, (name, inference) in enumerate(self._current.items())
+                for name, inference in self._current.items()
             }
         self._members.move_to_end(member)
         self.offered = member

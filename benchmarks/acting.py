@@ -18,7 +18,7 @@ from harness import rss_mb, started
 
 HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parent / "examples"
-GOALS = {"starpilot-mini": 8, EXAMPLES / "recall.yaml": 0.95}
+GOALS = {HERE / "starpilot_level_nature.yaml": 8, EXAMPLES / "recall.yaml": 0.95}
 LIMIT_SECONDS = 1800
 UNROLL = 16
 

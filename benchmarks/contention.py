@@ -1,4 +1,4 @@
-"""Steps a second of `starpilot-mini` beside a busy process, as a share of its speed alone.
+"""Steps a second on one StarPilot level beside a busy process, as a share of its speed alone.
 
     python benchmarks/contention.py [--rounds 3] [--baseline CHECKOUT] [-- FLAGS OF train]
 
@@ -19,6 +19,7 @@ from pathlib import Path
 from harness import started
 
 ROOT = Path(__file__).resolve().parent.parent
+LEVEL = str(ROOT / "benchmarks/starpilot_level_nature.yaml")
 
 
 def measure(checkout, is_contended, seconds, flags):
@@ -28,7 +29,7 @@ def measure(checkout, is_contended, seconds, flags):
         Path(scratch, "headrace").symlink_to(checkout.resolve())
         if is_contended:
             stack.enter_context(started(sys.executable, "-c", "while True: pass"))
-        command = (sys.executable, "-P", "-m", "headrace.cli", "train", "starpilot-mini", *flags)
+        command = (sys.executable, "-P", "-m", "headrace.cli", "train", LEVEL, *flags)
         options = {"env": os.environ | {"PYTHONPATH": scratch}, "stdout": subprocess.DEVNULL}
         run = stack.enter_context(started(*command, f"--out={folder}", **options))
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 STEPS = 300_000
 # The rate rises a thousandfold, most of the way in the last third.
-RUINOUS = "algorithm.learning_rate={start: 3e-4, end: 0.3, shape: exponential}"
+RUINOUS = "algorithm={optimizer: adam, learning_rate: {start: 3e-4, end: 0.3, shape: exponential}}"
 
 
 def headrace(*arguments):

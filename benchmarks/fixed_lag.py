@@ -14,7 +14,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-STEPS = {"cartpole": 30_000, "starpilot-mini": 12_000}
+LEVEL = str(Path(__file__).with_name("starpilot_level_nature.yaml"))
+STEPS = {"cartpole": 30_000, LEVEL: 12_000}
 LAGS = ("null", "1", "0")
 
 

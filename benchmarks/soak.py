@@ -77,7 +77,9 @@ def rows_after(path, seconds):
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("preset", nargs="?", default="starpilot-mini")
+    parser.add_argument(
+        "preset", nargs="?", default=str(Path(__file__).with_name("starpilot_level_nature.yaml"))
+    )
     parser.add_argument("--minutes", type=float, default=120)
     parser.add_argument("--warm-up", type=float, default=5, help="minutes left out of the slopes")
     parser.add_argument("--every", type=float, default=5, help="seconds between samples")

@@ -21,6 +21,7 @@ algorithm:
   batch_steps: 8192
   minibatch_steps: 2048
   epochs: 2
+  optimizer: adam
   learning_rate: {start: 3e-4, end: 3e-5, shape: cosine}
   entropy_weight: {start: 0.02, end: 0.002, steps: 10e6}
   max_kl: 0.05

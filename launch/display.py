@@ -131,7 +131,8 @@ def describe_evaluation(result: dict[str, Any]) -> str:
             + f"{info}\nFrom {result['checkpoint']}."
         )
     return (
-        f"Mean return {_number(result['mean_return'])} (standard deviation {_number(result['std_return'])}) "
+        f"Mean return {_number(result['mean_return'])} "
+        f"(standard deviation {_number(result['std_return'])}) "
         f"over {result['episodes']} {'greedy' if result['greedy'] else 'sampled'} episodes of "
         f"{result['env']['id']}.{cut}{info}\nFrom {result['checkpoint']}."
     )

@@ -139,7 +139,10 @@ class Runner:
             return {"state": "finished"}
         if (is_pruned or self._stop) and command.child.status not in (1, -signal.SIGKILL):
             return {"state": "pruned" if is_pruned else "unfinished"}
-        return {"state": "failed", "error": f"It {command.exit_description} before it had finished."}
+        return {
+            "state": "failed",
+            "error": f"It {command.exit_description} before it had finished.",
+        }
 
 
 def _is_in_use(folder: Path) -> bool:

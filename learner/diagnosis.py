@@ -62,7 +62,8 @@ def diagnose(fleet: Fleet) -> Diagnosis:
     )
     learner_busy = 1 - waiting
     actors_busy = 1 - blocked
-    if max(learner_busy, actors_busy) < _BUSY_SHARE:
+    take_turns = any("takes_turns" in rank.values for rank in fleet.ranks)  # so both must wait
+    if max(learner_busy, actors_busy) < _BUSY_SHARE and not take_turns:
         return _diagnose_transport(fleet, evidence, unchanged, is_table_full=table_full > sending)
     ratio = min(_MAX_ACTOR_GROWTH, actors_busy / max(learner_busy, 1e-6))
     wanted = max(1, math.ceil(round(count * ratio, 1)))

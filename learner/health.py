@@ -15,7 +15,10 @@ from ..core.errors import format_bytes
 from ..core.spaces import Spaces
 from .diagnosis import most_contended
 
-KINDS = ("collapse", "no_step", "entropy", "value_loss", "lag", "silent_actors", "memory", "cores")
+KINDS = (
+    *("collapse", "no_step", "entropy", "value_loss", "lag", "silent_actors", "memory", "cores"),
+    *("buffer", "evaluation_failed"),
+)
 
 Findings = dict[str, str | None]
 """Maps each kind of warning to its message, or to None if all is well."""

@@ -201,7 +201,7 @@ def format_integer(value: float) -> str:
 
 
 def format_number(value: float) -> str:
-    """Formats a number in full from a thousand up to a billion, and otherwise as `format_short` does."""
+    """Formats a number in full from a thousand up to a billion, and otherwise in short."""
     return format_integer(value) if 1e3 <= abs(value) < 1e9 else format_short(value)
 
 

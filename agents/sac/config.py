@@ -43,6 +43,7 @@ class SacConfig(AgentConfig):
             raise ConfigError("SAC works out its own deviations: remove network.initial_deviation.")
         if network.state_size:
             raise ConfigError(
-                "SAC learns from single steps, and cannot train a memory. Set network.memory to "
+                "SAC learns from single steps, and cannot train an LSTM or GRU. Set "
+                "network.memory to "
                 "none, and use env.frame_stack."
             )

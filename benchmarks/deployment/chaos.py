@@ -104,7 +104,8 @@ def main():
     plan = from_kubernetes(overlay, options.work / "images", folder)
     file = plan.specs["learner-0"].read_only["/config"] / "experiment.yaml"
     (settings,) = load_yaml(file.read_text())
-    settings |= {"steps": 10**8, "target_return": None, "algorithm": {"learning_rate": 2e-4}}
+    algorithm = {"optimizer": "adam", "learning_rate": 2e-4}
+    settings |= {"steps": 10**8, "target_return": None, "algorithm": algorithm}
     settings["learner"]["timeout_seconds"] = 15  # so that a partition outlasts it
     file.write_text(json.dumps(settings))
 

@@ -12,7 +12,6 @@ import sys
 import torch
 
 from headrace.agents.factory import make_policy
-from headrace.agents.format1 import stored_settings
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.nets.devices import uses_bf16
@@ -22,7 +21,7 @@ def main(source, *assignments):
     experiment, spaces = resolve(gather(source, {}, assignments))
     network = make_policy(experiment.spec(spaces), torch.device("cpu"))
     recipe = {
-        **stored_settings(experiment.algorithm),
+        **experiment.algorithm.model_dump(mode="json"),
         # Headrace halves the squared error before weighting it, and no peer's PPO does.
         "squared_error_weight": experiment.algorithm.value_weight / 2,
         "env": experiment.env.id,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 _BENCHMARKS = Path(__file__).resolve().parents[1]
 _STARPILOT = str(_BENCHMARKS / "starpilot_nature.yaml")
+_LEVEL = str(_BENCHMARKS / "starpilot_level_nature.yaml")
 _OURS = ("headrace", "headrace-fp32", "bare", "bare-fp32")
 _OTHER_MODES = ("sample-factory", "sample-factory-serial", "rllib", "rllib-threaded", "rllib-ppo")
 
@@ -44,7 +45,7 @@ WORKS = {
     "cartpole": Work("CartPole", "cartpole", ("headrace", "sb3"), on_request=(), goal=475, seeds=5),
     "level": Work(
         "One StarPilot level",
-        "starpilot-mini",
+        _LEVEL,
         ("headrace", "sb3", "sample-factory-serial", "rllib-ppo"),
         on_request=("headrace-fp32", "sample-factory"),
         goal=8,
@@ -53,7 +54,7 @@ WORKS = {
     ),
     "untuned": Work(
         "One StarPilot level, Headrace untuned",
-        "starpilot-mini",
+        _LEVEL,
         ("headrace", "sb3"),
         on_request=("headrace-fp32",),
         goal=8,

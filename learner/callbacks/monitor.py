@@ -191,6 +191,8 @@ class RankTelemetry(Callback):
         awaits_first_batch = not clock.steps and clock.activity == "waiting"
         if awaits_first_batch and clock.seconds()["waiting"] > _LONG_WAIT_SECONDS:
             values["time/waiting"] = 1  # the clock has no shares until the rank has trained
+        if self._state.job.learner.fixed_lag == 0:
+            values["takes_turns"] = 1
         if self._monitor:
             values["version"] = self._state.version
             values |= {name: self._latest.get(name) for name in map(_metric_name, _RUN_METRICS)}

@@ -213,7 +213,7 @@ def test_the_manual_lists_exactly_the_settings_that_exist():
     page = (ROOT / "docs/configuration.md").read_text()
     listed = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", page, re.MULTILINE))
     classes = (experiment_class(config_class(agent)) for agent in BUILT_IN)
-    names = {name for each in classes for name in setting_names(each)} | {"algorithm.args"}
+    names = {name for each in classes for name in setting_names(each)}
     names = {name for name in names if name.count(".") < 2}  # not a schedule's
     assert listed == {n for n in names if not any(other.startswith(f"{n}.") for other in names)}
 

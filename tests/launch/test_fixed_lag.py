@@ -31,6 +31,15 @@ def test_a_slow_actor_changes_nothing(headrace, tmp_path, lag, ranks):
     assert lags == [0, lag, lag, lag] * 2  # a stage begins with its own weights
 
 
+@pytest.mark.slow
+def test_self_play_repeats(headrace, tmp_path):
+    flags = ("--env=pettingzoo:toy_games:Nim", "--set=learner.fixed_lag=1", "--set=updates=4")
+    for name in ("one", "other"):
+        assert headrace("train", *flags, f"--out={name}").wait() == 0
+    one, other = (find_checkpoint(tmp_path / name, "last") for name in ("one", "other"))
+    assert one.tensors == other.tensors
+
+
 def test_a_game_keeps_its_lag_on_two_shards(serve, headrace, tmp_path):
     (tmp_path / "job.yaml").write_text(
         "env: {id: 'pettingzoo:toy_games:Nim'}\nupdates: 5\nlearner: {fixed_lag: 1}\n"

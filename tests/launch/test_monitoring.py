@@ -70,7 +70,8 @@ def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
     again = headrace(*run, "--steps=1", **common)
     assert (again.wait(), actor.wait(10), server.wait(20)) == (0, 0, 0)
     after = json.loads((tmp_path / "run/summary.json").read_text())
-    assert after | {"reason": "SIGTERM", "seconds": summary["seconds"]} == summary
+    assert (summary["outcome"], after["outcome"]) == ("interrupted", "finished")
+    assert after | {key: summary[key] for key in ("reason", "outcome", "seconds")} == summary
     for role, program in (("replay", server), ("actor", actor), ("learner", learner)):
         assert {line["role"] for line in read_json_lines(program.log)} == {role}
 

@@ -18,6 +18,7 @@ def member(name="a", age=1, memory=1e8, **shares):
 
 
 FEEDER = member(table_full=0, sending=0, environment=0.9, inference=0)
+TAKES_TURNS = Member("rank", 0, {"time/waiting": 0.45, "takes_turns": 1}, {})
 
 
 def fleet(waiting=0.0, table_full=0.0, sending=0.0, environment=0.0, busy=0.1, **changes):
@@ -39,6 +40,7 @@ def fleet(waiting=0.0, table_full=0.0, sending=0.0, environment=0.0, busy=0.1, *
         (fleet(0.5, actors=[FEEDER]), "actors", 2, "dataset takes 90% of their time: run 2 feed"),
         (fleet(0.9, sending=0.9), "network", 4, "replay is only 10% busy"),
         (fleet(0.9, table_full=0.9), "network", 4, "actors wait 90%"),  # a slow link to the learner
+        (fleet(table_full=0.6, ranks=[TAKES_TURNS]), "learner", 3, "waits for data 45%"),
         (fleet(0.9, sending=0.9, busy=0.95), "replay", 4, "a shard is 95% busy"),
         (fleet(shards={"s:1": ShardView(0, 1, 0), "s:2": None}), "replay", 4, "no answer from s:2"),
         (fleet(actors=[member(age=20)]), "actors", 1, "none is running"),
