@@ -81,22 +81,31 @@ class UnrollRecorder(Recorder):
             if field.rows
         }
         """Arrays of (row, time, ...). They gain those of the policy's extras that are not sent."""
+        self._with_no_episode = {
+            name: np.empty((0, *field.shape), field.dtype)
+            for name, field in self._layout.items()
+            if not field.rows
+        } | {"actor": self._actor}
+        """The fields whose length varies, as they are for a trajectory in which no episode ends."""
         self._required = {"log_prob", *spec.spaces.actions, *extras} - {"next_value"}
         self._required |= {"value"} if "next_value" in self._layout else set()
         self._cursors = np.zeros(runner.rows, np.int64)
         """The number of complete steps in each row's trajectory."""
+        self._are_aligned = True
+        """True while all rows have the same cursor, as those of a vector environment do."""
         self._awaits_outcome = np.zeros(runner.rows, np.bool_)
         self._last_observations: defaultdict[int, list[Arrays]] = defaultdict(list)
         self._discounted_returns = np.zeros(runner.rows)
+        self._has_history = spec.env.frame_stack > 1 or bool(spec.network.state_size)
         self._gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
 
     def add_moves(self, ids: Array, frames: Arrays, moves: Moves) -> None:
-        times = self._cursors[ids]
-        if not times.all():
-            self._begin(ids, times == 0, moves)
+        rows, times = self._index(ids)
+        if self._has_history and not (are_begun := self._cursors[ids] > 0).all():
+            self._begin(ids, ~are_begun, moves)
         frame_times = times - self._length - 1  # from the end, since earlier frames come first
         for name, frame in frames.items():
-            self._columns[name][ids, frame_times] = frame
+            self._columns[name][rows, frame_times] = frame
         chosen = moves.answer.actions | moves.answer.records
         if missing := self._required - chosen.keys():
             raise ConfigError(f"The policy's `act` gave no {min(missing)!r}, which must be sent.")
@@ -106,9 +115,9 @@ class UnrollRecorder(Recorder):
                 raise ConfigError(
                     f"The policy's `act` gave {name!r} as {values.shape}, not {shape}."
                 )
-            column[ids, times] = values
-        self._columns["policy_version"][ids, times] = moves.answer.version
-        self._awaits_outcome[ids] = True
+            column[rows, times] = values
+        self._columns["policy_version"][rows, times] = moves.answer.version
+        self._awaits_outcome[rows] = True
 
     def add_outcomes(self, rows: Rows) -> list[Trajectory]:
         outcomes = rows.outcomes
@@ -116,14 +125,23 @@ class UnrollRecorder(Recorder):
             ids, rewards, terminated, truncated = (column[are_ours] for column in outcomes[:4])
             outcomes = Outcomes(ids, rewards, terminated, truncated, outcomes.last_observations)
         ids = outcomes.ids
-        times = self._cursors[ids]
-        self._add_rewards(outcomes, times)
-        if (ended := outcomes.ended).any():
-            self._end_episodes(outcomes, ids[ended])
-        self._awaits_outcome[ids] = False
-        self._cursors[ids] = times = times + 1
+        index, times = self._index(ids)
+        self._add_rewards(outcomes, index, times)
+        if len(ended := outcomes.ended_ids):
+            self._end_episodes(outcomes, ended)
+        self._awaits_outcome[index] = False
+        self._cursors[index] += 1
         self.steps += len(ids)
-        return self._finish(full, rows) if len(full := ids[times == self._length]) else []
+        if isinstance(times, int):
+            return self._finish(ids, rows) if times + 1 == self._length else []
+        self._are_aligned = False
+        return self._finish(full, rows) if len(full := ids[times + 1 == self._length]) else []
+
+    def _index(self, ids: Array) -> tuple[Array | slice, Array | int]:
+        """Returns where these rows' present step is in a column: as a slice, if it can be."""
+        if self._are_aligned and len(ids) == self._runner.rows:
+            return slice(None), int(self._cursors[0])
+        return ids, self._cursors[ids]
 
     @property
     def _bootstraps(self) -> bool:
@@ -148,16 +166,15 @@ class UnrollRecorder(Recorder):
         if moves.state is not None:
             self._columns["memory"][ids, 0] = moves.state[are_first]
 
-    def _add_rewards(self, outcomes: Outcomes, times: Array) -> None:
-        ids = outcomes.ids
+    def _add_rewards(self, outcomes: Outcomes, rows: Array | slice, times: Array | int) -> None:
         # One bad reward must spoil only its own trajectory.
         finite_rewards = np.where(np.isfinite(outcomes.rewards), outcomes.rewards, 0)
-        returns = self._discounted_returns[ids] * self._gamma + finite_rewards
-        self._discounted_returns[ids] = returns
-        self._columns["discounted_return"][ids, times] = returns
-        self._columns["reward"][ids, times] = outcomes.rewards
-        self._columns["terminated"][ids, times] = outcomes.terminated
-        self._columns["truncated"][ids, times] = outcomes.truncated
+        returns = self._discounted_returns[rows] * self._gamma + finite_rewards
+        self._discounted_returns[rows] = returns
+        self._columns["discounted_return"][rows, times] = returns
+        self._columns["reward"][rows, times] = outcomes.rewards
+        self._columns["terminated"][rows, times] = outcomes.terminated
+        self._columns["truncated"][rows, times] = outcomes.truncated
 
     def _end_episodes(self, outcomes: Outcomes, ended: Array) -> None:
         """Keeps each last observation. Where there is none, the one before stands in."""
@@ -180,21 +197,29 @@ class UnrollRecorder(Recorder):
     def _finish(self, ids: Array, rows: Rows) -> list[Trajectory]:
         self._add_next_observations(ids, rows)
         if len(ids) == self._runner.rows:  # handing the arrays over spares a copy of them all
-            ids = np.sort(ids)
             columns = self._columns
             self._columns = {name: np.empty_like(column) for name, column in columns.items()}
         else:
             columns = select(self._columns, ids)
         self._cursors[ids] = 0
+        self._are_aligned = not self._cursors.any()
         columns["run"][:] = self._spec.tag
         columns["stage"][:] = self._spec.stage
         if self._bootstraps:
             _fill_next_values(columns)
         priorities = self._priorities(columns).tolist()
         sent = {name: columns[name] for name in self._layout if name in columns}
+        rows_of_fields = zip(
+            ids.tolist(), zip(*sent.values(), strict=True), priorities, strict=True
+        )
         return [
-            Trajectory(self._policy, row, select(sent, i) | self._ragged_fields(row), priorities[i])
-            for i, row in enumerate(ids.tolist())
+            Trajectory(
+                self._policy,
+                row,
+                dict(zip(sent, own, strict=True)) | self._ragged_fields(row),
+                priority,
+            )
+            for row, own, priority in rows_of_fields
         ]
 
     def _add_next_observations(self, ids: Array, rows: Rows) -> None:
@@ -224,13 +249,11 @@ class UnrollRecorder(Recorder):
         return np.asarray(np.nan_to_num(found, nan=1, posinf=1).clip(max=MAX_PRIORITY))
 
     def _ragged_fields(self, row: int) -> Arrays:
-        fields: Arrays = {"actor": self._actor, "episode_return": np.empty(0, np.float32)}
-        lasts = self._last_observations.pop(row, ())
-        for name in self._spec.spaces.observations:
-            if field := self._layout.get(final_name(name)):
-                frames = np.array([last[name] for last in lasts], field.dtype)
-                fields[final_name(name)] = frames.reshape(-1, *field.shape)
-        return fields
+        if not (lasts := self._last_observations.pop(row, None)):
+            return self._with_no_episode
+        parts = (name for name in lasts[0] if final_name(name) in self._layout)
+        finals = {final_name(name): np.array([last[name] for last in lasts]) for name in parts}
+        return self._with_no_episode | finals
 
 
 def _fill_next_values(columns: Arrays) -> None:

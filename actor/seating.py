@@ -36,6 +36,8 @@ class Seating:
     def __init__(self, spaces: Spaces, copies: int, current: Team, seed: int) -> None:
         self.teams: dict[int, Team] = {CURRENT: current}
         self._spaces = spaces
+        self._has_others = False
+        """False while the current team is known to play every row."""
         self._random = np.random.default_rng(seed)
         self._seats = {
             policy: np.full((copies, spaces.rows_in_a_copy(policy)), CURRENT)
@@ -44,16 +46,15 @@ class Seating:
 
     def seat_opponent(self, copy: int, team: int, sides: Sides, own_side: int) -> None:
         """Gives that team every agent of a copy but those of one side."""
+        self._has_others = True
         for policy, group in self._spaces.policies.items():
             is_own = [sides.of_agent[agent] == own_side for agent in group.agents]
             self._seats[policy][copy] = np.where(is_own, CURRENT, team)
 
     def act(self, policy: str, ids: Array, frames: Arrays, greedy: bool) -> Iterator[TeamMove]:
         """Chooses actions for these rows, and yields them team by team."""
-        teams = self._teams_of(policy, ids)
-        if (teams == teams[0]).all():
-            parts = [(int(teams[0]), ids, frames)]
-        else:
+        parts = [(CURRENT, ids, frames)]
+        if self._has_others and ((teams := self._teams_of(policy, ids)) != CURRENT).any():
             masks = ((team, teams == team) for team in np.unique(teams).tolist())
             parts = [(team, ids[mask], select(frames, mask)) for team, mask in masks]
         for team, own_ids, own_frames in parts:
@@ -68,7 +69,7 @@ class Seating:
     def after_step(self, step: Step) -> list[Mapping[str, float]]:
         """Notes the episodes that have ended, and returns any metrics of its own for each."""
         for policy, rows in step.rows.items():
-            if len(ended := rows.outcomes.ids[rows.outcomes.ended]):
+            if len(ended := rows.outcomes.ended_ids):
                 for team in self.teams.values():
                     team[policy].end_episodes(ended)
         return [{}] * len(step.episodes)

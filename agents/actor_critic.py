@@ -125,7 +125,7 @@ class ActorCritic(Policy):
 
     def head_outputs(self, features: Tensor) -> Tensors:
         """Returns each action head's logits or means, as (..., head size)."""
-        outputs = self.action_head(features).split(self._head_sizes, -1)
+        outputs = self.action_head(features).split_with_sizes(self._head_sizes, -1)
         return dict(zip(self.spaces.actions, outputs, strict=True))
 
     def distribution(self, features: Tensor, masks: Tensors) -> Distribution:

@@ -113,11 +113,10 @@ class Conversion:
             if is_terminal:
                 return {}
             raise
-        is_valid = np.ones(len(ids), np.bool_)
-        for array in arrays.values() if is_terminal else ():
-            if array.dtype.kind == "f":
-                is_valid &= np.isfinite(array).reshape(len(ids), -1).all(1)
-        return {row: select(arrays, index) for index, row in enumerate(ids) if is_valid[index]}
+        by_id = {row: select(arrays, index) for index, row in enumerate(ids)}
+        if is_terminal and not _is_finite(arrays):
+            return {row: own for row, own in by_id.items() if _is_finite(own)}
+        return by_id
 
     def _read(self, reader: "_PartReader", raws: Sequence[Any]) -> Array:
         if reader.name in self._blank:
@@ -140,6 +139,10 @@ class Conversion:
         if isinstance(batch, np.ndarray):
             return list(batch)
         return [_row(batch, i) for i in range(len(arrays[next(iter(self.spaces.actions))]))]
+
+
+def _is_finite(arrays: Arrays) -> bool:
+    return all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays.values())
 
 
 def _row(batch: Any, index: int) -> Any:

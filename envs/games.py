@@ -7,6 +7,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class _OutcomeList:
         self.last_observations: dict[int, Arrays] = {}
 
     def to_arrays(self) -> Outcomes:
-        ids, rewards, terminated, truncated = map(np.array, zip(*self.entries, strict=True))
+        ids, rewards, terminated, truncated = map(np.array, zip(*sorted(self.entries), strict=True))
         with np.errstate(over="ignore"):  # the learner names a reward that is not finite
             rewards = rewards.astype(np.float32)
         return Outcomes(ids, rewards, terminated, truncated, self.last_observations)
@@ -248,7 +249,7 @@ class Games(Copies[_GameCopy]):
         self._outcomes.clear()
         rows = {policy: Rows(NO_IDS, {}, own) for policy, own in outcomes.items()}
         for policy, entries in waiting.items():
-            ids, owners, turns = zip(*entries, strict=True)
+            ids, owners, turns = zip(*sorted(entries, key=itemgetter(0)), strict=True)
             observations = self._observe(policy, owners, turns)
             rows[policy] = Rows(np.array(ids), observations, outcomes.get(policy, NO_OUTCOMES))
         return rows

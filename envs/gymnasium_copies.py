@@ -90,7 +90,7 @@ class GymnasiumCopies(Copies[_GymCopy]):
                 failed.append(i)
         outcomes = Outcomes(self._ids, rewards, terminated, truncated, last_observations)
         rows = Rows(self._ids, self._observe(), outcomes)
-        return Step({"": rows}, self._returns.add(outcomes, infos), failed)
+        return Step({"": rows}, self._returns.add(outcomes, infos, failed), failed)
 
     def unfinished(self) -> list[Episode]:
         return self._returns.unfinished()

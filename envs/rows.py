@@ -1,7 +1,8 @@
 """The one interface to all environments: they give rows that must act, and take their actions.
 
 A row is one agent in one copy of the environment. Each policy numbers its own rows, as
-`copy x its agents + agent`, so with a single agent a row's id is the number of its copy.
+`copy x its agents + agent`, so with a single agent a row's id is the number of its copy. Ids
+always come in ascending order.
 """
 
 import abc
@@ -35,6 +36,12 @@ class Outcomes(NamedTuple):
     @property
     def ended(self) -> Array:
         return np.logical_or(self.terminated, self.truncated)
+
+    @property
+    def ended_ids(self) -> Array:
+        if np.count_nonzero(self.terminated) or np.count_nonzero(self.truncated):
+            return np.asarray(self.ids[self.ended])
+        return NO_IDS
 
     @property
     def points(self) -> Array:
@@ -130,23 +137,30 @@ class ReturnCounter:
 
     def __init__(self, count: int) -> None:
         self._totals = np.zeros(count)
-        self._lengths = np.zeros(count, np.int64)
+        self._steps = 0
+        self._started_at = [0] * count
 
-    def add(self, outcomes: Outcomes, infos: Mapping[int, Mapping[str, float]]) -> list[Episode]:
+    def add(
+        self,
+        outcomes: Outcomes,
+        infos: Mapping[int, Mapping[str, float]],
+        failed: Sequence[int] = (),
+    ) -> list[Episode]:
         """Returns the episodes that ended properly, which are those with an entry in `infos`."""
         with np.errstate(all="ignore"):  # an environment may have set NumPy to raise
             self._totals += outcomes.points
-        self._lengths += 1
+        self._steps += 1
         episodes = [self._episode(copy, info) for copy, info in infos.items()]
-        is_over = outcomes.is_game_over
-        self._totals[is_over] = self._lengths[is_over] = 0
+        for copy in (*infos, *failed):
+            self._totals[copy] = 0
+            self._started_at[copy] = self._steps
         return episodes
 
     def unfinished(self) -> list[Episode]:
         return [self._episode(copy, {}) for copy in range(len(self._totals))]
 
     def _episode(self, copy: int, info: Mapping[str, float]) -> Episode:
-        return Episode(copy, float(self._totals[copy]), int(self._lengths[copy]), info)
+        return Episode(copy, float(self._totals[copy]), self._steps - self._started_at[copy], info)
 
 
 def select(arrays: Arrays, rows: Array | int) -> Arrays:

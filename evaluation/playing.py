@@ -86,6 +86,7 @@ class _EvaluationSeating(Seating):
 
     def __init__(self, spaces: Spaces, copies: int, current: Team, seed: int, opening: int) -> None:
         super().__init__(spaces, copies, current, seed)
+        self._has_others = True
         self._opening = opening
         self._moves = {policy: np.zeros_like(seats) for policy, seats in self._seats.items()}
 

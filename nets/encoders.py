@@ -1,5 +1,6 @@
 """Builds and runs encoders, which map a dict of inputs to features of shape (N, features)."""
 
+import contextlib
 import math
 
 import torch
@@ -60,7 +61,8 @@ def encode(encoder: nn.Module, config: NetworkConfig, inputs: Tensors) -> Tensor
     Only encoders run in bf16, because probability ratios and recurrent states need fp32.
     """
     device = next(iter(inputs.values())).device
-    with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(config, device)):
+    autocast = torch.autocast(device.type, torch.bfloat16) if uses_bf16(config, device) else None
+    with autocast or contextlib.nullcontext():
         features: Tensor = encoder(inputs)
     return features.float()
 
