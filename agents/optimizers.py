@@ -1,5 +1,6 @@
 """The optimisers that `algorithm.optimizer` names: Adam, AdamW and Muon."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -98,30 +99,38 @@ class Muon:
         self._rest.found_inf = self.found_inf
         self._rest.step()
         lr = self.param_groups[0]["lr"]
+        by_shape = defaultdict(list)
         for weight in self._matrices:
-            if weight.grad is None:
-                continue
-            is_taken = weight.new_ones(()) if self.found_inf is None else 1 - self.found_inf
-            gradient = weight.grad.where(is_taken > 0, 0)
-            momentum = self.state[weight]["momentum_buffer"]
-            momentum.lerp_(gradient, is_taken * (1 - _MUON_MOMENTUM))
-            nesterov = gradient.lerp_(momentum, _MUON_MOMENTUM)
-            _decay_weights([weight], lr * self._weight_decay, self.found_inf)
-            direction = orthogonalize(nesterov.flatten(1), self._dtype)
-            weight.addcmul_(direction.view_as(weight), is_taken, value=-lr)
+            if weight.grad is not None:
+                by_shape[weight.flatten(1).shape].append(weight)
+        for weights in by_shape.values():  # such as the actor's and the critic's, in one product
+            is_taken = weights[0].new_ones(()) if self.found_inf is None else 1 - self.found_inf
+            updates = torch.stack([self._nesterov(weight, is_taken) for weight in weights])
+            _decay_weights(weights, lr * self._weight_decay, self.found_inf)
+            for weight, direction in zip(weights, orthogonalize(updates, self._dtype), strict=True):
+                weight.addcmul_(direction.view_as(weight), is_taken, value=-lr)
+
+    def _nesterov(self, weight: Tensor, is_taken: Tensor) -> Tensor:
+        """Updates a weight's momentum, and returns its gradient with Nesterov's look-ahead."""
+        assert weight.grad is not None
+        gradient = weight.grad.where(is_taken > 0, 0)
+        momentum = self.state[weight]["momentum_buffer"]
+        momentum.lerp_(gradient, is_taken * (1 - _MUON_MOMENTUM))
+        return gradient.lerp_(momentum, _MUON_MOMENTUM).flatten(1)
 
 
-def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns about U V^T, where U S V^T is the SVD of `matrix`, by Newton-Schulz iteration."""
-    if matrix.shape[0] > matrix.shape[1]:  # the Gram matrix should be the smaller one
-        return orthogonalize(matrix.T, dtype).T
+def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns about U V^T for each U S V^T in (n, rows, columns), by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:  # the Gram matrix should be the smaller one
+        return orthogonalize(matrices.mT, dtype).mT
     linear, cubic, quintic = _NEWTON_SCHULZ_COEFFICIENTS
-    result: Tensor = (matrix / (matrix.norm() + 1e-12)).to(dtype)
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    result: Tensor = (matrices / (norms + 1e-12)).to(dtype)
     for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = result @ result.T
-        polynomial = gram.addmm(gram, gram, beta=cubic, alpha=quintic)
-        result = result.addmm(polynomial, result, beta=linear)
-    return result.to(matrix.dtype)
+        gram = result.bmm(result.mT)
+        polynomial = gram.baddbmm(gram, gram, beta=cubic, alpha=quintic)
+        result = result.baddbmm(polynomial, result, beta=linear)
+    return result.to(matrices.dtype)
 
 
 def _decay_weights(weights: Iterable[Tensor], fraction: float, found_inf: Tensor | None) -> None:

@@ -51,10 +51,10 @@ def test_orthogonalizing_keeps_the_directions_and_evens_their_sizes(shape, scale
     torch.manual_seed(0)
     matrix = scale * torch.randn(shape)
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    sizes = left.T @ orthogonalize(matrix, dtype) @ right.T
+    sizes = left.T @ orthogonalize(matrix[None], dtype)[0] @ right.T
     assert 0.6 < sizes.diag().min() < sizes.diag().max() < 1.25
     assert (sizes - sizes.diag().diag()).abs().max() < 0.05
-    assert not orthogonalize(0 * matrix, dtype).any()
+    assert not orthogonalize(0 * matrix[None], dtype).any()
 
 
 @pytest.mark.parametrize(
