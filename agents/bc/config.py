@@ -28,9 +28,10 @@ class BcConfig(ActorCriticConfig):
             algorithm["learning_rate"] = 5e-4
         elif spaces.has_continuous_actions:
             algorithm["learning_rate"] = 3e-4
+        on_vectors = not spaces.has_large_images and not spaces.has_planes
         tuned = {
             "steps": None,
-            "network": {"normalize_observations": spaces.has_continuous_actions},
+            "network": {"normalize_observations": on_vectors or spaces.has_continuous_actions},
             "actor": {"unroll": 8},
             "algorithm": algorithm,
         }
