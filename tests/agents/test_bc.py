@@ -32,11 +32,11 @@ from headrace.runs.progress import Counters
 TALLY = ("--out=run", "--set=dataset=data", "--set=algorithm=toy_parts:Tally")
 
 
-def numbered_dataset(folder, count, env_id=None):
+def numbered_dataset(folder, count, env_id=None, scale=1.0):
     """Each step's reward is its number, and the action is the sign of the first observation."""
     random, episodes, first = np.random.default_rng(0), [], 1
     for length in random.integers(1, 60, count):
-        observations = random.normal(size=(length + 1, 4)).astype(np.float32)
+        observations = random.normal(scale=scale, size=(length + 1, 4)).astype(np.float32)
         is_last = np.arange(length) == length - 1
         episodes.append(
             {
@@ -66,7 +66,7 @@ def summary_of(folder):
 
 
 def test_an_epoch_trains_on_each_step_once_and_skips_a_damaged_episode(headrace, tmp_path):
-    episodes = numbered_dataset(tmp_path / "data", 101)
+    episodes = numbered_dataset(tmp_path / "data", 101, scale=0.01)  # small units must do
     damaged, *whole = training_episodes(episodes)
     damage(tmp_path / "data", damaged)
     run = headrace("train", *TALLY, "--actors=2", "--learners=2", "--set=replay.max_steps=1024")
@@ -83,7 +83,7 @@ def test_an_epoch_trains_on_each_step_once_and_skips_a_damaged_episode(headrace,
     assert summary["steps"] == len(expected)
     assert summary["held_out_loss"] < 0.65  # chance is 0.69
     policy = load_policy(tmp_path / "run")
-    observations = np.random.default_rng(1).normal(size=(100, 4)).astype(np.float32)
+    observations = np.random.default_rng(1).normal(scale=0.01, size=(100, 4)).astype(np.float32)
     assert np.mean([policy.act(seen) == (seen[0] > 0) for seen in observations]) > 0.8
 
 
@@ -106,6 +106,7 @@ def test_epochs_stay_exact_through_a_killed_feeder_and_a_resume(headrace, tmp_pa
 def test_a_run_at_its_limit_ends_its_blocked_feeders_and_can_start_ppo(headrace, tmp_path):
     numbered_dataset(tmp_path / "data", 60, "CartPole-v1")
     flags = ("--set=replay.max_steps=512", "--set=updates=10", "--set=network.hidden=24")
+    flags += ("--set=network.normalize_observations=false",)  # so that PPO changes no tensor
     run = headrace(
         "train", "--out=run", "--set=dataset={path: data, epochs: 1000}", *flags, "--actors=2"
     )
