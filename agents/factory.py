@@ -8,6 +8,7 @@ import torch
 
 from ..core.errors import ConfigError
 from ..core.imports import import_module, module_of
+from ..core.objects import given_object, is_given
 from ..core.seeding import seeded
 from ..nets.devices import move_to
 from .agent import Agent, Policy, agent_class
@@ -30,7 +31,10 @@ def make_agent(spec: RunSpec, config: AgentConfig, device: torch.device) -> Agen
 
 
 def _policy_class(spec: RunSpec) -> type[Policy]:
-    if module := module_of(spec.network.type):  # before seeding: an import may use the RNG
+    # This comes before seeding, because an import may draw random numbers.
+    if is_given(spec.network.type):
+        given_object(spec.network.type, "network.type")
+    elif module := module_of(spec.network.type):
         import_module(module, "network.type")
     return agent_class(spec.agent_type).policy_type
 

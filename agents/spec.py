@@ -11,6 +11,7 @@ from pydantic import Field
 
 from ..core.errors import ConfigError, HeadraceError
 from ..core.imports import module_of
+from ..core.objects import GIVEN, has_objects
 from ..core.protocol import FINISHED, RUN_SPEC
 from ..core.settings import Count, Fraction, Raw, Settings, SmallCount
 from ..core.spaces import EnvConfig, Spaces
@@ -228,7 +229,13 @@ def check_allowed(needed: set[str], allowed: Collection[str]) -> None:
 
     Whoever can publish weights must not thereby be able to run code on every actor.
     """
-    if missing := sorted(needed.difference(allowed)):
+    if GIVEN in needed and not has_objects():
+        raise ConfigError(
+            "The run uses a class or function that was given from Python, and only the processes "
+            "that it started itself have that. To add others, put a class in a module, train with "
+            "its import path, as in my_module:MyEnv, and start them with --allow-import my_module."
+        )
+    if missing := sorted(needed.difference(allowed, {GIVEN})):
         raise ConfigError(
             f"The run needs this process to import {', '.join(map(repr, missing))}. If you trust "
             "that code, start it with --allow-import for each module."

@@ -3,6 +3,7 @@
 The parent holds a `Child`, and the child a `Parent`. They exchange pickled messages over a socket
 pair that no other process has. A child also sends a sign of life every second, so its parent can
 tell a slow one from one that is frozen, and it learns from the closed socket that its parent died.
+The first message to a child holds the objects that were given from Python, if it is to have any.
 """
 
 import contextlib
@@ -20,10 +21,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import psutil
 
+from .objects import Objects, adopt, current_objects
 from .stopping import POLL_SECONDS
 from .system import wake_when_parent_dies
 
@@ -70,11 +72,13 @@ class Child:
         patience: Patience = _ENDLESS_PATIENCE,
         captures_output: bool = False,
         shares_group: bool = False,
+        objects: Objects | Literal["ours"] | None = "ours",
     ) -> None:
         """Starts the process, which can import whatever we can.
 
         It gets a session of its own, which Ctrl-C does not reach, and what it starts is killed with
         it. With `shares_group`, it is instead paused and killed together with this process.
+        It can resolve the labels of `objects`.
         """
         self.name = name
         self.patience = patience
@@ -106,6 +110,7 @@ class Child:
             )
         for end in self._open:
             end.setblocking(False)
+        self.send(current_objects() if objects == "ours" else objects)
 
     @property
     def status(self) -> int | None:
@@ -261,6 +266,8 @@ class Parent:
         self._incoming = self._socket.makefile("rb")
         self._lock = threading.Lock()
         wake_when_parent_dies()
+        if objects := self.receive():
+            adopt(objects)
 
     @classmethod
     def find(cls) -> "Parent | None":

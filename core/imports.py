@@ -8,8 +8,7 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Annotated, Any, TypeVar
 from urllib.parse import urlparse
@@ -18,6 +17,7 @@ from urllib.request import url2pathname
 from pydantic import AfterValidator
 
 from .errors import ConfigError, suggest
+from .objects import GIVEN, allow_imports_from_working_directory, given_object, is_given
 from .stopping import keeping_handlers
 
 Base = TypeVar("Base")
@@ -53,8 +53,9 @@ def module_of(path: str) -> str:
 
 
 def import_module(name: str, setting: str) -> ModuleType:
-    if (folder := str(Path.cwd())) not in sys.path:
-        sys.path.append(folder)  # last, so that a user's file never shadows a library
+    if name == GIVEN:  # a label's object is unpickled when it is looked up
+        return ModuleType(name)
+    allow_imports_from_working_directory()
     try:
         with keeping_handlers():
             return importlib.import_module(name)
@@ -70,24 +71,43 @@ def import_class(path: str, base: type[Base] | tuple[type[Base], ...], setting: 
 
     Otherwise, allowing a module would be a way to call anything that it has imported.
     """
+    bases = base if isinstance(base, tuple) else (base,)
+    kinds = " or ".join(kind.__name__ for kind in bases)
+    if is_given(path):
+        given = given_object(path, setting)
+        if isinstance(given, type) and issubclass(given, base):
+            return given
+        raise ConfigError(f"{setting}: {path} should be a subclass of {kinds}.")
     module_name, _, name = path.partition(":")
     module = import_module(module_name, setting)
     known = {n: v for n, v in vars(module).items() if isinstance(v, type) and issubclass(v, base)}
     found = getattr(module, name, None)
     if isinstance(found, type) and issubclass(found, base):
         return found
-    bases = base if isinstance(base, tuple) else (base,)
-    kinds = " or ".join(kind.__name__ for kind in bases)
     hint = suggest(name, known) if known else ""
     raise ConfigError(f"{setting}: {module_name} has no {kinds} named {name!r}. {hint}")
 
 
-def check_arguments(cls: type, arguments: Mapping[str, Any], setting: str) -> None:
-    """Raises unless the class accepts one positional argument followed by `arguments`."""
+def import_factory(
+    path: str, base: type[Base] | tuple[type[Base], ...], setting: str
+) -> Callable[..., Base]:
+    """Returns what builds a `base`: the class that `path` names, or any callable from Python.
+
+    Stored settings can thus never name a function. A callable may return anything, so check that.
+    """
+    if not is_given(path):
+        return import_class(path, base, setting)
+    factory: Callable[..., Base] = given_object(path, setting)
+    return factory
+
+
+def check_arguments(make: Callable[..., Any], arguments: Mapping[str, Any], setting: str) -> None:
+    """Raises unless `make` accepts one positional argument followed by `arguments`."""
     try:
-        inspect.signature(cls).bind(None, **arguments)
+        inspect.signature(make).bind(None, **arguments)
     except TypeError as error:
-        raise ConfigError(f"{setting} do not suit {cls.__name__}: {error}.") from None
+        name = getattr(make, "__name__", repr(make))
+        raise ConfigError(f"{setting} do not suit {name}: {error}.") from None
 
 
 def install_command(extra: str) -> str:

@@ -4,9 +4,10 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..core.child import Child, Patience
+from ..core.objects import Objects
 from ..core.stopping import Stop
 from ..runs.progress import Summary
 from .process import ASSIGNMENTS_VARIABLE, HURRY, Failure
@@ -15,13 +16,23 @@ _LAUNCHER_PATIENCE = Patience(silent_seconds=600)
 
 
 def start_command(
-    name: str, arguments: Sequence[str], variables: Mapping[str, str], patience: Patience
+    name: str,
+    arguments: Sequence[str],
+    variables: Mapping[str, str],
+    patience: Patience,
+    objects: Objects | Literal["ours"] | None = "ours",
 ) -> Child:
     """Starts a `headrace` command, without our `HEADRACE_` variables, which would set its flags."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
     environment = {**inherited, **variables}
     return Child(
-        name, "headrace.cli", arguments, environment, patience=patience, captures_output=True
+        name,
+        "headrace.cli",
+        arguments,
+        environment,
+        patience=patience,
+        captures_output=True,
+        objects=objects,
     )
 
 
