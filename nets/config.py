@@ -58,6 +58,12 @@ class NetworkConfig(Settings):
         return self.model_dump(mode="json", exclude={"precision", "initial_deviation"})
 
     @property
+    def dense_weights(self) -> int:
+        """Returns a rough lower bound on the number of weights that `hidden` asks for."""
+        hidden = self.hidden or 0
+        return hidden * (hidden if self.type == "mlp" else 64)
+
+    @property
     def state_size(self) -> int:
         """Returns the length of the recurrent state, or 0 if there is none."""
         return self.memory_size * {"none": 0, "gru": 1, "lstm": 2}[self.memory]
