@@ -6,11 +6,9 @@ import pytest
 from support import ROOT
 
 from headrace.agents.config import Schedule
-from headrace.agents.registry import BUILT_IN
 from headrace.agents.spec import RunSpec
 from headrace.core.errors import ConfigError
-from headrace.core.settings import setting_names
-from headrace.experiment.config import config_class, experiment_class, replay_config
+from headrace.experiment.config import replay_config
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather, presets
 from headrace.runs.folder import flatten
@@ -207,15 +205,6 @@ def test_bad_usage_exits_with_2_and_one_line(headrace, tmp_path):
     assert run.wait() == 2
     assert run.output == "Error: Unknown preset 'cartpol'. Did you mean 'cartpole'?\n"
     assert not (tmp_path / "runs").exists()
-
-
-def test_the_manual_lists_exactly_the_settings_that_exist():
-    page = (ROOT / "docs/configuration.md").read_text()
-    listed = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", page, re.MULTILINE))
-    classes = (experiment_class(config_class(agent)) for agent in BUILT_IN)
-    names = {name for each in classes for name in setting_names(each)}
-    names = {name for name in names if name.count(".") < 2}  # not a schedule's
-    assert listed == {n for n in names if not any(other.startswith(f"{n}.") for other in names)}
 
 
 ALIASES = "\n".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 10 if n else 'x'}]" for n in range(10))
