@@ -124,9 +124,8 @@ def _check_policy_memory(experiment: Experiment, spec: RunSpec, agents: int) -> 
         for field in trajectory_fields(spec, experiment.algorithm.extras(spec.spaces)).values()
     )
     trajectories = experiment.algorithm.batch_steps // spec.actor.unroll
-    hidden = network.hidden or 0
     weights = {
-        "network.hidden": hidden * (hidden if network.type == "mlp" else 64),
+        "network.hidden": network.dense_weights,
         "network.width": 9 * (32 * network.width) ** 2,
         "network.memory_size": 3 * network.state_size * network.memory_size // 2,
     }
