@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all pytest quick lint format stubs
+.PHONY: run test test-all pytest quick lint docs format stubs
 
 run: $(VENV)/.run-ready
 	$(BIN)/headrace train cartpole
@@ -29,7 +29,7 @@ pytest: $(VENV)/.test-ready
 quick: $(VENV)/.test-ready
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not processes and not slow"
 
-lint: $(VENV)/.test-ready
+lint: $(VENV)/.test-ready docs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	PYTHON=$(PYTHON) proto/generate.sh --check
@@ -37,6 +37,9 @@ lint: $(VENV)/.test-ready
 	mkdir -p .cache/types && ln -sfn ../.. .cache/types/headrace
 	cd .cache/types && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml $(PARTS:%=-p headrace.%)
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.test-ready
+	$(BIN)/python -m mkdocs build --strict
 
 format: $(VENV)/.test-ready
 	$(BIN)/ruff format
