@@ -14,12 +14,14 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
 )
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from .errors import ConfigError, suggest
+from .foreign_settings import translate_name, translate_value
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -49,6 +51,20 @@ SmallCount = Annotated[int, Field(gt=0, le=4096), _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 NotNegative = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number]
+
+
+def number_or(number: Any, other: Any) -> BeforeValidator:
+    """Returns a validator that checks a list or a group as `other`, and all else as `number`.
+
+    A plain union would report a mistake once for each of its members, under their names.
+    """
+    as_number, as_other = TypeAdapter(number), TypeAdapter(other)
+
+    def check(value: Any) -> Any:
+        is_compound = isinstance(value, list | tuple | dict | BaseModel)
+        return (as_other if is_compound else as_number).validate_python(value)
+
+    return BeforeValidator(check)
 
 
 def _at_least_a_byte(size: int) -> int:
@@ -111,6 +127,10 @@ def validate(model: type[Model], values: Any, prefix: str = "") -> Model:
             raise ConfigError(f"Bad value {_brief(error['input'])} for {name!r}. {hint}")
         case "byte_size" | "byte_size_unit":
             message = "should be a size such as 64MB or 1GiB"
+        case "float_parsing" if advice := translate_value(error["input"]):
+            name, message = name.removesuffix(".start"), advice
+        case "too_short" | "too_long":
+            message = message.removeprefix("Tuple ").replace(" after validation", "")
         case "tuple_type":
             message = "should be a list"
         case "model_type" | "dict_type":
@@ -160,11 +180,11 @@ def setting_names(model: type[BaseModel]) -> Iterator[str]:
 
 
 def _nearest_key(model: type[BaseModel], path: Sequence[str]) -> str:
-    """Suggests a key. One that is spelt right but is in the wrong group gets its right place."""
+    """Suggests a key: the same one in another group, another library's, or one spelt alike."""
     elsewhere = [name for name in setting_names(model) if name.rpartition(".")[2] == path[-1]]
     if elsewhere:
-        return suggest(elsewhere[0], elsewhere)
-    return suggest(path[-1], _group_at(model, path[:-1]).model_fields)
+        return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+    return translate_name(path[-1]) or suggest(path[-1], _group_at(model, path[:-1]).model_fields)
 
 
 def parse_yaml(text: bytes | str, origin: str) -> Any:
