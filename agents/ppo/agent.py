@@ -102,8 +102,9 @@ class Ppo(Agent[ActorCritic, PpoConfig]):
             context: gives the current value of a schedule.
         """
         config = self.config
+        clip = context.value_of(config.clip_schedule)
         log_ratios = prediction.log_probs - targets.anchor_log_probs
-        policy = clipped_policy_loss(log_ratios, targets.weights, targets.advantages, config.clip)
+        policy = clipped_policy_loss(log_ratios, targets.weights, targets.advantages, clip)
         value = value_loss(prediction.values, targets.values)
         bonus = context.value_of(config.entropy_weight) * prediction.entropies["entropy"]
         return {
@@ -112,6 +113,6 @@ class Ppo(Agent[ActorCritic, PpoConfig]):
             "value_loss": value,
             "explained_variance": targets.explained_variance,
             "kl": approximate_kl(prediction.log_probs.detach() - targets.initial_log_probs),
-            "clip_fraction": log_ratios.detach().expm1().abs() > config.clip,
+            "clip_fraction": log_ratios.detach().expm1().abs() > clip,
             **prediction.entropies,
         }

@@ -1,8 +1,10 @@
 """This module has the settings of PPO."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from ...core.settings import NotNegative, Positive, Raw, merge
+from pydantic import field_validator
+
+from ...core.settings import NotNegative, Positive, Raw, merge, number_or
 from ...core.spaces import Spaces
 from ..config import PolicyGradientConfig, Schedule
 
@@ -10,11 +12,26 @@ from ..config import PolicyGradientConfig, Schedule
 class PpoConfig(PolicyGradientConfig):
     """PPO adds these settings to those of the policy-gradient agents."""
 
-    clip: Positive = 0.2
+    clip: Annotated[Schedule | float, number_or(Positive, Schedule)] = 0.2
+    """The probability ratio is clipped to this distance from 1. It is a number or a schedule."""
     correction: Literal["decoupled", "vtrace", "adaptive"] = "decoupled"
     """The correction says how the loss allows for data that older weights collected."""
     advantage_floor: NotNegative = 0.0
     """Advantages are divided by their standard deviation, or by this if it is larger."""
+
+    @field_validator("clip")
+    @classmethod
+    def _can_learn(cls, clip: Schedule | float) -> Schedule | float:
+        if not isinstance(clip, Schedule):
+            return clip
+        if not clip.peak:
+            raise ValueError("clip should be above 0 at its start or its end")
+        return clip.start if clip.end is None else clip
+
+    @property
+    def clip_schedule(self) -> Schedule:
+        """Returns `clip` for `UpdateContext.value_of`. The field itself keeps a number as it is."""
+        return self.clip if isinstance(self.clip, Schedule) else Schedule(start=self.clip)
 
     @property
     def needs_acting_values(self) -> bool:

@@ -10,10 +10,12 @@ from oracles import actor_critic, assert_follows, gradient_of, one_update, rest_
 from rollouts import (
     as_batch,
     cartpole,
+    make_job,
     update,
 )
 
 from headrace.agents.losses import clipped_policy_loss
+from headrace.core.errors import ConfigError
 from headrace.runs.progress import Counters
 
 
@@ -100,3 +102,27 @@ def test_the_loss_and_its_gradient_are_the_papers(correction, floor):
     expected = gradient_of(loss, model.optimizations["main"].weights)
     assert update()["loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert_follows(model.optimizations["main"], expected)
+
+
+@pytest.mark.parametrize("agent", ["ppo", "ppg"])
+@pytest.mark.parametrize(("steps", "clip", "clipped"), [(0, 0.8, 0), (500, 0.4, 1)])
+def test_the_clip_follows_its_schedule(agent, steps, clip, clipped):
+    own = (
+        f"algorithm={{type: {agent}, epochs: 1, correction: vtrace, clip: {{start: 0.8, end: 0}}}}"
+    )
+    job, model, trajectories = cartpole(own, "steps=1000")
+    for trajectory in trajectories:
+        trajectory["log_prob"] -= math.log(1.6)
+    metrics = update(model, job, trajectories, Counters(steps=steps))
+    assert (metrics["clip"], metrics["clip_fraction"]) == (clip, clipped)
+
+
+@pytest.mark.parametrize("written", ["0.3", "{start: 0.3}"])
+def test_a_constant_clip_is_a_number_for_a_users_own_loss(written):
+    assert 1 + make_job("CartPole-v1", f"algorithm.clip={written}").algorithm.clip == 1.3
+
+
+@pytest.mark.parametrize("written", ["0", "{start: 0, end: 0}"])
+def test_a_clip_that_would_stop_all_learning_is_refused(written):
+    with pytest.raises(ConfigError, match=r"clip.* (greater than|above) 0"):
+        make_job("CartPole-v1", f"algorithm.clip={written}")
