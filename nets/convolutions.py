@@ -1,5 +1,6 @@
 """The convolutional encoders that `network.type` names. Each encodes one image or grid."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from ..core.errors import ConfigError
 from ..core.spaces import MIN_IMAGE_SIZE
 from .config import NetworkConfig
-from .layers import ContrastConv, glorot, orthogonal, unit_orthogonal
+from .layers import ACTIVATIONS, ContrastConv, glorot, orthogonal, unit_orthogonal
 from .tensors import Tensors
 
 _GRID_CHANNELS = 16
@@ -36,14 +37,20 @@ class Cnn(nn.Module):
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         size = self._features(torch.zeros(1, *shape)).shape[1]
         self.norm = nn.LayerNorm(size) if architecture.has_layer_norm else nn.Identity()
-        self.dense = architecture.initialize(nn.Linear(size, config.hidden or architecture.hidden))
+        sizes = itertools.pairwise((size, *config.layer_sizes(architecture.hidden, 1)))
+        self.dense, *later = (architecture.initialize(nn.Linear(*pair)) for pair in sizes)
+        self.later_dense = nn.ModuleList(later)
+        self.activation = ACTIVATIONS[config.activation or "relu"]()
 
     def _features(self, pixels: Tensor) -> Tensor:
         maps: Tensor = self.convolutions(pixels)
         return maps.mean((2, 3)) if self.pooled else maps.permute(0, 2, 3, 1).flatten(1)
 
     def forward(self, inputs: Tensors) -> Tensor:
-        return torch.relu_(self.dense(self.norm(self._features(inputs[self.name]))))
+        features: Tensor = self.norm(self._features(inputs[self.name]))
+        for layer in (self.dense, *self.later_dense):
+            features = self.activation(layer(features))
+        return features
 
 
 def _nature(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:

@@ -1,18 +1,19 @@
 """Builds and runs encoders, which map a dict of inputs to features of shape (N, features)."""
 
 import contextlib
+import itertools
 import math
 
 import torch
 from torch import Tensor, nn
 
 from ..core.errors import ConfigError
-from ..core.imports import check_arguments, import_class
+from ..core.imports import check_arguments, import_factory
 from ..core.spaces import MIN_IMAGE_SIZE
 from .config import CNNS, NetworkConfig
 from .convolutions import Cnn
 from .devices import uses_bf16
-from .layers import evaluating, orthogonal
+from .layers import ACTIVATIONS, evaluating, orthogonal
 from .tensors import Tensors
 
 
@@ -23,11 +24,15 @@ def make_encoder(config: NetworkConfig, example: Tensors) -> nn.Module:
     """
     shapes = {name: tuple(values.shape[1:]) for name, values in example.items()}
     if config.type == "mlp":
-        return _Mlp(shapes, config.hidden or 64)
+        return _Mlp(shapes, config)
     if config.type not in CNNS:
-        encoder_class = import_class(config.type, nn.Module, "network.type")
-        check_arguments(encoder_class, config.args, "network.args")
-        return encoder_class(shapes, **config.args)
+        make = import_factory(config.type, nn.Module, "network.type")
+        check_arguments(make, config.args, "network.args")
+        if not isinstance(encoder := make(shapes, **config.args), nn.Module):
+            raise ConfigError(
+                f"network.type should return a torch.nn.Module, not {type(encoder).__name__}."
+            )
+        return encoder
     images = {name: shape for name, shape in shapes.items() if len(shape) == 3}
     small = {name for name, shape in images.items() if min(shape[1:]) < MIN_IMAGE_SIZE}
     # An image CNN would shrink a small board to nothing, so a board beside an image gets `grid`.
@@ -38,7 +43,7 @@ def make_encoder(config: NetworkConfig, example: Tensors) -> nn.Module:
         for name, shape in images.items()
     ]
     if others := {name: shape for name, shape in shapes.items() if name not in images}:
-        encoders.append(_Mlp(others, config.hidden or 64))
+        encoders.append(_Mlp(others, config))
     return _Concatenated(encoders)
 
 
@@ -68,15 +73,20 @@ def encode(encoder: nn.Module, config: NetworkConfig, inputs: Tensors) -> Tensor
 
 
 class _Mlp(nn.Module):
-    def __init__(self, shapes: dict[str, tuple[int, ...]], hidden: int) -> None:
+    def __init__(self, shapes: dict[str, tuple[int, ...]], config: NetworkConfig) -> None:
         super().__init__()
         self.names = list(shapes)
-        self.first = orthogonal(nn.Linear(sum(map(math.prod, shapes.values())), hidden))
-        self.second = orthogonal(nn.Linear(hidden, hidden))
+        sizes = (sum(map(math.prod, shapes.values())), *config.layer_sizes(64, 2))
+        self.activation = ACTIVATIONS[config.activation or "tanh"]()
+        self._layers = [orthogonal(nn.Linear(*pair)) for pair in itertools.pairwise(sizes)]
+        for number, layer in enumerate(self._layers, start=1):  # checkpoints hold these names
+            self.add_module({1: "first", 2: "second"}.get(number, f"layer_{number}"), layer)
 
     def forward(self, inputs: Tensors) -> Tensor:
-        flat = _concatenate([inputs[name].flatten(1) for name in self.names])
-        return torch.tanh(self.second(torch.tanh(self.first(flat))))
+        features = _concatenate([inputs[name].flatten(1) for name in self.names])
+        for layer in self._layers:
+            features = self.activation(layer(features))
+        return features
 
 
 class _Concatenated(nn.ModuleList):

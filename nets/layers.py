@@ -2,19 +2,31 @@
 
 import contextlib
 import copy
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..core.seeding import seeded
+from .config import Activation
 from .tensors import Tensors
 
 _LayerT = TypeVar("_LayerT", bound=nn.Linear | nn.Conv2d)
 _ModuleT = TypeVar("_ModuleT", bound=nn.Module)
 _PROBE_BATCH_SIZE = 16
+
+ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": functools.partial(nn.ReLU, inplace=True),
+    "leaky_relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+}
+"""These functions build the layer that each value of `network.activation` names."""
 
 
 class OutputLayer(nn.Linear):
