@@ -12,7 +12,12 @@ from ..experiment.sources import gather, presets
 from . import roles
 
 app = typer.Typer(
-    help="Headrace runs actors, replay and a learner for reinforcement learning.",
+    help="Headrace trains reinforcement learning agents. To try it, run `headrace train "
+    "cartpole`.\n\nThe commands replay, actor, learner, inference and feed each start "
+    "one part of a run that spans several machines. On one machine, train starts "
+    "them for you.",
+    epilog="An environment variable can stand in for any flag of a command. For example, "
+    "HEADRACE_MAX_BYTES sets --max-bytes.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -23,55 +28,167 @@ app = typer.Typer(
 def _option(name: str, metavar: str | None, text: str, **limits: Any) -> Any:
     """Returns a flag that the environment variable `HEADRACE_<NAME>` can also set."""
     variable = f"HEADRACE_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", metavar=metavar, help=text, envvar=variable, **limits)
+    return typer.Option(
+        f"--{name}", metavar=metavar, help=text, envvar=variable, show_envvar=False, **limits
+    )
 
 
 Source = Annotated[
     str | None,
-    typer.Argument(metavar="[PRESET | FILE.yaml]", help=f"The presets are {', '.join(presets())}."),
+    typer.Argument(
+        metavar="[PRESET | FILE.yaml]",
+        help="Read the settings from this YAML file, or from one of the presets: "
+        f"{', '.join(presets())}.",
+    ),
 ]
 Env = Annotated[
-    str | None, _option("env", "ID", "Train on this, as in CartPole-v1 or procgen:starpilot.")
+    str | None,
+    _option(
+        "env",
+        "ID",
+        "Train on the environment with this id, such as CartPole-v1, my_module:MyEnv-v0 "
+        "or procgen:starpilot.",
+    ),
 ]
-Steps = Annotated[str | None, _option("steps", "N", "Stop after this many steps, as in 1e6.")]
-Seed = Annotated[str | None, _option("seed", "N", "Seed the network and the actors.")]
+Steps = Annotated[
+    str | None,
+    _option("steps", "N", "Stop after this many environment steps, such as 50000 or 1e6."),
+]
+Seed = Annotated[
+    str | None,
+    _option("seed", "N", "Seed the initial weights and the environments with this number."),
+]
 Out = Annotated[
-    str | None, _option("out", "DIR|URL", "Write the run here. Default: a new folder in runs/.")
+    str | None,
+    _option(
+        "out",
+        "DIR|URL",
+        "Write the run's checkpoints and metrics to this folder, or to a URL such as "
+        "s3://bucket/run. The default is a new folder in runs/.",
+    ),
 ]
-Resume = Annotated[bool, _option("resume", None, "Go on from the last checkpoint in --out.")]
-Assignments = Annotated[list[str] | None, _option("set", "KEY=VALUE", "Change any setting.")]
-_REPLAY_OPTION = _option("replay", "HOST:PORT[,...]", "Use this replay server, or these shards.")
+Resume = Annotated[
+    bool, _option("resume", None, "Continue the run in --out from its last checkpoint.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    _option(
+        "set",
+        "KEY=VALUE",
+        "Change any setting, as in --set algorithm.gamma=0.9. You can repeat this flag, "
+        "and it overrides the file and the other flags.",
+    ),
+]
+_REPLAY_OPTION = _option(
+    "replay",
+    "HOST:PORT[,...]",
+    "Connect to the replay server at this address. If it has several shards, separate "
+    "their addresses with commas.",
+)
 Replay = Annotated[str, _REPLAY_OPTION]
 Metrics = Annotated[
-    str | None, _option("metrics", "HOST:PORT", "Serve /metrics, /healthz and /readyz here.")
+    str | None,
+    _option(
+        "metrics",
+        "HOST:PORT",
+        "Serve Prometheus metrics (/metrics) and health checks (/healthz and /readyz) at "
+        "this address.",
+    ),
 ]
-LogFormat = Annotated[str, _option("log-format", "FORMAT", "Log as text or json.")]
+LogFormat = Annotated[
+    str, _option("log-format", "FORMAT", "Write the log in this format, which is text or json.")
+]
 ExitWhenFinished = Annotated[
-    bool, _option("exit-when-finished", None, "Do not stay for another run after a finished one.")
+    bool,
+    _option(
+        "exit-when-finished",
+        None,
+        "Exit when the run has finished. Without this flag, the process waits for the next run.",
+    ),
 ]
-AsJson = Annotated[bool, _option("json", None, "Print JSON.")]
-Token = Annotated[str | None, _option("token", "TOKEN", "Send this token. Its variable is safer.")]
-UseTls = Annotated[bool, _option("tls", None, "Use TLS. The other --tls flags imply this.")]
-TlsCa = Annotated[Path | None, _option("tls-ca", "FILE", "Trust this authority for the server.")]
-TlsCert = Annotated[Path | None, _option("tls-cert", "FILE", "Present this certificate.")]
-TlsKey = Annotated[Path | None, _option("tls-key", "FILE", "Use this key for --tls-cert.")]
+AsJson = Annotated[
+    bool, _option("json", None, "Print the result as JSON, for another program to read.")
+]
+Token = Annotated[
+    str | None,
+    _option(
+        "token",
+        "TOKEN",
+        "Authenticate to the replay server with this token. Prefer the environment "
+        "variable, because other users can read a command line.",
+    ),
+]
+UseTls = Annotated[
+    bool, _option("tls", None, "Connect with TLS. Each of the other --tls flags also turns it on.")
+]
+TlsCa = Annotated[
+    Path | None,
+    _option(
+        "tls-ca",
+        "FILE",
+        "Verify the server's certificate against the certificate authority in this file.",
+    ),
+]
+TlsCert = Annotated[
+    Path | None,
+    _option("tls-cert", "FILE", "Identify this process with the TLS certificate in this file."),
+]
+TlsKey = Annotated[
+    Path | None, _option("tls-key", "FILE", "Read the private key of --tls-cert from this file.")
+]
 TlsClientCa = Annotated[
     Path | None,
-    _option("tls-client-ca", "FILE", "Require client certificates from this authority."),
+    _option(
+        "tls-client-ca",
+        "FILE",
+        "Accept only clients whose certificate was signed by the certificate authority in "
+        "this file.",
+    ),
 ]
-Listen = Annotated[str, _option("listen", "HOST:PORT", "Listen here. Port 0 picks a free one.")]
+Listen = Annotated[
+    str,
+    _option("listen", "HOST:PORT", "Accept connections at this address. Port 0 picks a free port."),
+]
 AllowUnauthenticated = Annotated[
-    bool, _option("allow-unauthenticated", None, "Listen beyond loopback with no token.")
+    bool,
+    _option(
+        "allow-unauthenticated",
+        None,
+        "Accept connections from other machines without asking for a token. Anyone who "
+        "can reach the port can then use the server.",
+    ),
 ]
 AllowImport = Annotated[
-    list[str] | None, _option("allow-import", "MODULE", "Let the run import this module.")
+    list[str] | None,
+    _option(
+        "allow-import",
+        "MODULE",
+        "Let this process import the module if the run names it, as for your own "
+        "environment or network. You can repeat this flag.",
+    ),
 ]
-RunFolder = Annotated[str, typer.Argument(metavar="RUN_DIR")]
+RunFolder = Annotated[
+    str, typer.Argument(metavar="RUN_DIR", help="Load the policy from this run's folder or URL.")
+]
 Episodes = Annotated[int, _option("episodes", "N", "Play this many episodes.", min=1)]
-Which = Annotated[str, _option("checkpoint", "WHICH", "Use last, best or the one at STEPS.")]
-Sample = Annotated[bool, _option("sample", None, "Sample actions, as in training.")]
-MaxSteps = Annotated[int, _option("max-steps", "N", "Truncate episodes after N steps.", min=1)]
-EpisodeSeed = Annotated[int, _option("seed", "N", "Seed the episodes.", min=0, max=2**63 - 1)]
+Which = Annotated[
+    str,
+    _option(
+        "checkpoint",
+        "WHICH",
+        "Load this checkpoint, which is last, best, or the number of steps at which one was saved.",
+    ),
+]
+Sample = Annotated[
+    bool,
+    _option("sample", None, "Sample actions as in training, instead of taking the likeliest ones."),
+]
+MaxSteps = Annotated[
+    int, _option("max-steps", "N", "Cut an episode short after this many steps.", min=1)
+]
+EpisodeSeed = Annotated[
+    int, _option("seed", "N", "Seed the episodes with this number.", min=0, max=2**63 - 1)
+]
 
 
 def _parse_numbers(**flags: str | None) -> dict[str, Any]:
@@ -97,7 +214,10 @@ def _print_version(is_requested: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+        bool,
+        typer.Option(
+            "--version", help="Print the version of Headrace and exit.", callback=_print_version
+        ),
     ] = False,
 ) -> None:
     """Reads the token files before any command runs."""
@@ -110,15 +230,35 @@ def train(
     source: Source = None,
     env: Env = None,
     steps: Steps = None,
-    actors: Annotated[str | None, _option("actors", "N", "Start N actors or feeders.")] = None,
-    learners: Annotated[str | None, _option("learners", "N", "Start N learner ranks.")] = None,
+    actors: Annotated[
+        str | None,
+        _option(
+            "actors",
+            "N",
+            "Start this many actor processes, each with its own environments. With a dataset, "
+            "they read its episodes instead. The default is 1.",
+        ),
+    ] = None,
+    learners: Annotated[
+        str | None,
+        _option(
+            "learners",
+            "N",
+            "Start this many learner processes, which share each batch. The default is 1.",
+        ),
+    ] = None,
     seed: Seed = None,
     out: Out = None,
     resume: Resume = False,
     assignments: Assignments = None,
     metrics: Metrics = None,
 ) -> None:
-    """Train on this machine, with replay, learner ranks and actors."""
+    """Train an agent on this machine.
+
+    Name a preset or a YAML file of settings, or an environment with --env. The command starts a
+    replay server, a learner and actors, shows their progress, and saves the run in a folder. Ctrl-C
+    saves a checkpoint and stops.
+    """
     context.obj.begin_role("launcher", "text", metrics)
     from ..launch.folders import source_for, working_folder
     from ..launch.process import private_assignments
@@ -139,7 +279,8 @@ def train(
 def sweep(
     context: typer.Context,
     location: Annotated[
-        str, _option("out", "DIR", "Write each run's folder and report.html here.")
+        str,
+        _option("out", "DIR", "Write a folder for each run, and report.html, into this folder."),
     ],
     source: Source = None,
     env: Env = None,
@@ -147,23 +288,64 @@ def sweep(
     assignments: Assignments = None,
     seeds: Annotated[
         int | None,
-        _option("seeds", "N", "Run N seeds of each setting. Default: 3, or 1 in a search.", min=1),
+        _option(
+            "seeds",
+            "N",
+            "Train each combination of settings with this many seeds. The default is 3, or 1 "
+            "with --search.",
+            min=1,
+        ),
     ] = None,
-    grid: Annotated[list[str] | None, _option("grid", "KEY=A,B", "Try each of these.")] = None,
+    grid: Annotated[
+        list[str] | None,
+        _option(
+            "grid",
+            "KEY=A,B",
+            "Try each of these values of a setting, as in --grid algorithm.gamma=0.9,0.99. "
+            "Repeat this flag to try every combination.",
+        ),
+    ] = None,
     search: Annotated[
         list[str] | None,
-        _option("search", "KEY=LOW..HIGH", "Let Optuna choose. KEY=A,B works too."),
+        _option(
+            "search",
+            "KEY=LOW..HIGH",
+            "Let Optuna choose a setting's value from this range, or from a list such as "
+            "KEY=A,B. You can repeat this flag.",
+        ),
     ] = None,
     trials: Annotated[
-        int | None, _option("trials", "N", "Try N settings in a search. Default: 20.", min=1)
+        int | None,
+        _option(
+            "trials",
+            "N",
+            "Try this many combinations of settings with --search. The default is 20.",
+            min=1,
+        ),
     ] = None,
     jobs: Annotated[
         int | None,
-        _option("jobs", "N", "Train N runs at once. Default: what fits.", min=1, max=1024),
+        _option(
+            "jobs",
+            "N",
+            "Train this many runs at once. The default is as many as fit on this machine.",
+            min=1,
+            max=1024,
+        ),
     ] = None,
-    resume: Annotated[bool, _option("resume", None, "Refuse to start a new sweep.")] = False,
+    resume: Annotated[
+        bool,
+        _option(
+            "resume",
+            None,
+            "Fail if --out holds no sweep to continue, instead of starting a new one.",
+        ),
+    ] = False,
 ) -> None:
-    """Train over seeds and settings, and compare them. The same command resumes a sweep."""
+    """Train with several seeds and settings, and compare them.
+
+    If a sweep is interrupted, run the same command again to continue it.
+    """
     from ..launch.sweep import make_plan, run_sweep
     from ..runs.remote import is_url
     from ..runs.sweeps import read_plan
@@ -182,28 +364,59 @@ def sweep(
 @app.command()
 def replay(
     context: typer.Context,
-    source: Annotated[str | None, typer.Argument(metavar="[FILE.yaml]")] = None,
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[FILE.yaml]",
+            help="Set up the tables from this file of settings, which should be the learner's.",
+        ),
+    ] = None,
     listen: Listen = "127.0.0.1:50051",
     max_bytes: Annotated[
-        str | None, _option("max-bytes", "SIZE", "Hold at most this much, as in 64MB or 1GiB.")
+        str | None,
+        _option(
+            "max-bytes",
+            "SIZE",
+            "Hold at most this much data, such as 64MB or 1GiB. The default is 256MB.",
+        ),
     ] = None,
     on_full: Annotated[
         str | None,
         _option(
             "on-full",
             "POLICY",
-            "Choose what a full table does: "
-            "block, drop-oldest, drop-newest, drop-lowest-priority or fair-share.",
+            "Choose what a full table does. The choices are "
+            "block (writers wait), drop-oldest, drop-newest, drop-lowest-priority and "
+            "fair-share.",
         ),
     ] = None,
     snapshot_dir: Annotated[
-        Path | None, _option("snapshot-dir", "DIR", "Save here, and restore from here.")
+        Path | None,
+        _option(
+            "snapshot-dir",
+            "DIR",
+            "Save the tables in this folder from time to time, and restore them from it at "
+            "the start.",
+        ),
     ] = None,
     assignments: Assignments = None,
-    token: Annotated[str | None, _option("token", "TOKEN", "This token allows everything.")] = None,
+    token: Annotated[
+        str | None,
+        _option(
+            "token",
+            "TOKEN",
+            "Require a token from clients, and give full access to those with this one. The "
+            "learner needs it.",
+        ),
+    ] = None,
     actor_token: Annotated[
         str | None,
-        _option("actor-token", "TOKEN", "This token allows writing, and fetching weights."),
+        _option(
+            "actor-token",
+            "TOKEN",
+            "Also accept this token, which only lets a client write trajectories and fetch "
+            "weights. Give it to actors.",
+        ),
     ] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
@@ -213,7 +426,11 @@ def replay(
     metrics: Metrics = None,
     log_format: LogFormat = "text",
 ) -> None:
-    """Serve tables of trajectories, and the newest weights."""
+    """Start a replay server, which links actors to a learner.
+
+    It holds the actors' trajectories in tables until the learner samples them, and the learner's
+    newest weights for the actors.
+    """
     context.obj.begin_role("replay", log_format, metrics)
     from ..replay.access import Access
 
@@ -233,7 +450,13 @@ def actor(
     context: typer.Context,
     replay: Replay,
     inference: Annotated[
-        str | None, _option("inference", "HOST:PORT", "Use this server if actor.inference=central.")
+        str | None,
+        _option(
+            "inference",
+            "HOST:PORT",
+            "Get actions from the inference server at this address, if the run sets "
+            "actor.inference to central.",
+        ),
     ] = None,
     allow_import: AllowImport = None,
     token: Token = None,
@@ -245,7 +468,11 @@ def actor(
     metrics: Metrics = None,
     log_format: LogFormat = "text",
 ) -> None:
-    """Step environments for whatever run the replay server has."""
+    """Start an actor, which collects experience for a run.
+
+    It gets the run's settings and weights from the replay server, steps the environments, and sends
+    the trajectories back.
+    """
     context.obj.begin_role("actor", log_format, metrics)
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
     roles.actor(context.obj, client, allow_import or [], exit_when_finished, inference)
@@ -257,18 +484,39 @@ def inference(
     replay: Replay,
     listen: Listen = "127.0.0.1:50052",
     batch_size: Annotated[
-        str | None, _option("batch-size", "N", "Batch at most N observations. Default: 1024.")
+        str | None,
+        _option(
+            "batch-size",
+            "N",
+            "Put at most this many observations into one forward pass. The default is 1024.",
+        ),
     ] = None,
     deadline_seconds: Annotated[
         str | None,
-        _option("deadline-seconds", "S", "Let a request wait S for others. Default: 0.002."),
+        _option(
+            "deadline-seconds",
+            "S",
+            "Let a request wait this many seconds for others to join its batch. The default "
+            "is 0.002.",
+        ),
     ] = None,
     max_bytes: Annotated[
-        str | None, _option("max-bytes", "SIZE", "Limit the queue of requests. Default: 256MB.")
+        str | None,
+        _option(
+            "max-bytes",
+            "SIZE",
+            "Hold at most this much data in waiting requests. The default is 256MB.",
+        ),
     ] = None,
     allow_import: AllowImport = None,
     token: Annotated[
-        str | None, _option("token", "TOKEN", "Use the token that actors have.")
+        str | None,
+        _option(
+            "token",
+            "TOKEN",
+            "Authenticate to the replay server with this token, and require the same one from "
+            "actors.",
+        ),
     ] = None,
     tls: UseTls = False,
     tls_ca: TlsCa = None,
@@ -280,7 +528,10 @@ def inference(
     metrics: Metrics = None,
     log_format: LogFormat = "text",
 ) -> None:
-    """Choose actions for the actors of a run with actor.inference=central."""
+    """Start a server that chooses actions for all actors.
+
+    A run uses it if it sets actor.inference to central, so that one device runs the policy.
+    """
     context.obj.begin_role("inference", log_format, metrics)
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
     from ..replay.access import Access
@@ -296,7 +547,11 @@ def inference(
 def feed(
     context: typer.Context,
     dataset: Annotated[
-        str, typer.Argument(metavar="DATASET", help="Name a Minari folder or a local id.")
+        str,
+        typer.Argument(
+            metavar="DATASET",
+            help="Read the Minari dataset in this folder, or the local one with this id.",
+        ),
     ],
     replay: Replay,
     token: Token = None,
@@ -308,7 +563,10 @@ def feed(
     metrics: Metrics = None,
     log_format: LogFormat = "text",
 ) -> None:
-    """Send a dataset's episodes, in the place of an actor."""
+    """Send a dataset's episodes to a replay server.
+
+    This command takes the place of an actor in a run that trains on a dataset.
+    """
     context.obj.begin_role("feeder", log_format, metrics)
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
     roles.feed(context.obj, client, dataset, exit_when_finished)
@@ -331,15 +589,29 @@ def learner(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     resume_or_start: Annotated[
-        bool, _option("resume-or-start", None, "Resume if --out has a checkpoint, else start.")
+        bool,
+        _option(
+            "resume-or-start",
+            None,
+            "Continue the run in --out if it has a checkpoint, and otherwise start a new one.",
+        ),
     ] = False,
     check: Annotated[
-        bool, _option("check", None, "Only check the settings, the folder and the device.")
+        bool,
+        _option(
+            "check",
+            None,
+            "Check the settings, the folder and the device, and exit without training.",
+        ),
     ] = False,
     metrics: Metrics = None,
     log_format: LogFormat = "text",
 ) -> None:
-    """Train on batches from replay, and publish weights. Under torchrun, be one rank."""
+    """Start a learner, which trains on a replay server's data.
+
+    It publishes new weights for the actors, and writes the run's folder. Under torchrun, each
+    process is one rank of the learner.
+    """
     from ..launch.folders import can_resume, source_for, working_folder
     from ..learner.placement import find_placement
 
@@ -360,17 +632,24 @@ def learner(
 @app.command()
 def status(
     context: typer.Context,
-    run: Annotated[str | None, typer.Argument(metavar="[RUN_DIR]")] = None,
+    run: Annotated[
+        str | None, typer.Argument(metavar="[RUN_DIR]", help="Show the run in this folder.")
+    ] = None,
     replay: Annotated[str | None, _REPLAY_OPTION] = None,
     as_json: AsJson = False,
-    watch: Annotated[bool, _option("watch", None, "Go on until Ctrl-C.")] = False,
+    watch: Annotated[
+        bool, _option("watch", None, "Keep showing the newest status until you press Ctrl-C.")
+    ] = False,
     token: Token = None,
     tls: UseTls = False,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
 ) -> None:
-    """Show the tables, actors and ranks of a running system, and what limits it."""
+    """Show how a run is doing, and what limits its speed.
+
+    Name the run's folder, or its replay server with --replay.
+    """
     from ..runs.folder import find_live
     from .status import show_ended, show_status
 
@@ -388,8 +667,18 @@ def status(
 
 
 @app.command()
-def report(folders: Annotated[list[str], typer.Argument(metavar="RUN_DIR...")]) -> None:
-    """Write report.html, a page of one run, several or a sweep, into the first folder."""
+def report(
+    folders: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN_DIR...", help="Report on the runs or the sweep in these folders."
+        ),
+    ],
+) -> None:
+    """Write an HTML report of one run, several runs or a sweep.
+
+    The report is report.html, in the first folder that you name.
+    """
     from ..runs.report import write_report
 
     print(write_report([_readable(folder, weights=False) for folder in folders]))
@@ -403,28 +692,52 @@ def evaluate(
     checkpoint: Which = "last",
     sample: Sample = False,
     held_out: Annotated[
-        bool, _option("held-out", None, "Play Procgen levels that the run never saw.")
+        bool, _option("held-out", None, "Play Procgen levels that the run was never trained on.")
     ] = False,
     video: Annotated[
-        Path | None, _option("video", "FILE", "Record one episode, as .gif or .mp4.")
+        Path | None,
+        _option(
+            "video",
+            "FILE",
+            "Record a video of one episode in this file, whose name ends in .gif or .mp4.",
+        ),
     ] = None,
     max_steps: MaxSteps = 100_000,
     seed: EpisodeSeed = 0,
     assignments: Annotated[
-        list[str] | None, _option("set", "KEY=VALUE", "Change a setting under env.")
+        list[str] | None,
+        _option(
+            "set",
+            "KEY=VALUE",
+            "Change a setting of the environment, as in --set env.args.g=5. You can repeat "
+            "this flag.",
+        ),
     ] = None,
     against: Annotated[
-        str | None, _option("against", "random|RUN_DIR", "In a game, play each side against this.")
+        str | None,
+        _option(
+            "against",
+            "random|RUN_DIR",
+            "In a game, play each side in turn against random moves, or against the policy of "
+            "another run.",
+        ),
     ] = None,
     opening: Annotated[
         int | None,
         _option(
-            "opening", "N", "Open with N random moves. Default: 1 if greedy against a run.", min=0
+            "opening",
+            "N",
+            "Make this many of each agent's first moves random, so that the games differ. The "
+            "default is 1 against another run without --sample, and otherwise 0.",
+            min=0,
         ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Play episodes with a run's policy, taking its likeliest actions."""
+    """Play episodes with a trained policy, and print its return.
+
+    The policy takes its likeliest actions, unless you give --sample.
+    """
     roles.evaluate(
         context.obj,
         as_json,
@@ -446,13 +759,22 @@ def evaluate(
 def export(
     context: typer.Context,
     folder: RunFolder,
-    onnx: Annotated[Path, _option("onnx", "FILE", "Write the model here.")],
+    onnx: Annotated[Path, _option("onnx", "FILE", "Write the ONNX model to this file.")],
     checkpoint: Which = "last",
     policy: Annotated[
-        str | None, _option("policy", "NAME", "Name a policy or its agent, in a game with several.")
+        str | None,
+        _option(
+            "policy",
+            "NAME",
+            "In a game with several policies, export the one with this name, or the one that "
+            "plays this agent.",
+        ),
     ] = None,
 ) -> None:
-    """Write a run's greedy policy as a file that needs neither Headrace nor torch."""
+    """Export a trained policy as an ONNX model.
+
+    The model takes the policy's likeliest actions, and runs without Headrace or PyTorch.
+    """
     roles.export(context.obj, _readable(folder), checkpoint, onnx, policy)
 
 
@@ -461,7 +783,8 @@ def record(
     context: typer.Context,
     folder: RunFolder,
     out: Annotated[
-        Path | None, _option("out", "DIR", "Write the dataset here. Default: RUN_DIR/dataset.")
+        Path | None,
+        _option("out", "DIR", "Write the dataset to this folder. The default is RUN_DIR/dataset."),
     ] = None,
     episodes: Episodes = 100,
     checkpoint: Which = "last",
@@ -469,7 +792,7 @@ def record(
     max_steps: MaxSteps = 100_000,
     seed: EpisodeSeed = 0,
 ) -> None:
-    """Write episodes of a run's policy as a Minari dataset."""
+    """Record a trained policy's episodes as a Minari dataset."""
     local = _readable(folder)
     roles.record(
         context.obj,
