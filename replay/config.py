@@ -19,27 +19,49 @@ _BUDGET_FACTOR = 1.1
 
 
 class TableConfig(Settings):
+    """These settings describe one table of trajectories."""
+
     max_bytes: Size = ByteSize(256_000_000)
-    """The budget for payloads, their overhead, writers' credit and unacknowledged batches."""
+    """The table holds at most this many bytes.
+
+    That covers payloads, their overhead, writers' credit and unacknowledged batches.
+    """
     max_items: Count | None = None
+    """The table holds at most this many trajectories."""
     max_steps: Count | None = None
+    """The table holds at most this many steps.
+
+    If it is unset, a reader may set it. An on-policy learner asks for the batches that it fetches.
+    """
     on_full: OnFull | None = None
-    """The default is `block` if sampling removes trajectories, and `drop-oldest` otherwise."""
+    """A full table makes writers wait (`block`), or drops trajectories by one of these rules.
+
+    The default is `block` if sampling removes trajectories, and `drop-oldest` otherwise.
+    """
     sampler: Literal["fifo", "lifo", "uniform", "prioritized"] = "fifo"
+    """The sampler picks the oldest trajectories, the newest, any at random, or by priority."""
     priority_exponent: Annotated[NotNegative, Field(le=8)] = 1.0
+    """The `prioritized` sampler draws in proportion to the priority to this power, from 0 to 8."""
     max_times_sampled: Count | None = None
-    """The default is 1 for `fifo` and `lifo`, and no limit for the other samplers."""
+    """A trajectory leaves the table once it has been sampled this many times.
+
+    The default is 1 for `fifo` and `lifo`, and no limit for the other samplers.
+    """
     max_policy_lag: NonNegativeInt | None = None
     """A trajectory is dropped once it is more versions than this behind the newest weights."""
     max_age_seconds: Positive | None = None
+    """A trajectory is dropped once it is older than this."""
     min_size: Count = 1
     """Readers wait while the table has fewer trajectories than this."""
     samples_per_insert: Positive | None = None
-    """The ratio of samples to inserts. Whichever side gets ahead of it waits for the other."""
+    """Each trajectory is sampled this many times on average, which is the replay ratio.
+
+    Readers or writers wait when they get ahead of it.
+    """
     ratio_tolerance: Positive = 1024.0
-    """The number of samples by which either side may be ahead."""
+    """Readers or writers may be this many samples ahead of `samples_per_insert`."""
     max_decoded_bytes: Size = ByteSize(512_000_000)
-    """The largest size that one trajectory may have once a reader has decoded it."""
+    """One trajectory may have at most this size once a reader has decoded it."""
     max_shared_bytes: Size | None = ByteSize(256_000_000)
     """A queue uses shared memory if it would fit in this uncompressed. Null turns that off."""
 
@@ -82,20 +104,24 @@ class TableConfig(Settings):
 
 
 class ReplayConfig(TableConfig):
-    """The server's settings. Table settings at this level describe one table, `default`."""
+    """These are the server's settings. Those of a table describe the one named `default`."""
 
     tables: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")], TableConfig] = {}
+    """The server has these tables, by name. Each has its own settings and its own budget."""
     snapshot_dir: Path | None = None
+    """The server saves its tables in this folder, and restores them from it when it starts."""
     snapshot_seconds: Positive = 300.0
+    """The server saves a snapshot once in this many seconds."""
     max_weights_bytes: Size = ByteSize(512_000_000)
+    """The server accepts weights of at most this size."""
     max_streams: Count = 4096
-    """The limit on open calls: writers, readers and waits for weights, all together."""
+    """At most this many calls may be open: writers, readers, waits for weights, and statistics."""
     max_producers: Count = 1024
-    """The limit on producer names in a table. Those that have left are merged to make room."""
+    """A table counts this many producer names apart. Those that have left are merged for room."""
     reconnect_seconds: NotNegative = 3.0
-    """The time for which a disconnected reader keeps its unacknowledged batches."""
+    """A reader that was cut off keeps its unacknowledged batches for this long."""
     credit_seconds: Positive = 30.0
-    """The time for which a writer may hold credit without sending."""
+    """A writer may hold credit for this long without sending."""
 
     @model_validator(mode="after")
     def _one_place_for_tables(self) -> Self:

@@ -15,7 +15,9 @@ class Exploration(Settings):
     """Each environment has its own epsilon, spread log-uniformly from `most` to `least`."""
 
     most: Fraction = 1.0
+    """No environment takes random actions with a higher probability than this."""
     least: Fraction = 0.001
+    """No environment takes random actions with a lower probability than this."""
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
@@ -39,12 +41,18 @@ class DqnConfig(ActorCriticConfig):
     policy_kind = "action-value"
 
     n_step: Count = 3
+    """A return sums this many rewards before it bootstraps."""
     td_loss: Literal["huber", "squared"] = "huber"
+    """The loss on the TD error is the Huber loss, or half the squared error."""
     target_updates: Count = 32
     """The target network is refreshed once in this many updates."""
     importance_exponent: NumberOrSchedule = Schedule(start=0.4)
-    """This exponent of the importance weights fully corrects for prioritized sampling at 1."""
+    """This exponent of the importance weights fully corrects for prioritized sampling at 1.
+
+    It is a number or a schedule.
+    """
     exploration: Exploration = Exploration()
+    """The environments' epsilons are spread over this range."""
 
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:

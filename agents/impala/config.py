@@ -6,6 +6,8 @@ from ..config import PolicyGradientConfig
 
 
 class ImpalaConfig(PolicyGradientConfig):
+    """IMPALA adds no settings to those of the policy-gradient agents."""
+
     whole_trajectories = True
 
     @classmethod

@@ -8,6 +8,8 @@ from ..config import BUFFER, AgentConfig
 
 
 class SacConfig(AgentConfig):
+    """SAC adds these settings to those of every agent."""
+
     plan = BUFFER
     has_own_critic = True
     table = {
@@ -19,15 +21,23 @@ class SacConfig(AgentConfig):
     }
 
     batch_steps: Count = 4096
-    """With an unroll of 16, a minibatch of 256 then has one step from each sampled trajectory."""
+    """One update samples this many steps from the buffer.
+
+    With an unroll of 16, a minibatch of 256 then has one step from each sampled trajectory.
+    """
     max_gradient_norm: Positive = 100.0
+    """Each optimiser's gradient is clipped to this norm."""
     tau: Fraction = 0.01
     """The target critics move this fraction of the way to the critics after each step."""
     policy_delay: Count = 2
     """The critics take this many steps for each step of the actor and the temperature."""
     initial_temperature: Positive = 0.1
+    """The temperature, which weighs the entropy and is learnt, starts at this value."""
     target_entropy: float | None = None
-    """The temperature holds the entropy at this value. The default is minus the action's size."""
+    """The temperature holds the entropy of actions, scaled to ±1, at this value.
+
+    The default is minus the action's size.
+    """
 
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
