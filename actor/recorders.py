@@ -14,6 +14,7 @@ from ..agents.spec import RunSpec
 from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.protocol import MAX_PRIORITY
+from ..envs.arrays import empty_like, is_tensor, like, to_numpy
 from ..envs.rows import Arrays, Outcomes, Rows, select
 
 _LARGEST_SCALE_DISCOUNT = 0.99
@@ -101,6 +102,9 @@ class UnrollRecorder(Recorder):
 
     def add_moves(self, ids: Array, frames: Arrays, moves: Moves) -> None:
         rows, times = self._index(ids)
+        for name in (name for name, frame in frames.items() if is_tensor(frame)):
+            # A simulator's tensors are gathered on its device, and copied once an unroll.
+            self._columns[name] = like(self._columns[name], frames[name])
         if self._has_history and not (are_begun := self._cursors[ids] > 0).all():
             self._begin(ids, ~are_begun, moves)
         frame_times = times - self._length - 1  # from the end, since earlier frames come first
@@ -122,8 +126,7 @@ class UnrollRecorder(Recorder):
     def add_outcomes(self, rows: Rows) -> list[Trajectory]:
         outcomes = rows.outcomes
         if not (are_ours := self._awaits_outcome[outcomes.ids]).all():
-            ids, rewards, terminated, truncated = (column[are_ours] for column in outcomes[:4])
-            outcomes = Outcomes(ids, rewards, terminated, truncated, outcomes.last_observations)
+            outcomes = outcomes.of(are_ours)
         ids = outcomes.ids
         index, times = self._index(ids)
         self._add_rewards(outcomes, index, times)
@@ -160,9 +163,9 @@ class UnrollRecorder(Recorder):
         ids = ids[are_first]
         for name, stacks in moves.observations.items():
             column = self._columns[name]
-            earlier_frames = np.split(stacks, column.shape[1] - self._length, -1)[:-1]
-            for time, frames in enumerate(earlier_frames):
-                column[ids, time] = frames[are_first]
+            width = column.shape[-1]
+            for time in range(column.shape[1] - self._length - 1):
+                column[ids, time] = stacks[are_first][..., time * width : (time + 1) * width]
         if moves.state is not None:
             self._columns["memory"][ids, 0] = moves.state[are_first]
 
@@ -180,11 +183,13 @@ class UnrollRecorder(Recorder):
         """Keeps each last observation. Where there is none, the one before stands in."""
         self._discounted_returns[ended] = 0
         parts = self._spec.spaces.observations
+        by_row = dict(outcomes.last_observations)
+        if missing := [row for row in ended.tolist() if row not in by_row]:
+            times = self._cursors[missing] - self._length - 1
+            before = {name: to_numpy(self._columns[name][missing, times]) for name in parts}
+            by_row |= {row: select(before, index) for index, row in enumerate(missing)}
         for row in ended.tolist():
-            if not (last := outcomes.last_observations.get(row)):
-                time = self._cursors[row] - self._length - 1
-                last = {name: self._columns[name][row, time].copy() for name in parts}
-            self._last_observations[row].append(last)
+            self._last_observations[row].append(by_row[row])
         if self._bootstraps and len(truncated := outcomes.ids[outcomes.truncated]):
             lasts = [self._last_observations[row][-1] for row in truncated.tolist()]
             frames = {name: np.stack([last[name] for last in lasts]) for name in parts}
@@ -198,9 +203,10 @@ class UnrollRecorder(Recorder):
         self._add_next_observations(ids, rows)
         if len(ids) == self._runner.rows:  # handing the arrays over spares a copy of them all
             columns = self._columns
-            self._columns = {name: np.empty_like(column) for name, column in columns.items()}
+            self._columns = {name: empty_like(column) for name, column in columns.items()}
         else:
             columns = select(self._columns, ids)
+        columns = {name: to_numpy(column) for name, column in columns.items()}
         self._cursors[ids] = 0
         self._are_aligned = not self._cursors.any()
         columns["run"][:] = self._spec.tag
@@ -305,10 +311,9 @@ class EpisodeRecorder(Recorder):
                     finished.append(self._finish(row, last, is_terminal))
         return finished
 
-    def cut_short(self, rows: Rows) -> list[Trajectory]:
-        """Returns the episodes that are going on, truncated at these observations."""
-        going_on = ((i, row) for i, row in enumerate(rows.ids.tolist()) if row in self._drafts)
-        return [self._finish(row, select(rows.observations, i), False) for i, row in going_on]
+    def cut_short(self, row: int, rows: Rows) -> Trajectory:
+        """Returns the episode that a row is in, truncated at its observation among `rows`."""
+        return self._finish(row, select(rows.observations, rows.ids.tolist().index(row)), False)
 
     def _finish(self, row: int, last_observation: Arrays, is_terminal: bool) -> Trajectory:
         draft = self._drafts.pop(row)

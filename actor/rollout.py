@@ -11,7 +11,7 @@ from ..agents.inference import CURRENT, Policies, PolicyRunner
 from ..agents.spec import RunSpec
 from ..core.vitals import ACTOR_ACTIVITIES, TimeSplit
 from ..envs.rows import Environments, Episode, Step
-from ..runs.progress import LENGTH, POLICY_RETURN, returns_by_policy
+from ..runs.progress import LENGTH, POLICY_RETURN, UNWRAPPED_RETURN, returns_by_policy
 from .recorders import RECORDERS, Recorder, Trajectory
 from .seating import OpponentSampler, Seating
 
@@ -129,8 +129,11 @@ class TrainingRollout:
 
     def _metrics_of(self, episode: Episode) -> dict[str, float]:
         returns = returns_by_policy(episode.returns, self._spec.spaces)
+        unwrapped = episode.unwrapped_total
+        has_unwrapped = unwrapped is not None and math.isfinite(unwrapped)
         return {
             LENGTH: episode.length,
+            **({UNWRAPPED_RETURN: unwrapped or 0.0} if has_unwrapped else {}),
             **{POLICY_RETURN + policy: total for policy, total in returns.items()},
             **{f"info/{name}": value for name, value in episode.info.items()},
         }

@@ -148,7 +148,7 @@ class AgentConfig(Settings):
             )
         if self.weight_decay and self.optimizer == "adam":
             raise ValueError("adam has no weight_decay: set optimizer to adamw or muon")
-        if self.normalize_rewards and not self.plan.is_on_policy:
+        if self.normalize_rewards and self.plan == DATASET:
             raise ValueError(f"normalize_rewards must be false for {self.type}")
         return self
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..core.codec import Array
+from ..envs.arrays import is_tensor, join_last_axis, like
 from ..envs.rows import Arrays, select
 from .config import Extra
 from .spec import RunSpec
@@ -122,9 +123,11 @@ class PolicyRunner:
     def _inputs(self, ids: Array, frames: Arrays) -> tuple[Arrays, Array | None]:
         observations = dict(frames)
         for name in self._stacks.keys() & frames.keys():  # acting needs none of the critic's parts
-            frame = frames[name]
-            stack = np.concatenate((self._stacks[name][ids][..., frame.shape[-1] :], frame), -1)
+            if is_tensor(frames[name]):  # the stacks join a simulator's tensors on their device
+                self._stacks[name] = like(self._stacks[name], frames[name])
+            frame = like(frames[name], self._stacks[name])
+            stack = join_last_axis((self._stacks[name][ids][..., frame.shape[-1] :], frame))
             starts = self._is_at_start[ids]
-            stack[starts] = np.concatenate([frame[starts]] * self._frames, -1)
+            stack[starts] = join_last_axis([frame[starts]] * self._frames)
             observations[name] = stack
         return observations, None if self._states is None else self._states[ids]

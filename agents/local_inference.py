@@ -95,7 +95,9 @@ class LocalInference:
         self._random_state = self._generator.get_state()
         self._generator.set_state(theirs)
 
-    def _tensor(self, array: Array) -> Tensor:
+    def _tensor(self, array: Array | Tensor) -> Tensor:
+        if isinstance(array, Tensor):
+            return array.to(self._device)
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
 
 

@@ -66,7 +66,8 @@ class Head(Settings):
 
     choice      int64    (), below size
     bits        bool     (size,)
-    continuous  float32  (size,), where -1 and 1 are the bounds; the environment gets it clipped
+    continuous  float32  (size,), where -1 and 1 are the bounds; the environment gets it clipped.
+                         Without two bounds, it is in the environment's own units
     """
 
     kind: Literal["choice", "bits", "continuous"]
@@ -92,9 +93,9 @@ class Layout(Settings):
     dtype: str = ""
     starts: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
-    low: tuple[float, ...] = ()
-    high: tuple[float, ...] = ()
-    """The bounds are kept for actions only."""
+    low: tuple[float | None, ...] = ()
+    high: tuple[float | None, ...] = ()
+    """The bounds are kept for actions only. None stands where there is no bound."""
     span: tuple[float, float] | None = Field(default=None, exclude=True)
     """The span is an observation's lowest and highest bound. It is not stored or compared."""
 
@@ -106,6 +107,7 @@ class Layout(Settings):
 
 
 MaskSource = Literal["observation", "info", "method"]
+Normalized = Literal["observations", "rewards"]
 
 
 class Group(Settings):
@@ -129,6 +131,12 @@ class Spaces(Settings):
     is_competitive: bool = False
     time_limit: int | None = None
     """A game of random moves was truncated after this many moves, if any was."""
+    batched_copies: int | None = None
+    """A batched simulator built this many copies. It need not heed the number that is asked for."""
+    is_on_gpu: bool = False
+    """This is true if a batched simulator gives its observations on a CUDA device."""
+    normalized: tuple[Normalized, ...] = ()
+    """The environment has Gymnasium's normalisers for these, and the run takes their place."""
 
     @property
     def each(self) -> list["Spaces"]:
@@ -213,24 +221,45 @@ def _outline(spaces: Spaces) -> dict[tuple[str, str], str]:
 
 
 class WrapperConfig(Settings):
+    """A wrapper is applied to each copy of the environment, or to a batched simulator."""
+
     type: ImportPath
+    """This is the wrapper's class, as in `gymnasium.wrappers:ClipReward`."""
     args: Arguments = {}
+    """These keyword arguments follow the environment in the wrapper's constructor."""
 
 
 class EnvConfig(Settings):
+    """These settings say which environment to train on, and how to run it."""
+
     id: str
-    """The id is a Gymnasium id, `module:id`, `FAMILY:NAME` or `pettingzoo:MODULE`."""
+    """This is a Gymnasium id, `module:id`, `module:Class`, `FAMILY:NAME` or `pettingzoo:MODULE`."""
     args: Arguments = {}
+    """These keyword arguments go to `gymnasium.make`, or to your own class or function."""
     wrappers: tuple[WrapperConfig, ...] = ()
-    """These Gymnasium wrappers are applied to each environment, innermost first."""
+    """These wrappers are applied to the environment, innermost first."""
+    manage_wrappers: bool = True
+    """The run takes the place of Gymnasium's normalisers, and refuses other wrappers with state.
+
+    If this is false, wrappers run as they are written, and no checkpoint holds their state.
+    """
     processes: NonNegativeInt = 0
     """An actor's environments run in this many subprocesses, or with 0, in the actor itself."""
     timeout_seconds: Positive = 120.0
     """A step or reset that takes longer has hung."""
     action_masks: bool = True
     """If this is true, the policy uses any action masks that the environment has."""
+    action_limit: Positive | None = None
+    """An unbounded Box action is kept within this distance of 0, or of its only bound.
+
+    SAC and other off-policy agents need bounds, so for them the default is 5.
+    """
     frame_stack: SmallCount = 1
+    """The policy sees this many of the latest observations."""
     observations: dict[str, Interpretation] = {}
-    """This says how to interpret each Box of two or three axes. An unlisted one goes by dtype."""
+    """This says whether a Box of two or three axes is an `image`, a `grid` or a `vector`.
+
+    A key is a path such as `observation.board`. The default goes by shape, dtype and bounds.
+    """
     global_state: bool = False
     """In a game, the critic also sees what `state()` gives."""

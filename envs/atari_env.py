@@ -1,6 +1,7 @@
 """Atari games with the standard preprocessing, from ale-py's own vector environment."""
 
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field
@@ -12,7 +13,10 @@ from .batched import AtariRules, BatchedEnvs
 from .copies import EnvRequest
 from .describe import describe
 from .failures import Watchdog
+from .conversion import Numbers
 from .rows import Environments
+from .vector import VectorEnvs
+from .wrappers import Wrapped
 
 
 class AtariArgs(Settings):
@@ -52,7 +56,10 @@ def make_atari(game: str, request: EnvRequest, seed: int, watchdog: Watchdog) ->
     env = ale.AtariVectorEnv(
         game, count, num_threads=1, stack_num=1, autoreset_mode="SameStep", **args
     )
-    spaces = describe(
-        env.single_observation_space, env.single_action_space, False, meanings=config.observations
-    )
-    return BatchedEnvs(env, spaces, count, seed, watchdog, rules)
+    return _AtariEnvs(Wrapped(env, manages=False), request, seed, watchdog, rules)
+
+
+class _AtariEnvs(VectorEnvs):
+    def _last_infos(self, info: Mapping[str, Any], ended: list[int]) -> dict[int, Numbers]:
+        """Reports nothing, since ALE's `info` is already that of the next game."""
+        return {row: {} for row in ended}

@@ -1,14 +1,17 @@
-"""Steps environments that take all their copies in one call, as Gymnasium's vector ones do."""
+"""The base of all environments that step their copies in one call, and Atari's rules for them."""
 
+import abc
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.codec import Array
 from ..core.spaces import Spaces
+from .arrays import to_numpy
 from .conversion import Conversion, Numbers, image_of, numbers_in
 from .failures import MismatchError, Watchdog
-from .rows import NO_OUTCOMES, Arrays, Environments, Episode, Outcomes, ReturnCounter, Rows, Step
+from .rows import NO_OUTCOMES, Arrays, Environments, Episode, Outcomes, ReturnCounter, Rows, Step, select
 
 
 class BatchedStep(NamedTuple):
@@ -17,6 +20,7 @@ class BatchedStep(NamedTuple):
     infos: dict[int, Numbers]
     """The numbers in the last `info` of each episode that ended, by copy."""
     lives: Any = None
+    unwrapped_totals: Mapping[int, float | None] = {}
 
 
 class AtariRules:
@@ -51,7 +55,7 @@ class AtariRules:
 
 
 class BatchedEnvs(Environments):
-    """A vector environment that starts the next episode in the step that ends one.
+    """A simulator that steps all its copies at once. A subclass speaks its interface.
 
     One of its copies cannot be rebuilt alone, so an error is raised, and a hang ends the process.
     """
@@ -66,6 +70,7 @@ class BatchedEnvs(Environments):
         rules: AtariRules | None = None,
     ) -> None:
         self.spaces = spaces
+        self.copies = count
         self._env = env
         self._ids = np.arange(count)
         self._seed = seed
@@ -74,6 +79,12 @@ class BatchedEnvs(Environments):
         self._convert = Conversion(spaces)
         self._returns = ReturnCounter(count)
         self._actions: Any = None
+
+    def restart(self, seed: int) -> None:
+        """Drops the episodes that are going on, and has the next step begin new ones."""
+        self._seed = seed
+        self._actions = None
+        self._returns = ReturnCounter(self.copies)
 
     def send(self, policy: str, ids: Array, actions: Arrays) -> None:
         self._actions = self._convert.batched_actions(actions)
@@ -87,7 +98,7 @@ class BatchedEnvs(Environments):
         self._observations = step.observations
         outcomes = self._rules.apply(step) if self._rules else step.outcomes
         rows = Rows(self._ids, step.observations, outcomes)
-        return Step({"": rows}, self._returns.add(outcomes, step.infos))
+        return Step({"": rows}, self._returns.add(outcomes, step.infos, (), step.unwrapped_totals))
 
     def unfinished(self) -> list[Episode]:
         return self._returns.unfinished()
@@ -99,29 +110,11 @@ class BatchedEnvs(Environments):
         self._env.close()
         self._watchdog.close()
 
-    def _reset(self) -> Arrays:
-        return self._convert.batched_observations(self._env.reset(seed=self._seed)[0])
+    @abc.abstractmethod
+    def _reset(self) -> Arrays: ...
 
-    def _step(self, actions: Any) -> BatchedStep:
-        batch, rewards, terminated, truncated, info = self._env.step(actions)
-        outcomes = self._outcomes(rewards, terminated, truncated)
-        last_observations: dict[int, Arrays] = {}
-        if "final_obs" in info:
-            for flags, is_terminal in ((outcomes.terminated, True), (outcomes.truncated, False)):
-                if ids := indices(flags):
-                    raws = [info["final_obs"][i] for i in ids]
-                    masks = [None] * len(ids)
-                    last_observations |= self._convert.last_observations(
-                        ids, raws, masks, is_terminal
-                    )
-        elif outcomes.truncated.any():
-            raise MismatchError("The environment truncated an episode with no `final_obs` in info.")
-        return BatchedStep(
-            self._convert.batched_observations(batch),
-            outcomes._replace(last_observations=last_observations),
-            {i: numbers_in(info.get("final_info"), i) for i in indices(outcomes.ended)},
-            info.get("lives"),
-        )
+    @abc.abstractmethod
+    def _step(self, actions: Any) -> BatchedStep: ...
 
     def _outcomes(self, rewards: Array, terminated: Array, truncated: Array) -> Outcomes:
         rewards = rewards.astype(np.float32, copy=False)
@@ -134,6 +127,6 @@ def indices(flags: Array) -> list[int]:
 
 def copy_rows(observations: Arrays, flags: Array) -> dict[int, Arrays]:
     """Returns a copy of each flagged row, by its index."""
-    return {
-        i: {name: rows[i].copy() for name, rows in observations.items()} for i in indices(flags)
-    }
+    ids = indices(flags)
+    flagged = {name: to_numpy(rows[ids]) for name, rows in observations.items()} if ids else {}
+    return {row: select(flagged, index) for index, row in enumerate(ids)}

@@ -13,10 +13,13 @@ from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.spaces import Layout, Part, Spaces, mask_name
 from .failures import MismatchError
-from .layout import Leaf, heads_of, is_channels_first, leaves, maskable_heads
+from .arrays import is_tensor, map_leaves, to_numpy, without_copying
+from .layout import ActionRange, Leaf, heads_of, holds_integers, is_channels_first, leaves, maskable_heads
 from .rows import Arrays, select
 
 MASK_KEY = "action_mask"
+FINAL_KEYS = ("final_obs", "final_observation")
+"""An environment that resets itself in the step that ends an episode uses one of these keys."""
 
 MAX_INFO_NAMES = 64
 _MAX_INFO_DEPTH = 4
@@ -38,7 +41,10 @@ class MaskReader:
         self._width = sum(self._sizes.values())
 
     def by_head(self, masks: Iterable[Any]) -> Arrays:
-        rows = np.stack([self.flatten(mask) for mask in masks])
+        if isinstance(masks, np.ndarray) and masks.shape[1:] == (self._width,):
+            rows = masks.astype(np.bool_)
+        else:
+            rows = np.stack([self.flatten(mask) for mask in masks])
         ends = np.cumsum(list(self._sizes.values()))
         by_head = dict(zip(self._sizes, np.split(rows, ends[:-1], axis=1), strict=True))
         for name in self._choices:  # a choice is required, so an all-false mask allows all
@@ -70,7 +76,7 @@ def _is_nested(mask: Any) -> bool:
 def _joined(mask: Any) -> Array:
     if _is_nested(mask):  # MultiDiscrete's entries may differ in size
         return np.concatenate([_joined(inner) for inner in mask])
-    return np.asarray(mask, np.bool_).ravel()
+    return to_numpy(mask).astype(np.bool_).ravel()
 
 
 class Conversion:
@@ -124,13 +130,26 @@ class Conversion:
             return np.zeros((len(raws), *part.shape), part.dtype)
         return reader.convert(reader.gather(raws))
 
-    def batched_observations(self, batch: Any, masks: Any = None) -> Arrays:
-        """Converts a vector environment's observations. The arrays may be views of them."""
-        arrays = {part.name: part.convert(np.asarray(part.find(batch))) for part in self._parts}
+    def batched_observations(
+        self, batch: Any, masks: Any = None, keeps_tensors: bool = False
+    ) -> Arrays:
+        """Converts a vector environment's observations. The arrays may be views of them.
+
+        With `keeps_tensors`, vectors and images that come as tensors stay on their device.
+        """
+        arrays = {
+            part.name: part.convert_keeping_tensors(part.find(batch))
+            if keeps_tensors
+            else part.convert(to_numpy(part.find(batch)))
+            for part in self._parts
+        }
         if self.spaces.mask_source:
             masks = batch[MASK_KEY] if self.spaces.mask_source == "observation" else masks
             count = len(arrays[self._parts[0].name])
-            arrays |= self._masks.by_head(_row(masks, i) for i in range(count))
+            masks = map_leaves(_masks_on_host, [None] * count if masks is None else masks)
+            if isinstance(masks, dict | tuple):
+                masks = [_row(masks, i) for i in range(count)]
+            arrays |= self._masks.by_head(masks)
         return arrays
 
     def actions(self, arrays: Arrays) -> Sequence[Any]:
@@ -139,6 +158,10 @@ class Conversion:
         if isinstance(batch, np.ndarray):
             return list(batch)
         return [_row(batch, i) for i in range(len(arrays[next(iter(self.spaces.actions))]))]
+
+
+def _masks_on_host(masks: Any) -> Any:
+    return masks if isinstance(masks, list) else to_numpy(masks)
 
 
 def _is_finite(arrays: Arrays) -> bool:
@@ -174,9 +197,24 @@ class _PartReader:
     def gather(self, raws: Sequence[Any]) -> Array:
         values = [self.find(raw) for raw in raws] if self._path else raws
         try:
-            return np.array(values)
+            return np.array([*map(to_numpy, values)] if is_tensor(values[0]) else values)
         except ValueError:
             raise self._mismatch(f"varies in shape, but its space has {self._shape}") from None
+
+    def convert_keeping_tensors(self, batch: Any) -> Any:
+        """Converts a batch on its own device, unless its values must be checked on the host."""
+        batch = without_copying(batch)
+        part = self._part
+        is_plain = part.kind == "vector" or (
+            part.kind == "image" and str(batch.dtype) == f"torch.{part.dtype}"
+        )
+        if not (is_tensor(batch) and is_plain and batch.shape[1:] == self._shape):
+            return self.convert(to_numpy(batch))
+        if part.kind == "vector":
+            batch = batch.float()
+        elif is_channels_first(self._shape):
+            batch = batch.permute(0, 2, 3, 1)
+        return batch.reshape(len(batch), *part.shape)
 
     def convert(self, batch: Array) -> Array:
         kind = self._part.kind
@@ -219,8 +257,7 @@ def _action_writer(layout: Layout, name: str) -> Callable[[Arrays], Any]:
     inner = {child.key: _action_writer(child, f"{name}.{child.key}") for child in layout.children}
     heads = [head for head, _ in heads_of(layout, name)]
     starts = np.array(layout.starts)
-    low = np.array(layout.low)
-    high = np.array(layout.high)
+    origin, scale, low, high = ActionRange.of(layout)
 
     def shaped(values: Array) -> Array:
         return values.astype(layout.dtype).reshape(len(values), *layout.shape)
@@ -236,9 +273,10 @@ def _action_writer(layout: Layout, name: str) -> Callable[[Arrays], Any]:
             return lambda arrays: shaped(np.stack([arrays[h] for h in heads], axis=1) + starts)
         case "MultiBinary":
             return lambda arrays: shaped(arrays[name])
+        case _ if holds_integers(layout):
+            return lambda arrays: shaped(np.clip(np.rint(origin + scale * arrays[name]), low, high))
         case _:
-            middle, half_range = (high + low) / 2, (high - low) / 2
-            return lambda arrays: shaped(np.clip(middle + half_range * arrays[name], low, high))
+            return lambda arrays: shaped(np.clip(origin + scale * arrays[name], low, high))
 
 
 def first_image(spaces: Spaces) -> str:
@@ -254,10 +292,16 @@ def first_image(spaces: Spaces) -> str:
 def image_of(observations: Arrays, spaces: Spaces) -> Array:
     """Returns the first row's first image as RGB. Without 3 channels, it shows the last as grey."""
     name = first_image(spaces)
-    image = observations[name][0]
+    image = to_numpy(observations[name][0])
     if span := spaces.observations[name].span:
         image = np.interp(image, span, (0, 255)).astype(np.uint8)
     return image.copy() if image.shape[-1] == 3 else np.repeat(image[..., -1:], 3, axis=-1)
+
+
+def final_observation(info: Any) -> Any:
+    """Returns the last observation that an environment has put in `info`, or None."""
+    keys = FINAL_KEYS if isinstance(info, Mapping) else ()
+    return next((info[key] for key in keys if key in info), None)
 
 
 def numbers_in(info: Any, row: int | None = None) -> Numbers:
@@ -271,7 +315,7 @@ def _walk(
 ) -> Iterator[tuple[str, float]]:
     for key, value in group.items():
         name = f"{prefix}{key}"
-        if len(name) > _MAX_NAME_LENGTH or not name.isprintable():
+        if len(name) > _MAX_NAME_LENGTH or not name.isprintable() or key in FINAL_KEYS:
             continue
         if row is not None and not _is_in_row(group, str(key), row):
             continue
@@ -290,7 +334,7 @@ def _is_in_row(group: Mapping[Any, Any], key: str, row: int) -> bool:
 def _as_number(value: Any, row: int | None) -> float | None:
     if row is not None and isinstance(value, np.ndarray) and value.ndim and row < len(value):
         value = value[row]
-    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
         value = value.item()
     if not isinstance(value, int | float) or abs(value) > 1e100 or math.isnan(value):
         return None

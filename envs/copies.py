@@ -15,6 +15,7 @@ from . import sentry
 from .failures import FAILURES, FAIR_STEPS, FailureCounter, Report, Watchdog, raise_unless_failure
 from .names import derive_seed
 from .rows import Environments
+from .wrappers import Wrapped
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,20 @@ class EnvRequest:
     rendering: bool = False
     is_replacement: bool = False
     """True if such copies have worked before, so that the settings are not to blame for errors."""
+    keeps_tensors: bool = False
+    """True if observations that come as tensors should stay on their device."""
+    is_inspection: bool = False
+    """True if only the spaces are wanted. One copy then does, unless the simulator is batched.
+
+    With no `copies`, a batched simulator then has its default number.
+    """
+    simulator: Wrapped | None = None
+    """A batched simulator that an inspection has already built with these settings."""
+
+    @property
+    def separate_copies(self) -> range:
+        """Returns the copies to build, where each is an environment of its own."""
+        return range(1) if self.is_inspection else self.copies
 
     def check_spaces(self, found: Spaces) -> None:
         if self.spaces and (difference := found.difference(self.spaces, "here", "in the run")):
@@ -44,6 +59,7 @@ class Copy:
         self.seeds = seeds
         self.rendering = rendering and index == 0
         self.env: Any = None
+        self.wrapped: Wrapped
         self.steps_since_built = 0
         self.has_finished_an_episode = False
 
@@ -58,6 +74,7 @@ class Copies(Environments, Generic[CopyT]):
         self, request: EnvRequest, copies: list[CopyT], watchdog: Watchdog, report: Report
     ) -> None:
         self._config = request.config
+        self.copies = len(copies)
         self._copies = copies
         self._watchdog = watchdog
         self._owner = os.getpid()
@@ -65,10 +82,22 @@ class Copies(Environments, Generic[CopyT]):
         self._settings_work = request.is_replacement
 
     @abc.abstractmethod
-    def _build(self, copy: CopyT) -> Any: ...
+    def _build(self, copy: CopyT) -> Any:
+        """Returns a new environment to step, and sets `copy.wrapped`."""
 
     @abc.abstractmethod
     def _reset(self, copy: CopyT, seed: int | None) -> None: ...
+
+    @property
+    def wrapped(self) -> Wrapped:
+        """Returns the first copy."""
+        return self._copies[0].wrapped
+
+    def restart(self, seed: int) -> None:
+        """Drops the episodes that are going on, and has the next step begin new ones."""
+        for copy in self._copies:
+            with self._watchdog.building():
+                self._reset(copy, seed + copy.index)
 
     def close(self) -> None:
         for copy in self._copies:

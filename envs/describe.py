@@ -7,9 +7,10 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
+from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.signature import MAX_FIELDS, MAX_NAME_LENGTH
-from ..core.spaces import Interpretation, Layout, MaskSource, Part, Spaces, mask_name
+from ..core.spaces import EnvConfig, Layout, MaskSource, Part, Spaces, mask_name
 from .conversion import MASK_KEY
 from .layout import heads_of, interpret, leaves, maskable_heads, part_of
 
@@ -18,6 +19,7 @@ Named = TypeVar("Named")
 _OTHER_FIELDS = 12  # a trajectory also has rewards, end flags and the like
 _MAX_SPACE_NAME_LENGTH = MAX_NAME_LENGTH - 16  # leaves room for a field's prefix
 _NO_BOUND = 1e30  # the largest float often stands in for infinity
+_NO_INTEGER_BOUND = 2**31 - 1
 _MAX_PIXEL_VALUE = 2**16
 _ADVICE = "Change it with a wrapper in env.wrappers, or change env.id."
 
@@ -25,12 +27,12 @@ _ADVICE = "Change it with a wrapper in env.wrappers, or change env.id."
 def describe(
     observation_space: Space[Any],
     action_space: Space[Any],
-    action_masks: bool,
+    config: EnvConfig,
     other_mask_source: MaskSource | None = None,
-    meanings: Mapping[str, Interpretation] = {},
 ) -> Spaces:
+    """Returns one agent's spaces. `other_mask_source` counts if the observation has no mask."""
     action_layout = _layout(action_space, "action")
-    maskable = maskable_heads(action_layout) if action_masks else {}
+    maskable = maskable_heads(action_layout) if config.action_masks else {}
     source = other_mask_source if maskable else None
     if maskable and isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces:
         source = "observation"
@@ -57,7 +59,7 @@ def describe(
         action_layout=action_layout,
         mask_source=source,
     )
-    return interpret(spaces, meanings)
+    return interpret(spaces, config)
 
 
 def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
@@ -91,12 +93,7 @@ def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
         case MultiBinary():
             details = {"type": "MultiBinary", "span": (0, 1)}
         case Box() if name.startswith("action"):
-            if not np.issubdtype(space.dtype, np.floating):
-                refuse(f"a Box of {space.dtype} (use MultiDiscrete for whole numbers)")
-            low, high = space.low.ravel().tolist(), space.high.ravel().tolist()
-            if any(abs(bound) > _NO_BOUND for bound in low + high):
-                refuse("an unbounded Box")
-            details = {"type": "Box", "low": low, "high": high}
+            details = {"type": "Box", "low": _bounds(space.low), "high": _bounds(space.high)}
         case Box():
             details = {"type": "Box", "span": _span(space)}
         case _:
@@ -105,6 +102,11 @@ def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:
     if 0 in shape:
         refuse(f"an empty {details['type']}")
     return Layout(key=key, shape=shape, dtype=str(space.dtype), **details)
+
+
+def _bounds(values: Array) -> list[float | None]:
+    least = _NO_BOUND if values.dtype.kind == "f" else _NO_INTEGER_BOUND
+    return [float(value) if abs(value) < least else None for value in values.ravel().tolist()]
 
 
 def _span(box: Box) -> tuple[float, float] | None:

@@ -39,9 +39,7 @@ def make_envpool(task: str, request: EnvRequest, seed: int, watchdog: Watchdog) 
     with explaining(f"Making {config.id} from env.args"):
         env = envpool.make(task, env_type="gymnasium", **args)
     source: MaskSource | None = "info" if f"info:{MASK_KEY}" in env.spec.state_array_spec else None
-    spaces = describe(
-        env.observation_space, env.action_space, config.action_masks, source, config.observations
-    )
+    spaces = describe(env.observation_space, env.action_space, config, source)
     return _EnvPool(env, spaces, count, seed, watchdog, rules)
 
 

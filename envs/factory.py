@@ -1,33 +1,33 @@
-"""Builds the environments that `env` settings name, and finds their spaces."""
+"""Builds the environments that `env` settings name, and inspects them before a run."""
 
 import contextlib
-import logging
+import dataclasses
+from collections.abc import Iterator
 
-import gymnasium
-from gymnasium.vector import AutoresetMode
+import numpy as np
 
 from ..core.errors import ConfigError
-from ..core.seeding import seeded
+from ..core.seeding import seed_everything, seeded
 from ..core.spaces import EnvConfig, Spaces
 from ..core.stopping import keeping_handlers
 from . import sentry
 from .atari_env import make_atari
-from .batched import BatchedEnvs
-from .conversion import first_image
 from .copies import EnvRequest
-from .describe import describe
 from .envpool_env import make_envpool
-from .failures import FailureLog, Hung, Report, Watchdog, explaining
+from .failures import FAILURES, FailureLog, Hung, Report, Watchdog, explaining
 from .games import Games
-from .gymnasium_copies import GymnasiumCopies
-from .gymnasium_env import find_spec
+from .gymnasium_copies import GymnasiumCopies, OtherKind
+from .gymnasium_env import Builder, find_source, is_game
 from .names import FAMILIES, GAMES, derive_seed, split_id
 from .pettingzoo_env import find_maker
 from .procgen import PROCGEN_SPACES, check_procgen, make_procgen
-from .rows import Environments
+from .rows import Environments, random_actions
+from .vector import VectorEnvs, open_vector_env
 from .workers import Waiting, Workers
+from .wrappers import Wrapped
 
-log = logging.getLogger(__name__)
+DEFAULT_BATCHED_COPIES = 16
+_PROBING_STEPS = 8
 
 
 def make_envs(
@@ -38,35 +38,70 @@ def make_envs(
     *,
     rendering: bool = False,
     waiting: Waiting = "all",
+    keeps_tensors: bool = False,
+    simulator: Wrapped | None = None,
 ) -> Environments:
-    """Returns `count` copies, here or in subprocesses. Given `spaces`, they must have those."""
+    """Returns `count` copies, here or in subprocesses. Given `spaces`, they must have those.
+
+    `EnvRequest` describes the other arguments.
+    """
     request = EnvRequest(config, spaces, range(count), seed, rendering)
     if config.processes:
         return Workers(request, config.processes, waiting, FailureLog(config.id))
+    request = dataclasses.replace(request, keeps_tensors=keeps_tensors, simulator=simulator)
     return make_in_process(request, Watchdog(config.timeout_seconds), FailureLog(config.id))
 
 
 def make_in_process(request: EnvRequest, watchdog: Watchdog, report: Report) -> Environments:
-    config = request.config
-    family, name = split_id(config.id)
-    try:
-        with keeping_handlers(sentry.INTERRUPT), watchdog.building():
-            import_environment(config)
-    except Hung as error:
-        raise ConfigError(f"Importing {config.id} hung: {error}.") from None
-    if family == GAMES:
-        return Games(request, watchdog, report)
-    if family not in FAMILIES and find_spec(config.id).entry_point is not None:
-        return GymnasiumCopies(request, watchdog, report)
-    _refuse_wrappers(config)
-    makers = {"procgen": make_procgen, "atari": make_atari, "envpool": make_envpool}
-    seed = derive_seed(request.seed, request.copies.start)
-    envs = makers.get(family, _make_vector_env)(name, request, seed, watchdog)
     with contextlib.ExitStack() as unless_right:
+        unless_right.callback(watchdog.close)
+        envs = _make(request, watchdog, report)
         unless_right.callback(envs.close)
         request.check_spaces(envs.spaces)
         unless_right.pop_all()
     return envs
+
+
+def _make(request: EnvRequest, watchdog: Watchdog, report: Report) -> Environments:
+    config = request.config
+    family, name = split_id(config.id)
+    seed = derive_seed(request.seed, request.copies.start)
+    if family in FAMILIES:
+        _refuse_wrappers(config)
+        makers = {"procgen": make_procgen, "atari": make_atari, "envpool": make_envpool}
+        request = dataclasses.replace(request, copies=request.separate_copies)
+        return makers[family](name, request, seed, watchdog)
+    with _building(config, watchdog):
+        import_environment(config)
+        builder = None if family == GAMES else Builder(config)
+    if not builder:
+        return Games(request, watchdog, report)
+    simulator = request.simulator
+    if builder.takes_count and not simulator:
+        count = len(request.copies) or builder.own_count or DEFAULT_BATCHED_COPIES
+        with _building(config, watchdog):
+            seed_everything(derive_seed(seed, 1))
+            simulator = builder.build(request.rendering, count)
+    if not simulator:
+        try:
+            return GymnasiumCopies(builder, request, watchdog, report)
+        except OtherKind as found:
+            simulator = found.wrapped
+    if is_game(simulator.env):
+        simulator.env.close()
+        as_game = config.model_copy(update={"id": f"{GAMES}:{config.id}"})
+        return Games(dataclasses.replace(request, config=as_game), watchdog, report)
+    seed_everything(derive_seed(seed, 2))
+    return open_vector_env(simulator, request, seed, watchdog)
+
+
+@contextlib.contextmanager
+def _building(config: EnvConfig, watchdog: Watchdog) -> Iterator[None]:
+    try:
+        with keeping_handlers(sentry.INTERRUPT), watchdog.building():
+            yield
+    except Hung as error:
+        raise ConfigError(f"Importing or building {config.id} hung: {error}.") from None
 
 
 def import_environment(config: EnvConfig) -> None:
@@ -75,48 +110,70 @@ def import_environment(config: EnvConfig) -> None:
     if family == GAMES:
         find_maker(config.id)
     elif family not in FAMILIES:
-        find_spec(config.id)
-
-
-def find_spaces(config: EnvConfig) -> Spaces:
-    """Returns an environment's spaces, having checked its id, arguments and wrappers."""
-    family, name = split_id(config.id)
-    if family == "procgen":  # spares this process the games' assets
-        _refuse_wrappers(config)
-        check_procgen(name, config)
-        return PROCGEN_SPACES
-    if family == GAMES:
-        config = config.model_copy(update={"processes": 0})
-    with seeded(0), contextlib.closing(make_envs(config, None, count=1, seed=0)) as envs:
-        for text in envs.wrapper_warnings():
-            log.warning("Warning: %s", text)
-        return envs.explore() if isinstance(envs, Games) else envs.spaces
+        find_source(config.id)
 
 
 def _refuse_wrappers(config: EnvConfig) -> None:
     if config.wrappers:
         raise ConfigError(
-            f"env.wrappers is for single Gymnasium environments, and {config.id} steps all its "
-            "copies at once. Remove the setting."
+            f"{config.id} has an interface of its own, which no Gymnasium wrapper fits. Remove "
+            "env.wrappers."
         )
 
 
-def _make_vector_env(_: str, request: EnvRequest, seed: int, watchdog: Watchdog) -> Environments:
-    config = request.config
-    count = len(request.copies)
-    with explaining(f"Making {config.id} from env.id and env.args"):
-        env = gymnasium.make_vec(find_spec(config.id), count, **config.args)
-    if env.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
-        raise ConfigError(
-            f"{config.id} resets on the next step and cannot reset single environments. "
-            "Register it with an entry_point, or give it same-step autoreset."
-        )
-    spaces = describe(
-        env.single_observation_space,
-        env.single_action_space,
-        config.action_masks,
-        meanings=config.observations,
-    )
-    if request.rendering:
-        first_image(spaces)  # refuses now, rather than at the first frame
-    return BatchedEnvs(env, spaces, count, seed, watchdog)
+@contextlib.contextmanager
+def inspecting(
+    config: EnvConfig, copies: int | None, seed: int
+) -> Iterator[tuple[Spaces, Wrapped | None]]:
+    """Checks an environment's id, arguments and wrappers, and yields its spaces.
+
+    A batched simulator is built with `copies`, or else its own default. It is yielded too, so that
+    an actor can train on it without building it again.
+    """
+    family, name = split_id(config.id)
+    if family == "procgen":  # spares this process the games' assets
+        _refuse_wrappers(config)
+        check_procgen(name, config)
+        yield PROCGEN_SPACES, None
+        return
+    request = EnvRequest(config, None, range(copies or 0), seed, is_inspection=True)
+    watchdog = Watchdog(config.timeout_seconds)
+    with contextlib.ExitStack() as stack:
+        with seeded(seed):
+            envs = make_in_process(request, watchdog, FailureLog(config.id))
+            stack.callback(envs.close)
+            if config.manage_wrappers and isinstance(envs, GymnasiumCopies | Games | VectorEnvs):
+                _check_wrappers(envs)
+            spaces = envs.explore() if isinstance(envs, Games) else envs.spaces
+        if family in FAMILIES or not isinstance(envs, VectorEnvs):
+            yield spaces.model_copy(update={"batched_copies": None}), None
+        else:
+            yield spaces, envs.wrapped
+
+
+def find_spaces(config: EnvConfig, copies: int | None = None, seed: int = 0) -> Spaces:
+    """Inspects an environment in this process, and returns its spaces."""
+    with inspecting(config, copies, seed) as (spaces, _):
+        return spaces
+
+
+def _check_wrappers(envs: GymnasiumCopies | Games | VectorEnvs) -> None:
+    def play(seed: int) -> None:
+        seed_everything(seed)
+        envs.restart(seed)
+        random = np.random.default_rng(seed)
+        for _ in range(_PROBING_STEPS):
+            step = envs.receive()
+            if step.failed:
+                raise RuntimeError("the copy was rebuilt")
+            for policy, rows in step.rows.items():
+                spaces = envs.spaces.policies[policy].spaces if policy else envs.spaces
+                if len(rows.ids):
+                    envs.send(policy, rows.ids, random_actions(spaces, rows.observations, random))
+
+    try:
+        envs.wrapped.refuse_state(play)
+    except ConfigError:
+        raise
+    except FAILURES:  # training reports an environment that fails
+        pass

@@ -21,6 +21,7 @@ from .failures import FAILURES, MismatchError, Report, Watchdog, explaining
 from .names import derive_seed
 from .pettingzoo_env import Turn, TurnBasedGame, build_game, describe_game
 from .rows import NO_IDS, NO_OUTCOMES, Arrays, Episode, Outcomes, Rows, Step, random_actions
+from .wrappers import Wrapped
 
 _MAX_RANDOM_MOVES = 3000
 _ENOUGH_DECIDED_GAMES = 3
@@ -70,7 +71,7 @@ class _OutcomeList:
 class Games(Copies[_GameCopy]):
     def __init__(self, request: EnvRequest, watchdog: Watchdog, report: Report) -> None:
         copies = []
-        for index, number in enumerate(request.copies):
+        for index, number in enumerate(request.separate_copies):
             seeds = map(functools.partial(derive_seed, request.seed, number), itertools.count())
             copies.append(_GameCopy(index, seeds, request.rendering))
         super().__init__(request, copies, watchdog, report)
@@ -95,6 +96,13 @@ class Games(Copies[_GameCopy]):
         self._masked_by_info: set[str] = set()
         self._actions: defaultdict[int, dict[str, Any]] = defaultdict(dict)
         self._outcomes: defaultdict[str, _OutcomeList] = defaultdict(_OutcomeList)
+
+    def restart(self, seed: int) -> None:
+        super().restart(seed)
+        self._actions.clear()
+        self._outcomes.clear()
+        for copy in self._copies:
+            copy.begin_episode()
 
     def send(self, policy: str, ids: Array, actions: Arrays) -> None:
         agents = self.spaces.policies[policy].agents
@@ -123,7 +131,10 @@ class Games(Copies[_GameCopy]):
             copy.moves.update(actions.keys())
             if not self._note_outcomes(copy):
                 last_frame = self.render() if copy.rendering else None
-                episodes.append(copy.episode()._replace(last_frame=last_frame))
+                episode = copy.episode()._replace(last_frame=last_frame)
+                if (of_all := copy.wrapped.take_unwrapped_return()) is not None:
+                    episode = episode._replace(unwrapped_total=of_all / len(episode.returns))
+                episodes.append(episode)
                 self._end_episode(copy, is_terminal=True)
                 if not self._next_episode(copy):
                     failed.append(copy.index)
@@ -170,10 +181,13 @@ class Games(Copies[_GameCopy]):
         )
 
     def _build(self, copy: _GameCopy) -> Any:
-        return build_game(self._config, copy.rendering)
+        game = build_game(self._config, copy.rendering)
+        copy.wrapped = Wrapped(game.env, manages=False)
+        return game
 
     def _reset(self, copy: _GameCopy, seed: int | None) -> None:
         self._note_turns(copy, copy.env.reset(seed))
+        copy.wrapped.take_unwrapped_return()
         if all(turn.terminated or turn.truncated for turn in copy.turns):
             raise RuntimeError("no agent is to move after reset")
 

@@ -8,18 +8,28 @@ from typing import Any
 
 import numpy as np
 from gymnasium.error import DependencyNotInstalled
+from gymnasium.vector import AutoresetMode
 
 from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.imports import install_command
 from ..core.spaces import MaskSource, Spaces
-from .conversion import MASK_KEY, Conversion, image_of, numbers_in
+from .conversion import MASK_KEY, Conversion, final_observation, image_of, numbers_in
 from .copies import Copies, Copy, EnvRequest
 from .describe import describe
 from .failures import FAILURES, OldGymError, Report, Watchdog, explaining
-from .gymnasium_env import build, wrapper_warnings
+from .gymnasium_env import Builder, is_game
+from .vector import is_batched
+from .wrappers import Wrapped
 from .names import derive_seed
 from .rows import NO_OUTCOMES, Arrays, Episode, Outcomes, ReturnCounter, Rows, Step
+
+
+class OtherKind(BaseException):
+    """The first copy has turned out to be a batched simulator or a game. That is no failure."""
+
+    def __init__(self, wrapped: Wrapped) -> None:
+        self.wrapped = wrapped
 
 
 class _GymCopy(Copy):
@@ -29,9 +39,9 @@ class _GymCopy(Copy):
 
 
 class GymnasiumCopies(Copies[_GymCopy]):
-    def __init__(self, request: EnvRequest, watchdog: Watchdog, report: Report) -> None:
+    def __init__(self, builder: Builder, request: EnvRequest, watchdog: Watchdog, report: Report) -> None:
         copies = []
-        for index, number in enumerate(request.copies):
+        for index, number in enumerate(request.separate_copies):
             own_seed = itertools.repeat(derive_seed(request.seed, number))
             seeds = map(derive_seed, own_seed, itertools.count())
             copies.append(_GymCopy(index, seeds, request.rendering))
@@ -40,8 +50,10 @@ class GymnasiumCopies(Copies[_GymCopy]):
         self._returns = ReturnCounter(len(copies))
         self._actions: Sequence[Any] = ()
         self._mask_source: MaskSource | None = None
+        self._builder = builder
         with contextlib.ExitStack() as unless_ready:
-            unless_ready.callback(self.close)
+            for copy in copies:
+                unless_ready.callback(self._close, copy)
             self.spaces = self._start_and_describe(copies[0])
             request.check_spaces(self.spaces)
             self._convert = Conversion(self.spaces)
@@ -51,6 +63,12 @@ class GymnasiumCopies(Copies[_GymCopy]):
             if request.rendering:
                 self._check_rendering()
             unless_ready.pop_all()
+
+    def restart(self, seed: int) -> None:
+        super().restart(seed)
+        self._actions = ()
+        self._returns = ReturnCounter(self.copies)
+        self._observe()
 
     def send(self, policy: str, ids: Array, actions: Arrays) -> None:
         self._actions = self._convert.actions(actions)
@@ -64,6 +82,7 @@ class GymnasiumCopies(Copies[_GymCopy]):
         terminated, truncated = np.zeros((2, count), np.bool_)
         last_observations: dict[int, Arrays] = {}
         infos = {}
+        unwrapped_totals = {}
         failed = []
         for i, (copy, action) in enumerate(zip(self._copies, self._actions, strict=True)):
             try:
@@ -83,14 +102,16 @@ class GymnasiumCopies(Copies[_GymCopy]):
                 continue
             (terminated if is_terminal else truncated)[i] = True
             infos[i] = numbers_in(info)
-            last_observations |= self._convert.last_observations(
-                [i], [copy.observation], [copy.mask], bool(is_terminal)
-            )
+            unwrapped_totals[i] = copy.wrapped.take_unwrapped_return()
+            if (last := self._last_observation(copy, info)) is not None:
+                last_observations |= self._convert.last_observations(
+                    [i], [last], [copy.mask], bool(is_terminal)
+                )
             if not self._next_episode(copy):
                 failed.append(i)
         outcomes = Outcomes(self._ids, rewards, terminated, truncated, last_observations)
         rows = Rows(self._ids, self._observe(), outcomes)
-        return Step({"": rows}, self._returns.add(outcomes, infos, failed), failed)
+        return Step({"": rows}, self._returns.add(outcomes, infos, failed, unwrapped_totals), failed)
 
     def unfinished(self) -> list[Episode]:
         return self._returns.unfinished()
@@ -102,13 +123,11 @@ class GymnasiumCopies(Copies[_GymCopy]):
         with self._watchdog.building():  # the first frame may have to start a graphics driver
             return np.array(env.render(), np.uint8)[..., :3]
 
-    def wrapper_warnings(self) -> list[str]:
-        with contextlib.suppress(*FAILURES), self._watchdog:  # training will report those
-            return list(wrapper_warnings(self._copies[0].env))
-        return []
-
     def _build(self, copy: _GymCopy) -> Any:
-        return build(self._config, copy.rendering)
+        copy.wrapped = self._builder.build(copy.rendering)
+        if is_game(copy.wrapped.env) or is_batched(copy.wrapped.env):
+            raise OtherKind(copy.wrapped)
+        return copy.wrapped.env
 
     def _reset(self, copy: _GymCopy, seed: int | None) -> None:
         match copy.env.reset(seed=seed):
@@ -117,6 +136,14 @@ class GymnasiumCopies(Copies[_GymCopy]):
             case _:
                 raise OldGymError.of(self._config.id, "reset must return (observation, info)")
         copy.mask = self._read_mask(copy, copy.info)
+        copy.wrapped.take_unwrapped_return()  # a wrapper may step during a reset
+
+    def _last_observation(self, copy: _GymCopy, info: Mapping[str, Any]) -> Any:
+        """Returns an episode's last observation, or None. Some environments have already reset."""
+        if (final := final_observation(info)) is not None:
+            return final if copy.wrapped.shows_own_observation(copy.observation) else None
+        has_reset = copy.env.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
+        return None if has_reset else copy.observation
 
     def _observe(self) -> Arrays:
         self._observations = self._convert.observations(
@@ -139,17 +166,11 @@ class GymnasiumCopies(Copies[_GymCopy]):
             source = "info"
         elif env.has_wrapper_attr("action_masks"):
             source = "method"
-        spaces = describe(
-            env.observation_space,
-            env.action_space,
-            config.action_masks,
-            source,
-            config.observations,
-        )
+        spaces = describe(env.observation_space, env.action_space, config, source)
         self._mask_source = spaces.mask_source
         with explaining(f"Reading the action mask of {config.id}"), self._watchdog.building():
             copy.mask = self._read_mask(copy, copy.info)
-        return spaces
+        return spaces.model_copy(update={"normalized": tuple(sorted(copy.wrapped.normalized))})
 
     def _refuse_old_gym(self, copy: _GymCopy, action: Any, error: BaseException) -> None:
         """Raises if a first step failed because it gave the four values of the old Gym."""

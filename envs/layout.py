@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from ..core.codec import Array
 from ..core.errors import ConfigError, suggest
 from ..core.imports import is_import_path
-from ..core.spaces import MIN_IMAGE_SIZE, Head, Interpretation, Layout, Part, Spaces
+from ..core.spaces import MIN_IMAGE_SIZE, EnvConfig, Head, Interpretation, Layout, Part, Spaces
 
 _MAX_CHANNELS = 16
 _MAX_CODES = 256
@@ -22,6 +25,30 @@ class Leaf(NamedTuple):
     name: str
     path: tuple[str | int, ...]
     layout: Layout
+
+
+class ActionRange(NamedTuple):
+    """A Box gets `origin + scale * action`, rounded if it holds integers, and then clipped."""
+
+    origin: Array
+    scale: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def of(cls, box: Layout) -> "ActionRange":
+        low = np.array([-np.inf if bound is None else bound for bound in box.low])
+        high = np.array([np.inf if bound is None else bound for bound in box.high])
+        is_bounded = np.isfinite(low) & np.isfinite(high)
+        nearest_zero = np.zeros_like(low).clip(low, high)
+        start, end = (np.where(is_bounded, bound, nearest_zero) for bound in (low, high))
+        # With half a step beyond each bound, every integer gets an equal share of -1 to 1.
+        half_range = (end - start) / 2 + (0.5 if holds_integers(box) else 0)
+        return cls((start + end) / 2, np.where(is_bounded, half_range, 1), low, high)
+
+
+def holds_integers(box: Layout) -> bool:
+    return not box.dtype.startswith("float")
 
 
 def leaves(layout: Layout, name: str, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:
@@ -150,13 +177,14 @@ def _likeliest_meaning(leaf: Layout) -> Interpretation:
     return "grid" if codes and codes <= _FEW_CODES else "vector"
 
 
-def interpret(spaces: Spaces, meanings: Mapping[str, Interpretation]) -> Spaces:
-    """Returns the spaces with each array in `meanings` read as an image, a grid or a vector."""
+def interpret(spaces: Spaces, config: EnvConfig) -> Spaces:
+    """Returns the spaces as `env.observations` and `env.action_limit` have them."""
+    meanings = config.observations
     grids = grids_of(spaces)
     for name in meanings.keys() - grids.keys():
         hint = suggest(name, grids) if grids else "Remove the setting."
         raise ConfigError(f"env.observations: {name!r} is no observation of 2 or 3 axes. {hint}")
-    return spaces.map(lambda own: _interpret_one(own, meanings))
+    return spaces.map(lambda own: _limit_actions(_interpret_one(own, meanings), config.action_limit))
 
 
 def _interpret_one(spaces: Spaces, meanings: Mapping[str, Interpretation]) -> Spaces:
@@ -170,6 +198,27 @@ def _interpret_one(spaces: Spaces, meanings: Mapping[str, Interpretation]) -> Sp
             )
     parts = {name: part_of(grids[name], meaning) for name, meaning in meanings.items()}
     return spaces.model_copy(update={"observations": spaces.observations | parts})
+
+
+def has_unbounded_actions(spaces: Spaces) -> bool:
+    layouts = filter(None, (own.action_layout for own in spaces.each))
+    boxes = (leaf for layout in layouts for _, _, leaf in leaves(layout, "action"))
+    return any(None in box.low + box.high for box in boxes)
+
+
+def _limit_actions(spaces: Spaces, limit: float | None) -> Spaces:
+    def limited(layout: Layout, limit: float) -> Layout:
+        origin, _, low, high = ActionRange.of(layout)
+        bounds = {
+            "low": tuple(np.where(np.isfinite(low), low, origin - limit).tolist()),
+            "high": tuple(np.where(np.isfinite(high), high, origin + limit).tolist()),
+            "children": tuple(limited(child, limit) for child in layout.children),
+        }
+        return layout.model_copy(update=bounds)
+
+    if not (limit and spaces.action_layout):
+        return spaces
+    return spaces.model_copy(update={"action_layout": limited(spaces.action_layout, limit)})
 
 
 def describe_choices(spaces: Spaces) -> list[str]:

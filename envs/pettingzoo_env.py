@@ -9,10 +9,11 @@ import numpy as np
 
 from ..core.errors import ConfigError
 from ..core.imports import import_class, import_module, is_import_path, require_extra
+from ..core.objects import given_object, is_given
 from ..core.spaces import GLOBAL_STATE, EnvConfig, Group, Part, Spaces
 from .describe import describe
 from .failures import explaining
-from .gymnasium_env import call_with
+from .gymnasium_env import apply_wrappers, make_one
 from .layout import interpret
 from .names import name_for, split_id
 
@@ -102,6 +103,9 @@ def find_maker(env_id: str) -> Callable[..., Any]:
     require_extra("pettingzoo", "pettingzoo")
     name = split_id(env_id)[1]
     with explaining(f"Importing {name!r} for env.id"):
+        if is_given(name):
+            given: Callable[..., Any] = given_object(name, "env.id")
+            return given
         if is_import_path(name):
             return import_class(name, _interfaces(), "env.id")
         module = import_module(name, "env.id")
@@ -118,12 +122,8 @@ def find_maker(env_id: str) -> Callable[..., Any]:
 def build_game(config: EnvConfig, rendering: bool) -> Game:
     make = find_maker(config.id)
     with explaining(f"Making {config.id} from env.id and env.args"):
-        env = call_with(make, config.args | ({"render_mode": "rgb_array"} if rendering else {}))
-    for index, wrapper in enumerate(config.wrappers):
-        setting = f"env.wrappers.{index}"
-        with explaining(f"Making {wrapper.type} from {setting}"):
-            kind: Callable[..., Any] = import_class(wrapper.type, _interfaces(), setting)
-            env = call_with(functools.partial(kind, env), wrapper.args)
+        env = make_one(make, split_id(config.id)[1], config.args, rendering)
+    env = apply_wrappers(env, config, _interfaces())
     if not isinstance(env, _interfaces()):
         raise ConfigError(f"{config.id} must be a ParallelEnv or an AECEnv, not {type(env)}.")
     if not getattr(env, "possible_agents", None):
@@ -151,12 +151,13 @@ def describe_game(game: Game, config: EnvConfig, masked_by_info: Collection[str]
         members.setdefault(kinds.index(kind), []).append(name)
     state = {GLOBAL_STATE: _state_part(game, config)} if config.global_state else {}
     groups: dict[str, Group] = {}
+    of_one = config.model_copy(update={"observations": {}})  # not every agent has those parts
     for kind, agents in zip(kinds, members.values(), strict=True):
         has_masks = any(agent in masked_by_info for agent in agents)
-        spaces = describe(*kind, config.action_masks, "info" if has_masks else None)
+        spaces = describe(*kind, of_one, "info" if has_masks else None)
         spaces = spaces.model_copy(update={"observations": spaces.observations | state})
         groups[name_for(agents, groups)] = Group(agents=tuple(agents), spaces=spaces)
-    return interpret(Spaces(observations={}, actions={}, policies=groups), config.observations)
+    return interpret(Spaces(observations={}, actions={}, policies=groups), config)
 
 
 def _state_part(game: Game, config: EnvConfig) -> Part:

@@ -15,7 +15,10 @@ from ..core.codec import Array
 from ..core.spaces import Spaces, mask_name
 
 Arrays = dict[str, Array]
-"""Arrays by the names in `Spaces`, with the types and shapes that it gives."""
+"""Arrays by the names in `Spaces`, with the types and shapes that it gives.
+
+Where `EnvRequest.keeps_tensors` is set, an observation may be a tensor on the simulator's device.
+"""
 
 
 class Outcomes(NamedTuple):
@@ -52,6 +55,13 @@ class Outcomes(NamedTuple):
     def is_game_over(self) -> Array:
         return self.ended if self.plays_on is None else self.ended & ~self.plays_on
 
+    def of(self, chosen: Array) -> "Outcomes":
+        """Returns the outcomes for which `chosen` is true."""
+        ids, rewards, terminated, truncated = (column[chosen] for column in self[:4])
+        scores, plays_on = (None if column is None else column[chosen] for column in self[5:])
+        last = self.last_observations
+        return Outcomes(ids, rewards, terminated, truncated, last, scores, plays_on)
+
     @classmethod
     def of_failure(cls, ids: Array) -> "Outcomes":
         """Returns truncations with no reward, for rows whose environment was lost."""
@@ -87,6 +97,8 @@ class Episode(NamedTuple):
     """The return of each agent of a game."""
     last_frame: Array | None = None
     """The final position of a game that is being rendered."""
+    unwrapped_total: float | None = None
+    """The return by the environment's own rewards, where a wrapper may have changed them."""
 
 
 class Step(NamedTuple):
@@ -103,6 +115,8 @@ class Environments(abc.ABC):
     """Copies of an environment, which reset by themselves and hide how they fail."""
 
     spaces: Spaces
+    copies: int
+    """The number of copies, which a batched simulator may have chosen itself."""
 
     @abc.abstractmethod
     def receive(self) -> Step:
@@ -127,10 +141,6 @@ class Environments(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
-    def wrapper_warnings(self) -> list[str]:
-        """Returns a warning for each wrapper with state. Call it only before closing."""
-        return []
-
 
 class ReturnCounter:
     """Sums the rewards of single-agent copies that all step together."""
@@ -138,29 +148,35 @@ class ReturnCounter:
     def __init__(self, count: int) -> None:
         self._totals = np.zeros(count)
         self._steps = 0
-        self._started_at = [0] * count
+        self._started_at = np.zeros(count, np.int64)
 
     def add(
         self,
         outcomes: Outcomes,
         infos: Mapping[int, Mapping[str, float]],
         failed: Sequence[int] = (),
+        unwrapped_totals: Mapping[int, float | None] = {},
     ) -> list[Episode]:
         """Returns the episodes that ended properly, which are those with an entry in `infos`."""
         with np.errstate(all="ignore"):  # an environment may have set NumPy to raise
             self._totals += outcomes.points
         self._steps += 1
-        episodes = [self._episode(copy, info) for copy, info in infos.items()]
+        episodes = [self._episode(copy, info, unwrapped_totals.get(copy)) for copy, info in infos.items()]
         for copy in (*infos, *failed):
             self._totals[copy] = 0
             self._started_at[copy] = self._steps
         return episodes
 
-    def unfinished(self) -> list[Episode]:
-        return [self._episode(copy, {}) for copy in range(len(self._totals))]
+    def skip_step(self, copies: Array) -> None:
+        """Leaves the last step out of these copies' episodes, which it only began."""
+        self._started_at[copies] = self._steps
 
-    def _episode(self, copy: int, info: Mapping[str, float]) -> Episode:
-        return Episode(copy, float(self._totals[copy]), self._steps - self._started_at[copy], info)
+    def unfinished(self) -> list[Episode]:
+        return [self._episode(copy, {}, None) for copy in range(len(self._totals))]
+
+    def _episode(self, copy: int, info: Mapping[str, float], unwrapped: float | None) -> Episode:
+        length = self._steps - int(self._started_at[copy])
+        return Episode(copy, float(self._totals[copy]), length, info, unwrapped_total=unwrapped)
 
 
 def select(arrays: Arrays, rows: Array | int) -> Arrays:

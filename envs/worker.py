@@ -19,9 +19,9 @@ def main(parent: Parent) -> None:
         failures.clear()
 
     request = parent.receive()
-    if isinstance(request, EnvConfig):
+    if isinstance(request, tuple):
         try:
-            answer(find_spaces(request))
+            answer(find_spaces(*request))
         except Exception as error:
             answer(error if isinstance(error, HeadraceError) else HeadraceError(describe(error)))
         return

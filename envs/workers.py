@@ -70,9 +70,9 @@ class _Process:
         return result
 
 
-def find_spaces_apart(config: EnvConfig, stop: Stop) -> Spaces:
+def find_spaces_apart(config: EnvConfig, copies: int | None, seed: int, stop: Stop) -> Spaces:
     """Finds an environment's spaces in a subprocess, so that its code never runs in this one."""
-    process = _Process(config, config)
+    process = _Process(config, (config, copies, seed))
     try:
         spaces: Spaces = process.answer(lambda _: None, stop)
     except _Lost as lost:
@@ -115,6 +115,7 @@ class Workers(Environments):
                 own = dataclasses.replace(request, copies=copies, rendering=rendering)
                 self._workers.append(_Worker(own))
             self.spaces, *others = map(self._await_start, self._workers)
+            self.copies = self._renumber([self.spaces, *others])
             for spaces in others:
                 if found := self.spaces.difference(spaces, "in one", "in another"):
                     name = request.config.id
@@ -123,7 +124,7 @@ class Workers(Environments):
         self._busy = list(self._workers)
         """The workers that owe a step, the longest first."""
         self._awaits_outcome = {
-            policy: np.zeros(len(request.copies) * self.spaces.rows_in_a_copy(policy), np.bool_)
+            policy: np.zeros(self.copies * self.spaces.rows_in_a_copy(policy), np.bool_)
             for policy in self.spaces.policy_names
         }
         self._answered_at = self._checked_at = time.monotonic()
@@ -158,18 +159,21 @@ class Workers(Environments):
     def render(self) -> Array:
         return np.asarray(self._call(self._workers[0], "render"))
 
-    def wrapper_warnings(self) -> list[str]:
-        with contextlib.suppress(HeadraceError):  # training will report that
-            self.receive()
-            return list(self._call(self._workers[0], "wrapper_warnings"))
-        return []
-
     def close(self) -> None:
         for worker in self._workers:
             worker.process.child.send(None)
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
         for worker in self._workers:
             worker.process.child.kill(after_seconds=deadline - time.monotonic())
+
+    def _renumber(self, spaces: Sequence[Spaces]) -> int:
+        """Numbers the copies that the workers really built, and returns how many there are."""
+        first = 0
+        for worker, own in zip(self._workers, spaces, strict=True):
+            copies = range(first, first + (own.batched_copies or len(worker.request.copies)))
+            worker.request = dataclasses.replace(worker.request, copies=copies)
+            first = copies.stop
+        return first
 
     def _call(self, worker: _Worker, method: str) -> Any:
         """Calls a method of a worker's environments. The worker must not owe a step."""

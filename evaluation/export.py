@@ -25,7 +25,7 @@ from ..core.errors import ConfigError, HeadraceError
 from ..core.files import atomic_path
 from ..core.spaces import Layout, Part, mask_name
 from ..envs.conversion import MASK_KEY, Conversion
-from ..envs.layout import Leaf, heads_of, is_channels_first, leaves
+from ..envs.layout import ActionRange, holds_integers, Leaf, heads_of, is_channels_first, leaves
 from ..nets.tensors import Tensors
 from ..runs.checkpoints import Checkpoint, find_checkpoint
 from .policy import restore_policy, select_policy
@@ -189,9 +189,9 @@ def _write(leaf: Leaf, actions: Tensors) -> Tensor:
     if layout.sizes:
         values = torch.stack(heads, 1) + torch.tensor(layout.starts)
     elif layout.type == "Box":
-        low, high = torch.tensor((layout.low, layout.high), dtype=torch.float64)
-        scaled = (high + low) / 2 + (high - low) / 2 * values.double()
-        values = scaled.maximum(low).minimum(high)
+        origin, scale, low, high = map(torch.from_numpy, ActionRange.of(layout))
+        scaled = origin + scale * values.double()
+        values = (scaled.round() if holds_integers(layout) else scaled).maximum(low).minimum(high)
     return values.to(getattr(torch, layout.dtype)).reshape(-1, *layout.shape)
 
 
@@ -311,7 +311,7 @@ def _count_wrong(
         expected = conversion.batched_actions(answer.actions)
         differs = np.zeros(count, np.bool_)
         for name, leaf in ports.actions.items():
-            action_range = np.subtract(leaf.layout.high, leaf.layout.low) if leaf.layout.low else 0
+            action_range = 2 * ActionRange.of(leaf.layout).scale if leaf.layout.low else 0
             differs |= _differs(
                 exported[name], _find(expected, leaf.path), _TOLERANCE * action_range
             )

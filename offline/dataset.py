@@ -20,7 +20,7 @@ from ..core.imports import install_command, require
 from ..core.spaces import EnvConfig, Layout, MaskSource, Spaces, mask_name
 from ..core.stopping import Stopped
 from ..envs.conversion import MASK_KEY, Conversion
-from ..envs.layout import grids_of, heads_of, leaves
+from ..envs.layout import ActionRange, grids_of, heads_of, leaves
 from ..envs.names import user_modules
 from ..envs.rows import Arrays
 
@@ -105,12 +105,12 @@ def _heads(batch: Any, layout: Layout, name: str) -> Iterator[tuple[str, Array]]
     if layout.type == "MultiBinary":
         yield name, _bits(name, values)
     elif layout.type == "Box":
-        low, high = np.array(layout.low), np.array(layout.high)
-        slack = _ROUNDING * (high - low)
+        origin, scale, low, high = ActionRange.of(layout)
+        slack = 2 * _ROUNDING * scale
         if ((values < low - slack) | (values > high + slack)).any():
             _warn_of_clipping(name)
-        scaled = (2 * values.astype(np.float64) - high - low) / np.where(high > low, high - low, 1)
-        yield name, scaled.clip(-1, 1).astype(np.float32)
+        scaled = (values.astype(np.float64).clip(low, high) - origin) / np.where(scale, scale, 1)
+        yield name, scaled.astype(np.float32)
     else:
         choices = values - np.array(layout.starts)
         _check_inside(name, values, (choices >= 0) & (choices < layout.sizes) & (choices % 1 == 0))
@@ -380,8 +380,8 @@ def _outline(spaces: Spaces) -> dict[str, str]:
     return found
 
 
-def _format_bounds(values: tuple[float, ...]) -> str:
-    words = [f"{value + 0.0:g}" for value in values]  # the sum turns -0 into 0
+def _format_bounds(values: tuple[float | None, ...]) -> str:
+    words = ["no bound" if value is None else f"{value + 0.0:g}" for value in values]  # -0 is 0
     return words[0] if len(set(words)) == 1 else f"({', '.join(words)})"
 
 

@@ -21,7 +21,7 @@ from ..core.files import PARTIAL, flush_to_disk
 from ..core.spaces import EnvConfig, Layout, Spaces, mask_name
 from ..core.stopping import saving
 from ..envs.conversion import MASK_KEY, Conversion
-from ..envs.layout import is_channels_first, leaves, maskable_heads
+from ..envs.layout import ActionRange, holds_integers, is_channels_first, leaves, maskable_heads
 from ..envs.rows import Arrays
 from .dataset import ENV_KEY, MASK_SOURCE_KEY, Episode, require_minari
 
@@ -159,7 +159,9 @@ def _as_recorded(layout: Layout, name: str, spaces: Spaces) -> Layout:
 def _bounds(box: Layout) -> tuple[Any, Any]:
     """Returns a Box's bounds. A run keeps those of actions and grids, so others get the widest."""
     if box.low:
-        return np.reshape(box.low, box.shape), np.reshape(box.high, box.shape)
+        low, high = np.reshape(ActionRange.of(box)[2:], (2, *box.shape))
+        widest = np.iinfo(np.int32).max if holds_integers(box) else np.inf
+        return low.clip(min=-widest), high.clip(max=widest)
     if box.span:
         return box.span
     match np.dtype(box.dtype).kind:

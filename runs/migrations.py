@@ -71,6 +71,8 @@ def upgrade_checkpoint_state(state: Raw) -> Raw:
         spec["agent"] = {"type": "bc" if spec.get("dataset") else "ppo"}
         if action_values := state["spec"].get("q"):
             spec["agent"] = {"type": "dqn", "gamma": spec["gamma"], **action_values}
+    # Its policy was trained on what the wrappers gave, with whatever state they had.
+    spec["env"] = {"manage_wrappers": False} | spec["env"]
     counters = state["counters"]
     policies = spec["spaces"].get("policies", {})
     if len(policies) > 1 and "policy_updates" not in counters:  # they shared one count

@@ -18,6 +18,8 @@ RECENT_EPISODES = 100
 log = logging.getLogger(__name__)
 
 LENGTH = "episode_length"
+UNWRAPPED_RETURN = "unwrapped_return"
+"""This is the return by the environment's own rewards, where a wrapper may change them."""
 POLICY_RETURN = "return/"
 
 Label = Callable[[float], str]
@@ -174,7 +176,8 @@ class EpisodeMeans:
         return {name: statistics.fmean(values) for name, values in columns.items()}
 
     def _accepts(self, name: str) -> bool:
-        if name in self._names or name == LENGTH or name.startswith(POLICY_RETURN):
+        is_ours = name in (LENGTH, UNWRAPPED_RETURN) or name.startswith(POLICY_RETURN)
+        if is_ours or name in self._names:
             return True
         if len(self._names) < MAX_INFO_NAMES:
             self._names.add(name)

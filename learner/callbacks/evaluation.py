@@ -12,7 +12,7 @@ from ...core.spaces import SECONDS_TO_BUILD
 from ...core.stopping import POLL_SECONDS, Ending, Stop
 from ...runs.checkpoints import path_for
 from ...runs.folder import EVALUATIONS, METRICS, append_score, read_rows
-from ...runs.progress import Counters
+from ...runs.progress import UNWRAPPED_RETURN, Counters
 from ..state import RankState
 from .base import Callback, Metrics
 from .checkpoints import Checkpoints
@@ -25,10 +25,10 @@ _MAX_WAITING = 16
 """At most this many evaluations may wait, since each keeps a checkpoint on the disk."""
 _STOPPED_SECONDS = 30.0
 _FAILURE_WARNING = "evaluation_failed"
-_MATCH_OUTCOMES = ("wins", "draws", "losses")
+_OPTIONAL_KEYS = ("wins", "draws", "losses", UNWRAPPED_RETURN)
 _RECORDED_KEYS = (
     *("mean_return", "std_return", "mean_length", "episodes", "cut_short", "info", "policies"),
-    *_MATCH_OUTCOMES,
+    *_OPTIONAL_KEYS,
 )
 
 
@@ -189,7 +189,7 @@ class Evaluations(Callback):
             "eval/episode_length": result["mean_length"],
             **{f"eval/info/{name}": value for name, value in result["info"].items()},
             **{f"eval/return/{name}": value for name, value in result.get("policies", {}).items()},
-            **{f"eval/{name}": result[name] for name in _MATCH_OUTCOMES if name in result},
+            **{f"eval/{name}": result[name] for name in _OPTIONAL_KEYS if name in result},
         }
 
     def _end_if_due(self, mean: float) -> None:
