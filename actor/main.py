@@ -17,6 +17,7 @@ from ..core.vitals import Vitals
 from ..envs.factory import make_envs
 from ..envs.rows import Environments
 from ..envs.workers import Waiting
+from ..envs.wrappers import Wrapped
 from .remote_policies import RemotePolicies
 from .rollout import TrainingRollout
 from .sender import LockstepSender, Sender
@@ -36,11 +37,13 @@ def run_actor(
     stop: Stop,
     vitals: Vitals,
     inference: str | None = None,
+    simulator: Wrapped | None = None,
 ) -> None:
     """Acts for one run after another, until one finishes or the process is asked to stop.
 
     `exit_when_finished` also ends it if the run had finished before this actor came. With the
-    address of an `inference` role, it imports no torch and fetches no weights.
+    address of an `inference` role, it imports no torch and fetches no weights. A `simulator` has
+    already been built for the first stage of the run that it will join.
     """
     if inference:
         watcher = Watcher(client, decode=None)
@@ -57,7 +60,8 @@ def run_actor(
             _check_suits(joined.spec, inference)
             check_allowed(actor_modules(joined.spec), allowed_modules)
             with contextlib.suppress(Superseded):
-                _Actor(client, watcher, telemetry, stop, inference).act_in(joined)
+                _Actor(client, watcher, telemetry, stop, inference).act_in(joined, simulator)
+            simulator = None
             joined = watcher.newest() or joined
         stop.request(FINISHED)
     except Stopped:
@@ -91,7 +95,7 @@ class _Actor:
     stop: Stop
     address: str | None
 
-    def act_in(self, joined: Publication) -> None:
+    def act_in(self, joined: Publication, simulator: Wrapped | None) -> None:
         """Acts until the weights are of another run or stage, or of a finished run."""
         spec = joined.spec
         ticket = self._draw_ticket(spec)
@@ -99,7 +103,12 @@ class _Actor:
         log.debug("Acting in %d of %s, seed %d.", spec.actor.envs, spec.env.id, env_seed)
         telemetry = self.telemetry
         with contextlib.ExitStack() as stack:
-            envs = stack.enter_context(contextlib.closing(_make_envs(spec, env_seed)))
+            envs = stack.enter_context(contextlib.closing(_make_envs(spec, env_seed, simulator)))
+            if envs.copies != spec.actor.envs:
+                raise ConfigError(
+                    f"{spec.env.id} built {envs.copies} copies, and actor.envs is "
+                    f"{spec.actor.envs}. Make them equal."
+                )
             # After the environments, which may set torch's threads and seeds themselves.
             self._policies = self._open_policies(stack, spec, ticket, policy_seed)
             self._load(joined)
@@ -188,7 +197,10 @@ class _Actor:
                 sender.send(self._rollout.take(sender.count))
 
 
-def _make_envs(spec: RunSpec, seed: int) -> Environments:
+def _make_envs(spec: RunSpec, seed: int, simulator: Wrapped | None) -> Environments:
+    if simulator and spec.stage:  # a resumed run has gone on to other arguments
+        simulator.env.close()
+        simulator = None
     config = spec.env.model_copy(update={"processes": spec.actor.processes(spec.env)})
     waiting: Waiting = "all" if spec.lockstep else "half" if spec.actor.overlap else "first"
-    return make_envs(config, spec.spaces, spec.actor.envs, seed, waiting=waiting)
+    return make_envs(config, spec.spaces, spec.actor.envs, seed, waiting=waiting, keeps_tensors=spec.actor.inference == "local", simulator=simulator)

@@ -55,10 +55,13 @@ class Schedule(Settings):
     """A schedule moves from `start` to `end` as the run trains. With no `end`, it is constant."""
 
     start: NotNegative
+    """The schedule begins at this value."""
     end: NotNegative | None = None
+    """The schedule ends at this value."""
     steps: Count | None = None
     """The schedule reaches `end` after this many steps. The default is the run's step limit."""
     shape: Literal["linear", "cosine", "exponential"] = "linear"
+    """The value follows this curve from `start` to `end`."""
 
     @model_validator(mode="after")
     def _can_be_followed(self) -> Self:
@@ -122,22 +125,39 @@ class AgentConfig(Settings):
     """This is true if the critic takes no part in acting, so it may see `network.critic_only`."""
 
     type: str
+    """The type is `ppo`, `ppg`, `impala`, `sac`, `dqn`, `bc`, or your agent's `module:Class`."""
     like: str | None = None
     """A user's own agent gets the same kind of replay tables as the built-in agent named here."""
     batch_steps: Count = 1024
-    """One update trains on this many steps, summed over all ranks."""
+    """One update trains on this many steps, summed over all ranks.
+
+    It must be a multiple of `minibatch_steps`, and of `actor.unroll` times the number of ranks.
+    """
     minibatch_steps: Count = 256
+    """One optimiser step trains on this many steps, summed over all ranks.
+
+    With IMPALA, DQN or a recurrent core, it must be a multiple of `actor.unroll`.
+    """
     epochs: Count = 1
+    """An update makes this many passes over its batch."""
     learning_rate: NumberOrSchedule = Schedule(start=1e-3)
+    """This is Adam's learning rate."""
     optimizer: Literal["adam", "adamw", "muon"] = "adam"
+    """With `muon`, Adam still trains output layers, embeddings and vectors."""
     muon_scale: Positive = 10.0
     """Muon's rate is this multiple of `learning_rate`. The Adam beside it uses the plain rate."""
     weight_decay: NotNegative | None = None
     """Weight decay applies to matrices. The default is 0.01 with `adamw`, and 0 with `muon`."""
     gamma: Fraction = 0.99
+    """Rewards are discounted by this factor for each step."""
     max_gradient_norm: Positive = 0.5
+    """Each optimiser's gradient is clipped to this norm."""
     normalize_rewards: bool = False
-    """This divides rewards by the running standard deviation of the discounted return."""
+    """This divides rewards by the running standard deviation of the discounted return.
+
+    That return has a discount of at most 0.99, and the result is clipped to between -10 and 10.
+    Only on-policy agents can use it.
+    """
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -197,7 +217,13 @@ class PolicyGradientConfig(ActorCriticConfig):
     epochs: Count = 4
     normalize_rewards: bool = True
     gae_lambda: Fraction = 0.95
+    """This is the trace decay of GAE and of V-trace."""
     entropy_weight: NumberOrSchedule = Schedule(start=0.01)
+    """This weights the entropy bonus, which is summed over the action heads."""
     value_weight: NotNegative = 0.5
+    """This weights the value loss, which is half the squared error."""
     max_kl: Positive | None = None
-    """An update stops taking steps once a minibatch's approximate KL divergence exceeds this."""
+    """An update stops taking steps once a minibatch's approximate KL divergence exceeds this.
+
+    PPO measures it from the weights that gave its values, and IMPALA from the behaviour policy.
+    """

@@ -16,6 +16,7 @@ from ..launch.process import Process
 
 if TYPE_CHECKING:
     from ..client import Client
+    from ..envs.wrappers import Wrapped
     from ..replay.access import Access
 
 _STOP_SECONDS = 8.0
@@ -28,14 +29,36 @@ def train(process: Process, raw: Raw, out: Path | None, resume: bool, has_endpoi
     from ..experiment.checks import check_processes
     from ..experiment.resolution import resolve
     from ..launch.folders import claim_run_folder
-    from ..launch.launcher import Launcher
+    from ..launch.inspector import Inspector
+    from ..launch.launcher import Launcher, child_variables
 
     process.stop.enforce(_STOP_SECONDS + 1.5)
-    experiment, spaces = resolve(raw, out if resume else None, process.stop)
-    check_processes(experiment)
-    with claim_run_folder(out, experiment, spaces, resume) as job:
-        summary = Launcher(experiment, job, process, has_endpoint).run()
+    variables = child_variables(has_endpoint)
+    with contextlib.closing(Inspector(process.stop, variables)) as inspector:
+        experiment, spaces = resolve(raw, out if resume else None, inspector)
+        check_processes(experiment)
+        with claim_run_folder(out, experiment, spaces, resume) as job:
+            summary = Launcher(experiment, job, process, variables, inspector).run()
     process.tell_parent("ended", (summary, job.folder))
+
+
+def inspect(process: Process, token: str | None) -> None:
+    """Answers an `Inspector`. With a batched simulator, it then waits to become an actor."""
+    process.stop.enforce(_STOP_SECONDS)
+    with importing():
+        from ..envs import factory
+
+    spaces, simulator = factory.inspect(*process.next_order())
+    process.tell_parent("inspected", spaces)
+    if not simulator:
+        return
+    try:
+        replay, allowed_modules, inference = process.next_order()
+    except Stopped:
+        simulator.env.close()
+        raise
+    client = connect(replay, token, False, None, None, None)
+    actor(process, client, allowed_modules, False, inference, simulator)
 
 
 def replay(
@@ -84,6 +107,7 @@ def actor(
     allowed_modules: Collection[str],
     exit_when_finished: bool,
     inference: str | None,
+    simulator: "Wrapped | None" = None,
 ) -> None:
     from ..core.imports import require_environments, require_training
     from ..core.protocol import split_address
@@ -103,7 +127,7 @@ def actor(
         if not inference:
             from ..agents import local_inference  # noqa: F401
 
-    run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals, inference)
+    run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals, inference, simulator)
     _report_end(process, "Actor")
 
 
@@ -162,6 +186,7 @@ def learner(
     from ..experiment.resolution import resolve
     from ..launch.display import Display, describe_end
     from ..launch.folders import claim_run_folder, record_settings
+    from ..launch.inspector import Inspector
     from ..learner.placement import find_placement
     from ..runs.folder import Live, advertising_server
     from ..runs.progress import Progress
@@ -172,7 +197,9 @@ def learner(
     owns_folder = not parent and place.rank == 0
     with contextlib.ExitStack() as stack:
         stack.callback(_fail_if_cut_short, process)
-        experiment, spaces = resolve(raw, out if resume else None, process.stop)
+        known = process.next_order() if parent else None  # the launcher has found the spaces
+        inspector = (lambda *_: known) if known else Inspector(process.stop)
+        experiment, spaces = resolve(raw, out if resume else None, inspector)
         job = experiment.job(spaces, out or Path(), resume)
         if owns_folder:
             job = stack.enter_context(
@@ -224,8 +251,9 @@ def check_learner(process: Process, raw: Raw, out: Path | None, resume: bool) ->
     """
     from ..experiment.checks import check_resumable
     from ..experiment.resolution import resolve
+    from ..launch.inspector import Inspector
 
-    experiment, spaces = resolve(raw, out if resume else None, process.stop)
+    experiment, spaces = resolve(raw, out if resume else None, Inspector(process.stop))
     if resume and out:
         check_resumable(experiment.job(spaces, out, resume))
     if experiment.learner.device not in ("auto", "cpu"):

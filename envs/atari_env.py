@@ -23,15 +23,25 @@ class AtariArgs(Settings):
     """The options, by ale-py's names. Headrace itself stacks frames and scales rewards."""
 
     frameskip: Count = Field(4, lt=2**31)
+    """An action is repeated for this many frames, of which the last two are max-pooled."""
     img_height: Count = Field(84, ge=16, le=1024)
+    """A frame is scaled to this many rows."""
     img_width: Count = Field(84, ge=16, le=1024)
+    """A frame is scaled to this many columns."""
     noop_max: NonNegativeInt = Field(30, lt=2**31)
+    """An episode begins with a random number of no-op actions, up to this many."""
     repeat_action_probability: Fraction = 0.0
+    """The previous action sticks with this probability. `ALE/Pong-v5` and the like have 0.25."""
     full_action_space: bool = False
+    """This offers all 18 actions, and not only those that the game uses."""
     use_fire_reset: bool = True
+    """This presses FIRE after a reset, in games that wait for it."""
     episodic_life: bool = False
+    """A lost life ends the episode for learning. Reported returns are still of whole games."""
     reward_clipping: bool = False
+    """Rewards are clipped for learning. Reported returns are still raw scores."""
     max_num_frames_per_episode: Count = Field(108_000, lt=2**31)
+    """A game is truncated after this many frames."""
 
 
 def import_ale() -> Any:

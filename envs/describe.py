@@ -27,12 +27,12 @@ _ADVICE = "Change it with a wrapper in env.wrappers, or change env.id."
 def describe(
     observation_space: Space[Any],
     action_space: Space[Any],
-    config: EnvConfig,
+    action_masks: bool,
     other_mask_source: MaskSource | None = None,
 ) -> Spaces:
     """Returns one agent's spaces. `other_mask_source` counts if the observation has no mask."""
     action_layout = _layout(action_space, "action")
-    maskable = maskable_heads(action_layout) if config.action_masks else {}
+    maskable = maskable_heads(action_layout) if action_masks else {}
     source = other_mask_source if maskable else None
     if maskable and isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces:
         source = "observation"
@@ -52,14 +52,13 @@ def describe(
             f"{len(heads)} action heads. A trajectory has room for {MAX_FIELDS - _OTHER_FIELDS}. "
             + _ADVICE
         )
-    spaces = Spaces(
+    return Spaces(
         observations=_by_name(parts),
         actions=heads,
         observation_layout=observation_layout,
         action_layout=action_layout,
         mask_source=source,
     )
-    return interpret(spaces, config)
 
 
 def _layout(space: Space[Any], name: str, key: str | int = "") -> Layout:

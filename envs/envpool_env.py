@@ -13,6 +13,7 @@ from .conversion import MASK_KEY, numbers_in
 from .copies import EnvRequest
 from .describe import describe
 from .failures import Watchdog, explaining
+from .layout import interpret
 from .rows import Arrays, Environments
 
 _POOL_KEYS = ("env_id", "players", "elapsed_step")
@@ -39,8 +40,8 @@ def make_envpool(task: str, request: EnvRequest, seed: int, watchdog: Watchdog) 
     with explaining(f"Making {config.id} from env.args"):
         env = envpool.make(task, env_type="gymnasium", **args)
     source: MaskSource | None = "info" if f"info:{MASK_KEY}" in env.spec.state_array_spec else None
-    spaces = describe(env.observation_space, env.action_space, config, source)
-    return _EnvPool(env, spaces, count, seed, watchdog, rules)
+    spaces = describe(env.observation_space, env.action_space, config.action_masks, source)
+    return _EnvPool(env, interpret(spaces, config), count, seed, watchdog, rules)
 
 
 class _EnvPool(BatchedEnvs):

@@ -121,40 +121,39 @@ def _refuse_wrappers(config: EnvConfig) -> None:
         )
 
 
-@contextlib.contextmanager
-def inspecting(
-    config: EnvConfig, copies: int | None, seed: int
-) -> Iterator[tuple[Spaces, Wrapped | None]]:
-    """Checks an environment's id, arguments and wrappers, and yields its spaces.
+def inspect(config: EnvConfig, copies: int | None, seed: int) -> tuple[Spaces, Wrapped | None]:
+    """Checks an environment's id, arguments and wrappers, and returns its spaces.
 
-    A batched simulator is built with `copies`, or else its own default. It is yielded too, so that
-    an actor can train on it without building it again.
+    A batched simulator is built with `copies`, or else its own default. It is returned too, so that
+    an actor can train on it without building it again, and the caller must close it.
     """
     family, name = split_id(config.id)
     if family == "procgen":  # spares this process the games' assets
         _refuse_wrappers(config)
         check_procgen(name, config)
-        yield PROCGEN_SPACES, None
-        return
+        return PROCGEN_SPACES, None
     request = EnvRequest(config, None, range(copies or 0), seed, is_inspection=True)
     watchdog = Watchdog(config.timeout_seconds)
-    with contextlib.ExitStack() as stack:
-        with seeded(seed):
-            envs = make_in_process(request, watchdog, FailureLog(config.id))
-            stack.callback(envs.close)
-            if config.manage_wrappers and isinstance(envs, GymnasiumCopies | Games | VectorEnvs):
-                _check_wrappers(envs)
-            spaces = envs.explore() if isinstance(envs, Games) else envs.spaces
+    with seeded(seed), contextlib.ExitStack() as unless_kept:
+        envs = make_in_process(request, watchdog, FailureLog(config.id))
+        unless_kept.callback(envs.close)
+        if config.manage_wrappers and isinstance(envs, GymnasiumCopies | Games | VectorEnvs):
+            _check_wrappers(envs)
+        if isinstance(envs, Games):
+            return envs.explore(), None
         if family in FAMILIES or not isinstance(envs, VectorEnvs):
-            yield spaces.model_copy(update={"batched_copies": None}), None
-        else:
-            yield spaces, envs.wrapped
+            return envs.spaces.model_copy(update={"batched_copies": None}), None
+        unless_kept.pop_all()
+    watchdog.close()
+    return envs.spaces, envs.wrapped
 
 
 def find_spaces(config: EnvConfig, copies: int | None = None, seed: int = 0) -> Spaces:
     """Inspects an environment in this process, and returns its spaces."""
-    with inspecting(config, copies, seed) as (spaces, _):
-        return spaces
+    spaces, simulator = inspect(config, copies, seed)
+    if simulator:
+        simulator.env.close()
+    return spaces
 
 
 def _check_wrappers(envs: GymnasiumCopies | Games | VectorEnvs) -> None:

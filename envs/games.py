@@ -45,12 +45,14 @@ class _GameCopy(Copy):
         columns = defaultdict(list)
         for name, value in (pair for info in self.last_infos for pair in info.items()):
             columns[name].append(value)
+        unwrapped = self.wrapped.unwrapped_return()
         return Episode(
             self.index,
             total=sum(self.returns.values()) / len(self.returns),
             length=max(self.moves.values(), default=0),
             info={name: statistics.fmean(values) for name, values in columns.items()},
             returns=dict(self.returns),
+            unwrapped_total=None if unwrapped is None else unwrapped / len(self.returns),
         )
 
 
@@ -131,10 +133,7 @@ class Games(Copies[_GameCopy]):
             copy.moves.update(actions.keys())
             if not self._note_outcomes(copy):
                 last_frame = self.render() if copy.rendering else None
-                episode = copy.episode()._replace(last_frame=last_frame)
-                if (of_all := copy.wrapped.take_unwrapped_return()) is not None:
-                    episode = episode._replace(unwrapped_total=of_all / len(episode.returns))
-                episodes.append(episode)
+                episodes.append(copy.episode()._replace(last_frame=last_frame))
                 self._end_episode(copy, is_terminal=True)
                 if not self._next_episode(copy):
                     failed.append(copy.index)
@@ -187,7 +186,7 @@ class Games(Copies[_GameCopy]):
 
     def _reset(self, copy: _GameCopy, seed: int | None) -> None:
         self._note_turns(copy, copy.env.reset(seed))
-        copy.wrapped.take_unwrapped_return()
+        copy.wrapped.begin_episode()
         if all(turn.terminated or turn.truncated for turn in copy.turns):
             raise RuntimeError("no agent is to move after reset")
 

@@ -21,6 +21,7 @@ from .failures import FAILURES, OldGymError, Report, Watchdog, explaining
 from .gymnasium_env import Builder, is_game
 from .vector import is_batched
 from .wrappers import Wrapped
+from .layout import interpret
 from .names import derive_seed
 from .rows import NO_OUTCOMES, Arrays, Episode, Outcomes, ReturnCounter, Rows, Step
 
@@ -102,7 +103,7 @@ class GymnasiumCopies(Copies[_GymCopy]):
                 continue
             (terminated if is_terminal else truncated)[i] = True
             infos[i] = numbers_in(info)
-            unwrapped_totals[i] = copy.wrapped.take_unwrapped_return()
+            unwrapped_totals[i] = copy.wrapped.unwrapped_return()
             if (last := self._last_observation(copy, info)) is not None:
                 last_observations |= self._convert.last_observations(
                     [i], [last], [copy.mask], bool(is_terminal)
@@ -114,7 +115,8 @@ class GymnasiumCopies(Copies[_GymCopy]):
         return Step({"": rows}, self._returns.add(outcomes, infos, failed, unwrapped_totals), failed)
 
     def unfinished(self) -> list[Episode]:
-        return self._returns.unfinished()
+        episodes = zip(self._returns.unfinished(), self._copies, strict=True)
+        return [e._replace(unwrapped_total=copy.wrapped.unwrapped_return()) for e, copy in episodes]
 
     def render(self) -> Array:
         env = self._copies[0].env
@@ -136,7 +138,7 @@ class GymnasiumCopies(Copies[_GymCopy]):
             case _:
                 raise OldGymError.of(self._config.id, "reset must return (observation, info)")
         copy.mask = self._read_mask(copy, copy.info)
-        copy.wrapped.take_unwrapped_return()  # a wrapper may step during a reset
+        copy.wrapped.begin_episode()  # a wrapper may step during a reset
 
     def _last_observation(self, copy: _GymCopy, info: Mapping[str, Any]) -> Any:
         """Returns an episode's last observation, or None. Some environments have already reset."""
@@ -166,7 +168,8 @@ class GymnasiumCopies(Copies[_GymCopy]):
             source = "info"
         elif env.has_wrapper_attr("action_masks"):
             source = "method"
-        spaces = describe(env.observation_space, env.action_space, config, source)
+        spaces = describe(env.observation_space, env.action_space, config.action_masks, source)
+        spaces = interpret(spaces, config)
         self._mask_source = spaces.mask_source
         with explaining(f"Reading the action mask of {config.id}"), self._watchdog.building():
             copy.mask = self._read_mask(copy, copy.info)

@@ -19,7 +19,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.utils.env_checker import data_equivalence
 
 from ..core.errors import ConfigError, suggest
-from ..core.imports import import_class, import_module, require_extra
+from ..core.imports import import_factory, import_module, require_extra
 from ..core.objects import given_object, is_given, register_given_ids
 from ..core.seeding import seeded
 from ..core.spaces import EnvConfig
@@ -158,7 +158,7 @@ class Builder:
             return True
         if wrappers := self._config.wrappers:
             kinds = (gymnasium.Wrapper, VectorWrapper)
-            first = import_class(wrappers[0].type, kinds, "env.wrappers.0")
+            first = import_factory(wrappers[0].type, kinds, "env.wrappers.0")
             return isinstance(first, type) and issubclass(first, VectorWrapper)
         return not str(spec.entry_point).startswith("gymnasium.")
 
@@ -241,7 +241,7 @@ def apply_wrappers(env: Any, config: EnvConfig, kinds: tuple[type[Any], ...]) ->
         for index, wrapper in enumerate(config.wrappers):
             setting = f"env.wrappers.{index}"
             with explaining(f"Making {wrapper.type} from {setting}"):
-                kind: Callable[..., Any] = import_class(wrapper.type, kinds, setting)
+                kind = import_factory(wrapper.type, kinds, setting)
                 env = call_with(functools.partial(kind, env), wrapper.args)
         unless_wrapped.pop_all()
     return env

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.errors import ConfigError
 from ..core.imports import import_class, import_module, is_import_path, require_extra
-from ..core.objects import given_object, is_given
+from ..core.objects import given_object, is_given, register_given_ids
 from ..core.spaces import GLOBAL_STATE, EnvConfig, Group, Part, Spaces
 from .describe import describe
 from .failures import explaining
@@ -101,6 +101,7 @@ class TurnBasedGame(Game):
 
 def find_maker(env_id: str) -> Callable[..., Any]:
     require_extra("pettingzoo", "pettingzoo")
+    register_given_ids()
     name = split_id(env_id)[1]
     with explaining(f"Importing {name!r} for env.id"):
         if is_given(name):
@@ -151,10 +152,9 @@ def describe_game(game: Game, config: EnvConfig, masked_by_info: Collection[str]
         members.setdefault(kinds.index(kind), []).append(name)
     state = {GLOBAL_STATE: _state_part(game, config)} if config.global_state else {}
     groups: dict[str, Group] = {}
-    of_one = config.model_copy(update={"observations": {}})  # not every agent has those parts
     for kind, agents in zip(kinds, members.values(), strict=True):
         has_masks = any(agent in masked_by_info for agent in agents)
-        spaces = describe(*kind, of_one, "info" if has_masks else None)
+        spaces = describe(*kind, config.action_masks, "info" if has_masks else None)
         spaces = spaces.model_copy(update={"observations": spaces.observations | state})
         groups[name_for(agents, groups)] = Group(agents=tuple(agents), spaces=spaces)
     return interpret(Spaces(observations={}, actions={}, policies=groups), config)

@@ -52,16 +52,25 @@ _SEQUENTIAL_REACH = 997 * 100_000
 
 class ProcgenArgs(Settings):
     distribution_mode: Literal["easy", "hard", "extreme", "memory", "exploration"] = "easy"
+    """Every game has `easy` and `hard`. `exploration` is one fixed level of `hard`."""
     num_levels: NonNegativeInt = 0
-    """0 means all."""
+    """The run plays this many levels, or with 0, all of them."""
     start_level: NonNegativeInt = 0
+    """The levels are numbered from this one."""
     use_sequential_levels: bool = False
+    """Winning a level leads to the next, in the same episode."""
     center_agent: bool = True
+    """The view is centred on the agent."""
     paint_vel_info: bool = False
+    """The agent's velocity is painted in a corner, in games that support it."""
     use_backgrounds: bool = True
+    """If this is false, the background is black."""
     restrict_themes: bool = False
+    """Each game uses only one theme of assets."""
     use_monochrome_assets: bool = False
+    """Sprites are replaced by plain rectangles."""
     use_generated_assets: bool = False
+    """Sprites are replaced by random ones."""
 
 
 def check_procgen_args(game: str, args: dict[str, Any]) -> ProcgenArgs:

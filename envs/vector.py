@@ -22,7 +22,8 @@ from .conversion import FINAL_KEYS, MASK_KEY, Numbers, final_observation, first_
 from .copies import EnvRequest
 from .describe import describe
 from .failures import MismatchError, Watchdog, explaining
-from .rows import Arrays, Outcomes, Rows, Step, select
+from .layout import interpret
+from .rows import Arrays, Episode, Outcomes, Rows, Step, select
 from .wrappers import Wrapped
 
 log = logging.getLogger(__name__)
@@ -93,6 +94,12 @@ class VectorEnvs(BatchedEnvs):
         acting = select(observations, ids) if self._resetting.any() else observations
         return Step({"": Rows(ids, acting, outcomes)}, step.episodes)
 
+    def unfinished(self) -> list[Episode]:
+        return [
+            episode._replace(unwrapped_total=self.wrapped.unwrapped_return(episode.copy))
+            for episode in super().unfinished()
+        ]
+
     def render(self) -> Array:
         if not self._can_render():
             return super().render()
@@ -132,8 +139,8 @@ class VectorEnvs(BatchedEnvs):
             source = "method"
         if expected and not expected.mask_source:  # a policy that was trained without them
             source = None
-        single_spaces = map(self._attribute, ("single_observation_space", "single_action_space"))
-        spaces = describe(*single_spaces, config=config, other_mask_source=source)
+        seen, taken = map(self._attribute, ("single_observation_space", "single_action_space"))
+        spaces = interpret(describe(seen, taken, config.action_masks, source), config)
         example = without_copying(next(leaves_of(batch)))
         facts = {
             "batched_copies": int(self._attribute("num_envs")),
@@ -150,8 +157,7 @@ class VectorEnvs(BatchedEnvs):
 
     def _reset(self) -> Arrays:
         observations = self._first or self._read(*self._env.reset(seed=self._seed))
-        for row in range(self.copies) if self.wrapped.may_change_rewards else ():
-            self.wrapped.take_unwrapped_return(row)
+        self.wrapped.begin_episode()
         return observations
 
     def _read(self, batch: Any, info: Mapping[str, Any]) -> Arrays:
@@ -186,7 +192,8 @@ class VectorEnvs(BatchedEnvs):
             is_usable = self.wrapped.shows_own_observation(batch)
             last = self._read_finals(finals, outcomes, info) if is_usable else {}
         infos = self._last_infos(info, ended)
-        unwrapped = {row: self.wrapped.take_unwrapped_return(row) for row in ended}
+        unwrapped = {row: self.wrapped.unwrapped_return(row) for row in ended}
+        self.wrapped.begin_episode(ended)
         if self._mode == AutoresetMode.DISABLED:
             observations = self._reset_ended(observations, outcomes.ended)
         outcomes = outcomes._replace(last_observations=last)

@@ -1,4 +1,4 @@
-"""The program of a subprocess that steps some environments, or only finds their spaces."""
+"""The program of a subprocess that steps some environments."""
 
 import contextlib
 from typing import Any
@@ -19,12 +19,6 @@ def main(parent: Parent) -> None:
         failures.clear()
 
     request = parent.receive()
-    if isinstance(request, tuple):
-        try:
-            answer(find_spaces(*request))
-        except Exception as error:
-            answer(error if isinstance(error, HeadraceError) else HeadraceError(describe(error)))
-        return
     watchdog = Watchdog(request.config.timeout_seconds, lifeline=parent.fileno())
     try:
         with contextlib.closing(make_in_process(request, watchdog, failures.append)) as envs:

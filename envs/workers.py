@@ -42,11 +42,11 @@ class _Lost(Exception):
 class _Process:
     """A subprocess that answers requests. Its own watchdog ends a hang in the environment."""
 
-    def __init__(self, config: EnvConfig, first_request: Any) -> None:
-        self._timeout = config.timeout_seconds
+    def __init__(self, request: EnvRequest) -> None:
+        self._timeout = request.config.timeout_seconds
         patience = Patience(self._timeout + 2 * SECONDS_TO_BUILD, self._timeout)
         self.child = Child("environment", _PROGRAM, patience=patience)
-        self.child.send(first_request)
+        self.child.send(request)
 
     def check(self) -> None:
         if why := self.child.why_lost():
@@ -55,11 +55,9 @@ class _Process:
             hung = f"hung for over {self._timeout:g} s (env.timeout_seconds)"
             raise _Lost(hung if has_hung else why)
 
-    def answer(self, report: Report, stop: Stop | None = None) -> Any:
+    def answer(self, report: Report) -> Any:
         """Waits for the next answer, and raises it if it is an error."""
         while not self.child.has_message():
-            if stop is not None:
-                stop.check()
             self.check()
             Child.wait_for_any([self.child])
         result, failures = next(self.child.messages())
@@ -70,31 +68,19 @@ class _Process:
         return result
 
 
-def find_spaces_apart(config: EnvConfig, copies: int | None, seed: int, stop: Stop) -> Spaces:
-    """Finds an environment's spaces in a subprocess, so that its code never runs in this one."""
-    process = _Process(config, (config, copies, seed))
-    try:
-        spaces: Spaces = process.answer(lambda _: None, stop)
-    except _Lost as lost:
-        raise HeadraceError(f"Building {config.id} ended its process, which {lost}.") from None
-    finally:
-        process.child.kill(after_seconds=0 if stop else 2 * _SECONDS_TO_CLOSE)
-    return spaces
-
-
 class _Worker:
     """Some of the copies, and the subprocess that has them at present."""
 
     def __init__(self, request: EnvRequest) -> None:
         self.request = request
-        self.process = _Process(request.config, request)
+        self.process = _Process(request)
         self.actions: list[tuple[str, Array, Arrays]] = []
         self.steps = 0
 
     def restart(self) -> None:
         seed = derive_seed(self.request.seed, 0, 1)
         self.request = dataclasses.replace(self.request, seed=seed, is_replacement=True)
-        self.process = _Process(self.request.config, self.request)
+        self.process = _Process(self.request)
         self.actions = []
         self.steps = 0
 

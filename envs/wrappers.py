@@ -62,16 +62,23 @@ class Wrapped:
     def base(self) -> Any:
         return self._layers[0]
 
-    def take_unwrapped_return(self, row: int | None = None) -> float | None:
-        """Returns the sum of the environment's own rewards since the last call, or None.
+    def unwrapped_return(self, row: int = 0) -> float | None:
+        """Returns an episode's return so far, by the environment's own rewards.
 
         It is None where no wrapper could have changed them. `row` is a copy of a vector environment.
         """
         if not (self._tap and self.may_change_rewards):
             return None
-        if row is not None and self._copies and self._copies[row].may_change_rewards:
-            return self._copies[row].take_unwrapped_return()
-        return self._tap.take(row)
+        if self._copies and self._copies[row].may_change_rewards:
+            return self._copies[row].unwrapped_return()
+        return float(self._tap.totals[row])
+
+    def begin_episode(self, rows: list[int] | None = None) -> None:
+        """Starts counting the return afresh: for these copies of a vector environment, or all."""
+        if self._tap:
+            self._tap.totals[slice(None) if rows is None else rows] = 0
+            for row in range(len(self._copies)) if rows is None or not self._copies else rows:
+                self._copies[row].begin_episode()
 
     def shows_own_observation(self, observation: Any) -> bool:
         """Returns whether the wrappers passed the last step's observation on unchanged.
@@ -149,7 +156,7 @@ class _Tap:
         self.observation: Any = None
         self._env = env
         self._step = env.step
-        self._total: Any = 0.0
+        self.totals = np.zeros(int(getattr(env, "num_envs", 1)))
         env.step = self
 
     def __call__(self, action: Any) -> Any:
@@ -160,15 +167,8 @@ class _Tap:
             self.observation, rewards = result[:2]
         if isinstance(rewards, dict):
             rewards = sum(rewards.values())
-        self._total = self._total + to_numpy(rewards).astype(np.float64).ravel()
+        self.totals += to_numpy(rewards).ravel()
         return result
-
-    def take(self, row: int | None) -> float:
-        if row is None or not np.ndim(self._total):
-            total, self._total = np.sum(self._total), 0.0
-        else:
-            total, self._total[row] = self._total[row], 0.0
-        return float(total)
 
 
 # Normalisers

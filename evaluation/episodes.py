@@ -18,7 +18,7 @@ from ..experiment.config import read_loosely
 from ..experiment.sources import read_source
 from ..runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
 from ..runs.folder import CHECKPOINTS, CONFIG
-from ..runs.progress import EpisodeMeans, returns_by_policy
+from ..runs.progress import UNWRAPPED_RETURN, EpisodeMeans, returns_by_policy
 from ..runs.remote import readable
 from .playing import Contestant, EpisodePlayer, Match, Played
 
@@ -76,17 +76,19 @@ def evaluate(
         threads=wanted.threads,
         expect=expect,
     )
-    of_game: dict[str, Any] = {}
+    extra: dict[str, Any] = {}
     if against:
         opponent = Contestant(other) if other else None
         played, results = _play_each_side(player, wanted.episodes, opponent)
-        of_game = {"against": str(other.path) if other else against, "opening": opening, **results}
+        extra = {"against": str(other.path) if other else against, "opening": opening, **results}
     else:
         played = list(player.play(wanted.episodes))
+        if unwrapped := [t for each in played if (t := each.episode.unwrapped_total) is not None]:
+            extra = {UNWRAPPED_RETURN: statistics.fmean(unwrapped)}
         if spec.spaces.policies:
             by_policy = EpisodeMeans(window=None)
             by_policy.add(returns_by_policy(each.episode.returns, spec.spaces) for each in played)
-            of_game = {"policies": by_policy.means()}
+            extra |= {"policies": by_policy.means()}
     returns = tuple(each.episode.total for each in played)
     info = EpisodeMeans(window=None)
     info.add(each.episode.info for each in played)
@@ -102,7 +104,7 @@ def evaluate(
         "updates": checkpoint.state.counters.updates,
         "stage": checkpoint.state.counters.stage,
         "info": info.means(),
-        **of_game,
+        **extra,
         "returns": returns,
     }
 

@@ -24,7 +24,7 @@ from ..core.spaces import SECONDS_TO_BUILD, EnvConfig, Spaces
 from ..core.stopping import Stop
 from ..envs.factory import find_spaces, make_envs
 from ..envs.names import derive_seed
-from ..envs.rows import Arrays, Environments, Episode
+from ..envs.rows import Arrays, Environments, Episode, Step
 from ..runs.checkpoints import Checkpoint
 from .policy import restore_policy, select_policy
 from .video import Video, open_video
@@ -90,8 +90,14 @@ class _EvaluationSeating(Seating):
         self._opening = opening
         self._moves = {policy: np.zeros_like(seats) for policy, seats in self._seats.items()}
 
-    def most_moves(self, copies: Array) -> int:
-        return max(int(moves[copies].max()) for moves in self._moves.values())
+    def moves_by_copy(self) -> Array:
+        """Returns the most moves that any agent has made in each copy's episode."""
+        return np.asarray(np.max([moves.max(1) for moves in self._moves.values()], 0))
+
+    def after_step(self, step: Step) -> list[Mapping[str, float]]:
+        for moves in self._moves.values():
+            moves[[episode.copy for episode in step.episodes]] = 0
+        return super().after_step(step)
 
     def _teams_of(self, policy: str, ids: Array) -> Array:
         moves = self._moves[policy].reshape(-1)
@@ -101,7 +107,10 @@ class _EvaluationSeating(Seating):
 
 @dataclass
 class EpisodePlayer:
-    """Plays one episode in each copy. Taking whichever end first would favour short ones."""
+    """Plays episodes as training does: one after another, in no more copies than an actor has.
+
+    Each copy has a fixed share of them. Taking whichever end first would favour short ones.
+    """
 
     contestant: Contestant
     config: EnvConfig
@@ -121,13 +130,14 @@ class EpisodePlayer:
     """Hears, before each piece of work, the most seconds that it may take."""
 
     def __post_init__(self) -> None:
-        if self.config.wrappers:
-            find_spaces(self.config)  # which warns of those that have state
         spec: RunSpec = self.contestant.spec
+        self.max_copies = min(self.max_copies, spec.actor.envs)
+        self.config = self.config.model_copy(update={"processes": spec.actor.processes(self.config)})
         torch.set_num_threads(self.threads or learner_threads(spec, usable_cores(), 1))
 
     def play(self, episodes: int, match: Match | None = None) -> Generator[Played]:
-        for done in range(0, episodes, self.max_copies):
+        done = 0
+        while done < episodes:  # a copy that is cut short plays no more, so others are built
             copies = min(self.max_copies, episodes - done)
             path, self.video = self.video, None
             self.expect(
@@ -138,8 +148,11 @@ class EpisodePlayer:
                 envs = make_envs(self.config, self.spaces, copies, seed, rendering=bool(path))
                 stack.callback(envs.close)
                 video = stack.enter_context(open_video(path)) if path else None
-                seating = self._seat(copies, self.seed + done, match)
-                yield from self._play_out(envs, seating, copies, video)
+                seating = self._seat(envs.copies, self.seed + done, match)
+                shares = np.bincount(np.arange(episodes - done) % envs.copies, minlength=envs.copies)
+                for played in self._play_out(envs, seating, shares, video):
+                    done += 1
+                    yield played
 
     def _seat(self, copies: int, seed: int, match: Match | None) -> _EvaluationSeating:
         ours = self.contestant.team(self.spaces, copies, seed)
@@ -154,32 +167,35 @@ class EpisodePlayer:
         return seating
 
     def _play_out(
-        self, envs: Environments, seating: _EvaluationSeating, copies: int, video: Video | None
+        self, envs: Environments, seating: _EvaluationSeating, shares: Array, video: Video | None
     ) -> Iterator[Played]:
+        """Plays until each copy has finished its share of the episodes, or has been cut short."""
         recorders: Mapping[str, EpisodeRecorder] = {}
         if self.records:
             runner = seating.teams[CURRENT][""]
             recorders = {"": EpisodeRecorder(self.contestant.spec, "", runner, {}, "")}
         rollout = Rollout(envs, seating, recorders, self.greedy)
-        is_playing = np.ones(copies, np.bool_)
-        while is_playing.any() and seating.most_moves(is_playing) < self.max_steps:
+        first_share = shares[0]
+        while shares.any():
             self.stop.check()
-            if video and is_playing[0]:
+            video = video if shares[0] == first_share else None
+            if video:
                 video.add(envs.render())
-            self.expect(copies * self.config.timeout_seconds + _SECONDS_TO_ACT)
+            self.expect(envs.copies * self.config.timeout_seconds + _SECONDS_TO_ACT)
             steps = {each.row: each.fields for each in rollout.step()}
-            if is_playing[list(rollout.last_step.failed)].any():
+            if shares[list(rollout.last_step.failed)].any():
                 raise HeadraceError("An environment failed, so there is no result.")
-            for episode in (each for each in rollout.last_step.episodes if is_playing[each.copy]):
-                is_playing[episode.copy] = False
+            for episode in (each for each in rollout.last_step.episodes if shares[each.copy]):
+                shares[episode.copy] -= 1
                 if video and episode.last_frame is not None:
                     video.add(episode.last_frame)
                 yield Played(_finite(episode), False, steps.get(episode.copy, {}))
-        if is_playing.any():
-            cut = recorders[""].cut_short(rollout.last_step.rows[""]) if recorders else []
-            steps = {each.row: each.fields for each in cut}
-            for episode in (each for each in envs.unfinished() if is_playing[each.copy]):
-                yield Played(_finite(episode), True, steps.get(episode.copy, {}))
+            if (are_cut := (shares > 0) & (seating.moves_by_copy() >= self.max_steps)).any():
+                shares[are_cut] = 0
+                for episode in (each for each in envs.unfinished() if are_cut[each.copy]):
+                    rows = rollout.last_step.rows.get("")
+                    cut = recorders[""].cut_short(episode.copy, rows) if recorders and rows else None
+                    yield Played(_finite(episode), True, cut.fields if cut else {})
 
 
 def _finite(episode: Episode) -> Episode:

@@ -64,8 +64,10 @@ Policies = dict[
 
 class Experiment(Settings):
     format: Literal[2] = 2
+    """This is the version of the file's format."""
     env: EnvConfig
     curriculum: tuple[Stage, ...] = ()
+    """Each of these stages overrides some of the environment's arguments, once it is due."""
     policies: Policies = {}
     """In a game, each policy lists its agents. Unlisted agents with equal spaces share a policy."""
     self_play: SelfPlayConfig = SelfPlayConfig()
@@ -73,10 +75,13 @@ class Experiment(Settings):
     start_from: Path | None = None
     """The run starts with the last policy of this run folder."""
     steps: Count | None = 1_000_000
+    """The run stops after the update that reaches this many steps. Null means no limit."""
     updates: Count | None = None
+    """The run stops after this many updates."""
     target_return: float | None = None
     """The run stops when the last stage's mean return over 100 episodes reaches this."""
     seed: NonNegativeInt = 0
+    """The seed is for the network and the actors. Runs repeat only with `learner.fixed_lag`."""
     network: NetworkConfig = NetworkConfig()
     actor: ActorConfig = ActorConfig()
     algorithm: AgentConfig = AgentConfig(type="")
@@ -85,6 +90,7 @@ class Experiment(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     loggers: tuple[LoggerConfig, ...] = ()
+    """Each logger is a name, or a `type` with `args`."""
     replay: ReplayConfig = ReplayConfig()
 
     @model_validator(mode="after")

@@ -23,6 +23,7 @@ class Stage(Settings):
     args: Arguments
     """These arguments override those of the stage before."""
     at_steps: Count | None = None
+    """The stage begins when the run reaches this many steps."""
     at_return: float | None = None
     """The stage begins when the stage before reaches this mean return over 100 episodes."""
 
@@ -60,8 +61,15 @@ class LearnerConfig(Settings):
     count: SmallCount = 1
     """`headrace train` starts this many ranks."""
     device: Device = "auto"
+    """The learner trains on this device. `auto` is CUDA if there is a GPU, and never `mps`."""
     threads: SmallCount | None = None
+    """Each rank uses this many CPU threads.
+
+    The default is 1 for an MLP. Otherwise ranks share all of up to 4 cores, or three quarters of
+    more, or half for one on-policy epoch of `nature` in bf16. They use fewer on a busy machine.
+    """
     compile: bool = False
+    """This applies `torch.compile` to the encoder."""
     cuda_graph: bool = False
     """This captures an update's step as a CUDA graph, and replays it for the other minibatches."""
     prefetch: Annotated[int, Field(ge=0, le=8)] | None = None
@@ -83,22 +91,30 @@ class LearnerConfig(Settings):
 
 class CheckpointConfig(Settings):
     every_seconds: Positive = 300.0
+    """A checkpoint is written this often, and when the run ends."""
     every_updates: Count | None = None
+    """A checkpoint is also written once in this many updates."""
     keep: Count = 3
     """This many of the newest checkpoints are kept, and the best one as well."""
 
 
 class EvalConfig(Settings):
     every_steps: Count | None = None
-    """The policy is evaluated this often during training, and by default never."""
+    """The policy is evaluated this often during training and at the end. The default is never."""
     episodes: Count = 10
+    """Each evaluation plays this many episodes."""
     max_steps: Count = 100_000
+    """An episode is cut short after this many steps."""
     sample: bool = False
+    """If this is true, actions are sampled as in training. Otherwise they are greedy."""
     env_args: Arguments = {}
     """These arguments override those of the checkpoint's stage."""
     held_out: bool = False
+    """This plays Procgen levels that the run never trains on."""
     video: bool = False
+    """This records one episode of each evaluation, in the run's `videos/`."""
     target_return: float | None = None
+    """The run stops when an evaluation reaches this mean return."""
     patience: Count | None = None
     """The run stops after this many evaluations in a row with no new best."""
 

@@ -2,20 +2,22 @@
 
 import contextlib
 import logging
+import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
 from ..agents.config import DATASET, QUEUE, AgentConfig
 from ..agents.registry import BUILT_IN, DEFAULT_AGENTS, built_in_config, nearest_built_in
-from ..agents.spec import RunSpec, SelfPlayConfig, Sides
+from ..agents.spec import ActorConfig, RunSpec, SelfPlayConfig, Sides
 from ..core.credentials import check_revealed
 from ..core.errors import ConfigError, suggest
 from ..core.imports import require_training, require_video
-from ..core.settings import Raw, Settings, group_of, merge, validate
+from ..core.settings import NonNegativeInt, Raw, Settings, group_of, merge, validate
 from ..core.spaces import EnvConfig, Group, Spaces
 from ..core.stopping import Stop
-from ..envs.layout import grids_of, guess, interpret
-from ..envs.names import assign_agents, is_game, name_for, patterns_for, user_modules
-from ..envs.workers import find_spaces_apart
+from ..envs.layout import grids_of, guess, has_unbounded_actions, interpret
+from ..envs.names import GAMES, assign_agents, is_game, name_for, patterns_for, user_modules
 from ..nets.config import CNNS
 from ..offline.coverage import DatasetConfig
 from ..offline.dataset import Dataset
@@ -29,19 +31,29 @@ from .sources import read_source
 
 log = logging.getLogger(__name__)
 
+Inspect = Callable[[EnvConfig, int | None, int], Spaces]
+"""It takes an environment's settings, the copies to ask of a batched simulator, and a seed."""
+SpacesOf = Callable[[EnvConfig], Spaces]
+
 _MAX_POLICIES = 64
+_ACTION_LIMIT = 5.0
+
+
+def _in_this_process(config: EnvConfig, copies: int | None, seed: int) -> Spaces:
+    from ..envs.factory import find_spaces
+
+    return find_spaces(config, copies, seed)
 
 
 def resolve(
-    raw: Raw, resumed: Path | None = None, stop: Stop | None = None
+    raw: Raw, resumed: Path | None = None, inspect: Inspect = _in_this_process
 ) -> tuple[Experiment, Spaces]:
     """Returns the validated experiment, and the spaces of its environment.
 
     Args:
         raw: the settings as the user wrote them.
         resumed: the folder of a run that is being resumed.
-        stop: if given, an environment of the user's own is built in a subprocess, where it can do
-            no harm, and which a request to stop ends.
+        inspect: builds an environment and returns its spaces, as an `Inspector` does.
     """
     if not raw.keys() & {"env", "dataset"}:
         read_loosely(raw)  # a misspelt `env` is the likelier mistake
@@ -56,32 +68,40 @@ def resolve(
     raw = merge(_inherited(start_spec), raw) if start_spec else raw
     if "dataset" in raw and is_game(str(group_of(raw, "env").get("id"))):
         raise ConfigError("A dataset holds one agent's episodes, not a game's. Change env.id.")
-    env, spaces = _with_dataset(raw, stop) if "dataset" in raw else _inspect_env(raw["env"], stop)
-    # A stored policy goes on reading observations as it was trained to.
     stored_spec = _newest_spec(resumed) or start_spec
-    network_type = group_of(raw, "network").get("type")
-    guessed = stored_spec.env.observations if stored_spec else guess(spaces, network_type)
-    guessed = {name: meaning for name, meaning in guessed.items() if name in grids_of(spaces)}
-    env = env.model_copy(update={"observations": guessed | env.observations})
-    spaces = interpret(spaces, env.observations)
+    if stored_spec and (resumed or stored_spec.env.wrappers):  # its policy must see what it saw
+        raw = merge({"env": {"manage_wrappers": stored_spec.env.manage_wrappers}}, raw)
+    copies = _CopySettings.of(raw, stored_settings)
+
+    def spaces_of(env: EnvConfig) -> Spaces:
+        return inspect(env, copies.in_a_process(env), copies.seed)
+
+    if "dataset" in raw:
+        env, spaces = _with_dataset(raw, spaces_of)
+    else:
+        env = validate(EnvConfig, raw["env"], "env")
+        spaces = spaces_of(env)
+        raw = copies.settle(raw, env, spaces)
+    env = _completed(env, spaces, raw, stored_spec)
+    spaces = interpret(spaces, env)
     if spaces.policies:
         raw, spaces = _arrange_game(raw, spaces)
-    experiment = _with_defaults(raw | {"env": env}, spaces, stored_settings)
+    experiment = _with_defaults(_with_normalizers(raw, spaces) | {"env": env}, spaces, stored_settings)
     _check_suits(experiment, spaces)
     for stage, later in enumerate(experiment.stage_envs()[1:], start=1):
         try:
-            if found := _inspect_env(later, stop)[1].difference(spaces, "there", "in stage 0"):
+            if found := spaces_of(later).difference(spaces, "there", "in stage 0"):
                 raise ConfigError(f"Its args change the spaces, which stages must share: {found}.")
         except ConfigError as error:
             raise ConfigError(f"In stage {stage} of the curriculum: {error}") from None
-    _check_evaluation(experiment, spaces, stop)
+    _check_evaluation(experiment, spaces, spaces_of)
     for logger in experiment.loggers:
         logger.find_class()
     check_sizes(experiment, experiment.spec(spaces))
     return experiment, spaces
 
 
-def _check_evaluation(experiment: Experiment, spaces: Spaces, stop: Stop | None) -> None:
+def _check_evaluation(experiment: Experiment, spaces: Spaces, spaces_of: SpacesOf) -> None:
     """Checks the evaluation's settings now, since a failed evaluation does not stop a run."""
     config = experiment.eval
     if not config.every_steps:
@@ -96,23 +116,79 @@ def _check_evaluation(experiment: Experiment, spaces: Spaces, stop: Stop | None)
 
         held_out([*experiment.stage_envs(), env])
     try:
-        changed = _inspect_env(env, stop)[1] if config.env_args else spaces
+        changed = spaces_of(env) if config.env_args else spaces
         if found := changed.difference(spaces, "there", "in training"):
             raise ConfigError(f"They change the spaces: {found}.")
     except ConfigError as error:
         raise ConfigError(f"With eval.env_args: {error}") from None
 
 
-def _inspect_env(raw: object, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
-    env = validate(EnvConfig, raw, "env")
-    if stop is not None and user_modules(env):
-        return env, find_spaces_apart(env, stop)
-    from ..envs.factory import find_spaces
+class _CopySettings(Settings):
+    """These settings decide how many copies a batched simulator is asked for, and its seed."""
 
-    return env, find_spaces(env)
+    actor: ActorConfig = ActorConfig()
+    seed: NonNegativeInt = 0
+
+    @classmethod
+    def of(cls, raw: Raw, stored: Raw) -> Self:
+        stored_count = {k: v for k, v in group_of(stored, "actor").items() if k == "envs"}
+        given = {key: raw[key] for key in cls.model_fields if key in raw}
+        return validate(cls, merge({"actor": stored_count}, given))
+
+    def in_a_process(self, env: EnvConfig) -> int | None:
+        """Returns the number of copies for each simulator, or None if that is left to it."""
+        if "envs" not in self.actor.model_fields_set:
+            return None
+        return math.ceil(self.actor.envs / max(1, self.actor.processes(env)))
+
+    def settle(self, raw: Raw, env: EnvConfig, spaces: Spaces) -> Raw:
+        """Returns the settings with the copies and the device that a batched simulator has."""
+        if not (built := spaces.batched_copies):
+            return raw
+        total = built * max(1, self.actor.processes(env))
+        if self.in_a_process(env) not in (None, built):
+            raise ConfigError(
+                f"{env.id} builds {built} copies, whatever it is asked for. Set actor.envs to "
+                f"{total}, or leave it out."
+            )
+        actor: Raw = {"envs": total if self.in_a_process(env) is None else self.actor.envs}
+        return merge({"actor": actor | ({"device": "cuda"} if spaces.is_on_gpu else {})}, raw)
 
 
-def _with_dataset(raw: Raw, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
+def _completed(env: EnvConfig, spaces: Spaces, raw: Raw, stored: RunSpec | None) -> EnvConfig:
+    """Returns the `env` settings with all that follows from the spaces written out."""
+    # A stored policy goes on reading observations as it was trained to.
+    network_type = group_of(raw, "network").get("type")
+    guessed = stored.env.observations if stored else guess(spaces, network_type)
+    guessed = {name: meaning for name, meaning in guessed.items() if name in grids_of(spaces)}
+    changes: Raw = {"observations": guessed | env.observations}
+    if spaces.policies and not is_game(env.id):  # a function from Python has returned a game
+        changes["id"] = f"{GAMES}:{env.id}"
+    if has_unbounded_actions(spaces):
+        agent, _ = _choose_agent(group_of(raw, "algorithm"), "dataset" in raw)
+        limit = stored.env.action_limit if stored else None
+        changes["action_limit"] = limit or (_ACTION_LIMIT if agent.plan.is_replayed else None)
+        if changes["action_limit"]:
+            log.info("Unbounded actions are limited to \N{PLUS-MINUS SIGN}%g (env.action_limit).", changes["action_limit"])
+    return env.model_copy(update=changes)
+
+
+def _with_normalizers(raw: Raw, spaces: Spaces) -> Raw:
+    """Turns the run's own normalisers on, where they take the place of Gymnasium's."""
+    for kind in spaces.normalized:
+        group = "network" if kind == "observations" else "algorithm"
+        key = f"normalize_{kind}"
+        if group_of(raw, group).get(key) is False:
+            raise ConfigError(
+                f"{group}.{key} takes the place of the environment's wrapper that normalises "
+                f"{kind}, so it cannot be false. Remove that wrapper, or the setting."
+            )
+        if kind == "observations" or "dataset" not in raw:
+            raw = merge({group: {key: True}}, raw)
+    return raw
+
+
+def _with_dataset(raw: Raw, spaces_of: SpacesOf) -> tuple[EnvConfig, Spaces]:
     """Returns the environment and the spaces of a run on a dataset.
 
     Cloning needs no environment. But with one, the result can be evaluated and trained further.
@@ -120,12 +196,12 @@ def _with_dataset(raw: Raw, stop: Stop | None) -> tuple[EnvConfig, Spaces]:
     dataset = Dataset(validate(DatasetConfig, raw["dataset"], "dataset").path)
     env = validate(EnvConfig, merge({"env": {"id": NO_ENV}}, raw)["env"], "env")
     if env.id != NO_ENV:
-        _, spaces = _inspect_env(env, stop)
+        spaces = spaces_of(env)
         dataset.check(spaces)
         return env, spaces
     if dataset.env and "id" not in (given := group_of(raw, "env")):
         try:
-            return _with_dataset(raw | {"env": merge(dataset.env.model_dump(), given)}, stop)
+            return _with_dataset(raw | {"env": merge(dataset.env.model_dump(), given)}, spaces_of)
         except ConfigError as error:
             log.info("Going on without the dataset's environment, %s: %s", dataset.env.id, error)
     return env, dataset.spaces(env.action_masks)

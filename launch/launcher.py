@@ -8,7 +8,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from ..runs.folder import CONFIG, SNAPSHOTS, Live, advertising_server, write_sum
 from ..runs.progress import Summary
 from .commands import events_of, start_command
 from .display import Display, describe_end, say
+from .inspector import ActorOrder, Inspector
 from .process import END, READINGS_VARIABLE, Failure, Process
 
 # Together these keep the end of a run within 10 s of its cause, unless a child is still saving.
@@ -43,12 +44,20 @@ _MAX_DEATHS_PER_PROCESS = 3
 """The run fails once a role has this many deaths per process with no update between them."""
 
 
+def child_variables(has_endpoint: bool) -> dict[str, str]:
+    """Returns the environment variables for all children of a new run."""
+    variables = {"HEADRACE_TOKEN": secrets.token_hex(16)}  # this keeps other users out
+    return variables | {READINGS_VARIABLE: "yes"} if has_endpoint else variables
+
+
 class Launcher:
     """The launcher supervises the processes of one run, and replaces only the stateless ones."""
 
     def __init__(
-        self, experiment: Experiment, job: Job, process: Process, has_endpoint: bool
+        self, experiment: Experiment, job: Job, process: Process, variables: Mapping[str, str], inspector: Inspector
     ) -> None:
+        """Takes the result of `child_variables`, and the inspector that was given the same."""
+        self._inspector = inspector
         self._experiment = experiment
         self._job = job
         self._stop = process.stop
@@ -76,9 +85,8 @@ class Launcher:
         self._has_asked_to_end = False
         self._should_pause = False
         self._shown_once: set[str] = set()
-        self._variables = {"HEADRACE_TOKEN": secrets.token_hex(16)}  # this keeps other users out
-        if has_endpoint:
-            self._variables[READINGS_VARIABLE] = "yes"
+        self._variables = dict(variables)
+        if READINGS_VARIABLE in variables:
             process.vitals.read = self._all_readings
 
     @property
@@ -116,6 +124,8 @@ class Launcher:
     # Starting
 
     def _supervise(self, scratch: Path) -> None:
+        if not self._can_use_inspected_simulator():
+            self._inspector.close()
         # Rank 0 writes the run's own config.yaml, once nothing can refuse the settings any more.
         config = str(scratch / CONFIG)
         write_atomically(Path(config), self._experiment.to_yaml())
@@ -123,7 +133,10 @@ class Launcher:
         flags = ["--listen=127.0.0.1:0"]
         if self._snapshot_dir:
             flags.append(f"--snapshot-dir={self._snapshot_dir}")
-        self._servers.append(self._start("replay server", stateful, "replay", config, *flags))
+        arguments = ["replay", config, *flags]
+        self._servers.append(
+            start_command("replay server", arguments, self._variables, stateful, objects=None)
+        )
         self._watch(until=lambda: bool(self._address))
         if self._stop:
             return
@@ -139,6 +152,8 @@ class Launcher:
             name = f"learner (rank {rank})" if count > 1 else "learner"
             variables = place.to_variables() | interfaces
             self._ranks.append(self._start(name, stateful, "learner", config, *flags, **variables))
+        for child in self._ranks:  # so that no rank builds the environment again
+            child.send(self._job.spec.spaces)
         if self._job.spec.actor.inference == "central":
             self._inference.append(self._start_inference())
             self._watch(until=lambda: bool(self._inference_address))
@@ -147,6 +162,12 @@ class Launcher:
         for _ in range(self._experiment.actor.count):
             self._actors.append(self._start_actor())
         self._watch(until=lambda: False)
+
+    def _can_use_inspected_simulator(self) -> bool:
+        spec = self._job.spec
+        # Under a fixed lag, chance must not decide which of several actors has that simulator.
+        is_one_of_several = spec.lockstep and spec.actor.count > 1
+        return not (spec.dataset or spec.actor.processes(spec.env) or is_one_of_several)
 
     def _start(self, name: str, patience: Patience, *arguments: str, **variables: str) -> Child:
         return start_command(name, arguments, self._variables | variables, patience)
@@ -157,7 +178,12 @@ class Launcher:
         flags = [f"--replay={self._address}"]
         if dataset := self._experiment.dataset:
             return self._start("feeder", patience, "feed", *flags, "--", dataset.path)
-        flags += [f"--allow-import={module}" for module in sorted(actor_modules(spec))]
+        modules = sorted(actor_modules(spec))
+        order = ActorOrder(self._address, modules, self._inference_address or None)
+        if first := self._inspector.take_actor(order):
+            first.patience = patience
+            return first
+        flags += [f"--allow-import={module}" for module in modules]
         if self._inference:
             flags.append(f"--inference={self._inference_address}")
         return self._start("actor", patience, "actor", *flags)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TextIO
 from ..core.child import Parent
 from ..core.credentials import mask
 from ..core.errors import ConfigError, describe, is_crash, place_of
-from ..core.stopping import Stop
+from ..core.stopping import POLL_SECONDS, Stop
 from ..core.vitals import Vitals
 
 _MAX_WAITING_BYTES = 1_000_000
@@ -31,7 +31,7 @@ _READINGS_SECONDS = 1.0
 END = "end"
 """A parent sends this to make the command's run finish."""
 HURRY = "hurry"
-"""A parent sends this to make the command give up slow saves. There is no other request."""
+"""A parent sends this to make the command give up slow saves."""
 _MAX_COUNTED_WARNINGS = 1024
 
 
@@ -174,6 +174,7 @@ class Process:
         open_closed_streams()
         self._output: BackgroundOutput | None = None
         self.vitals = Vitals()
+        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.parent = Parent.find()
         if self.parent:
             self._attach_to(self.parent)
@@ -205,8 +206,10 @@ class Process:
         for request in iter(parent.receive, None):
             if request == HURRY:
                 self.stop.hurry()
-            else:
+            elif request == END:
                 self.stop.is_finish_requested = True
+            else:
+                self._orders.put(request)
         self.stop.heeds_second_signal = True
         # Our output went to the parent, and writing to it would now fail.
         devnull = os.open(os.devnull, os.O_WRONLY)
@@ -214,6 +217,13 @@ class Process:
         os.dup2(devnull, 2)
         os.killpg(0, signal.SIGCONT)
         self.stop.request("the launcher was killed")
+
+    def next_order(self) -> Any:
+        """Waits for the parent's next message, other than `END` and `HURRY`."""
+        while True:
+            self.stop.check()
+            with contextlib.suppress(queue.Empty):
+                return self._orders.get(timeout=POLL_SECONDS)
 
     def _send_readings(self) -> None:
         while True:

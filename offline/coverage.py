@@ -20,6 +20,7 @@ class DatasetConfig(Settings):
     path: str
     """The path is a Minari dataset's folder, or the id of a local one."""
     epochs: Count = 1
+    """The run makes this many passes over the dataset."""
     held_out: NonNegativeInt | None = None
     """This many episodes are never trained on. The default is 5%, but from 1 to 50."""
     evaluate_updates: Count = 200

@@ -47,7 +47,13 @@ _IDLE_SECONDS_AFTER_STOP = {"starting": 3.0, "logging": 3.0, "closing": STALLED_
 
 class LoggerConfig(Settings):
     type: Annotated[str, built_in_or_import_path(*_BUILT_IN)]
+    """The type is `mlflow`, `wandb`, or your own logger's `module:Class`."""
     args: Arguments = {}
+    """These keyword arguments go to the logger.
+
+    MLflow takes `tracking_uri`, by default `mlflow.db` in the working folder, and `experiment`, by
+    default `headrace`. W&B takes those of `wandb.init`.
+    """
 
     @model_validator(mode="before")
     @classmethod
