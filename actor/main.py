@@ -203,4 +203,12 @@ def _make_envs(spec: RunSpec, seed: int, simulator: Wrapped | None) -> Environme
         simulator = None
     config = spec.env.model_copy(update={"processes": spec.actor.processes(spec.env)})
     waiting: Waiting = "all" if spec.lockstep else "half" if spec.actor.overlap else "first"
-    return make_envs(config, spec.spaces, spec.actor.envs, seed, waiting=waiting, keeps_tensors=spec.actor.inference == "local", simulator=simulator)
+    return make_envs(
+        config,
+        spec.spaces,
+        spec.actor.envs,
+        seed,
+        waiting=waiting,
+        keeps_tensors=spec.actor.inference == "local",
+        simulator=simulator,
+    )

@@ -127,7 +127,15 @@ def actor(
         if not inference:
             from ..agents import local_inference  # noqa: F401
 
-    run_actor(client, allowed_modules, exit_when_finished, process.stop, process.vitals, inference, simulator)
+    run_actor(
+        client,
+        allowed_modules,
+        exit_when_finished,
+        process.stop,
+        process.vitals,
+        inference,
+        simulator,
+    )
     _report_end(process, "Actor")
 
 

@@ -3,6 +3,7 @@
 It imports torch only for an array that is on a GPU, so that an actor can do without it.
 """
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -33,9 +34,7 @@ def without_copying(values: Any) -> Any:
     if is_tensor(values):
         return values.detach()
     if hasattr(values, "__dlpack_device__") and values.__dlpack_device__()[0] != _DLPACK_CPU:
-        import torch
-
-        return torch.from_dlpack(values)  # type: ignore[attr-defined]
+        return importlib.import_module("torch").from_dlpack(values)
     return np.asarray(values)
 
 

@@ -9,11 +9,10 @@ from pydantic import Field
 from ..core.errors import ConfigError, suggest
 from ..core.imports import install_command, require
 from ..core.settings import Count, Fraction, NonNegativeInt, Settings, validate
-from .batched import AtariRules, BatchedEnvs
-from .copies import EnvRequest
-from .describe import describe
-from .failures import Watchdog
+from .batched import AtariRules
 from .conversion import Numbers
+from .copies import EnvRequest
+from .failures import Watchdog
 from .rows import Environments
 from .vector import VectorEnvs
 from .wrappers import Wrapped

@@ -9,9 +9,19 @@ import numpy as np
 from ..core.codec import Array
 from ..core.spaces import Spaces
 from .arrays import to_numpy
-from .conversion import Conversion, Numbers, image_of, numbers_in
-from .failures import MismatchError, Watchdog
-from .rows import NO_OUTCOMES, Arrays, Environments, Episode, Outcomes, ReturnCounter, Rows, Step, select
+from .conversion import Conversion, Numbers, image_of
+from .failures import Watchdog
+from .rows import (
+    NO_OUTCOMES,
+    Arrays,
+    Environments,
+    Episode,
+    Outcomes,
+    ReturnCounter,
+    Rows,
+    Step,
+    select,
+)
 
 
 class BatchedStep(NamedTuple):

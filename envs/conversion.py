@@ -12,9 +12,17 @@ import numpy as np
 from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.spaces import Layout, Part, Spaces, mask_name
-from .failures import MismatchError
 from .arrays import is_tensor, map_leaves, to_numpy, without_copying
-from .layout import ActionRange, Leaf, heads_of, holds_integers, is_channels_first, leaves, maskable_heads
+from .failures import MismatchError
+from .layout import (
+    ActionRange,
+    Leaf,
+    heads_of,
+    holds_integers,
+    is_channels_first,
+    leaves,
+    maskable_heads,
+)
 from .rows import Arrays, select
 
 MASK_KEY = "action_mask"

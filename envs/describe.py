@@ -1,18 +1,17 @@
 """Converts Gymnasium's spaces to `Spaces`, and names any that cannot be trained on."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal, NoReturn, TypeVar
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.signature import MAX_FIELDS, MAX_NAME_LENGTH
-from ..core.spaces import EnvConfig, Layout, MaskSource, Part, Spaces, mask_name
+from ..core.spaces import Layout, MaskSource, Part, Spaces, mask_name
 from .conversion import MASK_KEY
-from .layout import heads_of, interpret, leaves, maskable_heads, part_of
+from .layout import heads_of, leaves, maskable_heads, part_of
 
 Named = TypeVar("Named")
 

@@ -14,7 +14,7 @@ from . import sentry
 from .atari_env import make_atari
 from .copies import EnvRequest
 from .envpool_env import make_envpool
-from .failures import FAILURES, FailureLog, Hung, Report, Watchdog, explaining
+from .failures import FAILURES, FailureLog, Hung, Report, Watchdog
 from .games import Games
 from .gymnasium_copies import GymnasiumCopies, OtherKind
 from .gymnasium_env import Builder, find_source, is_game

@@ -19,11 +19,11 @@ from .copies import Copies, Copy, EnvRequest
 from .describe import describe
 from .failures import FAILURES, OldGymError, Report, Watchdog, explaining
 from .gymnasium_env import Builder, is_game
-from .vector import is_batched
-from .wrappers import Wrapped
 from .layout import interpret
 from .names import derive_seed
 from .rows import NO_OUTCOMES, Arrays, Episode, Outcomes, ReturnCounter, Rows, Step
+from .vector import is_batched
+from .wrappers import Wrapped
 
 
 class OtherKind(BaseException):
@@ -40,7 +40,9 @@ class _GymCopy(Copy):
 
 
 class GymnasiumCopies(Copies[_GymCopy]):
-    def __init__(self, builder: Builder, request: EnvRequest, watchdog: Watchdog, report: Report) -> None:
+    def __init__(
+        self, builder: Builder, request: EnvRequest, watchdog: Watchdog, report: Report
+    ) -> None:
         copies = []
         for index, number in enumerate(request.separate_copies):
             own_seed = itertools.repeat(derive_seed(request.seed, number))
@@ -112,7 +114,9 @@ class GymnasiumCopies(Copies[_GymCopy]):
                 failed.append(i)
         outcomes = Outcomes(self._ids, rewards, terminated, truncated, last_observations)
         rows = Rows(self._ids, self._observe(), outcomes)
-        return Step({"": rows}, self._returns.add(outcomes, infos, failed, unwrapped_totals), failed)
+        return Step(
+            {"": rows}, self._returns.add(outcomes, infos, failed, unwrapped_totals), failed
+        )
 
     def unfinished(self) -> list[Episode]:
         episodes = zip(self._returns.unfinished(), self._copies, strict=True)

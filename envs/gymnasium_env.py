@@ -1,7 +1,6 @@
 """Finds and builds a Gymnasium environment, from an id, a class or a function, and wraps it."""
 
 import contextlib
-import copy
 import difflib
 import functools
 import importlib
@@ -16,12 +15,10 @@ from typing import Any, TypeVar
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv, VectorWrapper
-from gymnasium.utils.env_checker import data_equivalence
 
 from ..core.errors import ConfigError, suggest
 from ..core.imports import import_factory, import_module, require_extra
 from ..core.objects import given_object, is_given, register_given_ids
-from ..core.seeding import seeded
 from ..core.spaces import EnvConfig
 from .atari_env import import_ale
 from .failures import OldGymError, explaining
@@ -35,6 +32,7 @@ Made = TypeVar("Made")
 Source = EnvSpec | Callable[..., Any]
 
 _COUNT = "num_envs"
+_WRAPPERS = (gymnasium.Wrapper, VectorWrapper)
 _handed_out: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The environments that functions from Python have returned, by their `id()`."""
 
@@ -103,7 +101,7 @@ def _warn_once(text: str) -> None:
 
 
 class Builder:
-    """The builder makes the environment that the settings name: one copy, or a batched simulator."""
+    """The builder makes what the settings name: one copy, or a batched simulator."""
 
     def __init__(self, config: EnvConfig) -> None:
         self._config = config
@@ -136,31 +134,30 @@ class Builder:
         if is_game(env):
             return Wrapped(env, manages=False)
         _check_interface(env, config.id)
-        env = apply_wrappers(_with_autoreset(env), config, (gymnasium.Wrapper, VectorWrapper))
+        env = apply_wrappers(_with_autoreset(env), config, _WRAPPERS)
         return Wrapped(env, config.manage_wrappers)
 
     def _find_batch_maker(self) -> Callable[..., Any] | None:
         spec = self._source
         if not isinstance(spec, EnvSpec):
             return spec if _COUNT in _parameters(spec) else None
-        if spec.vector_entry_point and self._prefers_vector_entry_point(spec):
+        entry_point = _load(spec.entry_point)
+        count = _parameters(entry_point).get(_COUNT)
+        # Where both exist, the vector entry point may be another task: ALE's preprocesses frames.
+        is_single = entry_point and not (count or _is_maniskill(entry_point))
+        if spec.vector_entry_point and (not is_single or self._has_vector_wrappers()):
             # `gymnasium.make_vec` refuses specs with additional wrappers, such as ManiSkill's.
             limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
             return functools.partial(_load(spec.vector_entry_point), **limit | spec.kwargs)
-        if parameter := _parameters(_load(spec.entry_point)).get(_COUNT):
-            default = {_COUNT: spec.kwargs.get(_COUNT, parameter.default)}
-            return functools.partial(_make_with_count, spec, **default)
+        if count:
+            default = spec.kwargs.get(_COUNT, count.default)
+            return functools.partial(_make_with_count, spec, num_envs=default)
         return None
 
-    def _prefers_vector_entry_point(self, spec: EnvSpec) -> bool:
-        """Chooses between two entry points. Wrappers decide, and Gymnasium's own ids stay single."""
-        if not spec.entry_point:
-            return True
-        if wrappers := self._config.wrappers:
-            kinds = (gymnasium.Wrapper, VectorWrapper)
-            first = import_factory(wrappers[0].type, kinds, "env.wrappers.0")
-            return isinstance(first, type) and issubclass(first, VectorWrapper)
-        return not str(spec.entry_point).startswith("gymnasium.")
+    def _has_vector_wrappers(self) -> bool:
+        paths = [wrapper.type for wrapper in self._config.wrappers[:1]]
+        kinds = (import_factory(path, _WRAPPERS, "env.wrappers.0") for path in paths)
+        return any(isinstance(kind, type) and issubclass(kind, VectorWrapper) for kind in kinds)
 
     def _make_registered(self, spec: EnvSpec, rendering: bool) -> Any:
         # Our own checks of the observations cover every step, and name the part that is wrong.
@@ -225,10 +222,14 @@ def _check_interface(env: Any, env_id: str) -> None:
             raise OldGymError.of(env_id, "reset must take `seed` and `options`") from None
 
 
+def _is_maniskill(maker: Any) -> bool:
+    makers = getattr(maker, "__mro__", [getattr(maker, "func", maker)])
+    return any(getattr(each, "__module__", "").startswith("mani_skill.") for each in makers)
+
+
 def _with_autoreset(env: Any) -> Any:
     """Gives ManiSkill's bare environments, which never reset by themselves, their own wrapper."""
-    bases = () if isinstance(env, VectorEnv) else type(env.unwrapped).__mro__
-    if any(base.__module__.startswith("mani_skill.") for base in bases) and is_batched(env):
+    if not isinstance(env, VectorEnv) and _is_maniskill(type(env.unwrapped)):
         wrappers = importlib.import_module("mani_skill.vector.wrappers.gymnasium")
         return wrappers.ManiSkillVectorEnv(env)
     return env

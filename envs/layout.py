@@ -184,7 +184,9 @@ def interpret(spaces: Spaces, config: EnvConfig) -> Spaces:
     for name in meanings.keys() - grids.keys():
         hint = suggest(name, grids) if grids else "Remove the setting."
         raise ConfigError(f"env.observations: {name!r} is no observation of 2 or 3 axes. {hint}")
-    return spaces.map(lambda own: _limit_actions(_interpret_one(own, meanings), config.action_limit))
+    return spaces.map(
+        lambda own: _limit_actions(_interpret_one(own, meanings), config.action_limit)
+    )
 
 
 def _interpret_one(spaces: Spaces, meanings: Mapping[str, Interpretation]) -> Spaces:

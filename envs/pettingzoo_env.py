@@ -1,7 +1,6 @@
 """Finds, builds and describes one PettingZoo game, and gives both its interfaces one form."""
 
 import abc
-import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 

@@ -161,7 +161,9 @@ class ReturnCounter:
         with np.errstate(all="ignore"):  # an environment may have set NumPy to raise
             self._totals += outcomes.points
         self._steps += 1
-        episodes = [self._episode(copy, info, unwrapped_totals.get(copy)) for copy, info in infos.items()]
+        episodes = [
+            self._episode(copy, info, unwrapped_totals.get(copy)) for copy, info in infos.items()
+        ]
         for copy in (*infos, *failed):
             self._totals[copy] = 0
             self._started_at[copy] = self._steps

@@ -281,8 +281,8 @@ def open_vector_env(
         unless_ready.callback(wrapped.env.close)
         if not is_batched(wrapped.env):
             raise ConfigError(
-                f"{request.config.id} takes `num_envs`, so it must give a gymnasium.vector.VectorEnv, "
-                "or an Env with num_envs, single_observation_space and single_action_space. It "
+                f"{request.config.id} takes `num_envs`, so it must give a Gymnasium VectorEnv, or "
+                "an Env with num_envs, single_observation_space and single_action_space. It "
                 f"gave {type(wrapped.base).__name__}."
             )
         envs = VectorEnvs(wrapped, request, seed, watchdog)

@@ -4,9 +4,8 @@ import contextlib
 from typing import Any
 
 from ..core.child import Parent, serve_parent
-from ..core.errors import HeadraceError, describe
-from ..core.spaces import EnvConfig
-from .factory import find_spaces, make_in_process
+from ..core.errors import HeadraceError
+from .factory import make_in_process
 from .failures import Failure, Watchdog
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from ..core.child import Child, Patience
 from ..core.codec import Array
 from ..core.errors import ConfigError, HeadraceError
-from ..core.spaces import SECONDS_TO_BUILD, EnvConfig, Spaces
-from ..core.stopping import POLL_SECONDS, Stop
+from ..core.spaces import SECONDS_TO_BUILD, Spaces
+from ..core.stopping import POLL_SECONDS
 from . import sentry
 from .copies import EnvRequest
 from .failures import FAIR_STEPS, Failure, FailureCounter, Report

@@ -65,7 +65,7 @@ class Wrapped:
     def unwrapped_return(self, row: int = 0) -> float | None:
         """Returns an episode's return so far, by the environment's own rewards.
 
-        It is None where no wrapper could have changed them. `row` is a copy of a vector environment.
+        It is None where no wrapper could have changed them. `row` is a vector environment's copy.
         """
         if not (self._tap and self.may_change_rewards):
             return None
@@ -90,7 +90,7 @@ class Wrapped:
         return np.array_equal(_numbers(observation), _numbers(self._tap.observation))
 
     def refuse_state(self, play: Callable[[int], object]) -> None:
-        """Raises if a wrapper has state that cannot be kept. `play` takes some steps from a seed."""
+        """Raises if a wrapper has state that cannot be kept. `play` steps from a seed."""
         _refuse_hidden_normalizers(self.base)
         layers = [*(self._copies[0]._layers if self._copies else ()), *self._layers]  # noqa: SLF001
         if all(_is_plain(layer) for layer in layers[1:]):
@@ -116,7 +116,7 @@ class Wrapped:
         _refuse_changes_after_normalizers(layers, again)
 
     def _switch_off_normalizers(self) -> None:
-        """Switches off the normalisers, and the clipping of their output, which the run does too."""
+        """Switches off the normalisers, and any clipping of their output: the run does both."""
         for layer in self._layers[1:]:
             for kind in _NORMALIZERS:
                 if _normalizes(layer, kind) or (kind in self.normalized and _clips(layer, kind)):
@@ -146,7 +146,7 @@ def _numbers(value: Any) -> Array:
     """Returns a flat copy of all the numbers in an observation or a reward."""
     arrays = (to_numpy(leaf).ravel() for leaf in leaves_of(value))
     numbers = [array.astype(np.float32) for array in arrays if array.dtype.kind in "biuf"]
-    return np.nan_to_num(np.concatenate(numbers or [np.empty(0)]))
+    return np.nan_to_num(np.concatenate(numbers or [np.empty(0, np.float32)]))
 
 
 class _Tap:

@@ -25,7 +25,7 @@ from ..core.errors import ConfigError, HeadraceError
 from ..core.files import atomic_path
 from ..core.spaces import Layout, Part, mask_name
 from ..envs.conversion import MASK_KEY, Conversion
-from ..envs.layout import ActionRange, holds_integers, Leaf, heads_of, is_channels_first, leaves
+from ..envs.layout import ActionRange, Leaf, heads_of, holds_integers, is_channels_first, leaves
 from ..nets.tensors import Tensors
 from ..runs.checkpoints import Checkpoint, find_checkpoint
 from .policy import restore_policy, select_policy

@@ -22,7 +22,7 @@ from ..core.errors import HeadraceError
 from ..core.machine import usable_cores
 from ..core.spaces import SECONDS_TO_BUILD, EnvConfig, Spaces
 from ..core.stopping import Stop
-from ..envs.factory import find_spaces, make_envs
+from ..envs.factory import make_envs
 from ..envs.names import derive_seed
 from ..envs.rows import Arrays, Environments, Episode, Step
 from ..runs.checkpoints import Checkpoint
@@ -132,7 +132,9 @@ class EpisodePlayer:
     def __post_init__(self) -> None:
         spec: RunSpec = self.contestant.spec
         self.max_copies = min(self.max_copies, spec.actor.envs)
-        self.config = self.config.model_copy(update={"processes": spec.actor.processes(self.config)})
+        self.config = self.config.model_copy(
+            update={"processes": spec.actor.processes(self.config)}
+        )
         torch.set_num_threads(self.threads or learner_threads(spec, usable_cores(), 1))
 
     def play(self, episodes: int, match: Match | None = None) -> Generator[Played]:
@@ -149,7 +151,9 @@ class EpisodePlayer:
                 stack.callback(envs.close)
                 video = stack.enter_context(open_video(path)) if path else None
                 seating = self._seat(envs.copies, self.seed + done, match)
-                shares = np.bincount(np.arange(episodes - done) % envs.copies, minlength=envs.copies)
+                shares = np.bincount(
+                    np.arange(episodes - done) % envs.copies, minlength=envs.copies
+                )
                 for played in self._play_out(envs, seating, shares, video):
                     done += 1
                     yield played
@@ -194,7 +198,9 @@ class EpisodePlayer:
                 shares[are_cut] = 0
                 for episode in (each for each in envs.unfinished() if are_cut[each.copy]):
                     rows = rollout.last_step.rows.get("")
-                    cut = recorders[""].cut_short(episode.copy, rows) if recorders and rows else None
+                    cut = (
+                        recorders[""].cut_short(episode.copy, rows) if recorders and rows else None
+                    )
                     yield Played(_finite(episode), True, cut.fields if cut else {})
 
 

@@ -15,9 +15,8 @@ from ..core.errors import ConfigError, suggest
 from ..core.imports import require_training, require_video
 from ..core.settings import NonNegativeInt, Raw, Settings, group_of, merge, validate
 from ..core.spaces import EnvConfig, Group, Spaces
-from ..core.stopping import Stop
 from ..envs.layout import grids_of, guess, has_unbounded_actions, interpret
-from ..envs.names import GAMES, assign_agents, is_game, name_for, patterns_for, user_modules
+from ..envs.names import GAMES, assign_agents, is_game, name_for, patterns_for
 from ..nets.config import CNNS
 from ..offline.coverage import DatasetConfig
 from ..offline.dataset import Dataset
@@ -86,7 +85,9 @@ def resolve(
     spaces = interpret(spaces, env)
     if spaces.policies:
         raw, spaces = _arrange_game(raw, spaces)
-    experiment = _with_defaults(_with_normalizers(raw, spaces) | {"env": env}, spaces, stored_settings)
+    experiment = _with_defaults(
+        _with_normalizers(raw, spaces) | {"env": env}, spaces, stored_settings
+    )
     _check_suits(experiment, spaces)
     for stage, later in enumerate(experiment.stage_envs()[1:], start=1):
         try:
@@ -169,7 +170,10 @@ def _completed(env: EnvConfig, spaces: Spaces, raw: Raw, stored: RunSpec | None)
         limit = stored.env.action_limit if stored else None
         changes["action_limit"] = limit or (_ACTION_LIMIT if agent.plan.is_replayed else None)
         if changes["action_limit"]:
-            log.info("Unbounded actions are limited to \N{PLUS-MINUS SIGN}%g (env.action_limit).", changes["action_limit"])
+            log.info(
+                "Unbounded actions are limited to \N{PLUS-MINUS SIGN}%g (env.action_limit).",
+                changes["action_limit"],
+            )
     return env.model_copy(update=changes)
 
 

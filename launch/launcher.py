@@ -54,7 +54,12 @@ class Launcher:
     """The launcher supervises the processes of one run, and replaces only the stateless ones."""
 
     def __init__(
-        self, experiment: Experiment, job: Job, process: Process, variables: Mapping[str, str], inspector: Inspector
+        self,
+        experiment: Experiment,
+        job: Job,
+        process: Process,
+        variables: Mapping[str, str],
+        inspector: Inspector,
     ) -> None:
         """Takes the result of `child_variables`, and the inspector that was given the same."""
         self._inspector = inspector

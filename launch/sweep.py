@@ -119,8 +119,7 @@ def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> No
     examples = grid
     if plan.search:
         require_extra("sweep", "optuna")
-        from .inspector import Inspector
-from .search import Search
+        from .search import Search
 
         examples = [Search(plan.search, range(1), None).example() for _ in range(_EXAMPLES)]
     experiment = _first_that_resolves(plan.settings, examples, stop)
@@ -152,7 +151,7 @@ def _first_that_resolves(settings: Raw, candidates: Iterable[Raw], stop: Stop) -
     refusals = []
     for changes in candidates:
         try:
-            return resolve(assign(settings, changes.items()), None, Inspector(stop))[0]
+            return resolve(assign(settings, changes.items()), None, stop)[0]
         except ConfigError as error:
             refusals.append(error)
     raise refusals[0]

@@ -109,8 +109,8 @@ class Runner:
             raw = assign(self._settings, run.changes.items())
             differing: Raw = {}
             with contextlib.suppress(ConfigError, Stopped):  # the run itself will report a mistake
-                now = resolve(raw, None, Inspector(self._stop))[0].model_dump(mode="json")
-                then = resolve(raw, self.folder / run.name, Inspector(self._stop))[0].model_dump(mode="json")
+                now = resolve(raw, None, self._stop)[0].model_dump(mode="json")
+                then = resolve(raw, self.folder / run.name, self._stop)[0].model_dump(mode="json")
                 for group in ("algorithm", "network", "actor"):
                     pairs = then[group].items()
                     differing |= {f"{group}.{k}": v for k, v in pairs if v != now[group][k]}

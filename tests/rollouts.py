@@ -52,15 +52,17 @@ class Watched(LocalInference):
 
 
 @contextlib.contextmanager
-def rolling(spec, policies, seed=0):
+def rolling(spec, policies, seed=0, **options):
     """`policies` is as `LocalPolicies`, or a dict with an inference for each policy."""
-    with contextlib.closing(make_envs(spec.env, spec.spaces, spec.actor.envs, seed)) as envs:
+    with contextlib.closing(
+        make_envs(spec.env, spec.spaces, spec.actor.envs, seed, **options)
+    ) as envs:
         yield TrainingRollout(
             spec, envs, policies, 0, seed, "an-actor", TimeSplit(ACTOR_ACTIVITIES)
         )
 
 
-def play(spec, policy, unrolls, seed=0):
+def play(spec, policy, unrolls, seed=0, **options):
     """Its trajectories, unroll by unroll; their priorities; and what the policy saw at each step.
 
     `finals` has, for each step, the last observations of the episodes that it ended.
@@ -68,7 +70,7 @@ def play(spec, policy, unrolls, seed=0):
     played = SimpleNamespace(trajectories=[], priorities=[], seen=[], finals=[])
     inference = Watched(policy, played.seen)
     torch.manual_seed(seed)
-    with rolling(spec, {"": inference}, seed) as rollout:
+    with rolling(spec, {"": inference}, seed, **options) as rollout:
         for _ in range(unrolls * spec.actor.unroll):
             played.finals.append(copy.deepcopy(rollout.step().rows[""].outcomes.last_observations))
             if len(rollout):

@@ -52,16 +52,14 @@ def test_the_step_that_ends_an_episode_starts_the_next(make, processes):
     assert transitions(make("toy_envs:Counting-v0", 3, processes=processes)) == COUNTED
 
 
-def test_a_vector_only_environment_must_reset_in_the_same_step(make, cleanup):
+def test_gymnasiums_own_vector_environment_steps_alike(make, cleanup):
     def counting(num_envs, mode):
         return SyncVectorEnv([Counting] * num_envs, autoreset_mode=mode)
 
     gymnasium.register("CountingMany-v0", vector_entry_point=counting)
     cleanup.callback(gymnasium.registry.pop, "CountingMany-v0")
-    env = make("CountingMany-v0", 3, args={"mode": AutoresetMode.SAME_STEP})
-    assert transitions(env) == COUNTED
-    with pytest.raises(ConfigError, match="resets on the next step"):
-        make("CountingMany-v0", args={"mode": AutoresetMode.NEXT_STEP})
+    for mode in AutoresetMode:
+        assert transitions(make("CountingMany-v0", 3, args={"mode": mode})) == COUNTED
 
 
 @pytest.mark.processes
@@ -99,7 +97,7 @@ def test_the_modules_that_the_settings_name_are_listed():
         ({"args": {"gravity": 1}, "processes": 1}, "env.args"),
         ({"wrappers": [{"type": "toy_envs:Scal"}]}, "env.wrappers.0: toy_envs has no Wrapper"),
         ({"wrappers": [{"type": "toy_envs:Scale", "args": {"by": 1}}]}, "from env.wrappers.0"),
-        ({"id": "procgen:maze", "wrappers": [{"type": "a:B"}]}, "env.wrappers is for single"),
+        ({"id": "procgen:maze", "wrappers": [{"type": "a:B"}]}, "no Gymnasium wrapper fits"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(settings, said):

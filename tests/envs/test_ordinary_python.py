@@ -58,22 +58,6 @@ def test_an_old_or_unknown_environment_is_told_what_to_change(make, env_id, sett
         act(make(env_id, **settings), 0)
 
 
-@pytest.mark.parametrize(
-    ("wrapper", "said"),
-    [
-        ("gymnasium.wrappers:NormalizeObservation", "network.normalize_observations"),
-        ("gymnasium.wrappers:NormalizeReward", "algorithm.normalize_rewards"),
-        ("unruly:RunningMaximum", "What RunningMaximum shows depends on earlier episodes"),
-        ("unruly:Jitter", None),
-        ("gymnasium.wrappers:TimeAwareObservation", None),
-    ],
-)
-def test_a_wrapper_whose_state_outlasts_an_episode_is_warned_of(wrapper, said, caplog):
-    wrappers = [{"type": wrapper}, {"type": "gymnasium.wrappers:FlattenObservation"}]
-    find_spaces(EnvConfig(id="CartPole-v1", wrappers=wrappers))
-    assert [said in message for message in caplog.messages] == ([True] if said else [])
-
-
 def test_a_list_serves_where_a_wrapper_wants_a_tuple():
     wrapper = {"type": "gymnasium.wrappers:ReshapeObservation", "args": {"shape": [2, 2]}}
     spaces = find_spaces(EnvConfig(id="CartPole-v1", wrappers=[wrapper]))

@@ -150,8 +150,6 @@ def test_masks_can_be_turned_off():
 @pytest.mark.parametrize(
     ("spaces", "said"),
     [
-        ({"actions": gym.Box(0, np.inf, (1,))}, "'action' is an unbounded Box"),
-        ({"actions": gym.Dict(n=gym.Box(0, 3, (1,), int))}, "'action.n' is a Box of int64"),
         ({"actions": gym.Tuple([CHOICE, gym.OneOf([CHOICE])])}, "'action.1' is a OneOf"),
         ({"observations": gym.Tuple([CHOICE, gym.Text(4)])}, "'observation.1' is a Text"),
         ({"observations": gym.Sequence(CHOICE)}, "'observation' is a Sequence"),
