@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, model_serializer, model_validator
 
-from ..core.settings import Count, Fraction, NotNegative, Positive, Raw, Settings
+from ..core.settings import Count, Fraction, NonNegativeInt, NotNegative, Positive, Raw, Settings
 from ..core.spaces import Spaces
 from ..nets.config import NetworkConfig
 
@@ -60,12 +60,14 @@ class Schedule(Settings):
     """The schedule ends at this value."""
     steps: Count | None = None
     """The schedule reaches `end` after this many steps. The default is the run's step limit."""
+    after: NonNegativeInt = 0
+    """The schedule stays at `start` until this step. `Run.train_more` restarts a schedule so."""
     shape: Literal["linear", "cosine", "exponential"] = "linear"
     """The value follows this curve from `start` to `end`."""
 
     @model_validator(mode="after")
     def _can_be_followed(self) -> Self:
-        if self.end is None and (self.steps or self.shape != "linear"):
+        if self.end is None and (self.steps or self.after or self.shape != "linear"):
             raise ValueError("a schedule needs an end")
         if self.shape == "exponential" and not (self.start and self.end):
             raise ValueError("an exponential schedule cannot start or end at 0")
@@ -73,7 +75,7 @@ class Schedule(Settings):
 
     @model_serializer
     def _as_written(self) -> Any:
-        return self.start if self.end is None else dict(self)
+        return self.start if self.end is None else {k: v for k, v in self if k != "after" or v}
 
     @property
     def peak(self) -> float:
@@ -83,7 +85,7 @@ class Schedule(Settings):
         """Returns the value after `steps` environment steps, in a run of `limit` steps."""
         if self.end is None:
             return self.start
-        progress = min(1.0, steps / (self.steps or limit))
+        progress = min(1.0, max(0, steps - self.after) / max(1, (self.steps or limit) - self.after))
         if self.shape == "exponential":
             return self.start * math.pow(self.end / self.start, progress)
         if self.shape == "cosine":

@@ -122,6 +122,13 @@ class Copies(Environments, Generic[CopyT]):
                     raise
                 self._discard(copy, error)
 
+    def _refuse_shared_copies(self) -> None:
+        if len({id(copy.wrapped.base) for copy in self._copies}) < self.copies:
+            raise ConfigError(
+                f"{self._config.id} gives the same object each time, and copies cannot share one. "
+                "Have it build a new environment, or set actor.envs to 1."
+            )
+
     def _next_episode(self, copy: CopyT) -> bool:
         """Resets a copy whose episode has ended. Returns false if that took a rebuild."""
         self._failure_counter.clear()

@@ -82,6 +82,7 @@ class Games(Copies[_GameCopy]):
             unless_ready.callback(self.close)
             for copy in copies:
                 self._start(copy)
+            self._refuse_shared_copies()
             self.spaces = self._check_spaces(request)
             self._reads_state = self._config.global_state
             for copy in copies:

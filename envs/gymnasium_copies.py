@@ -62,6 +62,7 @@ class GymnasiumCopies(Copies[_GymCopy]):
             self._convert = Conversion(self.spaces)
             for copy in copies[1:]:
                 self._start(copy)
+            self._refuse_shared_copies()
             self._observe()
             if request.rendering:
                 self._check_rendering()

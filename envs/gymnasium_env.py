@@ -33,8 +33,7 @@ Source = EnvSpec | Callable[..., Any]
 
 _COUNT = "num_envs"
 _WRAPPERS = (gymnasium.Wrapper, VectorWrapper)
-_handed_out: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""The environments that functions from Python have returned, by their `id()`."""
+
 
 
 def find_source(env_id: str) -> Source:
@@ -126,11 +125,11 @@ class Builder:
         with explaining(f"Making {config.id} from env.id and env.args"):
             if self._make_batch:
                 args = {_COUNT: count, **config.args}
-                env = make_one(self._make_batch, config.id, args, rendering)
+                env = make_one(self._make_batch, args, rendering)
             elif isinstance(self._source, EnvSpec):
                 env = self._make_registered(self._source, rendering)
             else:
-                env = make_one(self._source, config.id, config.args, rendering)
+                env = make_one(self._source, config.args, rendering)
         if is_game(env):
             return Wrapped(env, manages=False)
         _check_interface(env, config.id)
@@ -186,15 +185,11 @@ def _make_with_count(spec: EnvSpec, *, num_envs: int, **args: Any) -> Any:
     return gymnasium.make(spec, num_envs=num_envs, **{"disable_env_checker": True} | args)
 
 
-def make_one(make: Callable[..., Any], name: str, args: dict[str, Any], rendering: bool) -> Any:
+def make_one(make: Callable[..., Any], args: dict[str, Any], rendering: bool) -> Any:
     """Calls a class or a function for a new environment of any kind."""
     takes_mode = rendering and "render_mode" in _parameters(make)
     args = args | {"render_mode": "rgb_array"} if takes_mode else args
     env = call_with(make, args)
-    if is_given(name) and hasattr(env, "unwrapped"):
-        if id(env.unwrapped) in _handed_out:  # as `lambda: env` does. Copies must not share one
-            env = call_with(given_object(name, "env.id", fresh=True), args)
-        _handed_out[id(env.unwrapped)] = env.unwrapped
     if rendering and "rgb_array" in getattr(env, "metadata", {}).get("render_modes", ()):
         for each in getattr(env.unwrapped, "envs", ()):  # those of a SyncVectorEnv
             each.unwrapped.render_mode = "rgb_array"

@@ -122,7 +122,7 @@ def find_maker(env_id: str) -> Callable[..., Any]:
 def build_game(config: EnvConfig, rendering: bool) -> Game:
     make = find_maker(config.id)
     with explaining(f"Making {config.id} from env.id and env.args"):
-        env = make_one(make, split_id(config.id)[1], config.args, rendering)
+        env = make_one(make, config.args, rendering)
     env = apply_wrappers(env, config, _interfaces())
     if not isinstance(env, _interfaces()):
         raise ConfigError(f"{config.id} must be a ParallelEnv or an AECEnv, not {type(env)}.")

@@ -189,6 +189,12 @@ def test_noise_and_state_within_an_episode_are_not_refused(given, wrap):
     assert find_spaces(given(lambda: wrap(cartpole()))).observations
 
 
+def test_copies_cannot_share_one_environment(given):
+    only = Clock()
+    with pytest.raises(ConfigError, match="the same object each time"):
+        make_envs(given(lambda: wrappers.TimeLimit(only, 5)), None, 2, 0)
+
+
 class Doubled(BaseParallelWrapper):
     def step(self, actions):
         seen, rewards, *rest = super().step(actions)
