@@ -8,7 +8,6 @@ import inspect
 import logging
 import re
 import sys
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -33,7 +32,6 @@ Source = EnvSpec | Callable[..., Any]
 
 _COUNT = "num_envs"
 _WRAPPERS = (gymnasium.Wrapper, VectorWrapper)
-
 
 
 def find_source(env_id: str) -> Source:

@@ -224,7 +224,7 @@ def _limit_actions(spaces: Spaces, limit: float | None) -> Spaces:
 
 
 def describe_choices(spaces: Spaces) -> list[str]:
-    """Returns log lines that say how ambiguous observations are read, and which are ignored."""
+    """Returns log lines that say how observations are read, and which wrappers are replaced."""
     lines = []
     for name, leaf in grids_of(spaces).items():
         part = spaces.observations[name]
@@ -239,4 +239,6 @@ def describe_choices(spaces: Spaces) -> list[str]:
     layout = spaces.observation_layout
     for name in texts(layout, "observation") if layout else ():
         lines.append(f"{name!r} is text, and is left out. If it matters, encode it in a wrapper.")
+    for kind in spaces.normalized:
+        lines.append(f"The run normalises {kind} itself, in place of the environment's wrapper.")
     return lines
