@@ -1,16 +1,31 @@
 """Chooses an agent's defaults for a task, and adjusts them to the user's own settings."""
 
+import logging
 import math
 
-from ..agents.config import AgentConfig, Schedule
+import numpy as np
+
+from ..agents.config import TABLE, AgentConfig, Schedule
 from ..agents.spec import ActorConfig
 from ..core.imports import is_import_path
 from ..core.settings import Raw, group_of, merge, validate
 from ..core.spaces import Spaces
+from ..replay.config import ReplayConfig
 from .config import table_defaults
 from .job import LearnerConfig
 
+log = logging.getLogger(__name__)
+
 _MIN_GAMMA = 0.9
+_MANY_ROWS_FACTOR = 1.5
+"""With this many times the usual number of rows, a batch takes a trajectory from each."""
+_LARGE_BATCH = 8192
+_MIN_UNROLL = 16
+"""A shorter unroll leans too much on the critic: with 8, Pendulum was learnt more slowly."""
+_USABLE_BUDGET = 0.75
+"""A batch may fill this much of its table. The rest is for rounding and final observations."""
+_OTHER_BYTES_PER_STEP = 128
+_GAME_ROWS_FACTOR = 2
 _MAX_BATCHES_PER_UNROLL = 2
 _MAX_MINIBATCHES = 32
 
@@ -22,8 +37,12 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Ra
     defaults, so that a release with other defaults does not change a run halfway.
     """
     defaults = merge(table_defaults(agent.table, raw), agent.defaults(spaces))
+    usual_rows = group_of(defaults, "actor").get("envs", ActorConfig().envs)
     if spaces.policies:
-        defaults = merge(defaults, _game_defaults(defaults, agent, spaces))
+        usual_rows *= _GAME_ROWS_FACTOR
+        defaults = merge(defaults, _game_defaults(defaults, agent, spaces, usual_rows))
+    if not stored and agent.has_own_critic and all(map(_has_critic_part, spaces.each)):
+        defaults = merge(defaults, {"network": {"critic_only": ["critic"]}})
     if "vector" in raw["env"].observations.values():  # flattened bytes may be as large as 255
         defaults = merge(defaults, {"network": {"normalize_observations": True}})
     if is_import_path(str(group_of(raw, "network").get("type"))):  # it has its own sizes
@@ -32,24 +51,34 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Ra
         defaults = merge(defaults, {"network": {"width": 1}})
     if group_of(raw, "actor").get("inference") == "central":  # its purpose is to use a GPU
         defaults = merge(defaults, {"actor": {"device": "auto"}})
+    kept = {}
     if group_of(stored, "algorithm").get("type") == raw["algorithm"]["type"]:
-        defaults = merge(defaults, _stored_defaults(stored, raw))
+        kept = _stored_defaults(stored, raw)
+    defaults = merge(defaults, kept)
     if raw.get("steps", 1) is None:
         defaults = merge(defaults, {"algorithm": _as_constants(group_of(defaults, "algorithm"))})
     merged = merge(defaults, raw)
     if "batch_steps" in raw["algorithm"]:
         return merged
-    return merge(merged, {"algorithm": _batch_that_fits(merged, agent, spaces, raw["algorithm"])})
+    return merge(merged, _batch_that_fits(merged, agent, spaces, merge(kept, raw), usual_rows))
 
 
-def _game_defaults(defaults: Raw, agent: type[AgentConfig], spaces: Spaces) -> Raw:
+def _has_critic_part(spaces: Spaces) -> bool:
+    """Returns whether the observation is a Dict with Isaac Lab's keys, `policy` and `critic`."""
+    names = [f"{name}." for name in spaces.observations]
+    return all(
+        any(name.startswith(f"observation.{key}.") for name in names)
+        for key in ("policy", "critic")
+    )
+
+
+def _game_defaults(defaults: Raw, agent: type[AgentConfig], spaces: Spaces, rows: int) -> Raw:
     # Each agent fills a trajectory of its own, so more agents need fewer games for one batch.
-    envs = group_of(defaults, "actor").get("envs", ActorConfig().envs)
     algorithm = {}
     if spaces.time_limit:  # values that look far past the limit depend on untrained states
         gamma = group_of(defaults, "algorithm").get("gamma", agent.model_fields["gamma"].default)
         algorithm["gamma"] = min(gamma, max(_MIN_GAMMA, round(1 - 1 / spaces.time_limit, 3)))
-    return {"actor": {"envs": math.ceil(2 * envs / len(spaces.agents))}, "algorithm": algorithm}
+    return {"actor": {"envs": math.ceil(rows / len(spaces.agents))}, "algorithm": algorithm}
 
 
 def _stored_defaults(stored: Raw, raw: Raw) -> Raw:
@@ -69,11 +98,17 @@ def _as_constants(algorithm: Raw) -> Raw:
     return {key: value["start"] for key, value in schedules.items() if not value.get("steps")}
 
 
-def _batch_that_fits(settings: Raw, agent: type[AgentConfig], spaces: Spaces, user_set: Raw) -> Raw:
-    """Returns the default batch, grown to suit the actors and to be divided evenly.
+def _batch_that_fits(
+    settings: Raw, agent: type[AgentConfig], spaces: Spaces, chosen: Raw, usual_rows: int
+) -> Raw:
+    """Returns the default batch and unroll, made to suit the actors and to be divided evenly.
 
-    An actor's environments all finish their trajectories at once. If those made many batches, the
-    last would be trained on many updates late.
+    Args:
+        settings: all settings so far.
+        agent: the agent's settings class.
+        spaces: the environment's spaces.
+        chosen: the settings that the user or a stored run has fixed.
+        usual_rows: the number of agents, in all copies, that the agent's defaults were tuned for.
     """
     actor = validate(ActorConfig, settings.get("actor", {}), "actor")
     learner = validate(LearnerConfig, settings.get("learner", {}), "learner")
@@ -83,12 +118,49 @@ def _batch_that_fits(settings: Raw, agent: type[AgentConfig], spaces: Spaces, us
     )
     if not isinstance(minibatch, int) or minibatch < 1:  # validation will report it
         return {}
-    if agent.plan.is_on_policy:
-        rows = actor.envs * max(map(spaces.rows_in_a_copy, spaces.policy_names))
-        if (needed := rows * actor.unroll // _MAX_BATCHES_PER_UNROLL) > batch:
+    if agent.plan.is_on_policy and "batch_steps" not in chosen["algorithm"]:
+        # All rows finish their trajectories at about the same time. If those made several batches,
+        # the last would be trained on several updates late.
+        rows = actor.count * actor.envs * max(map(spaces.rows_in_a_copy, spaces.policy_names))
+        if rows < _MANY_ROWS_FACTOR * usual_rows:
+            needed = rows * actor.unroll // _MAX_BATCHES_PER_UNROLL
+        else:
+            is_recurrent = group_of(settings, "network").get("memory", "none") != "none"
+            if "unroll" not in group_of(chosen, "actor") and not is_recurrent:
+                actor = actor.model_copy(update={"unroll": _shorter_unroll(actor.unroll, rows)})
+            needed = rows * actor.unroll
+        if needed > (room := _steps_that_fit(settings, spaces, actor.unroll)) and needed > batch:
+            log.warning(
+                "replay.max_bytes has no room for a trajectory from each environment at once, so "
+                "updates will train on older data. Multiply it by %d, or lower actor.envs.",
+                math.ceil(needed / room),
+            )
+        if (needed := min(needed, room)) > batch:
             batch = needed
-            if "minibatch_steps" not in user_set:
+            if "minibatch_steps" not in chosen["algorithm"]:
                 minibatch *= math.ceil(batch / minibatch / _MAX_MINIBATCHES)
     from_actors = 1 if learner.fixed_lag is None else actor.steps_of_all
     unit = math.lcm(minibatch, actor.unroll * learner.count, from_actors)
-    return {"batch_steps": math.ceil(batch / unit) * unit, "minibatch_steps": minibatch}
+    algorithm = {"batch_steps": math.ceil(batch / unit) * unit, "minibatch_steps": minibatch}
+    return {"actor": {"unroll": actor.unroll}, "algorithm": algorithm}
+
+
+def _shorter_unroll(unroll: int, rows: int) -> int:
+    """Halves an unroll that makes the batch so large that a run would have few updates."""
+    while rows * unroll > _LARGE_BATCH and unroll % 2 == 0 and unroll // 2 >= _MIN_UNROLL:
+        unroll //= 2
+    return unroll
+
+
+def _steps_that_fit(settings: Raw, spaces: Spaces, unroll: int) -> int:
+    """Returns the largest batch that a policy's table can hold, even if it does not compress."""
+    replay = validate(ReplayConfig, settings.get("replay", {}), "replay")
+    table = replay.all_tables.get(TABLE, replay)
+    frame_bytes = max(
+        sum(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.observations.values())
+        for own in spaces.each
+    )
+    frames = unroll + settings["env"].frame_stack
+    trajectory_bytes = frames * (frame_bytes + _OTHER_BYTES_PER_STEP)
+    budget = _USABLE_BUDGET * table.max_bytes / len(spaces.each)
+    return max(1, int(budget / trajectory_bytes)) * unroll

@@ -1,8 +1,11 @@
 import pytest
 import torch
+from gymnasium import register, spaces
 from rollouts import as_batch, make_job, make_model, play, predict_all, scramble
+from toy_envs import Spaced
 
 from headrace.core.errors import ConfigError
+from headrace.experiment.resolution import resolve
 from headrace.runs.progress import Counters
 
 SMALL = ("actor={envs: 2, unroll: 8}", "algorithm={batch_steps: 16, minibatch_steps: 16}")
@@ -55,3 +58,30 @@ def test_only_the_critics_of_sac_see_a_secret():
 def test_what_could_not_be_kept_from_the_policy_is_refused(setting, complaint):
     with pytest.raises(ConfigError, match=complaint):
         job_with("choosing", setting)
+
+
+class IsaacKeys(Spaced):
+    def __init__(self, keys=("policy", "critic"), kind="steering"):
+        super().__init__(kind)
+        self.observation_space = spaces.Dict({key: spaces.Box(0, 1, (2,)) for key in keys})
+
+
+register("IsaacKeys-v0", IsaacKeys, max_episode_steps=5)
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("algorithm=ppo", ("critic",)),
+        ("algorithm=sac", ("critic",)),
+        ("network.critic_only=[]", ()),
+        ("env.args.keys=[state, critic]", ()),
+    ],
+)
+def test_isaac_labs_critic_key_is_kept_from_the_policy_by_default(setting, expected):
+    assert make_job("IsaacKeys-v0", setting).spec.network.critic_only == expected
+
+
+def test_a_stored_run_whose_policy_saw_that_key_goes_on_seeing_it(tmp_path):
+    (tmp_path / "config.yaml").write_text("env: IsaacKeys-v0")
+    assert resolve({"env": {"id": "IsaacKeys-v0"}}, tmp_path)[0].network.critic_only == ()

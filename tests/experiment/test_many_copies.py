@@ -1,0 +1,78 @@
+"""Defaults that follow the number of copies, actors and agents."""
+
+import json
+
+import gymnasium
+import numpy as np
+import pytest
+
+from headrace.agents.ppo.config import PpoConfig
+from headrace.core.spaces import EnvConfig, Group, Spaces
+from headrace.envs.describe import describe
+from headrace.experiment.defaults import with_defaults
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather
+
+
+def load(*assignments, env="CartPole-v1", resumed=None):
+    return resolve(gather(None, {"env.id": env}, assignments), resumed)[0]
+
+
+def sizes(experiment):
+    algorithm = experiment.algorithm
+    return experiment.actor.unroll, algorithm.batch_steps, algorithm.minibatch_steps
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ([], (32, 1024, 256)),
+        (["algorithm=impala"], (32, 512, 256)),
+        (["actor.count=2"], (32, 1024, 256)),
+        (["actor.count=8"], (32, 4096, 256)),
+        (["actor.envs=1024"], (16, 16384, 512)),
+        (["actor={count: 64, envs: 16}"], (16, 16384, 512)),
+        (["actor.envs=1024", "algorithm=impala"], (16, 16384, 512)),
+        (["actor.envs=1024", "actor.unroll=24"], (24, 24576, 768)),
+        (["actor.envs=1024", "network.memory=gru"], (32, 32768, 1024)),
+        (["actor.envs=1024", "algorithm.minibatch_steps=4096"], (16, 16384, 4096)),
+        (["actor.envs=1024", "algorithm.batch_steps=2048"], (32, 2048, 256)),
+        (["actor.envs=1024", "learner.fixed_lag=1"], (16, 16384, 512)),
+        (["actor.envs=1024", "algorithm=dqn"], (8, 1024, 256)),
+    ],
+)
+def test_a_batch_takes_one_trajectory_from_each_of_many_copies(settings, expected):
+    assert sizes(load(*settings)) == expected
+
+
+def test_each_agent_of_a_crowded_game_counts_as_a_copy():
+    own = describe(gymnasium.spaces.Box(0, 1, (4,)), gymnasium.spaces.Discrete(2), False)
+    crowd = Group(agents=tuple(map(str, range(512))), spaces=own)
+    spaces = Spaces(observations={}, actions={}, policies={"all": crowd})
+    raw = {"env": EnvConfig(id="pettingzoo:crowd"), "algorithm": {"type": "ppo"}}
+    settings = with_defaults(raw, PpoConfig, spaces, {})
+    assert settings["actor"] == {"envs": 1, "unroll": 16}
+    assert settings["algorithm"]["batch_steps"] == 512 * 16
+
+
+def test_the_batch_grows_no_further_than_the_table_can_hold(caplog):
+    settings = ("env.args.kind=pixels", "actor.envs=2048")
+    roomy = load(*settings, env="toy_envs:Spaced-v0")
+    assert roomy.algorithm.batch_steps == 2048 * roomy.actor.unroll
+    assert not caplog.text
+    tight = load(*settings, "replay.max_bytes=32MB", env="toy_envs:Spaced-v0")
+    assert 16e6 < tight.algorithm.batch_steps * 3 * 40 * 44 < 28e6
+    assert "replay.max_bytes has no room" in caplog.text
+
+
+def test_a_resumed_run_keeps_the_sizes_that_it_began_with(tmp_path):
+    began = load("actor={envs: 1024, unroll: 32}", "algorithm.batch_steps=1024")
+    (tmp_path / "config.yaml").write_text(began.to_yaml())
+    assert sizes(load("actor.envs=1024", resumed=tmp_path)) == (32, 1024, 256)
+
+
+def test_with_many_copies_the_data_is_about_one_update_old(headrace, tmp_path):
+    flags = ("--set=actor.envs=256", "--set=algorithm.epochs=1", "--set=updates=8", "--out=run")
+    assert headrace("train", "--env=CartPole-v1", *flags).wait() == 0
+    rows = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    assert np.mean([row["policy_lag"] for row in rows]) < 1.5
