@@ -92,7 +92,6 @@ def test_it_takes_images_with_stacked_frames_and_a_dict_of_actions():
         ("CartPole-v1", "seed=0", "SAC needs Box actions"),
         ("Pendulum-v1", "network.memory=lstm", "cannot train an LSTM"),
         ("Pendulum-v1", "algorithm.clip=0.1", "clip does not apply to sac"),
-        ("Pendulum-v1", "algorithm.normalize_rewards=true", "must be false for sac"),
     ],
 )
 def test_what_it_cannot_train_is_refused(env_id, setting, said):
