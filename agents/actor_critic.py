@@ -52,7 +52,8 @@ class ActorCritic(Policy):
 
         Args:
             spec: the run spec.
-            may_split: whether an MLP may give the value its own encoder.
+            may_split: whether the value may have its own encoder. If not, and the agent has no
+                critic of its own, nothing reads the observations in `network.critic_only`.
             value_scale: the factor by which the caller will multiply `values`. The value head's
                 initial weights are divided by it.
         """
@@ -68,7 +69,7 @@ class ActorCritic(Policy):
         is_split = may_split and config.type == "mlp" and not config.state_size
         self.value_encoder = None
         value_size = None
-        if is_split or self.inputs.critic_only:
+        if is_split or (self.inputs.critic_only and (may_split or self.config.has_own_critic)):
             example = self.inputs.example(for_critic=True)
             self.value_encoder = make_encoder(config, example)
             value_size = count_features(self.value_encoder, config, example)
@@ -117,7 +118,8 @@ class ActorCritic(Policy):
 
         Without `for_values`, the value's own encoder is not run.
         """
-        inputs = self.inputs(observations, for_critic=for_values)
+        for_critic = for_values and self.value_encoder is not None
+        inputs = self.inputs(observations, for_critic)
         features = encode(self.encoder, self.inputs.config, self.inputs.of_policy(inputs))
         if for_values and self.value_encoder is not None:
             return Features(features, encode(self.value_encoder, self.inputs.config, inputs))

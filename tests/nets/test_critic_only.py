@@ -1,9 +1,10 @@
 import pytest
 import torch
 from gymnasium import register, spaces
-from rollouts import as_batch, make_job, make_model, play, predict_all, scramble
+from rollouts import CPU, as_batch, make_job, make_model, play, predict_all, scramble
 from toy_envs import Spaced
 
+from headrace.agents.factory import make_policy
 from headrace.core.errors import ConfigError
 from headrace.experiment.resolution import resolve
 from headrace.runs.progress import Counters
@@ -85,3 +86,11 @@ def test_isaac_labs_critic_key_is_kept_from_the_policy_by_default(setting, expec
 def test_a_stored_run_whose_policy_saw_that_key_goes_on_seeing_it(tmp_path):
     (tmp_path / "config.yaml").write_text("env: IsaacKeys-v0")
     assert resolve({"env": {"id": "IsaacKeys-v0"}}, tmp_path)[0].network.critic_only == ()
+
+
+def test_dqn_neither_reads_nor_needs_the_critics_key():
+    spec = make_job("IsaacKeys-v0", "env.args.kind=choosing", "algorithm=dqn").spec
+    network = spec.network.model_copy(update={"critic_only": ("critic",)})
+    policy = make_policy(spec.model_copy(update={"network": network}), CPU)
+    decision = policy.act({"observation.policy": torch.rand(3, 2)}, None, greedy=True)
+    assert decision.extras["value"].shape == (3,)
