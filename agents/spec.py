@@ -36,6 +36,7 @@ class SelfPlayConfig(Settings):
     enabled: bool | None = None
     """By default, self-play is on if returns sum to zero in random games, or a key below is set."""
     pool_size: Annotated[SmallCount, Field(ge=2)] = 16
+    """The pool of opponents holds this many past versions."""
     every_updates: Count = 16
     """The current weights join the pool once in this many updates."""
     current_share: Annotated[Fraction, Field(lt=1)] = 0.5
@@ -88,8 +89,12 @@ class ActorConfig(Settings):
     inference: Literal["local", "central"] = "local"
     """The policy runs either in each actor, or in `headrace inference` for all of them."""
     device: Device = "cpu"
+    """The policy acts on this device, wherever it runs. `auto` is CUDA if there is a GPU."""
     threads: SmallCount | None = None
-    """`device` and `threads` apply to the policy, wherever it runs."""
+    """The policy acts with this many CPU threads.
+
+    The default is 1 for an MLP. Otherwise the actors share a quarter of the cores.
+    """
     overlap: bool = False
     """This steps half of the environments in subprocesses while the policy acts for the others."""
 

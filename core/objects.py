@@ -15,7 +15,7 @@ import re
 import secrets
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,10 @@ class Objects:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Objects, (self.pickles, self.registrations)
+
+    def only(self, labels: Iterable[str]) -> "Objects":
+        """Returns those of these objects that it has, and no registrations."""
+        return Objects({label: self.pickles[label] for label in labels if label in self.pickles})
 
     def load(self, label: str) -> Any:
         if label not in self._loaded:

@@ -11,9 +11,12 @@ from ..agents.fields import trajectory_fields
 from ..agents.spec import RunSpec
 from ..core.credentials import mask
 from ..core.errors import ConfigError, format_bytes
+from ..core.imports import is_import_path
 from ..core.machine import usable_memory
+from ..core.objects import is_given
 from ..core.protocol import RUN_SPEC
 from ..core.spaces import Spaces
+from ..envs.names import FAMILIES, GAMES
 from ..runs.checkpoints import readable_states
 from ..runs.folder import checkpoints_in
 from .config import Experiment, config_class
@@ -78,7 +81,7 @@ def check_startable(folder: Path, new: RunSpec) -> None:
     then, now = (
         config_class(spec.agent_type).policy_kind or spec.agent_type for spec in (old, new)
     )
-    if then != now:
+    if then != now and not _may_be_renamed("algorithm.type", then, now):
         raise ConfigError(
             f"The {then} policy of {folder} cannot stand in for this run's {now} policy. "
             "Change algorithm.type, or start_from."
@@ -100,11 +103,30 @@ def _check_same(
 ) -> None:
     for setting, values in fixed.items():
         then, now = map(mask, values)  # a password may change, or be known only to one side
-        if then != now:
+        if then != now and not _may_be_renamed(setting, then, now):
             raise ConfigError(
                 f"{folder} was trained with {setting} = {then!r}, so it cannot be {verb} with "
                 f"{now!r}. Change it back, or {alternative}."
             )
+
+
+def _may_be_renamed(setting: str, then: Any, now: Any) -> bool:
+    """Returns whether two names may stand for the same code of the user's.
+
+    An object from Python may come back under any name, and a class or an id may move to another
+    module. The spaces, and the shapes of the weights, must still agree.
+    """
+    if setting == "env.id":
+        names = [name.removeprefix(f"{GAMES}:") for name in (then, now)]
+        if any(name.partition(":")[0] in FAMILIES for name in names):
+            return False
+    elif setting in ("network.type", "algorithm.type"):
+        names = [then, now]
+        if not all(map(is_import_path, names)):
+            return False
+    else:
+        return False
+    return any(map(is_given, names)) or len({name.rpartition(":")[2] for name in names}) == 1
 
 
 def check_sizes(experiment: Experiment, spec: RunSpec) -> None:

@@ -45,6 +45,10 @@ def _normalize(raw: Raw) -> Raw:
     for group, key in _SHORT_FORMS.items():
         if isinstance(result.get(group), str):
             result[group] = {key: result[group]}
+    if isinstance(wrappers := group_of(result, "env").get("wrappers"), str | list):
+        each = [wrappers] if isinstance(wrappers, str) else wrappers
+        expanded = [{"type": one} if isinstance(one, str) else one for one in each]
+        result["env"] = result["env"] | {"wrappers": expanded}
     if isinstance(result.get("self_play"), bool):
         result["self_play"] = {"enabled": result["self_play"]}
     for group, keys in _CASE_INSENSITIVE.items():

@@ -12,6 +12,7 @@ from ..core.stopping import Stop
 from ..runs.progress import Summary
 from .process import ASSIGNMENTS_VARIABLE, HURRY, Failure
 
+_COMMANDS = "headrace.cli"
 _LAUNCHER_PATIENCE = Patience(silent_seconds=600)
 
 
@@ -21,13 +22,14 @@ def start_command(
     variables: Mapping[str, str],
     patience: Patience,
     objects: Objects | Literal["ours"] | None = "ours",
+    module: str = _COMMANDS,
 ) -> Child:
     """Starts a `headrace` command, without our `HEADRACE_` variables, which would set its flags."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
     environment = {**inherited, **variables}
     return Child(
         name,
-        "headrace.cli",
+        module,
         arguments,
         environment,
         patience=patience,
@@ -42,20 +44,14 @@ def events_of(command: Child) -> Iterator[tuple[str, Any]]:
     yield from command.messages()
 
 
-class TrainCommand:
-    """This class runs `headrace train` as the child of a sweep or of a Python call."""
+class Command:
+    """This class follows a command that is the child of a sweep or of a Python call."""
 
-    def __init__(self, arguments: Sequence[str], assignments: Sequence[str]) -> None:
-        """Starts the command.
-
-        `assignments` are its `--set` values. They go in an environment variable, because any user
-        can read a command line.
-        """
-        variables = {ASSIGNMENTS_VARIABLE: json.dumps(assignments)}
-        self.child = start_command("run", ["train", *arguments], variables, _LAUNCHER_PATIENCE)
+    def __init__(
+        self, arguments: Sequence[str], variables: Mapping[str, str], module: str = _COMMANDS
+    ) -> None:
+        self.child = start_command("run", arguments, variables, _LAUNCHER_PATIENCE, module=module)
         self.failure: Failure | None = None
-        self.summary: Summary | None = None
-        self.folder = Path()
         self.exit_description = ""
 
     def advance(self, stop: Stop, is_unwanted: bool = False) -> Iterator[tuple[str, Any]]:
@@ -72,10 +68,35 @@ class TrainCommand:
         for kind, value in events_of(self.child):
             if kind == "failed":
                 self.failure = value
-            elif kind == "ended":
-                self.summary, self.folder = value
             elif kind == "once":
                 yield "output", value[1]
             else:
                 yield kind, value
         self.exit_description = why
+
+
+class TrainCommand(Command):
+    """This command is `headrace train`. It keeps the run's folder and summary."""
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        assignments: Sequence[str],
+        variables: Mapping[str, str] = {},
+    ) -> None:
+        """Starts the command.
+
+        `assignments` are its `--set` values. They go in an environment variable, because any user
+        can read a command line.
+        """
+        private = {ASSIGNMENTS_VARIABLE: json.dumps(assignments)}
+        super().__init__(["train", *arguments], {**variables, **private})
+        self.summary: Summary | None = None
+        self.folder = Path()
+
+    def advance(self, stop: Stop, is_unwanted: bool = False) -> Iterator[tuple[str, Any]]:
+        for kind, value in super().advance(stop, is_unwanted):
+            if kind == "ended":
+                self.summary, self.folder = value
+            else:
+                yield kind, value

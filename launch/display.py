@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ from rich.text import Text
 from ..core.credentials import mask
 from ..runs.progress import Progress, Summary
 
+NO_PROGRESS_VARIABLE = "HEADRACE_LAUNCHER_NO_PROGRESS"
+"""A parent that shows the progress itself, as in a notebook, sets this."""
 _PLAIN_LINE_SECONDS = 5.0
 
 
@@ -60,7 +63,7 @@ class Display:
         if not log and sys.stdout.isatty() and not self._console.is_dumb_terminal:
             self._live = Live(console=self._console, auto_refresh=False)
         self._started = time.monotonic()
-        self._last_line_at = -math.inf
+        self._last_line_at = math.inf if NO_PROGRESS_VARIABLE in os.environ else -math.inf
 
     def __enter__(self) -> Self:
         if self._live:
@@ -120,6 +123,9 @@ def describe_evaluation(result: dict[str, Any]) -> str:
     cut = f" {result['cut_short']} reached --max-steps." if result["cut_short"] else ""
     info = "".join(f"\n  {name}: {mean:.4g}" for name, mean in result["info"].items())
     info += "".join(f"\n  return of {k}: {v:.4g}" for k, v in result.get("policies", {}).items())
+    own = result.get("unwrapped_return")
+    if own is not None and not math.isclose(own, result["mean_return"], rel_tol=1e-6):
+        cut += f" Before wrappers changed the rewards, the mean return was {_number(own)}."
     if "against" in result:
         moves = result["opening"]
         opening = f" Random first moves for each agent: {moves} (--opening)." if moves else ""

@@ -55,7 +55,7 @@ def test_mistakes_are_raised_in_the_caller_and_change_nothing(recall, tmp_path):
     config = (recall.folder / "config.yaml").read_text()
     with pytest.raises(ConfigError, match="memory_size = 16, so it cannot be resumed with 8"):
         train(None, {"network.memory_size": 8}, out=recall.folder, resume=True)
-    with pytest.raises(ConfigError, match="Add --resume to go on with it"):
+    with pytest.raises(ConfigError, match="Add `resume=True` to go on with it"):
         train("cartpole", out=recall.folder)
     with pytest.raises(ConfigError, match="no checkpoint to resume from"):
         train("cartpole", out=tmp_path / "none", resume=True)
