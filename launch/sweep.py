@@ -31,6 +31,7 @@ from ..runs.sweeps import (
     read_sweep_runs,
 )
 from .display import say
+from .inspector import Inspector
 from .sweep_runner import BASE, Runner
 
 _MAX_RUNS = 10_000
@@ -151,7 +152,7 @@ def _first_that_resolves(settings: Raw, candidates: Iterable[Raw], stop: Stop) -
     refusals = []
     for changes in candidates:
         try:
-            return resolve(assign(settings, changes.items()), None, stop)[0]
+            return resolve(assign(settings, changes.items()), None, Inspector(stop))[0]
         except ConfigError as error:
             refusals.append(error)
     raise refusals[0]

@@ -27,6 +27,7 @@ from ..runs.sweeps import (
 )
 from .commands import TrainCommand
 from .display import say
+from .inspector import Inspector
 
 BASE = "settings.yaml"
 _AGENT_KEYS = ("algorithm", "algorithm.type")
@@ -108,9 +109,10 @@ class Runner:
         if run.name not in self._defaults_by_run:
             raw = assign(self._settings, run.changes.items())
             differing: Raw = {}
+            inspect = Inspector(self._stop)
             with contextlib.suppress(ConfigError, Stopped):  # the run itself will report a mistake
-                now = resolve(raw, None, self._stop)[0].model_dump(mode="json")
-                then = resolve(raw, self.folder / run.name, self._stop)[0].model_dump(mode="json")
+                now = resolve(raw, None, inspect)[0].model_dump(mode="json")
+                then = resolve(raw, self.folder / run.name, inspect)[0].model_dump(mode="json")
                 for group in ("algorithm", "network", "actor"):
                     pairs = then[group].items()
                     differing |= {f"{group}.{k}": v for k, v in pairs if v != now[group][k]}
