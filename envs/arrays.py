@@ -22,8 +22,10 @@ def is_tensor(values: Any) -> bool:
 
 def to_numpy(values: Any) -> Array:
     """Returns the values as a NumPy array, which may share their memory."""
+    if isinstance(values, np.ndarray):
+        return values
     if not is_tensor(values):
-        return np.asarray(values)
+        return np.array(values)  # a view of a JAX array would be read-only
     values = values.detach().cpu()
     is_bfloat16 = values.dtype == sys.modules["torch"].bfloat16  # NumPy has no such type
     return np.asarray((values.float() if is_bfloat16 else values).numpy())
@@ -35,7 +37,7 @@ def without_copying(values: Any) -> Any:
         return values.detach()
     if hasattr(values, "__dlpack_device__") and values.__dlpack_device__()[0] != _DLPACK_CPU:
         return importlib.import_module("torch").from_dlpack(values)
-    return np.asarray(values)
+    return to_numpy(values)
 
 
 def like(values: Any, example: Any) -> Any:
