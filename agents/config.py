@@ -194,6 +194,14 @@ class AgentConfig(Settings):
             return {"network": {"type": "nature" if spaces.has_large_images else "grid"}}
         return {}
 
+    @classmethod
+    def allows_critic_only(cls) -> bool:
+        """Returns whether the policy can act without `network.critic_only`.
+
+        DQN and behaviour cloning have no critic to give those observations to, and ignore them.
+        """
+        return cls.has_own_critic or issubclass(cls, ActorCriticConfig)
+
     def check(self, spaces: Spaces, network: NetworkConfig) -> None:
         """Raises ConfigError for a task or a network that the agent cannot train."""
 

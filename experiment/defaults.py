@@ -41,7 +41,7 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Ra
     if spaces.policies:
         usual_rows *= _GAME_ROWS_FACTOR
         defaults = merge(defaults, _game_defaults(defaults, agent, spaces, usual_rows))
-    if not stored and agent.has_own_critic and all(map(_has_critic_part, spaces.each)):
+    if not stored and agent.allows_critic_only() and all(map(_has_critic_part, spaces.each)):
         defaults = merge(defaults, {"network": {"critic_only": ["critic"]}})
     if "vector" in raw["env"].observations.values():  # flattened bytes may be as large as 255
         defaults = merge(defaults, {"network": {"normalize_observations": True}})

@@ -331,7 +331,7 @@ def _check_suits(experiment: Experiment, spaces: Spaces) -> None:
 
 def _check_critic_only(experiment: Experiment, spaces: Spaces) -> None:
     network = experiment.network
-    if not experiment.algorithm.has_own_critic:
+    if not experiment.algorithm.allows_critic_only():
         raise ConfigError(
             f"{experiment.algorithm.type} has no critic apart from its policy. Remove "
             "network.critic_only, or use ppo or sac."

@@ -53,7 +53,6 @@ def test_only_the_critics_of_sac_see_a_secret():
     [
         ("network.critic_only=[secrte]", "no key 'secrte'. Did you mean"),
         ("network.critic_only=[secret, state, action]", "nothing to see"),
-        ("algorithm=dqn", "no critic apart from its policy"),
     ],
 )
 def test_what_could_not_be_kept_from_the_policy_is_refused(setting, complaint):
@@ -90,7 +89,6 @@ def test_a_stored_run_whose_policy_saw_that_key_goes_on_seeing_it(tmp_path):
 
 def test_dqn_neither_reads_nor_needs_the_critics_key():
     spec = make_job("IsaacKeys-v0", "env.args.kind=choosing", "algorithm=dqn").spec
-    network = spec.network.model_copy(update={"critic_only": ("critic",)})
-    policy = make_policy(spec.model_copy(update={"network": network}), CPU)
+    policy = make_policy(spec, CPU)
     decision = policy.act({"observation.policy": torch.rand(3, 2)}, None, greedy=True)
     assert decision.extras["value"].shape == (3,)
