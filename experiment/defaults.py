@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 _MIN_GAMMA = 0.9
 _MANY_ROWS_FACTOR = 1.5
 """With this many times the usual number of rows, a batch takes a trajectory from each."""
-_LARGE_BATCH = 8192
 _MIN_UNROLL = 16
 """A shorter unroll leans too much on the critic: with 8, Pendulum was learnt more slowly."""
 _USABLE_BUDGET = 0.75
@@ -127,7 +126,9 @@ def _batch_that_fits(
         else:
             is_recurrent = group_of(settings, "network").get("memory", "none") != "none"
             if "unroll" not in group_of(chosen, "actor") and not is_recurrent:
-                actor = actor.model_copy(update={"unroll": _shorter_unroll(actor.unroll, rows)})
+                actor = actor.model_copy(
+                    update={"unroll": _shorter_unroll(actor.unroll, batch // rows)}
+                )
             needed = rows * actor.unroll
         if needed > (room := _steps_that_fit(settings, spaces, actor.unroll)) and needed > batch:
             log.warning(
@@ -145,9 +146,9 @@ def _batch_that_fits(
     return {"actor": {"unroll": actor.unroll}, "algorithm": algorithm}
 
 
-def _shorter_unroll(unroll: int, rows: int) -> int:
-    """Halves an unroll that makes the batch so large that a run would have few updates."""
-    while rows * unroll > _LARGE_BATCH and unroll % 2 == 0 and unroll // 2 >= _MIN_UNROLL:
+def _shorter_unroll(unroll: int, steps_per_row: int) -> int:
+    """Halves an unroll that overfills the batch, since a larger batch would mean fewer updates."""
+    while unroll > steps_per_row and unroll % 2 == 0 and unroll // 2 >= _MIN_UNROLL:
         unroll //= 2
     return unroll
 

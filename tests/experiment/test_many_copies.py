@@ -29,7 +29,7 @@ def sizes(experiment):
         ([], (32, 1024, 256)),
         (["algorithm=impala"], (32, 512, 256)),
         (["actor.count=2"], (32, 1024, 256)),
-        (["actor.count=8"], (32, 4096, 256)),
+        (["actor.count=8"], (16, 2048, 256)),
         (["actor.envs=1024"], (16, 16384, 512)),
         (["actor={count: 64, envs: 16}"], (16, 16384, 512)),
         (["actor.envs=1024", "algorithm=impala"], (16, 16384, 512)),
