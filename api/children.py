@@ -17,9 +17,10 @@ from ..launch.display import say
 JOB_VARIABLE = "HEADRACE_JOB"
 
 _FLAGS = re.compile(
-    r"(?<![\w-])--(resume|out|env|against|opening|policy|onnx|grid|search|trials|seeds)(?![\w=-])"
+    r"(?<![\w-])--(resume|out|env|against|opening|policy|onnx|grid|search|trials|seeds)"
+    r"(?: ID)?(?![\w=-])"
 )
-_KEYWORDS = {"resume": "resume=True", "onnx": "export_onnx"}
+_KEYWORDS = {"resume": "resume=True", "env": "env=...", "onnx": "export_onnx"}
 
 Listener = Callable[[Command, str, Any], None]
 """A listener hears the kind and the value of each of a command's events."""

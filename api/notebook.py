@@ -1,6 +1,7 @@
 """Shows runs and sweeps in a notebook, as HTML with no script, so any viewer can display it."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.resources
 import math
@@ -80,7 +81,7 @@ def _share_done(run: RunRecord) -> float | None:
 def sweep_html(folder: Path, verdict: str) -> str:
     groups = read_groups(folder)
     chart = sweep_chart(folder, groups[:COLOURS])
-    plot = chart and _Plot.of(chart)
+    plot = chart and _Plot.of(dataclasses.replace(chart, note="interquartile mean over seeds"))
     return str(_template().module.sweep(groups, plot, verdict))  # type: ignore[attr-defined]
 
 

@@ -11,13 +11,15 @@ import gc
 import importlib.machinery
 import inspect
 import io
+import linecache
+import marshal
 import pickle
 import random
 import site
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -25,6 +27,9 @@ import numpy as np
 
 from ..core.errors import ConfigError
 from ..core.objects import current_objects
+
+_STABLE_MARSHAL = 2
+"""Later formats depend on reference counts, so equal code would not give equal bytes."""
 
 
 def import_path_of(value: Any) -> str | None:
@@ -169,6 +174,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._choose_how_to_pickle(value.__name__)
         elif isinstance(value, type | FunctionType):
             self._choose_how_to_pickle(value.__module__)
+        elif isinstance(value, CodeType):
+            return _load_code, (marshal.dumps(value, _STABLE_MARSHAL), _lines_in_memory(value))
         elif reduction := _reduce_generator(value, self._reseeds):
             return reduction
         elif is_environment(value):
@@ -196,6 +203,28 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         models = {k: v for k, v in native.items() if type(v).__name__ == "MjModel"}
         state = (env.__getstate__(), carried, models)
         return object.__new__, (type(env),), state, None, None, _rebuild
+
+
+# Tracebacks
+
+
+def _lines_in_memory(code: CodeType) -> dict[int, str]:
+    """Returns the source of code from a notebook's cell, by line number."""
+    if Path(code.co_filename).is_file():
+        return {}
+    last = max((number or 0 for *_, number in code.co_lines()), default=0)
+    numbers = range(max(1, code.co_firstlineno), last + 1)
+    return {number: linecache.getline(code.co_filename, number) for number in numbers}
+
+
+def _load_code(data: bytes, source: dict[int, str]) -> CodeType:
+    """Loads code with its file's name and its lines, which cloudpickle's tracebacks would lack."""
+    code: CodeType = marshal.loads(data)
+    if any(source.values()):
+        known = dict(enumerate(linecache.getlines(code.co_filename), 1)) | source
+        lines = [known.get(number, "\n") for number in range(1, max(known) + 1)]
+        linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
+    return code
 
 
 # Random generators

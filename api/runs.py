@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -208,7 +208,8 @@ class Run:
         state = find_checkpoint(folder, "last").state
         stored = read_loosely(read_source(str(folder / CONFIG)))
         changes = [*self._given_again.items(), *settings_for_more(stored, state, more).items()]
-        return _train(None, settings, self, True, hooks, changes)
+        longer = _train(None, settings, self, True, hooks, changes)
+        return longer if is_url(os.fspath(self)) else replace(longer, folder=self.folder)
 
     def policy(
         self, *, checkpoint: str | int = "last", device: str = "cpu", policy: str | None = None

@@ -2,6 +2,7 @@
 
 import importlib.resources
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ def read_source(source: str) -> Raw:
         with io.BytesIO(known[source]) if source in known else Path(source).open("rb") as file:
             text = file.read(MAX_BYTES + 1)  # it may be a device that never ends
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and re.search(r"-v\d+$", source):
+            raise ConfigError(f"{source!r} is no preset or file. Give it with --env.") from None
         if isinstance(error, FileNotFoundError) and not Path(source).suffix:
             raise ConfigError(f"Unknown preset {source!r}. {suggest(source, known)}") from None
         raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None

@@ -3,10 +3,12 @@
 import functools
 import importlib.util
 import inspect
+import linecache
 import pickle
 import random
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import gymnasium
@@ -97,6 +99,20 @@ def test_each_run_keeps_its_own_version_of_a_class_and_the_callers_is_untouched(
     (second,) = copies(Dice, 1)
     assert (first.scale(), second.scale()) == (3, 4)
     assert Dice.scale is method
+
+
+def test_a_traceback_from_a_cell_shows_its_lines_and_no_others_travel(monkeypatch):
+    cell = ["key = 'hunter2'\n", "def make():\n", "    return 1 / 0\n"]
+    namespace = {"__name__": "__main__"}
+    exec(compile("".join(cell), "cell-7.py", "exec"), namespace)
+    monkeypatch.setattr(linecache, "cache", {"cell-7.py": (0, None, cell, "cell-7.py")})
+    _, objects = sent(env=namespace["make"])
+    linecache.cache.clear()
+    with pytest.raises(ZeroDivisionError) as raised:
+        objects.load("python:make")()
+    last = traceback.extract_tb(raised.tb)[-1]
+    assert (last.filename, last.lineno, last.line) == ("cell-7.py", 3, "return 1 / 0")
+    assert b"hunter2" not in objects.pickles["python:make"]
 
 
 def test_a_module_that_was_loaded_from_a_path_travels_by_value(tmp_path, monkeypatch):
