@@ -28,15 +28,15 @@ def shown(cell, kind):
 def test_the_example_notebook_runs_on_a_real_kernel_and_learns(kernel_for, tmp_path):
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", 4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
-    figures = "[first.mean_return, second.mean_return, power.tolist(), exported.tolist()]"
+    figures = "[second.mean_return, power.tolist(), exported.tolist()]"
     notebook.cells.append(nbformat.v4.new_code_cell(f"print({figures})"))
     kernel_for(notebook).execute()
 
     def cell(text):
         return next(c for c in notebook.cells if c.cell_type == "code" and text in c.source)
 
-    first, second, power, exported = json.loads(notebook.cells[-1].outputs[0].text)
-    assert second > max(first, 35)  # random actions score about 15
+    score, power, exported = json.loads(notebook.cells[-1].outputs[0].text)
+    assert score > 35  # random actions score 14
     assert power[0][0] > 0.8 > 0.2 > power[3][0]
     assert [row[0] for row in exported] == pytest.approx([row[0] for row in power], abs=1e-4)
     (picture,) = shown(cell("train(env"), "text/html")
@@ -46,8 +46,10 @@ def test_the_example_notebook_runs_on_a_real_kernel_and_learns(kernel_for, tmp_p
     assert "<polyline" in shown(cell("load_run("), "text/html")[0]
     (folder,) = (tmp_path / "runs").iterdir()
     assert "id: python:make_env" in (folder / "config.yaml").read_text()
-    rates = [row["learning_rate"] for row in read_json_lines(folder / "metrics.jsonl")]
-    assert max(rates[len(rates) // 3 :]) > 0.9 * rates[0]
+    rows = read_json_lines(folder / "metrics.jsonl")
+    end = next(index for index, row in enumerate(rows) if row["steps"] >= 20_000)
+    assert rows[end + 1]["learning_rate"] == rows[0]["learning_rate"]
+    assert rows[-1]["mean_return"] > rows[end]["mean_return"]
 
 
 @pytest.mark.slow
