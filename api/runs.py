@@ -58,7 +58,8 @@ class Evaluation:
         sides: The wins, draws and losses of each side, against an opponent.
         policies: The mean return of each policy, in a game with several and no opponent.
         returns: The return of each episode.
-        info: The mean of each number in the last `info` of the episodes.
+        info: The mean of each number in the last `info` of the episodes that had it.
+        info_share: The share of the episodes that had a key of `info`, for each that some lacked.
         cut_short: The number of episodes that reached `max_steps`.
         checkpoint: The folder of the checkpoint that played.
     """
@@ -75,6 +76,7 @@ class Evaluation:
     policies: dict[str, float] = field(default_factory=dict)
     returns: tuple[float, ...]
     info: dict[str, float]
+    info_share: dict[str, float]
     cut_short: int
     checkpoint: Path
 
@@ -127,7 +129,7 @@ class Run:
         self,
         episodes: int = 20,
         *,
-        checkpoint: str | int = "last",
+        checkpoint: str | int = "auto",
         greedy: bool = True,
         seed: int = 0,
         max_steps: int = 100_000,
@@ -141,7 +143,7 @@ class Run:
 
         Args:
             episodes: How many episodes to play.
-            checkpoint: "last", "best", or the step count of a checkpoint.
+            checkpoint: "last", "best", a step count, or "auto" for the best if it was evaluated.
             greedy: Whether to take the likeliest actions. Otherwise they are sampled.
             seed: The seed of the episodes.
             max_steps: An episode is truncated after this many steps.
@@ -212,12 +214,12 @@ class Run:
         return longer if is_url(os.fspath(self)) else replace(longer, folder=self.folder)
 
     def policy(
-        self, *, checkpoint: str | int = "last", device: str = "cpu", policy: str | None = None
+        self, *, checkpoint: str | int = "auto", device: str = "cpu", policy: str | None = None
     ) -> "TrainedPolicy":
         """Returns a trained `Policy` that acts in this process.
 
         Args:
-            checkpoint: "last", "best", or the step count of a checkpoint.
+            checkpoint: "last", "best", a step count, or "auto" for the best if it was evaluated.
             device: The torch device that runs the policy.
             policy: In a game with several policies, the name of one, or of an agent that it plays.
 
@@ -233,7 +235,7 @@ class Run:
             return TrainedPolicy(restore_policy(selected, device), selected.state.spec)
 
     def export_onnx(
-        self, path: Location, *, checkpoint: str | int = "last", policy: str | None = None
+        self, path: Location, *, checkpoint: str | int = "auto", policy: str | None = None
     ) -> Path:
         """Writes the greedy policy as an ONNX file, checks it, and returns its path.
 
@@ -241,7 +243,7 @@ class Run:
 
         Args:
             path: The file to write.
-            checkpoint: "last", "best", or the step count of a checkpoint.
+            checkpoint: "last", "best", a step count, or "auto" for the best if it was evaluated.
             policy: In a game with several policies, the name of one, or of an agent that it plays.
         """
         options = {"checkpoint": str(checkpoint), "path": os.fspath(path), "policy": policy}
@@ -253,7 +255,7 @@ class Run:
         out: Location | None = None,
         *,
         episodes: int = 100,
-        checkpoint: str | int = "last",
+        checkpoint: str | int = "auto",
         greedy: bool = True,
         seed: int = 0,
         max_steps: int = 100_000,
@@ -265,7 +267,7 @@ class Run:
         Args:
             out: The dataset's folder. The default is `dataset` in the run folder.
             episodes: How many episodes to record.
-            checkpoint: "last", "best", or the step count of a checkpoint.
+            checkpoint: "last", "best", a step count, or "auto" for the best if it was evaluated.
             greedy: Whether to take the likeliest actions. Otherwise they are sampled.
             seed: The seed of the episodes.
             max_steps: An episode is truncated after this many steps.
@@ -493,7 +495,7 @@ def load_run(
 def load_policy(
     run_folder: Location,
     *,
-    checkpoint: str | int = "last",
+    checkpoint: str | int = "auto",
     device: str = "cpu",
     policy: str | None = None,
     network: Any = None,
@@ -503,7 +505,7 @@ def load_policy(
 
     Args:
         run_folder: The run's folder, or its URL.
-        checkpoint: "last", "best", or the step count of a checkpoint.
+        checkpoint: "last", "best", a step count, or "auto" for the best if it was evaluated.
         device: The torch device that runs the policy.
         policy: In a game with several policies, the name of one, or of an agent that it plays.
         network: The network's class or function, if another process gave it to `train`.

@@ -169,7 +169,7 @@ def sweep(
                 runs=[load_run(folder / run.name) for run in group.runs],
             )
         )
-    verdict = compare(*groups[:2]) if len(groups) > 1 else ""
+    verdict = compare(groups[0], groups[1], groups) if len(groups) > 1 else ""
     return Sweep(folder=folder.absolute(), results=results, verdict=verdict)
 
 

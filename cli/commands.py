@@ -176,7 +176,8 @@ Which = Annotated[
     _option(
         "checkpoint",
         "WHICH",
-        "Load this checkpoint, which is last, best, or the number of steps at which one was saved.",
+        "Load this checkpoint, which is last, best, or the number of steps at which one was saved. "
+        "With auto, it is the best if an evaluation has judged that, and otherwise the last.",
     ),
 ]
 Sample = Annotated[
@@ -689,7 +690,7 @@ def evaluate(
     context: typer.Context,
     folder: RunFolder,
     episodes: Episodes = 20,
-    checkpoint: Which = "last",
+    checkpoint: Which = "auto",
     sample: Sample = False,
     held_out: Annotated[
         bool, _option("held-out", None, "Play Procgen levels that the run was never trained on.")
@@ -760,7 +761,7 @@ def export(
     context: typer.Context,
     folder: RunFolder,
     onnx: Annotated[Path, _option("onnx", "FILE", "Write the ONNX model to this file.")],
-    checkpoint: Which = "last",
+    checkpoint: Which = "auto",
     policy: Annotated[
         str | None,
         _option(
@@ -787,7 +788,7 @@ def record(
         _option("out", "DIR", "Write the dataset to this folder. The default is RUN_DIR/dataset."),
     ] = None,
     episodes: Episodes = 100,
-    checkpoint: Which = "last",
+    checkpoint: Which = "auto",
     sample: Sample = False,
     max_steps: MaxSteps = 100_000,
     seed: EpisodeSeed = 0,

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,13 @@ from ..core.stopping import POLL_SECONDS, Stop
 from ..core.vitals import ACTOR_ACTIVITIES, RANK_ACTIVITIES
 from ..learner.diagnosis import diagnose
 from ..runs.folder import CONFIG, METRICS, Row, find_live, read_rows, read_summary
+from ..runs.progress import format_number, or_dash
+from ..runs.sweeps import describe_ranking, read_plan, read_sweep_runs, score_of
 
 _PERIOD_SECONDS = 2.0
 _TIMEOUT_SECONDS = 5.0
 _MAX_ACTORS = 16
+_MAX_SETTINGS = 8
 _RUN_METRICS = ("steps", "updates", "stage", "mean_return", "policy_lag", "rating")
 
 
@@ -63,6 +67,9 @@ def show_status(
 
 def show_ended(folder: Path, as_json: bool) -> None:
     """Prints the status of a run that no process on this machine is training, from its folder."""
+    if folder.is_dir() and read_plan(folder):
+        _show_sweep(folder, as_json)
+        return
     if not (folder / CONFIG).is_file():
         raise ConfigError(f"No run has begun in {folder}: it has no {CONFIG}.")
     last: Row = {}
@@ -81,6 +88,28 @@ def show_ended(folder: Path, as_json: bool) -> None:
         print(json.dumps(status), flush=True)
     else:
         Console(highlight=False).print(Group(*_render(status)))
+
+
+def _show_sweep(folder: Path, as_json: bool) -> None:
+    """Prints how far each of a sweep's runs is, and the ranking so far."""
+    runs: list[dict[str, Any]] = []
+    for run in read_sweep_runs(folder).values():
+        last = deque(read_rows(folder / run.name / METRICS), maxlen=1) or [{}]
+        state = "running" if find_live(folder / run.name) else run.state
+        score = score_of(folder / run.name) if state == "finished" else None
+        steps = last[0].get("steps", 0)
+        runs.append({"name": run.name, "state": state, "steps": steps, "score": score})
+    ranking = describe_ranking(folder, _MAX_SETTINGS)
+    if as_json:
+        print(json.dumps({"sweep": str(folder), "runs": runs, "ranking": ranking}), flush=True)
+        return
+    table = Table("run", "state", "steps", "score", box=None)
+    for each in runs:
+        numbers = (or_dash(format_number, each[key]) for key in ("steps", "score"))
+        table.add_row(Text(each["name"], overflow="fold"), each["state"], *numbers)
+    lines = (Text(line) for line in ranking)
+    title = Text(f"{folder} is a sweep, of which {len(runs)} runs have begun.")
+    Console(highlight=False).print(Group(title, table, *lines))
 
 
 def _status_of(fleet: Fleet) -> dict[str, Any]:

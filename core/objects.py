@@ -8,6 +8,7 @@ children (see `child.py`). Nothing from the network or from a run folder is ever
 import contextlib
 import contextvars
 import functools
+import hashlib
 import importlib
 import io
 import pickle
@@ -149,6 +150,18 @@ def given_object(path: str, setting: str) -> Any:
             f"{setting}: {path} cannot be unpickled: {type(error).__name__}: {error}. Give a "
             "function that imports what it needs, and builds it."
         ) from error
+
+
+def digest_of(name: str) -> str | None:
+    """Returns a digest of the object behind a label or a registered id, if this process has one.
+
+    Equal digests mean equal code and data. The same code may get another in a later process.
+    """
+    objects = current_objects()
+    if not (data := objects.pickles.get(name) or objects.registrations.get(name)):
+        return None
+    without_class_ids = re.sub(rb"[0-9a-f]{32}", b"", data)
+    return hashlib.sha256(without_class_ids).hexdigest()[:16]
 
 
 def _not_given(path: str, setting: str) -> ConfigError:

@@ -104,6 +104,7 @@ def evaluate(
         "updates": checkpoint.state.counters.updates,
         "stage": checkpoint.state.counters.stage,
         "info": info.means(),
+        "info_share": info.shares(),
         **extra,
         "returns": returns,
     }
@@ -150,7 +151,7 @@ def _play_each_side(
 def _read_opponent(path: Path, spaces: Spaces) -> Checkpoint:
     is_checkpoint = path.absolute().parent.name == CHECKPOINTS
     try:
-        other = read_checkpoint(path) if is_checkpoint else find_checkpoint(path, "last")
+        other = read_checkpoint(path) if is_checkpoint else find_checkpoint(path)
     except (ConfigError, CorruptError, OSError) as error:
         raise ConfigError(f"--against takes {_RANDOM}, a run or a checkpoint. {error}") from None
     ours, theirs = (each.map(_without_state) for each in (spaces, other.state.spec.spaces))

@@ -1,6 +1,7 @@
 """Exports a checkpoint's greedy policy as an ONNX model, which it checks before writing it."""
 
 import contextlib
+import copy
 import functools
 import io
 import logging
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor, nn
@@ -26,6 +28,7 @@ from ..core.files import atomic_path
 from ..core.spaces import Layout, Part, mask_name
 from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import ActionRange, Leaf, heads_of, holds_integers, is_channels_first, leaves
+from ..nets.inputs import CLIP, Inputs, RunningMeanVariance
 from ..nets.tensors import Tensors
 from ..runs.checkpoints import Checkpoint, find_checkpoint
 from .policy import restore_policy, select_policy
@@ -90,7 +93,7 @@ class Ports:
     @property
     def inputs(self) -> dict[str, Port]:
         ports = {
-            name: Port(leaf.layout.dtype, leaf.layout.shape)
+            name: Port(_port_dtype(leaf.layout), leaf.layout.shape)
             for name, leaf in self.observations.items()
         }
         if self.masks:
@@ -102,6 +105,11 @@ class Ports:
     @property
     def outputs(self) -> list[str]:
         return [*self.actions, NEXT_STATE] if self.state_size else list(self.actions)
+
+
+def _port_dtype(layout: Layout) -> str:
+    """Returns a space's dtype, but float32 for every float: some runtimes have no float64."""
+    return "float32" if layout.dtype.startswith("float") else layout.dtype
 
 
 def _input_name(leaf: Leaf, taken: set[str]) -> str:
@@ -189,10 +197,10 @@ def _write(leaf: Leaf, actions: Tensors) -> Tensor:
     if layout.sizes:
         values = torch.stack(heads, 1) + torch.tensor(layout.starts)
     elif layout.type == "Box":
-        origin, scale, low, high = map(torch.from_numpy, ActionRange.of(layout))
-        scaled = origin + scale * values.double()
+        origin, scale, low, high = (torch.from_numpy(x).float() for x in ActionRange.of(layout))
+        scaled = origin + scale * values
         values = (scaled.round() if holds_integers(layout) else scaled).maximum(low).minimum(high)
-    return values.to(getattr(torch, layout.dtype)).reshape(-1, *layout.shape)
+    return values.to(getattr(torch, _port_dtype(layout))).reshape(-1, *layout.shape)
 
 
 def export_onnx(folder: Path, which: str, path: Path, name: str | None = None) -> str:
@@ -203,7 +211,7 @@ def export_onnx(folder: Path, which: str, path: Path, name: str | None = None) -
     spec = checkpoint.state.spec
     policy = restore_policy(checkpoint, "cpu").eval()
     ports = Ports.of(spec)
-    model = _trace(Standalone(policy, spec, ports).eval(), ports)
+    model = _trace(Standalone(_without_float64(policy), spec, ports).eval(), ports)
     _set_metadata(model, spec, checkpoint.state.counters.steps)
     data = model.SerializeToString()
     checked = check_model(data, policy, spec, ports)
@@ -224,6 +232,33 @@ def _in_fp32(checkpoint: Checkpoint) -> Checkpoint:
         update={"spec": spec.model_copy(update={"network": network})}
     )
     return checkpoint._replace(state=state)
+
+
+class _Standardizer(nn.Module):
+    """This module stands in for a normaliser, whose moments are in float64."""
+
+    mean: Tensor
+    rest_of_mean: Tensor
+    scale: Tensor
+
+    def __init__(self, moments: RunningMeanVariance) -> None:
+        super().__init__()
+        # Rounding a large mean could cost more than the values vary, so it is kept in two parts.
+        self.register_buffer("mean", moments.mean.float())
+        self.register_buffer("rest_of_mean", (moments.mean - self.mean).float())
+        self.register_buffer("scale", moments.inverse_deviation().float())
+
+    def standardize(self, values: Tensor) -> Tensor:
+        return ((values - self.mean - self.rest_of_mean) * self.scale).clamp(-CLIP, CLIP)
+
+
+def _without_float64(policy: Policy) -> Policy:
+    policy = copy.deepcopy(policy)
+    for inputs in [module for module in policy.modules() if isinstance(module, Inputs)]:
+        standardizers: Any = {name: _Standardizer(each) for name, each in inputs.moments.items()}
+        inputs.moments = standardizers
+        inputs.normalizers = nn.ModuleList(standardizers.values())
+    return policy.float()
 
 
 def _trace(module: Standalone, ports: Ports) -> Any:
@@ -256,6 +291,12 @@ def _trace(module: Standalone, ports: Ports) -> Any:
         raise HeadraceError(
             "The policy fixes the size of the batch when it is traced. In your network or agent, "
             "write x.shape[0] in place of len(x)."
+        )
+    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+    if any(each.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for each in inferred):
+        raise HeadraceError(
+            "The policy computes in float64, which many ONNX runtimes lack. In your network or "
+            "agent, keep to float32."
         )
     return model
 
@@ -356,4 +397,4 @@ def _random_observations(layout: Layout, name: str, policy: Policy, count: int, 
             values = mean + values * np.sqrt(variance)
         if np.dtype(layout.dtype).kind != "f":
             values = np.abs(values).round()
-    return values.reshape(count, *layout.shape).astype(layout.dtype)
+    return values.reshape(count, *layout.shape).astype(_port_dtype(layout))

@@ -1,5 +1,6 @@
 """A job is what a learner is asked to do: its settings, its limits and its curriculum."""
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,10 +10,14 @@ from pydantic import Field, model_validator
 
 from ..agents.config import AgentConfig
 from ..agents.spec import RunSpec
+from ..core.credentials import mask
+from ..core.objects import digest_of
 from ..core.settings import Arguments, Count, NonNegativeInt, Positive, Settings, SmallCount
 from ..core.spaces import EnvConfig
+from ..envs.names import GAMES
 from ..nets.config import Device
 from ..offline.coverage import DatasetConfig
+from ..runs.checkpoints import Scoring
 from ..runs.loggers import LoggerConfig
 from ..runs.progress import Counters
 
@@ -163,6 +168,20 @@ class Job:
     @property
     def policies(self) -> dict[str, "Job"]:
         return {name: replace(self, spec=spec) for name, spec in self.spec.policies.items()}
+
+    @functools.cached_property
+    def scoring(self) -> Scoring:
+        env = self.spec.env
+        names = {f"env.wrappers.{index}": each.type for index, each in enumerate(env.wrappers)}
+        names["env.id"] = env.id.removeprefix(f"{GAMES}:")
+        code = {setting: digest for setting, name in names.items() if (digest := digest_of(name))}
+        config = self.evaluation
+        if not config.every_steps:
+            return Scoring(code=code)
+        evaluation = config.model_dump(include={"max_steps", "sample", "env_args", "held_out"})
+        if self.spec.self_play:
+            evaluation["stops"] = config.target_return is not None or bool(config.patience)
+        return Scoring(evaluation=mask(evaluation), code=code)
 
     def limit_reached(self, counters: Counters) -> str:
         """Returns a phrase that names the limit that the run has reached, or "" if none."""

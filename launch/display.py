@@ -121,7 +121,11 @@ def describe_end(summary: Summary, folder: Path) -> str:
 
 def describe_evaluation(result: dict[str, Any]) -> str:
     cut = f" {result['cut_short']} reached --max-steps." if result["cut_short"] else ""
-    info = "".join(f"\n  {name}: {mean:.4g}" for name, mean in result["info"].items())
+    count = result["episodes"]
+    partial = {
+        k: f", in {round(v * count)} of {count} episodes" for k, v in result["info_share"].items()
+    }
+    info = "".join(f"\n  {k}: {mean:.4g}{partial.get(k, '')}" for k, mean in result["info"].items())
     info += "".join(f"\n  return of {k}: {v:.4g}" for k, v in result.get("policies", {}).items())
     own = result.get("unwrapped_return")
     if own is not None and not math.isclose(own, result["mean_return"], rel_tol=1e-6):

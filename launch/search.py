@@ -17,7 +17,8 @@ from optuna.trial import TrialState
 
 from ..core.errors import ConfigError
 from ..core.settings import Raw, parse_yaml
-from ..runs.sweeps import iqm, score_of
+from ..runs.intervals import iqm
+from ..runs.sweeps import read_score
 from .sweep_runner import Runner
 
 _CHECKS = 10
@@ -56,6 +57,7 @@ class Search:
             sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS),
             pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _FIRST_CHECK),
         )
+        self._last_stage = 0
         self._running: list[Raw] = []
 
     def example(self) -> Raw:
@@ -97,9 +99,12 @@ class Search:
         scores: list[float] = []
         for seed in self._seeds:
             run = await runner.run(changes, seed, should_stop)
-            if run.state != "finished" or (score := score_of(runner.folder / run.name)) is None:
+            if run.state != "finished" or not (score := read_score(runner.folder / run.name)):
                 return TrialState.PRUNED if run.state == "pruned" else TrialState.FAIL, scores
-            scores.append(score)
+            self._last_stage = max(self._last_stage, score.stage)
+            if score.stage < self._last_stage:  # it was scored on an easier task
+                return TrialState.FAIL, scores
+            scores.append(score.value)
         return TrialState.COMPLETE, scores
 
     def _changes(self, params: dict[str, Any]) -> Raw:

@@ -19,14 +19,12 @@ from ..core.stopping import Stop
 from ..experiment.config import Experiment
 from ..experiment.resolution import resolve
 from ..experiment.sources import assign
-from ..runs.progress import format_number
 from ..runs.report import write_report
 from ..runs.sweeps import (
     SWEEP,
     SweepPlan,
-    compare,
+    describe_ranking,
     logger_failures,
-    read_groups,
     read_plan,
     read_sweep_runs,
 )
@@ -174,13 +172,8 @@ async def _work_off(works: Iterator[Work], jobs: int, stop: Stop) -> None:
 
 
 def _sum_up(folder: Path) -> None:
-    groups = read_groups(folder)
-    for group in groups[:_MAX_LISTED]:
-        value, low, high = map(format_number, group.score)
-        seeds = f" ({low} to {high}) over {len(group.runs)} seeds" * (len(group.runs) > 1)
-        say(f"{group.name}: {value}{seeds}")
-    if len(groups) > 1:
-        say(f"The best two: {compare(*groups[:2])}")
+    for line in describe_ranking(folder, _MAX_LISTED):
+        say(line)
     failures = [
         f"{n}: {text}" for n in read_sweep_runs(folder) for text in logger_failures(folder / n)
     ]

@@ -17,8 +17,8 @@ from ..core.machine import process_name
 from ..core.stopping import POLL_SECONDS, Stop, retry
 from ..envs.names import patterns_for
 from ..experiment.job import Job
-from ..runs.checkpoints import find_checkpoint, restore_newest
-from ..runs.folder import TENSOR_FILES
+from ..runs.checkpoints import CheckpointState, find_checkpoint, is_same_task, restore_newest
+from ..runs.folder import EVALUATIONS, TENSOR_FILES, read_scores
 from ..runs.progress import Counters
 from .model import Models, Snapshot
 from .ranks import Ranks
@@ -48,10 +48,11 @@ def restore(job: Job, models: Models, ranks: Ranks) -> Start:
         tensors = checkpoint.tensors
         start = Start(state.counters, state.seconds, checkpoint.path)
         log.info("Resuming from %s.", checkpoint.path)
+        _note_changed_task(job, state)
     elif ranks.rank == 0:
         tensors = {name: Snapshot(part).to_bytes() for name, part in models.state().items()}
         if job.start_from:
-            earlier = find_checkpoint(job.start_from, "last")
+            earlier = find_checkpoint(job.start_from)
             tensors["policy"] = earlier.tensors["policy"]
             log.info("Starting from the policy in %s.", earlier.path)
     state_by_file = {
@@ -64,6 +65,24 @@ def restore(job: Job, models: Models, ranks: Ranks) -> Start:
         raise ConfigError(f"The network or algorithm no longer fits its state: {reason}") from None
     counters = _COUNTERS.validate_json(ranks.broadcast_bytes(_COUNTERS.dump_json(start.counters)))
     return start._replace(counters=counters)
+
+
+def _note_changed_task(job: Job, stored: CheckpointState) -> None:
+    """Begins a new task if this resume makes earlier scores unlike those that will follow."""
+    counters = stored.counters
+    then, now = stored.scoring, job.scoring
+    is_same_env = is_same_task(stored.spec.env, job.spec_at(counters.stage).env)
+    if then:
+        is_same_env &= all(then.code.get(key, digest) == digest for key, digest in now.code.items())
+        is_same_evaluation = then.evaluation == now.evaluation
+    else:
+        is_same_evaluation = bool(now.evaluation) == bool(read_scores(job.folder / EVALUATIONS))
+    if not is_same_env:
+        counters.recent_returns = []
+    if not (is_same_env and is_same_evaluation):
+        counters.task += 1
+        changed = "evaluation" if is_same_env else "environment"
+        log.info("The %s has changed, so `best` is chosen among new checkpoints.", changed)
 
 
 def check_no_other_learner(client: Client, stop: Stop, seconds: float) -> Fleet:

@@ -12,7 +12,7 @@ from .convolutions import visible_pixels
 from .devices import uses_bf16
 from .tensors import Tensors
 
-_CLIP = 10.0
+CLIP = 10.0
 _DIGIT_BASE = 16
 
 
@@ -47,9 +47,12 @@ class RunningMeanVariance(nn.Module):
         self.mean += shift
         self.count.copy_(total)
 
+    def inverse_deviation(self) -> Tensor:
+        return (self.variance + 1e-8).rsqrt()
+
     def scale(self, values: Tensor) -> Tensor:
         """Divides `values` by the standard deviation, and clips the result."""
-        return (values * (self.variance + 1e-8).rsqrt()).clamp(-_CLIP, _CLIP).float()
+        return (values * self.inverse_deviation()).clamp(-CLIP, CLIP).float()
 
     def standardize(self, values: Tensor) -> Tensor:
         return self.scale(values - self.mean)

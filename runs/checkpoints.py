@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..agents.spec import RunSpec
-from ..core.credentials import hide, reveal
+from ..core.credentials import hide, mask, reveal
 from ..core.errors import ConfigError, CorruptError
 from ..core.files import adding_path_to_errors, flush_to_disk, unused_name, write_in_slices
-from ..core.settings import Settings
+from ..core.settings import Raw, Settings
+from ..core.spaces import EnvConfig
 from ..core.stopping import saving
 from .folder import (
     CHECKPOINT_FILES,
@@ -40,6 +41,15 @@ FORMAT = 2
 _PARTIAL = "partial"
 
 
+class Scoring(Settings):
+    """Scoring holds what a checkpoint's scores depend on, beyond the `env` settings of its spec."""
+
+    evaluation: Raw = {}
+    """These `eval` settings decide an evaluation's result. With no evaluations, there are none."""
+    code: dict[str, str] = {}
+    """These are digests of the environment and the wrappers that Python gave, by setting."""
+
+
 class CheckpointState(Settings):
     format: Literal[2] = 2
     spec: RunSpec
@@ -50,6 +60,8 @@ class CheckpointState(Settings):
     seconds: float
     rating: float | None = None
     """In self-play, the rating measures the policy against the pool."""
+    scoring: Scoring | None = None
+    """It is None where an earlier release did not record it."""
 
 
 class Checkpoint(NamedTuple):
@@ -200,24 +212,53 @@ def readable_states(folder: Path) -> dict[Path, CheckpointState]:
     return states
 
 
+class _Rank(NamedTuple):
+    """Checkpoints are ordered by these fields, so that only like scores are ever compared."""
+
+    task: int
+    stage: int
+    has_newest_env: bool
+    """It tells apart the tasks of runs from before tasks were counted."""
+    is_evaluated: bool
+    score: float
+    path: Path
+    is_scored: bool
+
+
+def _ranking(folder: Path) -> list[_Rank]:
+    evaluated = read_scores(folder / EVALUATIONS)
+    scores = read_scores(folder / OWN_RETURNS) | evaluated
+    states = readable_states(folder)
+    ranks = []
+    for path, state in states.items():
+        counters = state.counters
+        key = (counters.task, counters.stage, counters.updates)
+        has_newest_env = is_same_task(state.spec.env, states[max(states)].spec.env)
+        place = (counters.task, counters.stage, has_newest_env)
+        # Evaluations play a random opponent, which is soon beaten. They count if they end the run.
+        if state.rating is not None and not (
+            state.scoring and state.scoring.evaluation.get("stops")
+        ):
+            ranks.append(_Rank(*place, False, state.rating, path, True))
+        else:
+            score = scores.get(key, _training_score(counters))
+            ranks.append(_Rank(*place, key in evaluated, score, path, key in scores))
+    return sorted(ranks, reverse=True)
+
+
+def is_same_task(one: EnvConfig, other: EnvConfig) -> bool:
+    """Returns whether two settings of one run's environment give returns that can be compared."""
+    keys = {"args", "wrappers", "manage_wrappers", "action_masks", "action_limit"}
+    return bool(mask(one.model_dump(include=keys)) == mask(other.model_dump(include=keys)))
+
+
 def best_first(folder: Path, only_scored: bool = False) -> list[Path]:
     """Returns the checkpoints, best first.
 
-    They are ordered by latest stage, then by whether they were evaluated, then by score, and then
-    by age, newest first. `only_scored` leaves out those with no rating and no recorded score.
+    They are ordered by latest task and stage, then by whether they were evaluated, then by score,
+    and then newest first. `only_scored` leaves out those with no rating and no recorded score.
     """
-    evaluated = read_scores(folder / EVALUATIONS)
-    scores = read_scores(folder / OWN_RETURNS) | evaluated
-    ranked = []
-    for path, state in readable_states(folder).items():
-        counters = state.counters
-        key = (counters.stage, counters.updates)
-        if state.rating is not None:  # evaluations play a random opponent, which is soon beaten
-            ranked.append((counters.stage, True, state.rating, path))
-        elif key in scores or not only_scored:
-            score = scores.get(key, _training_score(counters))
-            ranked.append((counters.stage, key in evaluated, score, path))
-    return [path for *_, path in sorted(ranked, reverse=True)]
+    return [rank.path for rank in _ranking(folder) if rank.is_scored or not only_scored]
 
 
 def _training_score(counters: Counters) -> float:
@@ -226,10 +267,19 @@ def _training_score(counters: Counters) -> float:
     return statistics.fmean(counters.recent_returns[-OWN_EPISODES:] or [-math.inf])
 
 
-def find_checkpoint(folder: Path, which: str) -> Checkpoint:
-    """Reads the checkpoint that `which` names: `last`, `best`, or a number of steps."""
+def find_checkpoint(folder: Path, which: str = "auto") -> Checkpoint:
+    """Reads the checkpoint that `which` names: `auto`, `last`, `best`, or a number of steps.
+
+    `auto` is the best where an evaluation has judged that, and otherwise the last.
+    """
     if not (found := checkpoints_in(folder)):
         raise ConfigError(f"There are no checkpoints in {folder / CHECKPOINTS}. Name a run folder.")
+    if which == "auto":
+        judged = [rank.path for rank in _ranking(folder)[:1] if rank.is_evaluated]
+        checkpoint = _read_first_intact(dict.fromkeys((*judged, *reversed(found))), folder)
+        if checkpoint.path in judged and checkpoint.path != found[-1]:
+            log.warning("Taking %s, which evaluated best, and not the last checkpoint.", judged[0])
+        return checkpoint
     if which in ("last", "best"):
         return _read_first_intact(
             best_first(folder) if which == "best" else reversed(found), folder
@@ -237,7 +287,7 @@ def find_checkpoint(folder: Path, which: str) -> Checkpoint:
     by_steps = {str(steps): path for steps, path in checkpoints_by_steps(folder).items()}
     if not (path := by_steps.get(which.lstrip("0"))):
         raise ConfigError(
-            f"No checkpoint {which!r}. Choose from: last, best, {', '.join(by_steps)}."
+            f"No checkpoint {which!r}. Choose from: auto, last, best, {', '.join(by_steps)}."
         )
     try:
         return read_checkpoint(path)
@@ -246,13 +296,14 @@ def find_checkpoint(folder: Path, which: str) -> Checkpoint:
 
 
 def prune(folder: Path, keep: int, pinned: Collection[Path] = ()) -> None:
-    """Removes all but the newest `keep` checkpoints, the best one and those in `pinned`.
+    """Removes all but the newest `keep` checkpoints, each task's best and those in `pinned`.
 
     It also keeps any that holds a file of the user's, and any folder that it cannot read as a
     checkpoint.
     """
     older = list(readable_states(folder))[:-keep]
-    for old in set(older) - {*best_first(folder)[:1], *pinned}:
+    best_by_task = {rank.task: rank.path for rank in reversed(_ranking(folder))}
+    for old in set(older) - {*best_by_task.values(), *pinned}:
         if not _user_files(old):
             with saving(f"the removal of {old}"):
                 # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.

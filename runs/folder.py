@@ -247,10 +247,10 @@ def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str
 
 def append_score(path: Path, counters: Counters, score: Mapping[str, Any]) -> None:
     place = {"steps": counters.steps, "updates": counters.updates, "stage": counters.stage}
-    append_line(path, json.dumps({"format": 1, **place, **score}))
+    append_line(path, json.dumps({"format": 1, **place, "task": counters.task, **score}))
 
 
-def read_scores(path: Path) -> dict[tuple[float, float], float]:
-    """Returns mean returns by (stage, updates), since a stage may begin between two updates."""
+def read_scores(path: Path) -> dict[tuple[float, float, float], float]:
+    """Returns mean returns by (task, stage, updates). A stage may begin between two updates."""
     rows = (row for row in read_rows(path) if row.keys() >= {"updates", "mean_return"})
-    return {(row.get("stage", 0), row["updates"]): row["mean_return"] for row in rows}
+    return {(r.get("task", 0), r.get("stage", 0), r["updates"]): r["mean_return"] for r in rows}

@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -21,6 +21,8 @@ LENGTH = "episode_length"
 UNWRAPPED_RETURN = "unwrapped_return"
 """This is the return by the environment's own rewards, where a wrapper may change them."""
 POLICY_RETURN = "return/"
+INFO_SHARE = "info_share/"
+"""This prefix names the share of episodes whose `info` had a key, once some lack it."""
 
 Label = Callable[[float], str]
 
@@ -34,6 +36,8 @@ class Counters:
     """In a game with several policies, each has its own count of updates."""
     episodes: int = 0
     stage: int = 0
+    task: int = 0
+    """The task counts the resumes that changed the environment or how it is evaluated."""
     recent_returns: list[float] = field(default_factory=list)
     """These are the returns of the current stage's latest episodes."""
     non_finite_trajectories: int = 0
@@ -49,8 +53,9 @@ class Counters:
     coverage: Coverage = field(default_factory=Coverage)
 
     def metrics(self) -> dict[str, float | None]:
-        not_metrics = ("recent_returns", "origin", "coverage", "policy_updates")
-        return {name: value for name, value in vars(self).items() if name not in not_metrics}
+        not_metrics = ("recent_returns", "origin", "coverage", "policy_updates", "task")
+        metrics = {name: value for name, value in vars(self).items() if name not in not_metrics}
+        return metrics | {"task": self.task} if self.task else metrics
 
     def updates_of(self, policy: str) -> int:
         """Returns how many updates a policy has had. If a run has only one, its name is ""."""
@@ -159,6 +164,7 @@ class EpisodeMeans:
     def __init__(self, window: int | None = RECENT_EPISODES) -> None:
         self._recent: deque[Mapping[str, float]] = deque(maxlen=window)
         self._names: set[str] = set()
+        self._partial: set[str] = set()
         self._is_full = False
 
     def add(self, episodes: Iterable[Mapping[str, float]]) -> None:
@@ -174,6 +180,12 @@ class EpisodeMeans:
             for name, value in metrics.items():
                 columns[name].append(value)
         return {name: statistics.fmean(values) for name, values in columns.items()}
+
+    def shares(self) -> dict[str, float]:
+        """Returns the share of the episodes that had a metric, for each that any has lacked."""
+        counts = Counter(name for metrics in self._recent for name in metrics)
+        self._partial |= {name for name in self._names if counts[name] < len(self._recent)}
+        return {name: counts[name] / max(1, len(self._recent)) for name in sorted(self._partial)}
 
     def _accepts(self, name: str) -> bool:
         is_ours = name in (LENGTH, UNWRAPPED_RETURN) or name.startswith(POLICY_RETURN)

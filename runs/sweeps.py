@@ -5,55 +5,37 @@ import functools
 import json
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from ..core.credentials import hide, mask, reveal
 from ..core.errors import ConfigError
 from ..core.files import append_line
-from ..core.settings import Raw, Settings
-from .folder import EVALUATIONS, LOGGER_WARNING, read_scores, read_summary, read_warnings
+from ..core.settings import Raw, Settings, group_of, merge
+from .folder import (
+    EVALUATIONS,
+    LOGGER_WARNING,
+    flatten,
+    read_scores,
+    read_settings,
+    read_summary,
+    read_warnings,
+)
+from .intervals import Estimate, difference, estimate
 from .progress import format_number
-
-_RESAMPLES = 50_000
-_ENDS = (2.5, 97.5)
 
 SWEEP = "sweep.json"
 _RUNS = "runs.jsonl"
 _FEWEST_SEEDS = 3
 
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
-
-
-def iqm(scores: ArrayLike) -> NDArray[np.float64]:
-    """Along the last axis. A quarter, rounded down, is cut from each end."""
-    ordered = np.sort(np.asarray(scores, np.float64))
-    cut = ordered.shape[-1] // 4
-    return np.asarray(ordered[..., cut : ordered.shape[-1] - cut].mean(-1))
-
-
-def estimate(scores: ArrayLike, resamples: int = _RESAMPLES) -> Estimate:
-    resampled = _resample(scores, resamples, np.random.default_rng(0))
-    return Estimate(float(iqm(scores)), *np.percentile(resampled, _ENDS).tolist())
-
-
-def difference(scores: ArrayLike, others: ArrayLike) -> Estimate:
-    random = np.random.default_rng(0)
-    gaps = _resample(scores, _RESAMPLES, random) - _resample(others, _RESAMPLES, random)
-    return Estimate(float(iqm(scores) - iqm(others)), *np.percentile(gaps, _ENDS).tolist())
-
-
-def _resample(scores: ArrayLike, count: int, random: np.random.Generator) -> NDArray[np.float64]:
-    values = np.asarray(scores, np.float64)
-    return iqm(random.choice(values, (count, len(values))))
+METRIC_TITLES = {
+    "eval/mean_return": "Mean return in evaluation",
+    "held_out_loss": "Held-out loss",
+    "mean_return": "Mean return in training",
+}
+"""A run is scored by the first of these metrics that its settings ask for."""
 
 
 class SweepPlan(Settings):
@@ -68,7 +50,7 @@ class SweepPlan(Settings):
 class SweepRun(Settings):
     name: str
     changes: Raw
-    """By dotted key."""
+    """The changes are the swept settings, by dotted key."""
     seed: int
     state: Literal["unfinished", "finished", "pruned", "failed"] = "unfinished"
     error: str = ""
@@ -88,7 +70,7 @@ def note_run(folder: Path, run: SweepRun) -> None:
 
 
 def read_sweep_runs(folder: Path) -> dict[str, SweepRun]:
-    """The last word on each, in the order in which they began."""
+    """Returns the latest record of each run, in the order in which they began."""
     runs = {}
     with contextlib.suppress(FileNotFoundError), (folder / _RUNS).open("rb") as lines:
         for line in lines:
@@ -110,58 +92,135 @@ def logger_failures(run_folder: Path) -> list[str]:
     return [" ".join(dict.fromkeys((lines[0], lines[-1]))) for lines in messages if lines]
 
 
-def score_of(run_folder: Path) -> float | None:
-    if evaluated := read_scores(run_folder / EVALUATIONS):
-        return evaluated[max(evaluated)]
+class Score(NamedTuple):
+    value: float
+    stage: int
+    metric: str
+    task: dict[str, str]
+    """The task is all that the score was earned under, as settings by dotted key."""
+
+
+def read_score(run_folder: Path) -> Score | None:
+    """Returns a run's score. One that should have been evaluated has no other."""
     if not (summary := read_summary(run_folder)):
         return None
-    return summary.mean_return if summary.held_out_loss is None else -summary.held_out_loss
+    settings: Raw = {}
+    with contextlib.suppress(OSError, ConfigError):
+        settings = read_settings(run_folder)
+    evaluation = group_of(settings, "eval")
+    env = {key: group_of(settings, "env").get(key) or {} for key in ("id", "args", "wrappers")}
+    for stage in settings.get("curriculum", [])[: summary.stage]:
+        env["args"] = env["args"] | stage["args"]
+    task = {"env": env, "dataset": group_of(settings, "dataset").get("path")}
+    if evaluation.get("every_steps"):
+        rows = read_scores(run_folder / EVALUATIONS).items()
+        last = [score for (_, _, updates), score in rows if updates == summary.updates]
+        metric, value = "eval/mean_return", last[-1] if last else None
+        env["args"] = merge(env["args"], group_of(evaluation, "env_args"))
+        task["eval"] = {key: evaluation.get(key) for key in ("sample", "held_out", "max_steps")}
+    elif summary.held_out_loss is not None:
+        metric, value = "held_out_loss", -summary.held_out_loss
+    else:
+        metric, value = "mean_return", summary.mean_return
+    return None if value is None else Score(value, summary.stage, metric, dict(flatten(task)))
+
+
+def score_of(run_folder: Path) -> float | None:
+    score = read_score(run_folder)
+    return score.value if score else None
 
 
 @dataclass
 class Group:
-    """The runs of one setting that finished with a score."""
+    """A group is the runs of one setting that finished with a score."""
 
     name: str
     runs: list[SweepRun]
     scores: list[float]
     steps: float
     seconds: float
+    unscored: int = 0
+    """This many more runs failed, had no score, or ended in an earlier stage than other runs."""
+    metric: str = "mean_return"
+    task: dict[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def score(self) -> Estimate:
         return estimate(self.scores)
 
+    @property
+    def seeds(self) -> str:
+        """Returns the number of seeds in words, such as "3" or "2 of 3"."""
+        count = len(self.scores)
+        return f"{count} of {count + self.unscored}" if self.unscored else str(count)
+
 
 def read_groups(folder: Path) -> list[Group]:
-    """The best first."""
+    """Returns the settings that have a score, the best first.
+
+    The seeds that survive flatter a setting, so one that lost any comes after those that lost none.
+    """
+    runs = sorted(read_sweep_runs(folder).values(), key=lambda run: run.seed)
+    ended = [run for run in runs if run.state in ("finished", "failed")]
+    scores = {run.name: read_score(folder / run.name) for run in ended if run.state == "finished"}
+    last_stage = max((score.stage for score in scores.values() if score), default=0)
     members = defaultdict(list)
-    for run in sorted(read_sweep_runs(folder).values(), key=lambda run: run.seed):
-        summary = read_summary(folder / run.name)
-        score = score_of(folder / run.name)
-        if run.state == "finished" and summary and score is not None:
-            members[describe_changes(run.changes)].append(
-                (run, score, summary.steps, summary.seconds)
-            )
+    for run in ended:
+        members[describe_changes(run.changes)].append(run)
     groups = []
-    for rows in members.values():
-        runs, scores, *costs = map(list, zip(*rows, strict=True))
-        groups.append(
-            Group(
-                describe_changes(mask(runs[0].changes)),
-                runs,
-                scores,
-                *map(statistics.median, costs),
+    for own in members.values():
+        scored = [(r, s) for r in own if (s := scores.get(r.name)) and s.stage == last_stage]
+        if summaries := [each for run, _ in scored if (each := read_summary(folder / run.name))]:
+            groups.append(
+                Group(
+                    name=describe_changes(mask(own[0].changes)),
+                    runs=[run for run, _ in scored],
+                    scores=[score.value for _, score in scored],
+                    steps=statistics.median(summary.steps for summary in summaries),
+                    seconds=statistics.median(summary.seconds for summary in summaries),
+                    unscored=len(own) - len(scored),
+                    metric=scored[0][1].metric,
+                    task=scored[0][1].task,
+                )
             )
-        )
-    return sorted(groups, key=lambda group: -group.score.value)
+    return sorted(groups, key=lambda group: (bool(group.unscored), -group.score.value))
 
 
-def compare(better: Group, worse: Group) -> str:
-    if min(len(better.runs), len(worse.runs)) < _FEWEST_SEEDS:
+def compare(first: Group, second: Group, groups: Sequence[Group] = ()) -> str:
+    """Says whether the first setting beats the second. `groups` are all that the sweep tried."""
+    if first.metric != second.metric:
+        return "They cannot be compared, since only one was scored by evaluation."
+    keys = sorted(first.task.keys() | second.task.keys())
+    if differing := [key for key in keys if first.task.get(key) != second.task.get(key)]:
+        return f"They cannot be compared, since they were scored with different {differing[-1]}."
+    if first.unscored or second.unscored:
+        return "They cannot be compared, since some of their seeds have no score."
+    if min(len(first.scores), len(second.scores)) < _FEWEST_SEEDS:
         return f"They cannot be told apart with fewer than {_FEWEST_SEEDS} seeds each."
-    gap = difference(better.scores, worse.scores)
+    alike = [
+        g for g in groups or (first, second) if (g.metric, g.task) == (first.metric, first.task)
+    ]
+    gap = difference(first.scores, second.scores, [group.scores for group in alike])
     amount = f"{format_number(gap.value)} ({format_number(gap.low)} to {format_number(gap.high)})"
     if gap.low > 0:
         return f"The first is better, by {amount}."
     return f"They cannot be told apart: the difference is {amount}."
+
+
+def describe_ranking(folder: Path, most: int) -> list[str]:
+    """Returns lines with the scores of the best settings, and the verdict on the best two."""
+    groups = read_groups(folder)
+    lines = []
+    for group in groups[:most]:
+        value, low, high = map(format_number, group.score)
+        interval = f" ({low} to {high})" if len(group.scores) > 1 else ""
+        seeds = f" over {group.seeds} seeds" if group.seeds != "1" else ""
+        lines.append(f"{group.name}: {value}{interval}{seeds}")
+    if len(groups) > 1:
+        lines.append(f"The best two: {compare(groups[0], groups[1], groups)}")
+    ranked = {run.name for group in groups for run in group.runs}
+    runs = read_sweep_runs(folder).values()
+    if left_out := [r for r in runs if r.state in ("finished", "failed") and r.name not in ranked]:
+        names = "; ".join(run.name for run in left_out[:most])
+        lines.append(f"Runs that failed, have no score or ended in an earlier stage: {names}.")
+    return lines

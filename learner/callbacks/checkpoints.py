@@ -209,6 +209,7 @@ class Checkpoints(Callback):
             counters=copy.deepcopy(counters),
             seconds=self._state.pace.seconds(),
             rating=self._state.models.rating,
+            scoring=self._job.scoring,
         )
         models = self._state.models
         snapshots = {

@@ -8,11 +8,12 @@ from collections import deque
 from typing import Any
 
 from ...core.child import Child, Patience
+from ...core.errors import HeadraceError
 from ...core.spaces import SECONDS_TO_BUILD
 from ...core.stopping import POLL_SECONDS, Ending, Stop
 from ...runs.checkpoints import path_for
 from ...runs.folder import EVALUATIONS, METRICS, append_score, read_rows
-from ...runs.progress import UNWRAPPED_RETURN, Counters
+from ...runs.progress import INFO_SHARE, UNWRAPPED_RETURN, Counters
 from ..state import RankState
 from .base import Callback, Metrics
 from .checkpoints import Checkpoints
@@ -27,7 +28,8 @@ _STOPPED_SECONDS = 30.0
 _FAILURE_WARNING = "evaluation_failed"
 _OPTIONAL_KEYS = ("wins", "draws", "losses", UNWRAPPED_RETURN)
 _RECORDED_KEYS = (
-    *("mean_return", "std_return", "mean_length", "episodes", "cut_short", "info", "policies"),
+    *("mean_return", "std_return", "mean_length", "episodes", "cut_short", "policies"),
+    *("info", "info_share"),
     *_OPTIONAL_KEYS,
 )
 
@@ -77,9 +79,11 @@ class Evaluations(Callback):
         self._period = self._period_now()
         self._last_row: Metrics = {}
         self._has_finished = False
+        self._last_error: str | None = None
         self._best = _BestSoFar()
         for row in read_rows(self._file):  # a resumed run has some already
-            self._best.note(int(row.get("stage", 0)), row.get("mean_return", -math.inf))
+            if row.get("task", 0) == state.counters.task:
+                self._best.note(int(row.get("stage", 0)), row.get("mean_return", -math.inf))
             self._enqueued_at = int(row.get("updates", 0))
 
     def after_update(self, metrics: Metrics) -> None:
@@ -93,12 +97,20 @@ class Evaluations(Callback):
         self._has_finished = True
 
     def close(self, reason: Ending) -> None:
-        """Ends the evaluator. A finished run first waits for all results, the last weights' too."""
+        """Ends the evaluator. A finished run first waits for all results, the last weights' too.
+
+        If those weights could not be evaluated, the run fails, though it is saved as usual.
+        """
         try:
             if self._has_finished and self._state.counters.updates:
                 self._drain()
         finally:
             self._evaluator.kill()
+        if self._has_finished and self._last_error and not self._stop:
+            raise HeadraceError(
+                f"Training finished, but the last evaluation failed: {self._last_error}\n"
+                "The run is saved, and --resume evaluates it again."
+            )
 
     def _start_evaluator(self) -> Child:
         job = self._state.job
@@ -165,7 +177,7 @@ class Evaluations(Callback):
             result = {"error": f"its process {why}."}
         elif not (result := next(self._evaluator.messages(), {})):
             return {}
-        error = result.get("error")
+        error = self._last_error = result.get("error")
         failure = f"An evaluation failed, and the run goes on: {error}" if error else None
         self._warnings.note({_FAILURE_WARNING: failure})
         metrics = {} if failure else self._record_result(counters, result)
@@ -188,6 +200,7 @@ class Evaluations(Callback):
             "eval/std_return": result["std_return"],
             "eval/episode_length": result["mean_length"],
             **{f"eval/info/{name}": value for name, value in result["info"].items()},
+            **{f"eval/{INFO_SHARE}{name}": share for name, share in result["info_share"].items()},
             **{f"eval/return/{name}": value for name, value in result.get("policies", {}).items()},
             **{f"eval/{name}": result[name] for name in _OPTIONAL_KEYS if name in result},
         }

@@ -16,7 +16,7 @@ from tensorboardX.record_writer import masked_crc32c
 from ...agents.fields import OPPONENT
 from ...core.files import append_bytes, append_line, unused_name
 from ...runs.folder import EVENTS, METRICS, append_warning, read_rows, set_aside_undone
-from ...runs.progress import LENGTH, RECENT_EPISODES, Counters, EpisodeMeans
+from ...runs.progress import INFO_SHARE, LENGTH, RECENT_EPISODES, Counters, EpisodeMeans
 from ..health import Findings, LearningHealth, ReturnWatch, StepWatch
 from ..state import RankState
 from .base import Callback, Metrics
@@ -40,7 +40,12 @@ class EpisodeMetrics(Callback):
             self._means = {}
         if ended := [each.metrics for each in self._state.episodes if each.stage == self._stage]:
             self._recent.add({k: v for k, v in each.items() if k != OPPONENT} for each in ended)
-            self._means = self._recent.means()
+            shares = self._recent.shares().items()
+            self._means = self._recent.means() | {
+                INFO_SHARE + name.removeprefix("info/"): share
+                for name, share in shares
+                if name.startswith("info/")
+            }
         metrics |= {LENGTH: None} | self._means
 
 
@@ -97,7 +102,8 @@ class Warnings(Callback):
         """The shortest episodes end first, so the mean of the first this many says little."""
         for row in read_rows(state.job.folder / METRICS):  # a resumed run has a best already
             has_enough = row.get("episodes", 0) >= max(RECENT_EPISODES, self._first_episodes)
-            if has_enough and "mean_return" in row and row.get("stage") == self._stage:
+            is_alike = (row.get("task", 0), row.get("stage")) == (state.counters.task, self._stage)
+            if has_enough and "mean_return" in row and is_alike:
                 self._returns.note(row["mean_return"], int(row["steps"]))
 
     def after_update(self, metrics: Metrics) -> None:

@@ -74,7 +74,7 @@ def _sweep_page(folder: Path) -> str:
         groups=groups,
         best=best,
         chart=sweep_chart(folder, best),
-        verdicts=[(a, b, compare(a, b)) for a, b in itertools.combinations(best, 2)],
+        verdicts=[(a, b, compare(a, b, groups)) for a, b in itertools.combinations(best, 2)],
         runs=runs,
     )
 

@@ -13,7 +13,7 @@ import numpy as np
 from ...agents.fields import POOL_SCORE
 from ...core.errors import format_bytes
 from ..folder import METRICS
-from ..progress import (
+from ..progress import INFO_SHARE, UNWRAPPED_RETURN, (
     LENGTH,
     POLICY_RETURN,
     RECENT_EPISODES,
@@ -22,7 +22,8 @@ from ..progress import (
     format_number,
     percent,
 )
-from ..sweeps import Group, estimate
+from ..intervals import iqm
+from ..sweeps import METRIC_TITLES, Group
 from .records import RATE, Point, RunRecord, read_history
 
 COLOURS = 8
@@ -30,7 +31,6 @@ COLOURS = 8
 _MAX_CHARTS = 36  # for each grid, since users may log any number of metrics
 _MAX_TIME_COLUMNS = 48
 _SWEEP_POINTS = 80
-_SWEEP_RESAMPLES = 2000
 _FORMATS: dict[str, Label] = {"number": format_number, "share": percent, "bytes": format_bytes}
 
 
@@ -183,7 +183,7 @@ def chart_sections(runs: Sequence[RunRecord]) -> dict[str, list[Grid]]:
 def _category(metric: str) -> str:
     if metric.startswith("eval/"):
         return "evaluation"
-    if metric in (LENGTH, POOL_SCORE) or metric.startswith("info/"):
+    if metric in (LENGTH, POOL_SCORE, UNWRAPPED_RETURN) or metric.startswith(("info/", INFO_SHARE)):
         return "episode"
     if metric.startswith(POLICY_RETURN):
         return "policy return"
@@ -277,21 +277,22 @@ def _time_columns(run: RunRecord, metrics: Mapping[str, object]) -> dict[float, 
 
 
 def sweep_chart(folder: Path, groups: Sequence[Group]) -> Chart | None:
-    """Returns the learning curve of each group of seeds, or None if no run logged a return."""
+    """Returns each group's curve of the metric that ranks it, or None if no run logged that."""
     series = []
+    metric = groups[0].metric if groups else ""
     for index, group in enumerate(groups):
         histories = (read_history(folder / run.name / METRICS) for run in group.runs)
-        if curves := [c for history in histories if (c := history.metrics.get("mean_return"))]:
+        if curves := [c for history in histories if (c := history.metrics.get(metric))]:
             points = _iqm_curve(curves)
             series.append(Series(group.name, colour(index), points[-1].mean, points))
-    note = "IQM over seeds, with its interval"
-    return Chart("mean_return", "Mean return in training", note, series=series) if series else None
+    note = "IQM and range over seeds"
+    return Chart(metric, METRIC_TITLES[metric], note, series=series) if series else None
 
 
 def _iqm_curve(curves: list[list[Point]]) -> list[Point]:
-    """Returns the curves' interquartile mean and its bootstrap interval, at evenly spaced steps."""
+    """Returns the curves' interquartile mean, least and greatest, at evenly spaced steps."""
     start = max(curve[0].steps for curve in curves)
-    steps = np.linspace(start, max(curve[-1].steps for curve in curves), _SWEEP_POINTS)
+    steps = np.unique(np.linspace(start, max(curve[-1].steps for curve in curves), _SWEEP_POINTS))
     values = [np.interp(steps, [p.steps for p in c], [p.mean for p in c]) for c in curves]
-    columns = zip(steps.tolist(), np.transpose(values), strict=True)
-    return [Point(step, 0, *estimate(column, _SWEEP_RESAMPLES)) for step, column in columns]
+    columns = zip(steps.tolist(), np.transpose(values).tolist(), strict=True)
+    return [Point(step, 0, float(iqm(each)), min(each), max(each)) for step, each in columns]
