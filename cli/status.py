@@ -94,10 +94,10 @@ def _show_sweep(folder: Path, as_json: bool) -> None:
     """Prints how far each of a sweep's runs is, and the ranking so far."""
     runs: list[dict[str, Any]] = []
     for run in read_sweep_runs(folder).values():
-        last = deque(read_rows(folder / run.name / METRICS), maxlen=1) or [{}]
+        last = deque(read_rows(folder / run.name / METRICS), maxlen=1)
         state = "running" if find_live(folder / run.name) else run.state
         score = score_of(folder / run.name) if state == "finished" else None
-        steps = last[0].get("steps", 0)
+        steps = last[0]["steps"] if last else 0
         runs.append({"name": run.name, "state": state, "steps": steps, "score": score})
     ranking = describe_ranking(folder, _MAX_SETTINGS)
     if as_json:

@@ -107,6 +107,8 @@ class Layout(Settings):
 
 
 MaskSource = Literal["observation", "info", "method"]
+Nature = Literal["cooperative", "competitive", "mixed", "unknown"]
+"""Rewards have a constant sum in a competitive game, and oppose without one in a mixed game."""
 Normalized = Literal["observations", "rewards"]
 
 
@@ -128,7 +130,12 @@ class Spaces(Settings):
     mask_source: MaskSource | None = None
     policies: dict[str, Group] = {}
     """A game has a group for each policy, by name. The fields above are then empty."""
+    nature: Nature | None = None
+    """The nature is what the rewards of random play have shown of a game."""
+    teams: tuple[tuple[str, ...], ...] = Field(default=(), exclude=True)
+    """These agents' rewards agreed, in a competitive game. `self_play.sides` stores them."""
     is_competitive: bool = False
+    """This is true if the game is trained by self-play."""
     time_limit: int | None = None
     """A game of random moves was truncated after this many moves, if any was."""
     batched_copies: int | None = None

@@ -27,7 +27,13 @@ def make_envpool(task: str, request: EnvRequest, seed: int, watchdog: Watchdog) 
 
     if task not in (tasks := envpool.list_all_envs()):
         raise ConfigError(f"Unknown environment 'envpool:{task}'. {suggest(task, tasks)}")
-    known = envpool.make_spec(task).config._fields
+    defaults = envpool.make_spec(task).config
+    if config.args.get("max_num_players", defaults.max_num_players) > 1:
+        raise ConfigError(
+            f"{config.id} is a game of several players, and EnvPool's are not supported. "
+            "Name a PettingZoo game in env.id."
+        )
+    known = defaults._fields
     for key in config.args.keys() - set(known):
         raise ConfigError(f"Unknown setting 'env.args.{key}'. {suggest(key, known)}")
     # Unseeded, every pool would play the same episodes. The seed cannot be given to `reset`.

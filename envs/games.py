@@ -3,28 +3,40 @@
 import contextlib
 import functools
 import itertools
-import math
 import statistics
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.codec import Array
 from ..core.errors import HeadraceError
+from ..core.seeding import seed_everything
 from ..core.spaces import GLOBAL_STATE, Spaces
 from .conversion import MASK_KEY, Conversion, Numbers, numbers_in
 from .copies import Copies, Copy, EnvRequest
 from .failures import FAILURES, MismatchError, Report, Watchdog, explaining
+from .game_nature import find_nature
 from .names import derive_seed
-from .pettingzoo_env import Turn, TurnBasedGame, build_game, describe_game
+from .pettingzoo_env import Turn, build_game, describe_game
 from .rows import NO_IDS, NO_OUTCOMES, Arrays, Episode, Outcomes, Rows, Step, random_actions
 from .wrappers import Wrapped
 
-_MAX_RANDOM_MOVES = 3000
-_ENOUGH_DECIDED_GAMES = 3
+_RANDOM_MOVES = 3000
+_ENOUGH_DECIDED_GAMES = 32
+_MAX_SEARCH_MOVES = 20_000
+_MAX_SEARCH_SECONDS = 20.0
+"""Random play goes on to these limits until it sees a reward, which in chess takes many games."""
+
+
+class _Outcome(NamedTuple):
+    reward: float
+    terminated: bool
+    truncated: bool
+    last_observation: Arrays | None = None
 
 
 class _GameCopy(Copy):
@@ -40,6 +52,8 @@ class _GameCopy(Copy):
         self.last_infos: list[Numbers] = []
         self.awaiting: dict[str, None] = {}
         """The agents whose last action has no outcome yet."""
+        self.departed: dict[str, _Outcome] = {}
+        """The outcomes of agents that have left. They are held back, since rewards may follow."""
 
     def episode(self) -> Episode:
         columns = defaultdict(list)
@@ -150,35 +164,43 @@ class Games(Copies[_GameCopy]):
     def explore(self) -> Spaces:
         """Plays at random for a moment, and returns the spaces with what that has shown.
 
-        It shows which agents have a mask in `info`, a time limit, and whether gains are losses.
+        It shows which agents have a mask in `info`, a time limit, and the game's nature.
         """
+        game = self._copies[0].env
         random = np.random.default_rng(0)
-        decided: list[Episode] = []
+        steps: list[Mapping[str, float]] = []
+        games: list[Mapping[str, float]] = []
         moves = 0
+        has_rewards = False
         time_limit = None
-        step = self.receive()
-        with contextlib.suppress(HeadraceError):  # training reports a game that keeps failing
-            while moves < _MAX_RANDOM_MOVES and len(decided) < _ENOUGH_DECIDED_GAMES:
-                for policy, rows in step.rows.items():
-                    if len(rows.ids):
-                        spaces = self.spaces.policies[policy].spaces
-                        self.send(
-                            policy, rows.ids, random_actions(spaces, rows.observations, random)
-                        )
+        deadline = time.monotonic() + _MAX_SEARCH_SECONDS
+        with contextlib.suppress(HeadraceError):  # training reports a game that fails
+            seed_everything(0)
+            self.restart(0)  # so that the run's seed cannot decide the game's nature
+            step = self.receive()
+            while sum(any(each.values()) for each in games) < _ENOUGH_DECIDED_GAMES and (
+                moves < _RANDOM_MOVES
+                or not (has_rewards or moves > _MAX_SEARCH_MOVES or time.monotonic() > deadline)
+            ):
+                self._send_random_actions(step, random)
                 step = self.receive()
                 outcomes = [rows.outcomes for rows in step.rows.values()]
                 moves += max(1, sum(len(each.ids) for each in outcomes))
-                decided += [each for each in step.episodes if any(each.returns.values())]
+                steps.append(self._copies[0].env.last_rewards)
+                has_rewards = has_rewards or any(steps[-1].values())
+                games += [each.returns for each in step.episodes]
                 if step.episodes and any(each.truncated.any() for each in outcomes):
                     time_limit = step.episodes[0].length
-        game = self._copies[0].env
         spaces = describe_game(game, self._config, self._masked_by_info)
-        # Random moves seldom decide a game such as chess.
-        is_duel = isinstance(game, TurnBasedGame) and len(spaces.agents) == 2
-        is_competitive = all(map(_sums_to_zero, decided)) if decided else is_duel
-        return spaces.model_copy(
-            update={"is_competitive": is_competitive, "time_limit": time_limit}
-        )
+        nature, teams = find_nature(spaces.agents, steps, games)
+        found = {"nature": nature, "teams": teams, "time_limit": time_limit}
+        return spaces.model_copy(update=found)
+
+    def _send_random_actions(self, step: Step, random: np.random.Generator) -> None:
+        for policy, rows in step.rows.items():
+            if len(rows.ids):
+                spaces = self.spaces.policies[policy].spaces
+                self.send(policy, rows.ids, random_actions(spaces, rows.observations, random))
 
     def _build(self, copy: _GameCopy) -> Any:
         game = build_game(self._config, copy.rendering)
@@ -220,33 +242,44 @@ class Games(Copies[_GameCopy]):
             goes_on = goes_on or not has_ended
             if turn.reward:
                 copy.returns[turn.agent] += turn.reward
-            if turn.agent not in copy.awaiting:  # no action has earned what comes before the first
-                continue
-            policy, row = self._row_of(copy, turn.agent)
-            outcomes = self._outcomes[policy]
-            outcomes.entries.append((row, turn.reward, turn.terminated, turn.truncated))
-            if has_ended:
-                outcomes.last_observations |= self._last_observation(copy, turn)
-                copy.last_infos.append(numbers_in(turn.info))
+            if held := copy.departed.pop(turn.agent, None):
+                outcome = held._replace(reward=held.reward + turn.reward)
+            elif turn.agent in copy.awaiting:
+                last = self._last_observation(copy, turn) if has_ended else None
+                outcome = _Outcome(turn.reward, turn.terminated, turn.truncated, last)
+                copy.last_infos += [numbers_in(turn.info)] if has_ended else []
                 del copy.awaiting[turn.agent]
+            else:  # no action has earned what comes before the first
+                continue
+            if has_ended:
+                copy.departed[turn.agent] = outcome
+            else:
+                self._add_outcome(copy, turn.agent, outcome)
         return goes_on
 
-    def _last_observation(self, copy: _GameCopy, turn: Turn) -> dict[int, Arrays]:
+    def _add_outcome(self, copy: _GameCopy, agent: str, outcome: _Outcome) -> None:
+        policy, row = self._row_of(copy, agent)
+        gathered = self._outcomes[policy]
+        gathered.entries.append((row, *outcome[:3]))
+        if outcome.last_observation:
+            gathered.last_observations[row] = outcome.last_observation
+
+    def _last_observation(self, copy: _GameCopy, turn: Turn) -> Arrays | None:
         if turn.observation is None:
-            return {}
+            return None
         policy, row = self._row_of(copy, turn.agent)
         found = self._conversions[policy].last_observations(
             [row], [turn.observation], [turn.info.get(MASK_KEY)], turn.terminated
         )
         if found and self._reads_state:
             found[row][GLOBAL_STATE] = copy.global_state
-        return found
+        return found.get(row)
 
     def _end_episode(self, copy: _GameCopy, is_terminal: bool) -> None:
-        """Ends the episodes of the agents that still await an outcome, with no reward."""
-        for agent in copy.awaiting:
-            policy, row = self._row_of(copy, agent)
-            self._outcomes[policy].entries.append((row, 0.0, is_terminal, not is_terminal))
+        """Gives out the outcomes that were held back, and ends other agents with no reward."""
+        unrewarded = dict.fromkeys(copy.awaiting, _Outcome(0.0, is_terminal, not is_terminal))
+        for agent, outcome in (unrewarded | copy.departed).items():
+            self._add_outcome(copy, agent, outcome)
         copy.begin_episode()
 
     def _rows_of(self, copies: Iterable[_GameCopy]) -> dict[str, Rows]:
@@ -276,8 +309,3 @@ class Games(Copies[_GameCopy]):
         if self._reads_state:
             observations[GLOBAL_STATE] = np.stack([copy.global_state for copy in copies])
         return observations
-
-
-def _sums_to_zero(episode: Episode) -> bool:
-    returns = episode.returns.values()
-    return abs(math.fsum(returns)) <= 1e-6 * max(map(abs, returns))

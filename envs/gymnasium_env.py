@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 Made = TypeVar("Made")
 Source = EnvSpec | Callable[..., Any]
 
+_PETTINGZOO_FAMILIES = ("atari", "butterfly", "classic", "mpe", "sisl")
 _COUNT = "num_envs"
 _WRAPPERS = (gymnasium.Wrapper, VectorWrapper)
 
@@ -66,6 +67,8 @@ def find_source(env_id: str) -> Source:
 def _unknown(env_id: str, module: str, name: str, found: Any) -> ConfigError:
     if any(base.__module__.startswith("pettingzoo.") for base in getattr(found, "__mro__", ())):
         return ConfigError(f"{name} is a game of several agents. Set env.id to {GAMES}:{env_id}.")
+    if name.partition("/")[0] in _PETTINGZOO_FAMILIES:
+        return ConfigError(f"{name} is a PettingZoo id. Set env.id to {GAMES}:{env_id}.")
     if found is not None:
         return ConfigError(
             f"{env_id} is not a gymnasium.Env or VectorEnv class. Name such a class, or an id that "

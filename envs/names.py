@@ -35,10 +35,17 @@ def is_game(env_id: str) -> bool:
     return env_id.startswith(f"{GAMES}:")
 
 
+def is_registry_id(game: str) -> bool:
+    """Returns whether a game is named as in `classic/chess-v6`, and not by a module or a class."""
+    return bool(re.search("[/-]", game))
+
+
 def user_modules(config: EnvConfig) -> set[str]:
     """Returns the modules that these settings make a process import to build the environment."""
     prefix, name = split_id(config.id)
-    from_id = {name.partition(":")[0]} if prefix == GAMES else {prefix} - {"", *FAMILIES}
+    if prefix == GAMES:
+        prefix = name.rpartition(":")[0] if is_registry_id(name) else name.partition(":")[0]
+    from_id = {prefix} - {"", *FAMILIES}
     return from_id | {module_of(wrapper.type) for wrapper in config.wrappers}
 
 

@@ -1,12 +1,14 @@
 """Finds, builds and describes one PettingZoo game, and gives both its interfaces one form."""
 
 import abc
+import functools
+import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, suggest
 from ..core.imports import import_class, import_module, is_import_path, require_extra
 from ..core.objects import given_object, is_given, register_given_ids
 from ..core.spaces import GLOBAL_STATE, EnvConfig, Group, Part, Spaces
@@ -14,7 +16,7 @@ from .describe import describe
 from .failures import explaining
 from .gymnasium_env import apply_wrappers, make_one
 from .layout import interpret
-from .names import name_for, split_id
+from .names import is_registry_id, name_for, split_id
 
 _LARGEST_STATE = 10_000
 
@@ -39,6 +41,8 @@ class Game(abc.ABC):
         self.env = env
         self.agents = {str(agent): agent for agent in env.possible_agents}
         """PettingZoo's own ids, which need not be text, by name."""
+        self.last_rewards: Mapping[str, float] = {}
+        """What the last step paid each agent."""
 
     @abc.abstractmethod
     def reset(self, seed: int | None) -> list[Turn]: ...
@@ -57,7 +61,9 @@ class ParallelGame(Game):
 
     def step(self, actions: Mapping[str, Any]) -> list[Turn]:
         by_id = {self.agents[name]: action for name, action in actions.items()}
-        return self._turns(list(by_id), *self.env.step(by_id))
+        turns = self._turns(list(by_id), *self.env.step(by_id))
+        self.last_rewards = {turn.agent: turn.reward for turn in turns}
+        return turns
 
     def _turns(self, moved: list[Any], *results: Mapping[Any, Any]) -> list[Turn]:
         observations, rewards, terminations, truncations, infos = results
@@ -80,7 +86,13 @@ class TurnBasedGame(Game):
     def step(self, actions: Mapping[str, Any]) -> list[Turn]:
         (action,) = actions.values()
         self.env.step(action)
-        return self._turns()
+        rewards = self.env.rewards
+        self.last_rewards = {str(agent): float(reward) for agent, reward in rewards.items()}
+        # An agent that has left gets no more turns, in which `last()` would tell of its rewards.
+        late = (a for a in rewards.keys() - set(self.env.agents) if rewards[a])
+        return [
+            Turn(str(a), None, float(rewards[a]), True, False, {}) for a in late
+        ] + self._turns()
 
     def _turns(self) -> list[Turn]:
         """Returns the next turn, after those of ended agents, which bring their last rewards."""
@@ -106,6 +118,8 @@ def find_maker(env_id: str) -> Callable[..., Any]:
         if is_given(name):
             given: Callable[..., Any] = given_object(name, "env.id")
             return given
+        if is_registry_id(name):
+            return find_registered(name) or _unknown_id(name)
         if is_import_path(name):
             return import_class(name, _interfaces(), "env.id")
         module = import_module(name, "env.id")
@@ -117,6 +131,39 @@ def find_maker(env_id: str) -> Callable[..., Any]:
         f"{name} has no function `parallel_env` or `env`. In env.id, name a game's module, as in "
         "pettingzoo:mpe2.simple_spread_v4, or a class, as in pettingzoo:my_module:MyGame."
     )
+
+
+def find_registered(name: str) -> Callable[..., Any] | None:
+    """Returns the maker of a game in PettingZoo's registry, given as `ID` or as `module:ID`."""
+    module, _, game_id = name.rpartition(":")
+    if module := module or ("mpe2" if game_id.startswith("mpe/") else ""):
+        import_module(module, "env.id")
+    game_id = re.sub(r"_v(\d+)$", r"-v\1", game_id)
+    for kind, ids in _registries().items():
+        if game_id in ids:
+            return functools.partial(_make_registered, kind, game_id)
+    return None
+
+
+def _registries() -> dict[str, Collection[str]]:
+    """Returns the registered ids, the quicker interface first. PettingZoo has them from 1.28."""
+    import pettingzoo
+
+    return {kind: getattr(pettingzoo, f"{kind}_registry", ()) for kind in ("parallel", "aec")}
+
+
+def _make_registered(kind: str, game_id: str, render_mode: str | None = None, **args: Any) -> Any:
+    import pettingzoo
+
+    return pettingzoo.make(
+        kind, game_id, **args | ({"render_mode": render_mode} if render_mode else {})
+    )
+
+
+def _unknown_id(name: str) -> NoReturn:
+    known = {game_id for ids in _registries().values() for game_id in ids}
+    hint = suggest(name, sorted(known)) if known else "Such ids need PettingZoo 1.28 or later."
+    raise ConfigError(f"PettingZoo has no game {name!r}. {hint}")
 
 
 def build_game(config: EnvConfig, rendering: bool) -> Game:

@@ -84,6 +84,9 @@ def resolve(
     env = _completed(env, spaces, raw, stored_spec)
     spaces = interpret(spaces, env)
     if spaces.policies:
+        if resumed and stored_spec:  # a later release may judge the game's nature otherwise
+            stored_sides = {"sides": stored_spec.self_play.sides} if stored_spec.self_play else {}
+            raw = merge({"self_play": {"enabled": bool(stored_sides), **stored_sides}}, raw)
         raw, spaces = _arrange_game(raw, spaces)
     experiment = _with_defaults(
         _with_normalizers(raw, spaces) | {"env": env}, spaces, stored_settings
@@ -281,7 +284,14 @@ def _arrange_game(raw: Raw, spaces: Spaces) -> tuple[Raw, Spaces]:
         )
     config = given.self_play
     if (is_on := config.enabled) is None:
-        is_on = spaces.is_competitive or config != SelfPlayConfig()
+        is_on = spaces.nature == "competitive" or config != SelfPlayConfig()
+        if spaces.nature == "unknown" and len(spaces.agents) > 1 and not is_on:
+            log.warning(
+                "Warning: random play earned no reward, so it is not known whether the agents are "
+                "rivals. They will learn together. If they are rivals, set self_play to true."
+            )
+    if is_on and "sides" not in config.model_fields_set:
+        config = config.model_copy(update={"sides": _sides_of(spaces, groups)})
     spaces = spaces.model_copy(update={"policies": groups, "is_competitive": is_on})
     if is_on:
         Sides(spaces, config)
@@ -290,6 +300,15 @@ def _arrange_game(raw: Raw, spaces: Spaces) -> tuple[Raw, Spaces]:
         "self_play": config.model_copy(update={"enabled": is_on}),
     }
     return raw | settings, spaces
+
+
+def _sides_of(spaces: Spaces, groups: dict[str, Group]) -> tuple[tuple[str, ...], ...]:
+    """Returns the teams that random play has shown, unless they are the default sides."""
+    default = Sides(spaces.model_copy(update={"policies": groups}), None)
+    is_default = len(spaces.teams) == default.count and all(
+        len({default.of_agent[agent] for agent in team}) == 1 for team in spaces.teams
+    )
+    return () if is_default else spaces.teams
 
 
 def _group_agents(policies: Policies, spaces: Spaces) -> dict[str, Group]:

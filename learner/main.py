@@ -239,6 +239,16 @@ def _describe_game(spec: RunSpec) -> Iterator[str]:
             f"Self-play: {1 - config.current_share:.0%} of games are against a pool of up to "
             f"{config.pool_size} past versions, by which the policy is rated (self_play)."
         )
+        if config.sides:
+            sides = (
+                ", ".join(side[:_MAX_AGENTS_NAMED]) for side in config.sides[:_MAX_AGENTS_NAMED]
+            )
+            yield f"The sides are {' against '.join(sides)} (self_play.sides)."
+    elif spec.spaces.nature == "mixed":
+        yield (
+            "Some agents' rewards are opposed, but have no constant sum. All learn at once, and "
+            "each policy's own return says more than the mean (self_play)."
+        )
     elif spec.spaces.policies:
         yield "All agents learn together, with no pool of past versions (self_play)."
 

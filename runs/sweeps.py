@@ -112,8 +112,8 @@ def read_score(run_folder: Path) -> Score | None:
     for stage in settings.get("curriculum", [])[: summary.stage]:
         env["args"] = env["args"] | stage["args"]
     task = {"env": env, "dataset": group_of(settings, "dataset").get("path")}
-    if evaluation.get("every_steps"):
-        rows = read_scores(run_folder / EVALUATIONS).items()
+    rows = read_scores(run_folder / EVALUATIONS).items()
+    if evaluation.get("every_steps", bool(rows)):
         last = [score for (_, _, updates), score in rows if updates == summary.updates]
         metric, value = "eval/mean_return", last[-1] if last else None
         env["args"] = merge(env["args"], group_of(evaluation, "env_args"))

@@ -13,16 +13,18 @@ import numpy as np
 from ...agents.fields import POOL_SCORE
 from ...core.errors import format_bytes
 from ..folder import METRICS
-from ..progress import INFO_SHARE, UNWRAPPED_RETURN, (
+from ..intervals import iqm
+from ..progress import (
+    INFO_SHARE,
     LENGTH,
     POLICY_RETURN,
     RECENT_EPISODES,
+    UNWRAPPED_RETURN,
     Label,
     format_integer,
     format_number,
     percent,
 )
-from ..intervals import iqm
 from ..sweeps import METRIC_TITLES, Group
 from .records import RATE, Point, RunRecord, read_history
 

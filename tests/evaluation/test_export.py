@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -12,6 +13,7 @@ from headrace.core.errors import HeadraceError
 from headrace.evaluation import export as graph
 from headrace.evaluation.export import export_onnx
 from headrace.learner.model import Snapshot
+from headrace.nets.inputs import RunningMeanVariance
 from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, write_checkpoint
 from headrace.runs.progress import Counters
 
@@ -51,6 +53,9 @@ def test_onnx_runtime_takes_the_actions_of_load_policy(tmp_path, case):
     save_run(tmp_path, kind, *settings)
     export_onnx(tmp_path, "last", tmp_path / "policy.onnx")
     assert b"site-packages" not in (tmp_path / "policy.onnx").read_bytes()
+    model = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "policy.onnx")).graph
+    types = {each.type.tensor_type.elem_type for each in (*model.input, *model.value_info)}
+    assert onnx.TensorProto.DOUBLE not in types | {each.data_type for each in model.initializer}
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     inputs = {port.name: port for port in session.get_inputs()}
     assert ("secret" in inputs) == (case in ("dqn with a mask", "all at once"))
@@ -67,6 +72,7 @@ def test_onnx_runtime_takes_the_actions_of_load_policy(tmp_path, case):
                 name if name in inputs else name.removeprefix("observation."): np.array(value)[None]
                 for name, value in flat(observation, "observation").items()
             }
+            given = {k: v.astype("f4") if v.dtype.kind == "f" else v for k, v in given.items()}
             if "action_mask" in given:
                 given["action_mask"] = given["action_mask"].astype(bool)
             names = [port.name for port in session.get_outputs()]
@@ -75,9 +81,18 @@ def test_onnx_runtime_takes_the_actions_of_load_policy(tmp_path, case):
             expected = flat(action := policy.act(observation), "action")
             assert outputs.keys() == expected.keys()
             for name, values in outputs.items():
-                assert values.dtype == expected[name].dtype
+                assert values.dtype == expected[name].dtype.name.replace("float64", "float32")
                 np.testing.assert_allclose(values[0], expected[name], atol=1e-3)
             observation = env.step(action)[0]
+
+
+def test_float32_keeps_small_changes_around_a_large_mean():
+    moments = RunningMeanVariance((1,))
+    moments.mean.fill_(1e5 + 0.003)
+    moments.variance.fill_(1e-4)
+    values = torch.tensor([[1e5], [1e5 + 0.02]])
+    expected = moments.standardize(values)
+    torch.testing.assert_close(graph._Standardizer(moments).standardize(values), expected)
 
 
 def test_a_model_that_acts_otherwise_is_not_written(tmp_path, monkeypatch):

@@ -59,7 +59,7 @@ def test_mistakes_are_raised_in_the_caller_and_change_nothing(recall, tmp_path):
         train("cartpole", out=recall.folder)
     with pytest.raises(ConfigError, match="no checkpoint to resume from"):
         train("cartpole", out=tmp_path / "none", resume=True)
-    with pytest.raises(ConfigError, match="Choose from: last, best, "):
+    with pytest.raises(ConfigError, match="Choose from: auto, last, best, "):
         load_policy(recall.folder, checkpoint=5)
     assert (recall.folder / "config.yaml").read_text() == config
     assert not (tmp_path / "none").exists()
