@@ -12,7 +12,7 @@ import numpy as np
 
 from ...agents.fields import POOL_SCORE
 from ...core.errors import format_bytes
-from ..folder import METRICS
+from ..folder import EVALUATIONS, METRICS
 from ..intervals import iqm
 from ..progress import (
     INFO_SHARE,
@@ -282,9 +282,11 @@ def sweep_chart(folder: Path, groups: Sequence[Group]) -> Chart | None:
     """Returns each group's curve of the metric that ranks it, or None if no run logged that."""
     series = []
     metric = groups[0].metric if groups else ""
+    file = EVALUATIONS if metric.startswith("eval/") else METRICS
+    name = metric.removeprefix("eval/")
     for index, group in enumerate(groups):
-        histories = (read_history(folder / run.name / METRICS) for run in group.runs)
-        if curves := [c for history in histories if (c := history.metrics.get(metric))]:
+        histories = (read_history(folder / run.name / file) for run in group.runs)
+        if curves := [c for history in histories if (c := history.metrics.get(name))]:
             points = _iqm_curve(curves)
             series.append(Series(group.name, colour(index), points[-1].mean, points))
     note = "IQM and range over seeds"

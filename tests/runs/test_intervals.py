@@ -94,8 +94,7 @@ def add_runs(folder, name, scores, settings=EVALUATED, stage=0, state="finished"
         note_run(folder, SweepRun(name=run.name, changes={"x": name}, seed=seed, state=state))
         write_summary(run, dataclasses.replace(SUMMARY, stage=stage))
         (run / CONFIG).write_text(json.dumps(settings))
-        row = {"steps": 10, "mean_return": 1000, "eval/steps": 10, "eval/mean_return": score}
-        (run / METRICS).write_text(json.dumps(row) + "\n")
+        (run / METRICS).write_text(json.dumps({"steps": 10, "mean_return": 1000}) + "\n")
         rows = [(1, 900)] + [(2, score)] * (score is not None)
         lines = (json.dumps({"steps": 5 * u, "updates": u, "mean_return": r}) for u, r in rows)
         (run / EVALUATIONS).write_text("\n".join(lines))
@@ -130,7 +129,7 @@ def test_a_sweep_ranks_and_plots_last_evaluations_and_names_the_runs_without_one
         (EVALUATED | {"env": {"args": {"pay": 2}}}, "scored with different env.args"),
         (EVALUATED | {"env": {"wrappers": [{"type": "a:B"}]}}, "different env.wrappers"),
         ({"eval": {"every_steps": 5, "sample": True}}, "different eval.sample"),
-        ({}, "only one was scored by evaluation"),
+        ({"eval": {"every_steps": None}}, "only one was scored by evaluation"),
     ],
 )
 def test_only_like_scores_get_a_verdict(tmp_path, other, verdict):

@@ -256,13 +256,12 @@ def test_the_users_text_stays_text_in_a_sweep(tmp_path):
     text = "\"'><img src=x onerror=f()>&amp;{{ 1 + 1 }}"
     folder = shutil.copytree(ROOT / "tests/formats/sweep-1", tmp_path / "sweep")
     odd = {"name": "algorithm.gamma=0.5,seed=1", "changes": {"x": text}, "seed": 1, "error": text}
-    write_lines(folder / odd["name"] / "metrics.jsonl", rows_of(mean_return=[1, 2]))
     with (folder / "runs.jsonl").open("a") as runs:
         runs.write(json.dumps(odd | {"state": "finished"}) + "\n")
     page = Page(folder)
     assert not [e for e in page.root.iter() if e.tag == "img" or "onerror" in e.attrib]
     assert page.texts("nav") == [["Scores", "Returns", "Differences", "Runs"]]
-    assert f"x={text}" in page.legend("Mean return in training")
+    assert f"x={text}" in page.legend("Mean return in evaluation")
     assert [odd["name"], "finished", text] in page.texts("section[@id='runs']//tr")
 
 
