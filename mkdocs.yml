@@ -20,6 +20,7 @@ nav:
   - Tutorial: docs/tutorial.md
   - Train:
       - docs/environments.md
+      - docs/batched.md
       - docs/training.md
       - docs/configuration.md
       - docs/games.md
@@ -37,10 +38,12 @@ nav:
       - docs/sdk.md
       - docs/protocol.md
   - Coming from:
+      - Stable-Baselines3 or CleanRL: docs/stable-baselines3.md
       - Reverb or RLlib: docs/migrating.md
   - Reference:
       - docs/reference/settings.md
       - docs/reference/commands.md
+      - docs/reference/translations.md
       - docs/reference/api.md
       - docs/reference/agent.md
       - docs/reference/client.md

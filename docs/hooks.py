@@ -29,6 +29,7 @@ from headrace.agents.config import Schedule
 from headrace.agents.registry import BUILT_IN, built_in_config
 from headrace.cli.commands import app
 from headrace.core.errors import ConfigError, format_bytes
+from headrace.core.foreign_settings import TRANSLATIONS
 from headrace.core.settings import Raw, merge
 from headrace.envs.atari_env import AtariArgs
 from headrace.envs.describe import describe
@@ -88,7 +89,12 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """Replaces each marker with what it asks for."""
-    makers = {"settings": _settings, "defaults": _defaults, "commands": _commands}
+    makers = {
+        "settings": _settings,
+        "defaults": _defaults,
+        "translations": _translations,
+        "commands": _commands,
+    }
     return _MARKER.sub(lambda marker: makers[marker[1]](*filter(None, [marker[2]])), markdown)
 
 
@@ -117,7 +123,7 @@ def _rows(prefix: str, model: type[BaseModel]) -> Iterator[tuple[str, str, str]]
             continue
         meaning = _docstring(model, name)
         if not meaning:
-            log.info(f"The setting {key} needs a docstring, in {model.__name__}.")
+            log.warning(f"The setting {key} needs a docstring, in {model.__name__}.")
         if len(choices := _choices_in(field.annotation)) > 1:
             meaning += f" The choices are {', '.join(f'`{choice}`' for choice in choices)}."
         if Schedule in _models_in(field.annotation):
@@ -206,6 +212,14 @@ def _flatten(settings: Raw, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, _format(value) or "`null`"
+
+
+def _translations() -> str:
+    rows = (
+        (", ".join(f"`{name}`" for name in names), f"`{setting}`" if setting else "", note)
+        for names, setting, note in TRANSLATIONS
+    )
+    return _table(("theirs", "Headrace's", "note"), rows)
 
 
 def _commands() -> str:
