@@ -36,7 +36,7 @@ def test_the_quick_start_balances_the_pole(follow):
 
 def test_the_tutorial_trains_a_shop(follow):
     checks = [
-        "assert result.mean_return > 55, result",
+        "assert result.mean_return > 72, result  # more than any fixed order makes",
         "assert 0.5 < result.info['service_level'] <= 1",
         "assert orders[5:].mean() > orders[:4].mean(), orders",
     ]
