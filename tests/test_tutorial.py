@@ -3,69 +3,83 @@
 import re
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
-from support import HEADRACE, ROOT
+from support import ROOT
+
+pytestmark = pytest.mark.processes
 
 SAVED_FILE = re.compile(r"as\s`(\S+)`:\n\n```\w+\n(.*?)```", re.S)
 
 
 @pytest.fixture
-def follow(launch, tmp_path):
-    """Runs a page's Python as one script, up to the heading `until`, and then the `checks`."""
+def follow(tmp_path, monkeypatch):
+    """Runs a page's Python as one script, and returns its variables.
 
-    def follow(name, checks, until=None):
+    `until` names a heading to stop at, and `steps` replaces the length of each run.
+    """
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def follow(name, until=None, steps=None):
         page = (ROOT / name).read_text()
         page = page[: page.index(f"\n## {until}\n")] if until else page
+        page = re.sub(r"\bsteps=[\d_]+", f"steps={steps}", page) if steps else page
         for file, text in SAVED_FILE.findall(page):
             (tmp_path / file).write_text(text)
-        blocks = re.findall(r"```python\n(.*?)```", SAVED_FILE.sub("", page), re.S)
-        (tmp_path / "page.py").write_text("\n".join([*blocks, *checks]))
-        script = launch(sys.executable, "page.py")
-        assert script.wait(500) == 0, script.output
-        return script.output
+        variables = {"__name__": "__main__"}
+        exec(
+            "\n".join(re.findall(r"```python\n(.*?)```", SAVED_FILE.sub("", page), re.S)), variables
+        )
+        return SimpleNamespace(**variables)
 
-    return follow
+    yield follow
+    for path in tmp_path.glob("*.py"):
+        sys.modules.pop(path.stem, None)
 
 
-def test_the_quick_start_balances_the_pole(follow):
-    *_, mean_return, action = follow("README.md", []).split()
+def test_the_quick_start_balances_the_pole(follow, capsys):
+    follow("README.md")
+    *_, mean_return, action = capsys.readouterr().out.split()
     assert float(mean_return) > 200  # random play has 22
     assert action == "1"
 
 
-def test_the_tutorial_trains_a_shop(follow):
-    checks = [
-        "assert result.mean_return > 72, result  # more than any fixed order makes",
-        "assert 0.5 < result.info['service_level'] <= 1",
-        "assert orders[5:].mean() > orders[:4].mean(), orders",
-    ]
-    follow("docs/tutorial.md", checks, until="Improve it")
+def test_the_tutorial_runs_briefly(follow):
+    """The notebook's test covers the training on and the export that this leaves out."""
+    page = follow("docs/tutorial.md", until="Improve it", steps=10_000)
+    assert page.row["mean_return"] > 0  # random orders lose over 100
+    assert 0 < page.result.info["service_level"] <= 1
+    assert page.orders.shape == (7,)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_the_whole_tutorial_runs(follow, launch):
-    checks = [
-        "assert after.mean_return > before.mean_return, (before, after)",
-        "assert [len(each.scores) for each in found.results] == [3, 3]",
-        "assert list(exported_orders) == list(run.policy().act_batch(empty_shelves))",
-    ]
-    follow("docs/tutorial.md", checks)
+def test_the_whole_tutorial_gives_what_it_promises(follow, headrace):
+    page = follow("docs/tutorial.md")
+    assert page.result.mean_return > 73  # more than any fixed order makes
+    assert page.orders[5:].mean() > page.orders[:4].mean()
+    assert page.after.mean_return > page.before.mean_return
+    assert page.found.best.settings == {"algorithm.gamma": 0.5}
+    assert list(page.exported_orders) == list(page.run.policy().act_batch(page.empty_shelves))
     (line,) = re.findall(r"```sh\nheadrace (.*)\n```", (ROOT / "docs/tutorial.md").read_text())
-    command = launch(*HEADRACE, *shlex.split(line))
+    command = headrace(*shlex.split(line))
     assert command.wait() == 0, command.output
 
 
-def test_the_batched_guides_points_reach_the_origin(follow):
-    follow("docs/batched.md", ["assert result.info['success'] > 0.8, result.info"])
+@pytest.mark.parametrize(
+    ("steps", "least_success"), [(8192, 0), pytest.param(None, 0.9, marks=pytest.mark.slow)]
+)
+def test_the_batched_guides_points_reach_the_origin(follow, steps, least_success):
+    page = follow("docs/batched.md", steps=steps)
+    assert page.result.info["success"] > least_success
+    assert page.run.metrics[0]["steps"] == 256 * 16  # one trajectory from every copy
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_what_users_bring_from_other_libraries_learns(follow):
-    checks = [
-        "assert run.evaluate().mean_return > -700  # random play has -1,200",
-        "assert tuned.evaluate().mean_return > 200",
-    ]
-    follow("docs/stable-baselines3.md", checks)
+    page = follow("docs/stable-baselines3.md")
+    assert page.run.evaluate().mean_return > -400  # random play has -1,200
+    assert page.tuned.evaluate().mean_return > 200
