@@ -24,10 +24,9 @@ from .procgen import PROCGEN_SPACES, check_procgen, make_procgen
 from .rows import Environments, random_actions
 from .vector import VectorEnvs, open_vector_env
 from .workers import Waiting, Workers
-from .wrappers import Wrapped
+from .wrappers import PROBING_STEPS, Wrapped
 
 DEFAULT_BATCHED_COPIES = 16
-_PROBING_STEPS = 8
 
 
 def make_envs(
@@ -161,7 +160,7 @@ def _check_wrappers(envs: GymnasiumCopies | Games | VectorEnvs) -> None:
         seed_everything(seed)
         envs.restart(seed)
         random = np.random.default_rng(seed)
-        for _ in range(_PROBING_STEPS):
+        for _ in range(PROBING_STEPS):
             step = envs.receive()
             if step.failed:
                 raise RuntimeError("the copy was rebuilt")

@@ -18,6 +18,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from ..core.codec import Array
 from ..core.errors import ConfigError
+from ..core.seeding import seed_everything
 from ..core.spaces import Normalized
 from .arrays import leaves_of, to_numpy
 
@@ -34,6 +35,7 @@ _KEEP_REWARDS = (
     *(gymnasium.ObservationWrapper, gymnasium.ActionWrapper),
     *(gymnasium.vector.VectorObservationWrapper, gymnasium.vector.VectorActionWrapper),
 )
+PROBING_STEPS = 8
 _OTHER_SEEDS = (1, 2, 3)
 _AS_WRITTEN = "To run the wrappers as they are written, set env.manage_wrappers to false."
 
@@ -43,6 +45,8 @@ class Wrapped:
 
     def __init__(self, env: Any, manages: bool) -> None:
         """Takes the outermost wrapper. If it `manages` them, it switches the normalisers off."""
+        if isinstance(env, gymnasium.wrappers.vector.DictInfoToList):  # we read the usual form
+            env = env.env
         self.env = env
         self._layers = _layers_of(env)
         base = self._layers[0]
@@ -91,7 +95,8 @@ class Wrapped:
 
     def refuse_state(self, play: Callable[[int], object]) -> None:
         """Raises if a wrapper has state that cannot be kept. `play` steps from a seed."""
-        _refuse_hidden_normalizers(self.base)
+        if isinstance(self.base, AsyncVectorEnv):
+            _refuse_state_in_subprocesses(self.base)
         layers = [*(self._copies[0]._layers if self._copies else ()), *self._layers]  # noqa: SLF001
         if all(_is_plain(layer) for layer in layers[1:]):
             return
@@ -214,14 +219,25 @@ def _clips(layer: Any, kind: Normalized) -> bool:
     return False
 
 
-def _refuse_hidden_normalizers(base: Any) -> None:
-    if isinstance(base, AsyncVectorEnv) and any(
-        base.call("has_wrapper_attr", "update_running_mean")
-    ):
-        raise ConfigError(
-            "A normaliser inside an AsyncVectorEnv cannot be kept. Give Headrace the function that "
-            f"builds one copy, and set env.processes for subprocesses. {_AS_WRITTEN}"
-        )
+def _refuse_state_in_subprocesses(base: AsyncVectorEnv) -> None:
+    """Checks the wrappers inside an `AsyncVectorEnv`, on one more copy in this process."""
+
+    def play(seed: int) -> None:
+        seed_everything(seed)
+        env.action_space.seed(seed)
+        env.reset(seed=seed)
+        for _ in range(PROBING_STEPS):
+            if any(env.step(env.action_space.sample())[2:4]):
+                env.reset()
+
+    with contextlib.closing(base.env_fns[0]()) as env:
+        wrapped = Wrapped(env, manages=True)
+        if wrapped.normalized:
+            raise ConfigError(
+                "A normaliser inside an AsyncVectorEnv cannot be kept. Give Headrace the function "
+                f"that builds one copy, and set env.processes for subprocesses. {_AS_WRITTEN}"
+            )
+        wrapped.refuse_state(play)
 
 
 def _refuse_changes_after_normalizers(layers: list[Any], logs: list["_Log"]) -> None:

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import wrappers
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 from rollouts import make_job
 from toy_games import Cues, Nim
@@ -67,7 +67,7 @@ def as_in_cleanrl():
 def vector_normalizers(num_envs):
     env = SyncVectorEnv([lambda: Clock(20)] * num_envs)
     env = wrappers.vector.NormalizeReward(wrappers.vector.NormalizeObservation(env))
-    return wrappers.vector.ClipReward(env, -10, 10)
+    return wrappers.vector.DictInfoToList(wrappers.vector.ClipReward(env, -10, 10))
 
 
 def inside_a_vector_env(num_envs):
@@ -158,6 +158,8 @@ def normalized():
         (lambda: Novelty(cartpole()), "Novelty gives"),
         (lambda num_envs: Drifting(Clocks(num_envs)), "Drifting gives"),
         (lambda num_envs: SyncVectorEnv([lambda: Novelty(Clock())] * num_envs), "Novelty gives"),
+        (lambda num_envs: AsyncVectorEnv([lambda: Novelty(Clock())]), "Novelty gives"),
+        (lambda num_envs: AsyncVectorEnv([normalized]), "inside an AsyncVectorEnv"),
         (lambda: Fading(Cues()), "Fading gives"),
         (lambda: Forgetful(Nim()), "Forgetful gives"),
         (lambda: Jitter(normalized()), "Jitter changes the observations after NormalizeObs"),
