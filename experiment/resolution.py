@@ -183,6 +183,8 @@ def _completed(env: EnvConfig, spaces: Spaces, raw: Raw, stored: RunSpec | None)
 def _with_normalizers(raw: Raw, spaces: Spaces) -> Raw:
     """Turns the run's own normalisers on, where they take the place of Gymnasium's."""
     for kind in spaces.normalized:
+        if kind == "rewards" and "dataset" in raw:  # cloning uses none
+            continue
         group = "network" if kind == "observations" else "algorithm"
         key = f"normalize_{kind}"
         if group_of(raw, group).get(key) is False:
@@ -190,8 +192,7 @@ def _with_normalizers(raw: Raw, spaces: Spaces) -> Raw:
                 f"{group}.{key} takes the place of the environment's wrapper that normalises "
                 f"{kind}, so it cannot be false. Remove that wrapper, or the setting."
             )
-        if kind == "observations" or "dataset" not in raw:
-            raw = merge({group: {key: True}}, raw)
+        raw = merge({group: {key: True}}, raw)
     return raw
 
 

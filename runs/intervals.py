@@ -4,6 +4,7 @@ A bootstrap would not do: with three seeds, its 95% interval calls equal setting
 fifth of all sweeps. benchmarks/false_winners.py measures these intervals by simulation.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -58,8 +59,9 @@ def difference(
     welch = 0.0
     if total := sum(squared_errors):
         shares = zip(squared_errors, pair, strict=True)
-        freedom = 1 / sum((error / total) ** 2 / (len(each) - 1) for error, each in shares)
-        welch = _critical_t(freedom, level) * math.sqrt(total)
+        estimated = 1 / sum((error / total) ** 2 / (len(each) - 1) for error, each in shares)
+        # Unless its degrees of freedom are rounded down, it is too narrow for three seeds.
+        welch = _critical_t(math.floor(estimated + 1e-9), level) * math.sqrt(total)
     freedom = sum(len(each) - 1 for each in settings)
     variance = sum(float(np.var(each)) * len(each) for each in settings) / freedom
     pooled = _critical_t(freedom, level) * math.sqrt(variance * sum(1 / len(each) for each in pair))
@@ -67,7 +69,8 @@ def difference(
     return Estimate(gap, gap - margin, gap + margin)
 
 
-def _critical_t(freedom: float, level: float) -> float:
+@functools.lru_cache
+def _critical_t(freedom: int, level: float) -> float:
     """Returns the t that Student's distribution exceeds in magnitude with probability `level`.
 
     With t = sqrt(freedom) * tan(angle), the angle's density is proportional to a power of its

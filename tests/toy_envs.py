@@ -269,6 +269,10 @@ class Spaced(gymnasium.Env):
         self.observation_space, self.action_space = {
             "pixels": (s.Box(0, 255, (3, 40, 44), np.uint8), s.Discrete(5, start=2)),
             "steering": (s.Dict(parts), steer),
+            "counting": (
+                box,
+                s.Dict(free=s.Box(-np.inf, 0.1, (2,)), whole=s.Box(-3, 9, (2,), int)),
+            ),
             "choosing": (s.Dict(parts | {"action_mask": s.MultiBinary(4)}), s.Discrete(4)),
             "everything": (s.Dict(parts | {"inner": s.Dict(inner)}), s.Dict(many)),
         }[kind]

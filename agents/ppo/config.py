@@ -6,6 +6,7 @@ from pydantic import field_validator
 
 from ...core.settings import NotNegative, Positive, Raw, merge, number_or
 from ...core.spaces import Spaces
+from ...envs.layout import has_unbounded_actions
 from ..config import PolicyGradientConfig, Schedule
 
 
@@ -60,7 +61,8 @@ class PpoConfig(PolicyGradientConfig):
         if spaces.has_continuous_actions:
             network["normalize_observations"] = True
             algorithm |= {"entropy_weight": 0, "gamma": 0.99}
-            if not spaces.has_large_images:
+            # Unbounded actions keep 1, as in Isaac Lab: each update moves by a share of it.
+            if not (spaces.has_large_images or has_unbounded_actions(spaces)):
                 network["initial_deviation"] = 0.4
         elif spaces.is_competitive and not spaces.has_large_images:
             # A policy that always plays the same moves meets only the replies to those moves.

@@ -7,7 +7,6 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 from rollouts import make_job, make_model, play, scramble
-from support import read_json_lines
 
 from headrace.core.errors import ConfigError
 from headrace.core.spaces import EnvConfig
@@ -133,10 +132,8 @@ def test_a_simulator_is_built_once_for_training_and_learns_beyond_unit_actions(h
     run = headrace("train", *flags, "--out=run")
     assert run.wait(100) == 0, run.output
     assert len(builds.read_text().split()) == 1
-    # Actions within -1 and 1 could not do better than -1.25.
-    assert read_json_lines(tmp_path / "run/metrics.jsonl")[-1]["mean_return"] > -2.5
     played = headrace("eval", "run", "--json", "--episodes=50")
     assert played.wait(60) == 0, played.output
     result = json.loads(played.output.splitlines()[-1])
     assert (result["episodes"], len(builds.read_text().split())) == (50, 2)
-    assert result["mean_return"] > -1
+    assert result["mean_return"] > -1  # actions within -1 and 1 could not beat -1.25

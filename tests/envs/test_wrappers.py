@@ -6,7 +6,9 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import wrappers
+from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from minari_files import write_dataset
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 from rollouts import make_job
 from toy_games import Cues, Nim
@@ -86,6 +88,19 @@ def test_the_run_normalises_in_place_of_gymnasiums_wrappers(given, make, algorit
     assert job.algorithm.normalize_rewards
     with pytest.raises(ConfigError, match="cannot be false"):
         make_job(GIVEN, "network.normalize_observations=false")
+
+
+def test_a_clone_needs_no_normalised_rewards(given, tmp_path):
+    episode = {
+        "observations": np.zeros((2, 3), "f4"),
+        "actions": np.zeros(1, int),
+        "rewards": [0.0],
+    }
+    episode |= {"terminations": [True], "truncations": [False]}
+    write_dataset(tmp_path, Box(-np.inf, np.inf, (3,)), Clock.action_space, [episode] * 20, None)
+    given(as_in_cleanrl)
+    job = make_job(GIVEN, f"dataset={tmp_path}", "algorithm.normalize_rewards=false")
+    assert job.spec.network.normalize_observations
 
 
 def test_frozen_and_unmanaged_normalisers_run_as_they_are_written(given):

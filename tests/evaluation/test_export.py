@@ -22,7 +22,7 @@ CASES = {
     "sac": ("steering", "algorithm=sac", "network.critic_only=[secret]"),
     "all at once": ("everything", "network.memory=lstm", "env.frame_stack=2"),
 }
-SLOW = {"stacked pixels": ("pixels", "env.frame_stack=3")} | {
+SLOW = {"stacked pixels": ("pixels", "env.frame_stack=3"), "open and whole": ("counting",)} | {
     name: ("pixels", f"network={name}", "algorithm=ppg") for name in ("nature", "impala", "impoola")
 }
 

@@ -21,6 +21,19 @@ def parameters_to_vector(model):
     return torch.cat([weight.detach().flatten() for weight in model.agent.parameters()])
 
 
+def test_a_simulators_tensors_on_the_gpu_give_the_trajectories_of_numpy():
+    def recorded(device):
+        settings = (f"env.args.device={device}", "env.frame_stack=2", "actor={envs: 3, unroll: 8}")
+        job = make_job("toy_simulators:Clocks-v0", *settings)
+        assert (job.spec.actor.device == "cuda") == (device == "cuda")
+        policy = make_model(job, CUDA).policy
+        return play(job.spec, policy, 2, keeps_tensors=True).trajectories
+
+    for ours, theirs in zip(recorded("cuda"), recorded("null"), strict=True):
+        for name in ("observation", "final_observation", "terminated", "truncated"):
+            assert ours[name].tolist() == theirs[name].tolist()
+
+
 def noise(*settings):
     job = make_job("toy_envs:Noise-v0", *SMALL, "algorithm.epochs=1", *settings)
     trajectories = play(job.spec, make_model(job).policy, 2).trajectories

@@ -35,13 +35,11 @@ def test_intervals_agree_with_scipy(seeds):
     assert estimate(one).value == pytest.approx(stats.trim_mean(one, 0.25))
     assert estimate(one)[1:] == pytest.approx(tuple(trimmed.confidence_interval()), rel=1e-3)
     welch = stats.ttest_ind(one, other, equal_var=False)
-    assert difference(one, other, [one, other])[1:] == pytest.approx(
-        tuple(welch.confidence_interval()), rel=1e-3
-    )
-    steady = np.ones(seeds)
-    assert difference(one, other, [one, other, steady])[1:] == pytest.approx(
-        tuple(welch.confidence_interval(1 - 0.05 / 3)), rel=1e-3
-    )
+    steady, gap = np.ones(seeds), one.mean() - other.mean()
+    for settings, level in (([one, other], 0.05), ([one, other, steady], 0.05 / 3)):
+        margin = stats.t.isf(level / 2, math.floor(welch.df)) * gap / welch.statistic
+        expected = (gap, gap - margin, gap + margin)
+        assert difference(one, other, settings) == pytest.approx(expected, rel=1e-3)
     gap = difference(steady + 1, steady, [steady + 1, steady, third])
     error = math.sqrt(np.var(third, ddof=1) / 3 * 2 / seeds)
     assert gap.high - 1 == pytest.approx(stats.t.isf(0.05 / 6, 3 * seeds - 3) * error, rel=1e-3)
