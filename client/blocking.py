@@ -139,15 +139,17 @@ class Writer:
         policy_version: int = 0,
         priority: float = 1.0,
         steps: int | None = None,
+        producer: str | None = None,
         timeout: float | None = None,
     ) -> None:
         """Copies a dict of time-first arrays into the writer's buffer, waiting for room.
 
-        `steps` defaults to the length of the shortest non-empty array. If this raises, the
-        trajectory was not taken. It has reached a server only once `flush` returns.
+        `steps` defaults to the length of the shortest non-empty array. With `producer`, the table's
+        stats count it under that name in place of the writer's. If this raises, the trajectory was
+        not taken. It has reached a server only once `flush` returns.
         """
         deadline = Deadline(timeout, self._core.connection.timeout)
-        item = self._core.encode(trajectory, policy_version, priority, steps)
+        item = self._core.encode(trajectory, policy_version, priority, steps, producer)
         if not self._core.outbox.try_add(item):  # usually there is room, and no thread switch
             run(self._core.add(item, deadline))
 

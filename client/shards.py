@@ -48,7 +48,7 @@ class Tls:
     key: str | Path | None = None
 
 
-def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+def tls_credentials(tls: Tls) -> grpc.ChannelCredentials:
     if (tls.cert is None) != (tls.key is None):
         raise ConfigError("A client certificate needs both a cert and a key file.")
     try:
@@ -120,7 +120,7 @@ class Shards:
         check_token(token)
         self._names = {join_address(*split_address(name)): list[str]() for name in names}
         self.token = token
-        self.credentials = _credentials(tls) if tls else None
+        self.credentials = tls_credentials(tls) if tls else None
         self._resolver: asyncio.Task[None] | None = None
         self._listeners: list[Callable[[], None]] = []
         self._owner = 0

@@ -55,7 +55,12 @@ class WriterCore:
         weakref.finalize(self, connection.shards.finish_later, self.outbox.drain).atexit = False
 
     def encode(
-        self, trajectory: Trajectory, policy_version: int, priority: float, steps: int | None
+        self,
+        trajectory: Trajectory,
+        policy_version: int,
+        priority: float,
+        steps: int | None,
+        producer: str | None = None,
     ) -> EncodedItem:
         try:
             if not isinstance(trajectory, Mapping):
@@ -64,6 +69,8 @@ class WriterCore:
             arrays = codec.arrays(trajectory)
             steps = min(filter(None, map(len, arrays)), default=0) if steps is None else steps
             check_offer(steps, policy_version, priority)
+            if producer is not None:
+                check_name("A producer's name", producer)
         except RefusedError:
             self.outbox.refused["invalid"] += 1
             raise
@@ -75,7 +82,11 @@ class WriterCore:
         else:
             payload = self._encode_large(codec, arrays, size, int(steps))
         offer = pb.Offer(
-            size=len(payload), steps=steps, policy_version=policy_version, priority=priority
+            size=len(payload),
+            steps=steps,
+            policy_version=policy_version,
+            priority=priority,
+            producer=producer,
         )
         return EncodedItem(payload, offer, size, codec.signature, isinstance(payload, memoryview))
 
@@ -121,11 +132,12 @@ class AsyncWriter:
         policy_version: int = 0,
         priority: float = 1.0,
         steps: int | None = None,
+        producer: str | None = None,
         timeout: float | None = None,
     ) -> None:
         """Copies a dict of time-first arrays into the writer's buffer, waiting for room."""
         deadline = Deadline(timeout, self._timeout)
-        arguments = (trajectory, policy_version, priority, steps)
+        arguments = (trajectory, policy_version, priority, steps, producer)
         arrays = trajectory.values() if isinstance(trajectory, Mapping) else ()
         if sum(getattr(array, "nbytes", 0) for array in arrays) > BYTES_WORTH_A_THREAD:
             item = await asyncio.to_thread(self._core.encode, *arguments)

@@ -50,6 +50,9 @@ CHANNEL_OPTIONS: _Options = [
 RUN_SPEC = "headrace.run"
 FINISHED = "headrace.finished"
 
+FORMER_PRODUCERS = "(former producers)"
+"""The ledger counts under this name the producers whose own names it has no room for."""
+
 MAX_PRIORITY = 1e30
 """This is far below the largest float, so that a table's sum of priorities stays finite."""
 SILENT_SECONDS = 15.0
@@ -74,7 +77,7 @@ def join_address(host: str, port: int) -> str:
 
 def read_token_files() -> None:
     """Sets each unset token variable from the file named by `NAME_FILE`, as containers expect."""
-    for name in ("HEADRACE_TOKEN", "HEADRACE_ACTOR_TOKEN"):
+    for name in ("HEADRACE_TOKEN", "HEADRACE_ACTOR_TOKEN", "HEADRACE_SIMULATOR_TOKEN"):
         if (path := os.environ.get(f"{name}_FILE")) and not os.environ.get(name):
             try:
                 token = Path(path).read_text(errors="replace").strip()

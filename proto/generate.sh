@@ -15,7 +15,7 @@ out=$(mktemp -d)
 trap 'rm -r "$out"' EXIT
 PYTHONWARNINGS=ignore PATH="$PWD/$tools/bin:$PATH" python -m grpc_tools.protoc -Iheadrace/proto=proto \
   --python_out="$out" --grpc_python_out="$out" --mypy_out=quiet:"$out" \
-  --mypy_grpc_out=quiet:"$out" headrace/proto/{inference,replay}.proto
+  --mypy_grpc_out=quiet:"$out" headrace/proto/{inference,policy,replay}.proto
 for fresh in "$out"/headrace/proto/*; do
   committed=proto/$(basename "$fresh")
   if [ "${1:-}" != --check ]; then

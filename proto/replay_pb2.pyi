@@ -84,6 +84,7 @@ class Offer(google.protobuf.message.Message):
     POLICY_VERSION_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     WANTS_SLOT_FIELD_NUMBER: builtins.int
+    PRODUCER_FIELD_NUMBER: builtins.int
     size: builtins.int
     """The length of the payload."""
     steps: builtins.int
@@ -94,6 +95,10 @@ class Offer(google.protobuf.message.Message):
     """Finite and not negative. Unset means 1."""
     wants_slot: builtins.bool
     """Asks for a slot in shared memory. With one, the payload is one byte of `data` and of credit."""
+    producer: builtins.str
+    """The ledger counts it under this name, in place of the writer's. So does its drop, which the
+    writer is then not told of.
+    """
     def __init__(
         self,
         *,
@@ -102,9 +107,10 @@ class Offer(google.protobuf.message.Message):
         policy_version: builtins.int = ...,
         priority: builtins.float | None = ...,
         wants_slot: builtins.bool = ...,
+        producer: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_priority", b"_priority", "priority", b"priority"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_priority", b"_priority", "policy_version", b"policy_version", "priority", b"priority", "size", b"size", "steps", b"steps", "wants_slot", b"wants_slot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_priority", b"_priority", "policy_version", b"policy_version", "priority", b"priority", "producer", b"producer", "size", b"size", "steps", b"steps", "wants_slot", b"wants_slot"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
 
 Global___Offer: typing_extensions.TypeAlias = Offer
@@ -382,6 +388,61 @@ class WritePieceResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___WritePieceResponse: typing_extensions.TypeAlias = WritePieceResponse
+
+@typing.final
+class CountUnsentRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class CountsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TABLE_FIELD_NUMBER: builtins.int
+    SENDER_ID_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    table: builtins.str
+    sender_id: builtins.str
+    """Unique to the sender."""
+    number: builtins.int
+    """Counts the sender's requests from 1. One that is sent again is not counted again."""
+    @property
+    def counts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """How many trajectories were dropped, by producer. They count as accepted, and dropped "unsent"."""
+
+    def __init__(
+        self,
+        *,
+        table: builtins.str = ...,
+        sender_id: builtins.str = ...,
+        number: builtins.int = ...,
+        counts: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "number", b"number", "sender_id", b"sender_id", "table", b"table"]) -> None: ...
+
+Global___CountUnsentRequest: typing_extensions.TypeAlias = CountUnsentRequest
+
+@typing.final
+class CountUnsentResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___CountUnsentResponse: typing_extensions.TypeAlias = CountUnsentResponse
 
 @typing.final
 class ReadOpen(google.protobuf.message.Message):

@@ -44,6 +44,11 @@ class ReplayStub(object):
                 request_serializer=headrace_dot_proto_dot_replay__pb2.Piece.SerializeToString,
                 response_deserializer=headrace_dot_proto_dot_replay__pb2.WritePieceResponse.FromString,
                 _registered_method=True)
+        self.CountUnsent = channel.unary_unary(
+                '/headrace.v1.Replay/CountUnsent',
+                request_serializer=headrace_dot_proto_dot_replay__pb2.CountUnsentRequest.SerializeToString,
+                response_deserializer=headrace_dot_proto_dot_replay__pb2.CountUnsentResponse.FromString,
+                _registered_method=True)
         self.Read = channel.stream_stream(
                 '/headrace.v1.Replay/Read',
                 request_serializer=headrace_dot_proto_dot_replay__pb2.ReadRequest.SerializeToString,
@@ -98,6 +103,13 @@ class ReplayServicer(object):
 
     def WritePiece(self, request, context):
         """Carries data of a Write stream. Many at once fill a link whose round trip is long.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CountUnsent(self, request, context):
+        """Counts trajectories that a writer dropped itself, so that the ledger has them too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -169,6 +181,11 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.WritePiece,
                     request_deserializer=headrace_dot_proto_dot_replay__pb2.Piece.FromString,
                     response_serializer=headrace_dot_proto_dot_replay__pb2.WritePieceResponse.SerializeToString,
+            ),
+            'CountUnsent': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountUnsent,
+                    request_deserializer=headrace_dot_proto_dot_replay__pb2.CountUnsentRequest.FromString,
+                    response_serializer=headrace_dot_proto_dot_replay__pb2.CountUnsentResponse.SerializeToString,
             ),
             'Read': grpc.stream_stream_rpc_method_handler(
                     servicer.Read,
@@ -265,6 +282,33 @@ class Replay(object):
             '/headrace.v1.Replay/WritePiece',
             headrace_dot_proto_dot_replay__pb2.Piece.SerializeToString,
             headrace_dot_proto_dot_replay__pb2.WritePieceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CountUnsent(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/headrace.v1.Replay/CountUnsent',
+            headrace_dot_proto_dot_replay__pb2.CountUnsentRequest.SerializeToString,
+            headrace_dot_proto_dot_replay__pb2.CountUnsentResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -64,6 +64,22 @@ _ReplayWritePieceType = typing_extensions.TypeVar(
     ],
 )
 
+_ReplayCountUnsentType = typing_extensions.TypeVar(
+    '_ReplayCountUnsentType',
+    grpc.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.CountUnsentRequest,
+        headrace.proto.replay_pb2.CountUnsentResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.CountUnsentRequest,
+        headrace.proto.replay_pb2.CountUnsentResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.CountUnsentRequest,
+        headrace.proto.replay_pb2.CountUnsentResponse,
+    ],
+)
+
 _ReplayReadType = typing_extensions.TypeVar(
     '_ReplayReadType',
     grpc.StreamStreamMultiCallable[
@@ -192,7 +208,7 @@ _ReplaySaveSnapshotType = typing_extensions.TypeVar(
     ],
 )
 
-class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _ReplayReadType, _ReplayUpdatePrioritiesType, _ReplayPublishWeightsType, _ReplayGetWeightsType, _ReplayDrawTicketType, _ReplayGetStatsType, _ReplaySendHeartbeatType, _ReplaySaveSnapshotType]):
+class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _ReplayCountUnsentType, _ReplayReadType, _ReplayUpdatePrioritiesType, _ReplayPublishWeightsType, _ReplayGetWeightsType, _ReplayDrawTicketType, _ReplayGetStatsType, _ReplaySendHeartbeatType, _ReplaySaveSnapshotType]):
     @typing.overload
     def __init__(self: ReplayStub[
         grpc.StreamStreamMultiCallable[
@@ -202,6 +218,10 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _Replay
         grpc.UnaryUnaryMultiCallable[
             headrace.proto.replay_pb2.Piece,
             headrace.proto.replay_pb2.WritePieceResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            headrace.proto.replay_pb2.CountUnsentRequest,
+            headrace.proto.replay_pb2.CountUnsentResponse,
         ],
         grpc.StreamStreamMultiCallable[
             headrace.proto.replay_pb2.ReadRequest,
@@ -247,6 +267,10 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _Replay
             headrace.proto.replay_pb2.Piece,
             headrace.proto.replay_pb2.WritePieceResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            headrace.proto.replay_pb2.CountUnsentRequest,
+            headrace.proto.replay_pb2.CountUnsentResponse,
+        ],
         grpc.aio.StreamStreamMultiCallable[
             headrace.proto.replay_pb2.ReadRequest,
             headrace.proto.replay_pb2.ReadResponse,
@@ -287,6 +311,9 @@ class ReplayStub(typing.Generic[_ReplayWriteType, _ReplayWritePieceType, _Replay
     WritePiece: _ReplayWritePieceType
     """Carries data of a Write stream. Many at once fill a link whose round trip is long."""
 
+    CountUnsent: _ReplayCountUnsentType
+    """Counts trajectories that a writer dropped itself, so that the ledger has them too."""
+
     Read: _ReplayReadType
     """Takes trajectories from one table: state a demand, receive them, acknowledge them."""
 
@@ -317,6 +344,10 @@ ReplayAsyncStub: typing_extensions.TypeAlias = ReplayStub[
     grpc.aio.UnaryUnaryMultiCallable[
         headrace.proto.replay_pb2.Piece,
         headrace.proto.replay_pb2.WritePieceResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        headrace.proto.replay_pb2.CountUnsentRequest,
+        headrace.proto.replay_pb2.CountUnsentResponse,
     ],
     grpc.aio.StreamStreamMultiCallable[
         headrace.proto.replay_pb2.ReadRequest,
@@ -368,6 +399,14 @@ class ReplayServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[headrace.proto.replay_pb2.WritePieceResponse, collections.abc.Awaitable[headrace.proto.replay_pb2.WritePieceResponse]]:
         """Carries data of a Write stream. Many at once fill a link whose round trip is long."""
+
+    @abc.abstractmethod
+    def CountUnsent(
+        self,
+        request: headrace.proto.replay_pb2.CountUnsentRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[headrace.proto.replay_pb2.CountUnsentResponse, collections.abc.Awaitable[headrace.proto.replay_pb2.CountUnsentResponse]]:
+        """Counts trajectories that a writer dropped itself, so that the ledger has them too."""
 
     @abc.abstractmethod
     def Read(

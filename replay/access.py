@@ -1,4 +1,4 @@
-"""The server's access control: where it may listen, its TLS files, and what each token allows."""
+"""A server's access control: where it may listen, its TLS files, and what each token allows."""
 
 import enum
 import hmac
@@ -7,6 +7,7 @@ import socket
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import grpc
 
@@ -34,6 +35,15 @@ class Access:
     tls_client_ca: Path | None = None
     allow_unauthenticated: bool = False
 
+    tls_flag: ClassVar[str] = "--tls"
+    """Errors name the TLS flags by this prefix."""
+    listen_setting: ClassVar[str] = "--listen"
+    risk: ClassVar[str] = (
+        "read data and replace the weights. Set a token (HEADRACE_TOKEN), or pass "
+        "--allow-unauthenticated"
+    )
+    """This says what strangers could do at an open port, and how to keep them out."""
+
     def __post_init__(self) -> None:
         for token in (self.token, self.actor_token):
             check_token(token)
@@ -41,7 +51,7 @@ class Access:
             raise ConfigError("--actor-token needs a different --token beside it, for learners.")
         has_pair = self.tls_cert and self.tls_key
         if (self.tls_cert or self.tls_key or self.tls_client_ca) and not has_pair:
-            raise ConfigError("TLS needs both --tls-cert and --tls-key.")
+            raise ConfigError(f"TLS needs both {self.tls_flag}-cert and {self.tls_flag}-key.")
 
     def bind(self, server: grpc.aio.Server, listen: str) -> str:
         """Makes `server` listen, and returns its address with the port that was chosen."""
@@ -54,17 +64,27 @@ class Access:
             else:
                 port = server.add_insecure_port(join_address(host, port))
         except RuntimeError:
-            raise ConfigError(
-                f"Cannot listen on {listen}: the port is taken, or the address is not this "
-                "machine's. Change --listen."
-            ) from None
+            raise self.cannot_listen(listen) from None
         return join_address(host, port)
+
+    def check(self, host: str) -> None:
+        """Raises for all that `bind` would, except a port that is taken."""
+        self.check_host(host)
+        self._credentials()
+
+    def cannot_listen(self, listen: str) -> ConfigError:
+        return ConfigError(
+            f"Cannot listen on {listen}: the port is taken, or the address is not this "
+            f"machine's. Change {self.listen_setting}."
+        )
 
     def check_host(self, host: str) -> None:
         try:
             addresses = [str(info[4][0]) for info in socket.getaddrinfo(host, None)]
         except (OSError, UnicodeError) as error:
-            raise ConfigError(f"Cannot listen on {host!r}: {error}. Change --listen.") from None
+            raise ConfigError(
+                f"Cannot listen on {host!r}: {error}. Change {self.listen_setting}."
+            ) from None
         local = all(ipaddress.ip_address(address).is_loopback for address in addresses)
         if not local and {self.token, self.actor_token}.intersection(_PUBLIC_TOKENS):
             raise ConfigError(
@@ -72,10 +92,7 @@ class Access:
                 "HEADRACE_ACTOR_TOKEN to random ones, as from `openssl rand -hex 24`."
             )
         if not (local or self.token or self.allow_unauthenticated):
-            raise ConfigError(
-                f"On {host}, anyone who reaches this machine could read data and replace the "
-                "weights. Set a token (HEADRACE_TOKEN), or pass --allow-unauthenticated."
-            )
+            raise ConfigError(f"On {host}, anyone who reaches this machine could {self.risk}.")
 
     def role(self, authorization: str) -> Role:
         if self.token is None:
@@ -95,11 +112,30 @@ class Access:
             if self.tls_client_ca:
                 context.load_verify_locations(self.tls_client_ca)
         except OSError as error:
+            flag = self.tls_flag
             raise ConfigError(
-                f"Cannot use the files of --tls-cert, --tls-key and --tls-client-ca: {error}"
+                f"Cannot use the files of {flag}-cert, {flag}-key and {flag}-client-ca: {error}"
             ) from None
         return grpc.ssl_server_credentials(
             [(self.tls_key.read_bytes(), self.tls_cert.read_bytes())],
             self.tls_client_ca.read_bytes() if self.tls_client_ca else None,
             require_client_auth=self.tls_client_ca is not None,
         )
+
+
+@dataclass(frozen=True)
+class SimulatorAccess(Access):
+    """Guards the port at which simulators ask for actions. Its one token allows nothing else."""
+
+    tls_flag = "--simulator-tls"
+    listen_setting = "env.listen or --listen"
+    risk = (
+        "ask for actions, and feed a run false data. Set a token (HEADRACE_SIMULATOR_TOKEN), or "
+        "listen on 127.0.0.1"
+    )
+
+    def to_variables(self) -> dict[str, str]:
+        """Returns the environment variables that give a child process these flags."""
+        names = ("token", "tls_cert", "tls_key", "tls_client_ca")
+        given = ((name, getattr(self, name)) for name in names)
+        return {f"HEADRACE_SIMULATOR_{name.upper()}": str(value) for name, value in given if value}

@@ -78,9 +78,29 @@ class Exchange:
         writer = self._writers[opening.writer_id] = WriterStream(
             table, opening.writer_id, author, signature, wake
         )
+        self._forget_oldest_author()
+        return writer
+
+    def _forget_oldest_author(self) -> None:
         if len(self.authors) > 4 * self._config.max_streams:
             del self.authors[next(i for i in self.authors if i not in self._writers)]
-        return writer
+
+    def count_unsent(self, request: pb.CountUnsentRequest) -> None:
+        """Adds a writer's own drops to the ledger, once however often the request is sent."""
+        ledger = self.table.ledger
+        check_name("A sender's id", request.sender_id)
+        for name in request.counts:
+            check_name("A producer's name", name)
+        if request.sender_id in self._writers:
+            raise RefusedError("A sender's id must differ from every writer's.")
+        # Among the authors, the number of its last request is kept in snapshots too.
+        sender = self.authors.setdefault(request.sender_id, WriterAccount(ledger.former))
+        self.authors.move_to_end(request.sender_id)
+        self._forget_oldest_author()
+        if request.number > sender.accepted:
+            sender.accepted = request.number
+            for name, count in request.counts.items():
+                ledger.count_unsent(name, count)
 
     def handle_write(
         self, writer: WriterStream, offers: Sequence[pb.Offer], data: memoryview

@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..core.errors import RefusedError
+from ..core.protocol import FORMER_PRODUCERS
 from ..core.shared_memory import NO_SLOT, PLACEHOLDER
 
 DELIVERED = "delivered"
 """An item's outcome is either this or the reason why it was dropped."""
-DROP_REASONS = ("evicted", "full", "age", "lag", "corrupt")
-_FORMER_PRODUCERS = "(former producers)"
+DROP_REASONS = ("evicted", "full", "age", "lag", "corrupt", "unsent")
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +31,8 @@ class Producer:
     name: str
     account: Account = field(default_factory=Account)
     open_writers: int = 0
+    author: "WriterAccount | None" = None
+    """The items that other producers' writers have sent under this name share this author."""
 
 
 @dataclass(slots=True, eq=False)
@@ -47,19 +49,31 @@ class Ledger:
 
     def __init__(self, max_producers: int) -> None:
         self.producers: dict[str, Producer] = {}
-        self.former = Producer(_FORMER_PRODUCERS)
+        self.former = Producer(FORMER_PRODUCERS)
         self.refused: Counter[str] = Counter()
         self.sampled = 0
         self._max_producers = max_producers
 
     def producer(self, name: str) -> Producer:
-        if name == _FORMER_PRODUCERS:
+        if name == FORMER_PRODUCERS:
             return self.former
         if name not in self.producers:
             if len(self.producers) >= self._max_producers:
                 self._merge_idle_producer()
             self.producers[name] = Producer(name)
         return self.producers[name]
+
+    def author_named(self, name: str) -> WriterAccount:
+        """Returns the author of an item whose offer names its own producer."""
+        producer = self.producer(name)
+        producer.author = producer.author or WriterAccount(producer)
+        return producer.author
+
+    def count_unsent(self, name: str, count: int) -> None:
+        """Counts trajectories that their producer dropped before it could send them."""
+        account = self.producer(name).account
+        account.accepted += count
+        account.dropped["unsent"] += count
 
     def _merge_idle_producer(self) -> None:
         idle = next((p for p in self.producers.values() if not p.open_writers), None)
@@ -71,7 +85,7 @@ class Ledger:
             )
         del self.producers[idle.name]
         self.former.account.add(idle.account)
-        idle.name = _FORMER_PRODUCERS
+        idle.name = FORMER_PRODUCERS
         idle.account = self.former.account
 
     def accept(self, author: WriterAccount) -> None:

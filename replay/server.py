@@ -19,7 +19,6 @@ from .service import DESCRIPTOR, Service
 from .snapshots import Snapshots
 from .state import State, readings
 
-_SERVICE_NAME = DESCRIPTOR.full_name
 _TICK_SECONDS = 0.1
 _TICKS_PER_READING = 5
 _STUCK_SECONDS = 30.0
@@ -43,12 +42,7 @@ async def serve(
     server = grpc.aio.server(options=SERVER_OPTIONS)
     service = Service(state, config, access)
     server.add_generic_rpc_handlers([service.handler()])
-    health_service = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    await health_service.set(_SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection(
-        [_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
+    health_service = await add_health_and_reflection(server, DESCRIPTOR.full_name)
     address = access.bind(server, listen)
     snapshots = Snapshots(config.snapshot_dir, state) if config.snapshot_dir else None
     if snapshots:
@@ -69,6 +63,19 @@ async def serve(
     if snapshots and saver:
         await saver
         await snapshots.save_last()
+
+
+async def add_health_and_reflection(
+    server: grpc.aio.Server, service: str
+) -> "health.aio.HealthServicer":
+    """Adds gRPC's standard services, which need no token, and returns the one for health."""
+    health_service = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    await health_service.set(service, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection(
+        [service, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    return health_service
 
 
 async def _tick_loop(state: State, stop: Stop, vitals: Vitals, exit_when_finished: bool) -> None:

@@ -164,6 +164,13 @@ class Service:
             exchange.handle_piece(writer, piece.offset, data)
             return pb.WritePieceResponse()
 
+    async def CountUnsent(
+        self, request: pb.CountUnsentRequest, context: Context
+    ) -> pb.CountUnsentResponse:
+        async with self._call(context, Role.ACTOR):
+            self._state.exchange(request.table).count_unsent(request)
+            return pb.CountUnsentResponse()
+
     async def Read(self, _: object, context: Context) -> None:
         async with self._call(context, Role.LEARNER):
             first: pb.ReadRequest = await self._read_first(context)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ..core.errors import RefusedError
 from ..core.protocol import CHUNK_BYTES, check_fits, check_offer, pack, take_bytes
 from ..core.shared_memory import NO_SLOT
-from ..core.signature import Signature, check_match, from_wire, to_wire
+from ..core.signature import Signature, check_match, check_name, from_wire, to_wire
 from ..proto import replay_pb2 as pb
 from .ledger import Item, WriterAccount
 from .table import Draw, Table
@@ -104,6 +104,9 @@ class WriterStream:
             try:
                 check_offer(item.steps, item.policy_version, priority)
                 check_fits(self._table.name, limits, item.size, item.steps)
+                if offer.producer:
+                    check_name("A producer's name", offer.producer)
+                    item.author = self._table.ledger.author_named(offer.producer)
             except RefusedError as error:
                 raise self._refuse("invalid", str(error)) from None
             self.offered.append(item)
@@ -180,6 +183,8 @@ class WriterStream:
         else:
             self._unreserved.popleft()
             self._table.discard(item)
+        if item.author is not self.author:  # the ledger counted it for another producer
+            self.author.accepted += 1
         self._arrived = 0
         if not self.granted or self._received - self._acknowledged_at >= _BYTES_WORTH_ACKNOWLEDGING:
             self._acknowledged_at = self._received
