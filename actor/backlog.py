@@ -42,7 +42,7 @@ class Backlog:
         self._spec = spec
         self._count = 0
         self._by_name: dict[str, deque[_Held]] = {}
-        """Each simulator's trajectories are oldest first. The one whose turn is next comes first."""
+        """Each simulator's trajectories are oldest first. The next one to send comes first."""
         self._episodes: deque[tuple[int, EndedEpisode]] = deque(maxlen=10 * MAX_EPISODES)
         self._evaluations: deque[tuple[int, EndedEpisode]] = deque(maxlen=MAX_EPISODES)
         self._lot: list[Trajectory] = []

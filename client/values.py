@@ -22,7 +22,7 @@ _MOST_AS_NUMBERS = 256
 
 
 class ValueCodec:
-    """Converts the values of one space. Its methods raise RefusedError for one that does not fit."""
+    """A codec converts one space's values, and raises RefusedError for one that does not fit."""
 
     def __init__(self, space: pb.Space, name: str, is_observation: bool) -> None:
         self._name = name

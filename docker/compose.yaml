@@ -156,6 +156,24 @@ services:
     profiles: [unused]
     volumes: [*experiment, *learner-token] # only rank 0 uses the run folder
 
+  # `docker compose up serve` offers the run's best policy to outside simulators.
+  serve:
+    <<: *role
+    profiles: [serve]
+    restart: unless-stopped
+    command: [serve, "${OUT:-/runs/${RUN:-run}}", --listen=0.0.0.0:50060, --checkpoint=best, --follow]
+    environment:
+      <<: *learner-environment
+      HEADRACE_TOKEN: ""
+      HEADRACE_TOKEN_FILE: ""
+      HEADRACE_SIMULATOR_TOKEN: ${HEADRACE_SIMULATOR_TOKEN:-}
+    volumes: ["runs:/runs:ro"]
+    ports: ["${SIMULATOR_BIND:-127.0.0.1}:${SERVE_PORT:-50061}:50060"]
+    stop_grace_period: 15s
+    deploy:
+      resources:
+        limits: {cpus: "1", memory: "${ACTOR_MEMORY:-1G}"}
+
   prometheus:
     <<: *confined
     profiles: [monitoring]

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Makes two tokens and a certificate for the servers, for compose and Kubernetes alike. Needs openssl.
+# Makes the tokens and the servers' certificates, for compose and Kubernetes alike. Needs openssl.
+# Its arguments are any other host names by which outside simulators will call.
 set -eu
 cd "$(dirname "$0")"
 if [ -e inputs/secrets ]; then
@@ -20,15 +21,19 @@ certificate() {
 certificate ca
 certificate server -CA "$new/ca.pem" -CAkey "$new/ca.key" \
   -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:replay,DNS:replay-2,DNS:inference
-for name in HEADRACE_TOKEN HEADRACE_ACTOR_TOKEN; do
+hosts=DNS:actor,DNS:serve,DNS:localhost,IP:127.0.0.1
+for host in "$@"; do hosts=$hosts,DNS:$host; done
+certificate simulators -CA "$new/ca.pem" -CAkey "$new/ca.key" \
+  -addext basicConstraints=CA:FALSE -addext "subjectAltName=$hosts"
+for name in HEADRACE_TOKEN HEADRACE_ACTOR_TOKEN HEADRACE_SIMULATOR_TOKEN; do
   echo "$name=$(openssl rand -hex 24)"
 done >"$new/tokens.env"
 
 # Containers read these as another user; the folder keeps this machine's other users out.
-chmod 644 "$new/ca.pem" "$new/server.pem" "$new/server.key"
+chmod 644 "$new/ca.pem" "$new"/server.* "$new"/simulators.*
 mkdir inputs/secrets
-mv "$new/ca.pem" "$new/server.pem" "$new/server.key" "$new/tokens.env" inputs/secrets
+mv "$new/ca.pem" "$new"/server.* "$new"/simulators.* "$new/tokens.env" inputs/secrets
 # Compose reads .env by itself. Its other lines stay.
-{ grep -sEv '^HEADRACE_(ACTOR_)?TOKEN=' .env || true; cat inputs/secrets/tokens.env; } >"$new/.env"
+{ grep -sEv '^HEADRACE_(ACTOR_|SIMULATOR_)?TOKEN=' .env || true; cat inputs/secrets/tokens.env; } >"$new/.env"
 mv "$new/.env" .env
 echo "Wrote docker/inputs/secrets, and the tokens to docker/.env."

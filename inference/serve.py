@@ -15,16 +15,17 @@ from ..actor.seating import Seating
 from ..agents.inference import PolicyRunner
 from ..agents.local_inference import LocalInference, decode_weights
 from ..agents.spec import RunSpec, actor_threads
-from ..core.errors import ConfigError, HeadraceError
+from ..core.errors import ConfigError, DeadlineError, HeadraceError
 from ..core.machine import usable_cores
 from ..core.settings import Raw, group_of, merge, validate
 from ..core.spaces import EnvConfig
-from ..core.stopping import Stop
+from ..core.stopping import Stop, retry
 from ..core.vitals import Reading, Vitals
 from ..evaluation.policy import restore_policy, select_policy
 from ..nets.devices import choose_device
 from ..replay.access import SimulatorAccess
 from ..runs.checkpoints import Checkpoint, find_checkpoint
+from ..runs.folder import CONFIG, checkpoints_in
 from ..runs.remote import is_url, readable
 from .policy_service import PolicyServer
 
@@ -64,6 +65,8 @@ def serve(wanted: Serving, stop: Stop, vitals: Vitals, ready: Callable[[str], No
     """Serves until `stop`. Calls `ready` with the address once simulators can connect."""
     if wanted.follows and wanted.checkpoint not in ("best", "last"):
         raise ConfigError("--follow needs a checkpoint that can change: --checkpoint best or last.")
+    if wanted.follows:
+        _wait_for_a_checkpoint(wanted.location, stop)
     checkpoint = wanted.read()
     spec = checkpoint.state.spec
     config = _with_limits(spec.env, wanted.changes)
@@ -86,6 +89,18 @@ def serve(wanted: Serving, stop: Stop, vitals: Vitals, ready: Callable[[str], No
             vitals.alive_until = time.monotonic() + _STUCK_SECONDS
             rollout.step()
         vitals.is_ready = False
+
+
+def _wait_for_a_checkpoint(location: str, stop: Stop) -> None:
+    """Waits while the location holds a run that has written no checkpoint yet."""
+
+    def attempt(seconds: float) -> None:
+        folder = readable(location, weights=False)
+        if (folder / CONFIG).exists() and not checkpoints_in(folder):
+            time.sleep(seconds)
+            raise DeadlineError.after(seconds, "the run's first checkpoint")
+
+    retry(attempt, stop, _FOLLOW_SECONDS, report_after=0.5)
 
 
 def _with_limits(config: EnvConfig, changes: Raw) -> EnvConfig:

@@ -227,6 +227,36 @@ def test_a_config_map_of_ones_own_is_read_as_the_experiment(upgrade):
 
 
 @needs_helm
+def test_simulators_get_a_port_and_a_secret_that_allows_nothing_else(upgrade):
+    def over(live, *assignments):
+        values = json.dumps({"experiment": (ROOT / "examples/node/cartpole.yaml").read_text()})
+        return upgrade(live, "serve.replicas=2", *assignments, values=values)
+
+    objects = over([])
+    assert objects["Secret", "simulators"]["data"].keys() == {"HEADRACE_SIMULATOR_TOKEN", "ca.pem"}
+    (rule,) = objects["NetworkPolicy", "simulators"]["spec"]["ingress"]
+    assert rule == {"from": [{"podSelector": {}}], "ports": [{"port": 50060}]}
+    for role, secrets in (("actor", {"simulators", "tokens"}), ("serve", {"simulators"})):
+        (container,) = objects["Deployment", role]["spec"]["template"]["spec"]["containers"]
+        variables = {each["name"]: each for each in container["env"]}
+        used = {*variables, *(word.split("=")[0] for word in container["args"] if word[0] == "-")}
+        assert "HEADRACE_SIMULATOR_TLS_CERT" in used
+        assert used <= {
+            name for each in COMMANDS[role].params for name in (*each.opts, each.envvar)
+        }
+        sources = filter(None, (each.get("valueFrom") for each in variables.values()))
+        assert {source["secretKeyRef"]["name"] for source in sources} == secrets
+        assert objects["Service", role]["spec"]["ports"] == [{"name": "grpc", "port": 50060}]
+    live = [objects["Secret", name] for name in ("simulators", "simulator")]
+    for each in live:
+        each["metadata"].setdefault("annotations", {})["meta.helm.sh/release-name"] = "run"
+    assert over(live)["Secret", "simulators"]["data"] == live[0]["data"]
+    renamed = over(live, "simulators.hostnames[0]=rl.example")["Secret", "simulators"]["data"]
+    assert [renamed[key] == value for key, value in live[0]["data"].items()] == [True, False]
+    assert ("Secret", "simulators") not in upgrade([])
+
+
+@needs_helm
 def test_the_inference_service_never_changes_its_address(upgrade):
     def over(live, replicas):
         assignments = ("experiment.actor.inference=central", f"inference.replicas={replicas}")

@@ -25,7 +25,8 @@ run:
     accessMode: ""
 
 secrets:
-  # False: bring your own `tokens`, `authority` and `replay-tls`, as make-secrets.sh writes them.
+  # False: bring your own `tokens`, `authority` and `replay-tls`, as make-secrets.sh writes them,
+  # and for outside simulators, `simulators` and `simulator-tls`.
   create: true
 tls:
   enabled: true
@@ -34,6 +35,18 @@ networkPolicy:
   monitoringNamespace: monitoring
 probes:
   timeoutSeconds: 5
+
+# How outside simulators reach the Services `actor`, with `env.id: remote`, and `serve`, on port 50060.
+# The Secret `simulators` holds what they need: HEADRACE_SIMULATOR_TOKEN, and with TLS, ca.pem.
+simulators:
+  service:
+    type: ClusterIP
+    annotations: {}
+  # The network policy lets these peers call. For machines outside, add {ipBlock: {cidr: ...}}.
+  from:
+    - podSelector: {}
+  # The certificate has these names beside the Services' own. Changing them makes a new ca.pem.
+  hostnames: []
 
 # Each role also takes image, env, envFrom, nodeSelector, affinity, serviceAccountName and tmpSize.
 replay:
@@ -77,4 +90,14 @@ inference:
   resources:
     requests: {cpu: "2", memory: 2Gi}
     limits: {cpu: "2", memory: 2Gi}
+  tolerations: []
+
+# `headrace serve`, for the policy in run.out. A volume that is ReadWriteOnce ties it to one node.
+serve:
+  replicas: 0
+  checkpoint: best
+  follow: true
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+    limits: {cpu: "1", memory: 1Gi}
   tolerations: []

@@ -16,10 +16,18 @@
 {{ include "headrace.experiment" . | sha256sum | trunc 16 | quote }}
 {{- end }}
 
+{{/* fromYaml goes through JSON, and gives up on a text that holds infinity or NaN. */}}
+{{- define "headrace.finiteExperiment" -}}
+{{ regexReplaceAll "(?i)\\.(inf|nan)\\b" (include "headrace.experiment" .) "0" }}
+{{- end }}
+
+{{- define "headrace.isRemote" -}}
+{{- $env := (include "headrace.finiteExperiment" . | fromYaml).env }}
+{{- if and (kindIs "map" $env) (eq (toString $env.id) "remote") }}true{{ end }}
+{{- end }}
+
 {{- define "headrace.isCentral" -}}
-{{- /* fromYaml goes through JSON, and gives up on a text that holds infinity or NaN. */}}
-{{- $text := regexReplaceAll "(?i)\\.(inf|nan)\\b" (include "headrace.experiment" .) "0" }}
-{{- $actor := (fromYaml $text).actor }}
+{{- $actor := (include "headrace.finiteExperiment" . | fromYaml).actor }}
 {{- if and (kindIs "map" $actor) (eq (toString $actor.inference) "central") }}true{{ end }}
 {{- end }}
 

@@ -5,6 +5,10 @@ app.kubernetes.io/name: headrace
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
+{{- define "headrace.answersSimulators" -}}
+{{- if or (eq (last .) "serve") (and (eq (last .) "actor") (include "headrace.isRemote" (first .))) }}true{{ end }}
+{{- end }}
+
 {{/* The start of a pod's spec. Its last key is `volumes`, so a role can add to them. */}}
 {{- define "headrace.pod" -}}
 {{- $ := first . }}{{ $role := last . }}{{ $own := index $.Values $role -}}
@@ -40,8 +44,11 @@ volumes:
   - {name: config, configMap: {name: {{ $.Values.experimentConfigMap | default "experiment" | quote }} }}
   {{- end }}
   {{- if $.Values.tls.enabled }}
-  {{- if ne $role "replay" }}
+  {{- if not (has $role (list "replay" "serve")) }}
   - {name: tls, secret: {secretName: authority}}
+  {{- end }}
+  {{- if include "headrace.answersSimulators" . }}
+  - {name: simulator-tls, secret: {secretName: simulator-tls}}
   {{- end }}
   {{- if has $role (list "replay" "inference") }}
   - {name: certificate, secret: {secretName: replay-tls}}
@@ -94,8 +101,11 @@ volumeMounts:
   - {name: config, mountPath: /config, readOnly: true}
   {{- end }}
   {{- if $.Values.tls.enabled }}
-  {{- if ne $role "replay" }}
+  {{- if not (has $role (list "replay" "serve")) }}
   - {name: tls, mountPath: /tls, readOnly: true}
+  {{- end }}
+  {{- if include "headrace.answersSimulators" . }}
+  - {name: simulator-tls, mountPath: /simulator-tls, readOnly: true}
   {{- end }}
   {{- if has $role (list "replay" "inference") }}
   - {name: certificate, mountPath: /certificate, readOnly: true}
@@ -107,6 +117,24 @@ volumeMounts:
 {{- $ := first . }}{{ $role := last . -}}
 - {name: HEADRACE_LOG_FORMAT, value: json}
 - {name: HEADRACE_METRICS, value: "0.0.0.0:9400"}
+{{- if include "headrace.answersSimulators" . }}
+- name: HEADRACE_SIMULATOR_TOKEN
+  valueFrom: {secretKeyRef: {name: simulators, key: HEADRACE_SIMULATOR_TOKEN}}
+{{- if $.Values.tls.enabled }}
+- {name: HEADRACE_SIMULATOR_TLS_CERT, value: /simulator-tls/tls.crt}
+- {name: HEADRACE_SIMULATOR_TLS_KEY, value: /simulator-tls/tls.key}
+{{- end }}
+{{- end }}
+{{- if ne $role "serve" }}
+{{- include "headrace.replayVariables" . | nindent 0 }}
+{{- end }}
+{{- if eq $role "learner" }}
+{{- include "headrace.torchrun" $ | nindent 0 }}
+{{- end }}
+{{- end }}
+
+{{- define "headrace.replayVariables" -}}
+{{- $ := first . }}{{ $role := last . -}}
 - name: HEADRACE_TOKEN
   {{- $isActing := has $role (list "actor" "inference") }}
   valueFrom: {secretKeyRef: {name: tokens, key: HEADRACE_{{ if $isActing }}ACTOR_{{ end }}TOKEN}}
@@ -127,9 +155,6 @@ volumeMounts:
 - {name: HEADRACE_TLS_CERT, value: /certificate/tls.crt}
 - {name: HEADRACE_TLS_KEY, value: /certificate/tls.key}
 {{- end }}
-{{- end }}
-{{- if eq $role "learner" }}
-{{- include "headrace.torchrun" $ | nindent 0 }}
 {{- end }}
 {{- end }}
 
