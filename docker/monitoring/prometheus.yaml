@@ -6,7 +6,7 @@ rule_files: [rules.yaml]
 scrape_configs:
   - job_name: headrace
     dns_sd_configs:
-      - {type: A, refresh_interval: 5s, port: 9400, names: [replay, replay-2, learner, learner-2, actor, inference]}
+      - {type: A, refresh_interval: 5s, port: 9400, names: [replay, replay-2, learner, learner-2, actor, inference, serve]}
       # Further ranks, one for each GPU. Those that do not exist show as down, and raise no alert.
       - {type: A, port: 9401, names: [learner]}
       - {type: A, port: 9402, names: [learner]}
