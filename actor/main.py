@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from ..agents.inference import Policies
 from ..agents.spec import Lockstep, RunSpec, actor_modules, check_allowed
@@ -13,13 +14,15 @@ from ..client.fleet import draw_consecutive_ticket
 from ..client.inference import InferenceClient
 from ..core.errors import ConfigError
 from ..core.stopping import Stop, Stopped, retry
-from ..core.vitals import Vitals
+from ..core.vitals import Reading, Vitals
 from ..envs.factory import make_envs
 from ..envs.rows import Environments
+from ..envs.simulators import Simulators
 from ..envs.workers import Waiting
 from ..envs.wrappers import Wrapped
+from .backlog import Backlog
 from .remote_policies import RemotePolicies
-from .rollout import TrainingRollout
+from .rollout import Experience, TrainingRollout
 from .sender import LockstepSender, Sender
 from .telemetry import ActorTelemetry
 from .watcher import FINISHED, Publication, Superseded, Watcher
@@ -28,6 +31,18 @@ log = logging.getLogger(__name__)
 
 _SENT_TOGETHER = 4
 """The fewest trajectories worth a round trip to replay. Waiting for more would let them age."""
+_LAST_NEWS_SECONDS = 0.5
+"""An actor that is stopped waits this long to learn whether that is because the run finished."""
+
+
+class SimulatorServer(Protocol):
+    """This server takes the calls of outside simulators. `inference.policy_service` has it."""
+
+    simulators: Simulators
+
+    def readings(self) -> Iterator[Reading]: ...
+
+    def close(self, is_finished: bool) -> None: ...
 
 
 def run_actor(
@@ -36,6 +51,7 @@ def run_actor(
     exit_when_finished: bool,
     stop: Stop,
     vitals: Vitals,
+    listen: Callable[[RunSpec], SimulatorServer],
     inference: str | None = None,
     simulator: Wrapped | None = None,
 ) -> None:
@@ -43,7 +59,8 @@ def run_actor(
 
     `exit_when_finished` also ends it if the run had finished before this actor came. With the
     address of an `inference` role, it imports no torch and fetches no weights. A `simulator` has
-    already been built for the first stage of the run that it will join.
+    already been built for the first stage of the run that it will join. For a run with
+    `env.id: remote`, it calls `listen`.
     """
     if inference:
         watcher = Watcher(client, decode=None)
@@ -60,7 +77,9 @@ def run_actor(
             _check_suits(joined.spec, inference)
             check_allowed(actor_modules(joined.spec), allowed_modules)
             with contextlib.suppress(Superseded):
-                _Actor(client, watcher, telemetry, stop, inference).act_in(joined, simulator)
+                _Actor(client, watcher, telemetry, stop, inference, listen).act_in(
+                    joined, simulator
+                )
             simulator = None
             joined = watcher.newest() or joined
         stop.request(FINISHED)
@@ -94,6 +113,7 @@ class _Actor:
     telemetry: ActorTelemetry
     stop: Stop
     address: str | None
+    listen: Callable[[RunSpec], SimulatorServer]
 
     def act_in(self, joined: Publication, simulator: Wrapped | None) -> None:
         """Acts until the weights are of another run or stage, or of a finished run."""
@@ -101,8 +121,14 @@ class _Actor:
         ticket = self._draw_ticket(spec)
         env_seed, policy_seed = joined.seeds(ticket)
         log.debug("Acting in %d of %s, seed %d.", spec.actor.envs, spec.env.id, env_seed)
-        telemetry = self.telemetry
         with contextlib.ExitStack() as stack:
+            if spec.env.is_remote:  # simulators must not find a server before it can answer
+                self._open_policies(stack, joined, ticket, policy_seed)
+                server = self.listen(spec)
+                stack.callback(self._close_server, server)
+                self._begin_rollout(spec, server.simulators, ticket, policy_seed)
+                self._answer_simulators(spec, server)
+                return
             envs = stack.enter_context(contextlib.closing(_make_envs(spec, env_seed, simulator)))
             if envs.copies != spec.actor.envs:
                 raise ConfigError(
@@ -110,11 +136,8 @@ class _Actor:
                     f"{spec.actor.envs}. Make them equal."
                 )
             # After the environments, which may set torch's threads and seeds themselves.
-            self._policies = self._open_policies(stack, spec, ticket, policy_seed)
-            self._load(joined)
-            self._rollout = TrainingRollout(
-                spec, envs, self._policies, ticket, policy_seed, telemetry.name, telemetry.clock
-            )
+            self._open_policies(stack, joined, ticket, policy_seed)
+            self._begin_rollout(spec, envs, ticket, policy_seed)
             if spec.lockstep:
                 self._run_in_lockstep(joined, spec.lockstep, ticket)
             else:
@@ -128,15 +151,24 @@ class _Actor:
         return retry(lambda seconds: self.client.draw_ticket(timeout=seconds), self.stop, 1.0)
 
     def _open_policies(
-        self, stack: contextlib.ExitStack, spec: RunSpec, ticket: int, seed: int
-    ) -> Policies:
+        self, stack: contextlib.ExitStack, joined: Publication, ticket: int, seed: int
+    ) -> None:
+        spec = joined.spec
         if self.address:
             client = InferenceClient(self.address, like=self.client)
             remote = RemotePolicies(client, spec.first_version, self.watcher, self.stop)
-            return stack.enter_context(contextlib.closing(remote))
-        from ..agents.local_inference import LocalPolicies
+            self._policies: Policies = stack.enter_context(contextlib.closing(remote))
+        else:
+            from ..agents.local_inference import LocalPolicies
 
-        return LocalPolicies(spec, ticket, seed, kept_members=1)
+            self._policies = LocalPolicies(spec, ticket, seed, kept_members=1)
+        self._load(joined)
+
+    def _begin_rollout(self, spec: RunSpec, envs: Environments, ticket: int, seed: int) -> None:
+        telemetry = self.telemetry
+        self._rollout = TrainingRollout(
+            spec, envs, self._policies, ticket, seed, telemetry.name, telemetry.clock
+        )
 
     def _load(self, weights: Publication) -> None:
         telemetry = self.telemetry
@@ -169,6 +201,28 @@ class _Actor:
                         sender.send(self._rollout.take())
                 else:
                     self._step()
+
+    def _answer_simulators(self, spec: RunSpec, server: SimulatorServer) -> None:
+        """Answers with the newest weights, whatever becomes of the learner and of replay."""
+        names = server.simulators.names
+        with contextlib.closing(Backlog(self.client, spec)) as backlog:
+            self.telemetry.read_server = lambda: (*server.readings(), *backlog.readings())
+            while True:
+                self.stop.check()
+                newest = self.watcher.newest()
+                if newest and newest.version != self.telemetry.version:
+                    if newest.finished or not spec.is_resumed_by(newest.spec):
+                        return
+                    backlog.resume(newest.spec)
+                    self._load(newest)
+                self._step()
+                trajectories, episodes = self._rollout.take()
+                named = [each._replace(producer=names[each.row]) for each in trajectories]
+                backlog.add(Experience(named, episodes))
+
+    def _close_server(self, server: SimulatorServer) -> None:
+        self.telemetry.read_server = tuple
+        server.close(self.watcher.has_finished(_LAST_NEWS_SECONDS if self.stop else 0))
 
     def _run_in_lockstep(self, joined: Publication, lockstep: Lockstep, slot: int) -> None:
         """Plays this actor's own rows of every batch, as `learner.fixed_lag` asks.

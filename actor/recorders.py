@@ -28,6 +28,8 @@ class Trajectory(NamedTuple):
     row: int
     fields: Arrays
     priority: float = 1.0
+    producer: str = ""
+    """The ledger counts it under this name, or by default under the actor's."""
 
 
 class Recorder(abc.ABC):
@@ -125,11 +127,15 @@ class UnrollRecorder(Recorder):
 
     def add_outcomes(self, rows: Rows) -> list[Trajectory]:
         outcomes = rows.outcomes
+        if len(rows.abandoned):
+            self._abandon(rows.abandoned)
         if not (are_ours := self._awaits_outcome[outcomes.ids]).all():
             outcomes = outcomes.of(are_ours)
         ids = outcomes.ids
         index, times = self._index(ids)
         self._add_rewards(outcomes, index, times)
+        if "overridden" in self._layout:
+            self._add_overrides(outcomes, index, times)
         if len(ended := outcomes.ended_ids):
             self._end_episodes(outcomes, ended)
         self._awaits_outcome[index] = False
@@ -178,6 +184,36 @@ class UnrollRecorder(Recorder):
         self._columns["reward"][rows, times] = outcomes.rewards
         self._columns["terminated"][rows, times] = outcomes.terminated
         self._columns["truncated"][rows, times] = outcomes.truncated
+
+    def _add_overrides(self, outcomes: Outcomes, rows: Array | slice, times: Array | int) -> None:
+        """Marks the steps in which another action was applied. A buffer gets that action."""
+        self._columns["overridden"][rows, times] = False
+        for row, actions in outcomes.taken.items():
+            if self._awaits_outcome[row]:
+                self._columns["overridden"][row, self._cursors[row]] = True
+                for name, action in actions.items() if self._spec.plan.is_replayed else ():
+                    self._columns[name][row, self._cursors[row]] = action
+
+    def _abandon(self, ids: Array) -> None:
+        """Takes back moves that will have no outcome, and truncates their episodes a step earlier.
+
+        The observation that such a move answered is the episode's true last one. If the step before
+        has left in a full trajectory, that one already bootstraps from it.
+        """
+        columns = self._columns
+        for row in ids[self._awaits_outcome[ids]].tolist():
+            self._awaits_outcome[row] = False
+            self._discounted_returns[row] = 0
+            now = self._cursors[row]
+            if not now or columns["terminated"][row, now - 1] or columns["truncated"][row, now - 1]:
+                continue
+            columns["truncated"][row, now - 1] = True
+            parts = self._spec.spaces.observations
+            last = {name: columns[name][row, now - self._length - 1].copy() for name in parts}
+            self._last_observations[row].append(last)
+            if self._bootstraps:
+                values = columns["value"]
+                self._column("next_value", values[:, 0])[row, now - 1] = values[row, now]
 
     def _end_episodes(self, outcomes: Outcomes, ended: Array) -> None:
         """Keeps each last observation. Where there is none, the one before stands in."""

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..agents.fields import EndedEpisode
+from ..agents.fields import EVALUATION, EndedEpisode
 from ..agents.inference import CURRENT, Policies, PolicyRunner
 from ..agents.spec import RunSpec
+from ..core.codec import Array
 from ..core.vitals import ACTOR_ACTIVITIES, TimeSplit
-from ..envs.rows import Environments, Episode, Step
+from ..envs.rows import Arrays, Environments, Episode, Step, select
 from ..runs.progress import LENGTH, POLICY_RETURN, UNWRAPPED_RETURN, returns_by_policy
 from .recorders import RECORDERS, Recorder, Trajectory
 from .seating import OpponentSampler, Seating
@@ -38,13 +39,14 @@ class Rollout:
     def step(self) -> list[Trajectory]:
         """Acts for the rows that are ready, and returns the trajectories that this completes."""
         self._clock.begin("inference")
-        for policy, (ids, frames, _) in self.last_step.rows.items():
-            if not len(ids):
-                continue
-            for part in self._seating.act(policy, ids, frames, self._greedy):
-                self._envs.send(policy, part.ids, part.actions)
-                if part.team == CURRENT and part.moves and policy in self._recorders:
-                    self._recorders[policy].add_moves(part.ids, part.frames, part.moves)
+        for policy, rows in self.last_step.rows.items():
+            ids, frames = rows.ids, rows.observations
+            if len(rows.evaluating):
+                chosen = np.isin(ids, rows.evaluating)
+                self._act(policy, ids[chosen], select(frames, chosen), True, None)
+                ids, frames = ids[~chosen], select(frames, ~chosen)
+            if len(ids):
+                self._act(policy, ids, frames, self._greedy, self._recorders.get(policy))
         self._clock.begin("environment")
         self.last_step = step = self._envs.receive()
         self._clock.begin("other")
@@ -54,6 +56,14 @@ class Rollout:
                 finished += recorder.add_outcomes(step.rows[policy]) if policy in step.rows else []
         self.match_metrics = self._seating.after_step(step)
         return finished
+
+    def _act(
+        self, policy: str, ids: Array, frames: Arrays, greedy: bool, recorder: Recorder | None
+    ) -> None:
+        for part in self._seating.act(policy, ids, frames, greedy):
+            self._envs.send(policy, part.ids, part.actions)
+            if part.team == CURRENT and part.moves and recorder:
+                recorder.add_moves(part.ids, part.frames, part.moves)
 
 
 class Experience(NamedTuple):
@@ -82,10 +92,17 @@ class TrainingRollout:
         self._gathered = Experience([], [])
         self._recorders = {}
         self._reported = range(spec.actor.envs)
-        team = {}
+        self._exploration_of = np.arange(spec.copies)
+        """Each copy explores with this one of the policy's `actor.envs` settings."""
+        if spec.env.is_remote:  # a lone simulator begins in the middle of the range
+            self._exploration_of = (self._exploration_of + spec.actor.envs // 2) % spec.actor.envs
+        self._team: dict[str, PolicyRunner] = {}
+        team = self._team
         for name, own in spec.policies.items():
             inference = policies.get(name)
-            exploration, self._reported, extras = inference.acting_settings(spec.actor.envs, ticket)
+            settings = inference.acting_settings(spec.actor.envs, ticket)
+            self._exploration, self._reported, extras = settings
+            exploration = select(self._exploration, self._exploration_of)
             agents = spec.spaces.rows_in_a_copy(name)
             by_row = {key: by_copy.repeat(agents, 0) for key, by_copy in exploration.items()}
             team[name] = runner = PolicyRunner(inference, own, spec.rows_of(name), by_row)
@@ -93,7 +110,7 @@ class TrainingRollout:
         seating = (
             OpponentSampler(spec, spec.self_play, policies, team, seed)
             if spec.self_play
-            else Seating(spec.spaces, spec.actor.envs, team, seed)
+            else Seating(spec.spaces, spec.copies, team, seed)
         )
         self._rollout = Rollout(envs, seating, self._recorders, clock=clock)
 
@@ -107,7 +124,16 @@ class TrainingRollout:
         self._gathered.trajectories.extend(self._rollout.step())
         self._gathered.episodes.extend(self._episodes_to_report())
         self._clock.steps += self._recorded_steps() - steps_before
+        if self._spec.env.is_remote:
+            self._rotate_exploration()
         return self._rollout.last_step
+
+    def _rotate_exploration(self) -> None:
+        """Gives a simulator the next setting in each episode, so that even one covers them all."""
+        if ended := [e.copy for e in self._rollout.last_step.episodes if not e.is_evaluation]:
+            ids = np.array(ended)
+            self._exploration_of[ids] = (self._exploration_of[ids] + 1) % self._spec.actor.envs
+            self._team[""].explore(ids, select(self._exploration, self._exploration_of[ids]))
 
     def take(self, count: int | None = None) -> Experience:
         """Returns the oldest finished trajectories, or all, with the episodes that have ended."""
@@ -123,7 +149,8 @@ class TrainingRollout:
         for episode, of_match in zip(
             rollout.last_step.episodes, rollout.match_metrics, strict=True
         ):
-            if episode.copy in self._reported and math.isfinite(episode.total):
+            shows_skill = int(self._exploration_of[episode.copy]) in self._reported
+            if (shows_skill or episode.is_evaluation) and math.isfinite(episode.total):
                 metrics = {**self._metrics_of(episode), **of_match}
                 yield episode.copy, EndedEpisode(self._spec.stage, episode.total, metrics)
 
@@ -133,6 +160,7 @@ class TrainingRollout:
         has_unwrapped = unwrapped is not None and math.isfinite(unwrapped)
         return {
             LENGTH: episode.length,
+            **({EVALUATION: 1} if episode.is_evaluation else {}),
             **({UNWRAPPED_RETURN: unwrapped or 0.0} if has_unwrapped else {}),
             **{POLICY_RETURN + policy: total for policy, total in returns.items()},
             **{f"info/{name}": value for name, value in episode.info.items()},

@@ -28,7 +28,7 @@ class _Writers:
     def put(self, table: str, trajectory: Trajectory) -> None:
         versions = trajectory.fields["policy_version"]
         about = {"policy_version": int(versions.min()), "steps": len(versions)}
-        put = self.by_table[table].put
+        put = functools.partial(self.by_table[table].put, producer=trajectory.producer or None)
         self.retry(functools.partial(put, trajectory.fields, priority=trajectory.priority, **about))
 
     def retry(self, call: Callable[..., None]) -> None:
@@ -44,7 +44,7 @@ class Sender:
     """Encodes and sends one lot of experience on a thread, while the actor gathers the next."""
 
     def __init__(self, client: Client, spec: RunSpec, stop: Stop) -> None:
-        self._spec = spec
+        self.spec = spec
         tables = [spec.table_of(name) for name in spec.policies]
         self._writers = _Writers(
             client, [*tables, REPORTS] if spec.plan.is_replayed else tables, stop
@@ -52,6 +52,11 @@ class Sender:
         self._of_trajectories = [self._writers.by_table[table] for table in tables]
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "sender")
         self._sending: concurrent.futures.Future[None] | None = None
+
+    @property
+    def accepted(self) -> int:
+        """Returns how many trajectories the tables have accepted."""
+        return sum(writer.stats().accepted for writer in self._of_trajectories)
 
     def is_idle(self, seconds: float = POLL_SECONDS) -> bool:
         """Returns whether the last lot was accepted within `seconds`. Raises if it was refused."""
@@ -66,14 +71,15 @@ class Sender:
         return bool(is_sending and any(w.stats().waiting_for for w in self._of_trajectories))
 
     def send(self, experience: Experience) -> None:
-        self._sending = self._thread.submit(self._send, experience)
+        self._sending = self._thread.submit(self.send_now, experience)
 
     def close(self) -> None:
         self._writers.close()  # which ends the thread's calls
         self._thread.shutdown()
 
-    def _send(self, experience: Experience) -> None:
-        spec = self._spec
+    def send_now(self, experience: Experience) -> None:
+        """Sends a lot from the caller's thread, and returns when it has been accepted."""
+        spec = self.spec
         if not spec.plan.is_replayed:
             spread_episodes(experience)
         for trajectory in experience.trajectories:
@@ -81,7 +87,7 @@ class Sender:
         self._writers.retry(self._flush)
         if spec.plan.is_replayed:
             steps = sum(len(each.fields["reward"]) for each in experience.trajectories)
-            report = make_report(spec, steps, [episode for _, episode in experience.episodes])
+            report = make_report(self.spec, steps, [episode for _, episode in experience.episodes])
             put = self._writers.by_table[REPORTS].put
             self._writers.retry(functools.partial(put, report, steps=1))
 

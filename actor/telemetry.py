@@ -1,6 +1,6 @@
 """What an actor tells replay in its heartbeat, and Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ..client import Client
 from ..client.fleet import HeartbeatSender
@@ -15,6 +15,8 @@ class ActorTelemetry:
         self.clock = TimeSplit(ACTOR_ACTIVITIES)
         self.env_failures = 0
         self.version = 0
+        self.read_server: Callable[[], Iterable[Reading]] = tuple
+        """This returns the readings of the server that outside simulators call, if there is one."""
         self._heartbeat = HeartbeatSender(client, self.name, self._values)
 
     @property
@@ -24,12 +26,18 @@ class ActorTelemetry:
     def _values(self) -> dict[str, float]:
         counts = {"steps": self.clock.steps, "env_failures": self.env_failures}
         central = {"central_inference": 1} if self._is_central else {}
+        counts |= {
+            "simulators": int(r.value or 0)
+            for r in self.read_server()
+            if r.name == "headrace_simulators"
+        }
         return self.clock.recent() | counts | central | {"version": self.version}
 
     def readings(self) -> Iterator[Reading]:
         yield from self.clock.readings("actor")
         yield Reading("headrace_actor_steps_total", "Environment steps taken.", self.clock.steps)
         yield Reading("headrace_actor_env_failures_total", "Rebuilds.", self.env_failures)
+        yield from self.read_server()
 
     def close(self) -> None:
         self._heartbeat.close()

@@ -64,6 +64,15 @@ class Watcher:
             self._arrived.clear()
         return newest
 
+    def has_finished(self, seconds: float) -> bool:
+        """Returns whether the newest weights are final, or become so within `seconds`."""
+        deadline = Deadline(seconds)
+        while not (self._newest and self._newest.finished):
+            if not self._arrived.wait(deadline.left()):
+                return False
+            self._arrived.clear()
+        return True
+
     def wait_for_a_run(self, stop: Stop, may_be_finished: bool) -> Publication:
         """Waits for the weights of a run that has not finished."""
 

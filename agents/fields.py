@@ -3,7 +3,7 @@
 field                 rows    content
 observation...        K + T   K - 1 earlier frames, one for each step, and the next one
 mask...               1 + T
-action..., log_prob   T       as the actor chose them
+action..., log_prob   T       as the actor chose them. A buffer gets the action that was applied
 policy_version        T       the version of the weights that chose the action
 reward                T       unscaled
 terminated, truncated T
@@ -17,6 +17,7 @@ run, stage            1       the spec's tag and stage
 actor                 varies  the actor's name in UTF-8, then a JSON line for each ended episode
 piece                 1       a `Piece`, from a dataset only
 place                 1       the number of batches its actor sent before and its row, in lockstep
+overridden            T       true where an outside simulator applied another action, with `remote`
 ...                   T       the extras that the agent's config names
 """
 
@@ -34,12 +35,14 @@ from .spec import RunSpec
 _RESERVED = ("key", "frequency", "has_final")
 """The learner adds these fields to the trajectories that it samples."""
 
-_MAX_EPISODES = 100
+MAX_EPISODES = 100
 """A message holds metrics for at most this many episodes. The learner averages no more."""
 
 OPPONENT = "opponent"
 POOL_SCORE = "pool_score"
 """A game against the pool reports the opponent's number, and the learner's score: 1, 0.5 or 0."""
+EVALUATION = "evaluation"
+"""An episode has this metric if an outside simulator played it only to score the policy."""
 
 
 class FieldSpec(NamedTuple):
@@ -84,6 +87,8 @@ def trajectory_fields(spec: RunSpec, extras: Mapping[str, Extra]) -> dict[str, F
         fields["value"] = fields["next_value"] = FieldSpec("float32", length)
     if spec.dataset:
         fields["piece"] = FieldSpec("int64", 1, (len(Piece._fields),))
+    if spec.env.is_remote and not spec.dataset:
+        fields["overridden"] = FieldSpec("bool", length)
     if spec.lockstep:
         fields["place"] = FieldSpec("int64", 1, (2,))
     fields |= {
@@ -118,7 +123,7 @@ def _pack_metrics(episodes: Sequence[EndedEpisode]) -> Array:
     They cannot have a field of their own: a table that is restored from a stored snapshot takes
     only trajectories with the fields that it had.
     """
-    text = "".join(f"\n{json.dumps(each.metrics)}" for each in episodes[-_MAX_EPISODES:])
+    text = "".join(f"\n{json.dumps(each.metrics)}" for each in episodes[-MAX_EPISODES:])
     return np.frombuffer(text.encode(), np.uint8)
 
 

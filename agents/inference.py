@@ -97,6 +97,11 @@ class PolicyRunner:
         """Returns a runner for the same rows and exploration, with other weights."""
         return PolicyRunner(inference, self._spec, self.rows, self._exploration)
 
+    def explore(self, ids: Array, settings: Arrays) -> None:
+        """Gives the rows other exploration settings, which have one entry for each id."""
+        for name, values in settings.items():
+            self._exploration[name][ids] = values
+
     def act(self, ids: Array, frames: Arrays, greedy: bool = False) -> Moves:
         """Chooses the rows' next actions, given their newest observations."""
         observations, state = self._inputs(ids, frames)

@@ -174,9 +174,19 @@ class RunSpec(Settings):
     def plan(self) -> DataPlan:
         return nearest_built_in(self.agent).plan
 
+    @property
+    def copies(self) -> int:
+        """Returns how many environments one actor has, or how many simulators it has room for."""
+        return self.env.max_simulators if self.env.is_remote else self.actor.envs
+
+    def is_resumed_by(self, later: "RunSpec") -> bool:
+        """Returns whether `later` is the spec of another learner with the very same settings."""
+        versions = {key: getattr(self, key) for key in ("first_version", "origin", "first_update")}
+        return later.model_copy(update=versions) == self
+
     def rows_of(self, policy: str) -> int:
         """Returns how many rows one actor has for the policy: one for each agent of each copy."""
-        return self.actor.envs * self.spaces.rows_in_a_copy(policy)
+        return self.copies * self.spaces.rows_in_a_copy(policy)
 
     def weights_of(self, policy: str, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """Returns one policy's part of the published or stored tensors, without its prefix."""

@@ -99,6 +99,12 @@ class Trajectories:
     """This flag, (B, T + 1), is true where the step before ended an episode."""
     real: Tensor | None
     """With a dataset, this flag is false for padding and repeats, which optimiser steps ignore."""
+    overridden: Tensor
+    """This flag is true where an outside simulator applied another action than the policy's.
+
+    From a buffer, `actions` then holds the applied one. From a queue it holds the policy's own,
+    which earns no credit for what followed: give such a step no policy gradient.
+    """
     priorities: Tensor
     """An agent writes new priorities, (B,), here for a prioritized table. NaN keeps the old one."""
     fields: Tensors
@@ -196,6 +202,7 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
         truncated=fields["truncated"],
         starts=upload(starts),
         real=real,
+        overridden=fields.get("overridden", torch.zeros_like(fields["truncated"])),
         priorities=upload(np.full(len(starts), np.nan, np.float32)),
         fields=fields,
         least_frequency=float(np.min(arrays.get("frequency", 1))),

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.errors import ConfigError
 from ..core.machine import importing, reuse_freed_memory
@@ -15,9 +15,11 @@ from ..core.stopping import Stopped
 from ..launch.process import Process
 
 if TYPE_CHECKING:
+    from ..agents.spec import RunSpec
     from ..client import Client
     from ..envs.wrappers import Wrapped
-    from ..replay.access import Access
+    from ..inference.policy_service import PolicyServer
+    from ..replay.access import Access, SimulatorAccess
 
 _STOP_SECONDS = 8.0
 # A learner frees and allocates the same tensors at every step; the server frees for good.
@@ -25,20 +27,31 @@ _TRAINING_HEAP_SLACK = 1 << 30
 _SERVER_HEAP_SLACK = 64 << 20
 
 
-def train(process: Process, raw: Raw, out: Path | None, resume: bool, has_endpoint: bool) -> None:
+def train(
+    process: Process,
+    raw: Raw,
+    out: Path | None,
+    resume: bool,
+    has_endpoint: bool,
+    access: "SimulatorAccess",
+) -> None:
     from ..experiment.checks import check_processes
     from ..experiment.resolution import resolve
     from ..launch.folders import claim_run_folder
     from ..launch.inspector import Inspector
     from ..launch.launcher import Launcher, child_variables
+    from ..launch.port import claim_port
 
     process.stop.enforce(_STOP_SECONDS + 1.5)
-    variables = child_variables(has_endpoint)
+    variables = child_variables(has_endpoint) | access.to_variables()
     with contextlib.closing(Inspector(process.stop, variables)) as inspector:
         experiment, spaces = resolve(raw, out if resume else None, inspector)
         check_processes(experiment)
-        with claim_run_folder(out, experiment, spaces, resume) as job:
-            summary = Launcher(experiment, job, process, variables, inspector).run()
+        port: contextlib.AbstractContextManager[str] = contextlib.nullcontext("")
+        if experiment.env.is_remote and not experiment.dataset:
+            port = claim_port(experiment.env.listen, access, experiment.actor.count > 1)
+        with port as address, claim_run_folder(out, experiment, spaces, resume) as job:
+            summary = Launcher(experiment, job, process, variables, inspector, address).run()
     process.tell_parent("ended", (summary, job.folder))
 
 
@@ -101,6 +114,27 @@ def connect(
     return Client(addresses, token=token, tls=Tls(ca, cert, key) if uses_tls else None)
 
 
+class SimulatorPort(NamedTuple):
+    """These flags say how an actor listens for outside simulators."""
+
+    listen: str | None
+    """This address takes the place of the run's `env.listen`."""
+    is_shared: bool
+    access: "SimulatorAccess"
+
+
+def _listen_for_simulators(
+    process: Process, port: SimulatorPort | None, spec: "RunSpec"
+) -> "PolicyServer":
+    from ..inference.policy_service import PolicyServer
+
+    assert port, "only an actor that has built its own simulator lacks these flags"
+    listen = port.listen or spec.env.listen
+    server = PolicyServer(spec.spaces, spec.env, listen, port.access, shares_port=port.is_shared)
+    _say_listening(process, server.address)
+    return server
+
+
 def actor(
     process: Process,
     client: "Client",
@@ -108,6 +142,7 @@ def actor(
     exit_when_finished: bool,
     inference: str | None,
     simulator: "Wrapped | None" = None,
+    port: "SimulatorPort | None" = None,
 ) -> None:
     from ..core.imports import require_environments, require_training
     from ..core.protocol import split_address
@@ -133,6 +168,7 @@ def actor(
         exit_when_finished,
         process.stop,
         process.vitals,
+        functools.partial(_listen_for_simulators, process, port),
         inference,
         simulator,
     )
@@ -164,6 +200,19 @@ def inference(
     ready = functools.partial(_say_listening, process)
     uvloop.run(role.serve(listen, access, ready, exit_when_finished))
     _report_end(process, "Inference")
+
+
+def serve(process: Process, **options: Any) -> None:
+    from ..core.imports import require_training
+
+    require_training()
+    process.stop.enforce(_STOP_SECONDS)
+    with importing():
+        from ..inference import serve
+
+    ready = functools.partial(_say_listening, process)
+    serve.serve(serve.Serving(**options), process.stop, process.vitals, ready)
+    _report_end(process, "Serving")
 
 
 def feed(process: Process, client: "Client", source: str, exit_when_finished: bool) -> None:

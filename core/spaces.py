@@ -5,16 +5,19 @@ any depth. Action heads are named likewise from `action`, and a head's mask from
 """
 
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import ByteSize, Field
 
 from .imports import ImportPath
-from .settings import Arguments, NonNegativeInt, Positive, Settings, SmallCount
+from .settings import Arguments, Count, NonNegativeInt, Positive, Settings, Size, SmallCount
+from .space_config import SpaceConfig
 
 Interpretation = Literal["image", "grid", "vector"]
 GLOBAL_STATE = "global_state"
 """This part of an agent's observation is the whole game's state. Only a critic sees it."""
+REMOTE = "remote"
+"""With this `env.id`, outside simulators run their own loops, and call the actors."""
 SECONDS_TO_BUILD = 300.0
 """Building an environment may take this long, however short `env.timeout_seconds` is."""
 MIN_IMAGE_SIZE = 36
@@ -240,7 +243,10 @@ class EnvConfig(Settings):
     """These settings say which environment to train on, and how to run it."""
 
     id: str
-    """This is a Gymnasium id, `module:id`, `module:Class`, `FAMILY:NAME` or `pettingzoo:MODULE`."""
+    """This is a Gymnasium id, `module:id`, `module:Class`, `FAMILY:NAME` or `pettingzoo:MODULE`.
+
+    With `remote`, outside simulators run their own loops, and call the actors for actions.
+    """
     args: Arguments = {}
     """These keyword arguments go to `gymnasium.make`, or to your own class or function."""
     wrappers: tuple[WrapperConfig, ...] = ()
@@ -253,7 +259,7 @@ class EnvConfig(Settings):
     processes: NonNegativeInt = 0
     """An actor's environments run in this many subprocesses, or with 0, in the actor itself."""
     timeout_seconds: Positive = 120.0
-    """A step or reset that takes longer has hung."""
+    """A step or reset that takes longer has hung. An outside simulator is then disconnected."""
     action_masks: bool = True
     """If this is true, the policy uses any action masks that the environment has."""
     action_limit: Positive | None = None
@@ -270,3 +276,19 @@ class EnvConfig(Settings):
     """
     global_state: bool = False
     """In a game, the critic also sees what `state()` gives."""
+    listen: str = "127.0.0.1:50060"
+    """With `remote`, actors listen for simulators here. Beyond loopback, they need a token."""
+    observation_space: SpaceConfig | None = None
+    """With `remote`, simulators send observations of this space."""
+    action_space: SpaceConfig | None = None
+    """With `remote`, simulators get actions of this space."""
+    max_simulators: Annotated[Count, Field(le=65536)] = 1024
+    """With `remote`, an actor answers this many simulators at once, and refuses any more."""
+    max_steps_per_second: Positive = 10_000.0
+    """With `remote`, a simulator that calls faster than this waits for its answers."""
+    backlog_bytes: Size = ByteSize(64_000_000)
+    """With `remote`, an actor holds this much experience while replay takes none, and drops more."""
+
+    @property
+    def is_remote(self) -> bool:
+        return self.id == REMOTE

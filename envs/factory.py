@@ -22,6 +22,7 @@ from .names import FAMILIES, GAMES, derive_seed, split_id
 from .pettingzoo_env import find_maker
 from .procgen import PROCGEN_SPACES, check_procgen, make_procgen
 from .rows import Environments, random_actions
+from .simulators import declared_spaces
 from .vector import VectorEnvs, open_vector_env
 from .workers import Waiting, Workers
 from .wrappers import PROBING_STEPS, Wrapped
@@ -44,6 +45,12 @@ def make_envs(
 
     `EnvRequest` describes the other arguments.
     """
+    if config.is_remote:
+        raise ConfigError(
+            "This run learnt from outside simulators, so there is no environment to play in. "
+            "Score it in yours with `headrace serve RUN_DIR`. If a Gymnasium environment has the "
+            "same spaces, `headrace eval` also takes --set env.id=ID."
+        )
     request = EnvRequest(config, spaces, range(count), seed, rendering)
     if config.processes:
         return Workers(request, config.processes, waiting, FailureLog(config.id))
@@ -126,6 +133,8 @@ def inspect(config: EnvConfig, copies: int | None, seed: int) -> tuple[Spaces, W
     A batched simulator is built with `copies`, or else its own default. It is returned too, so that
     an actor can train on it without building it again, and the caller must close it.
     """
+    if config.is_remote:
+        return declared_spaces(config), None
     family, name = split_id(config.id)
     if family == "procgen":  # spares this process the games' assets
         _refuse_wrappers(config)

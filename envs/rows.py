@@ -35,6 +35,8 @@ class Outcomes(NamedTuple):
     """Atari's own points, where `rewards` are clipped."""
     plays_on: Array | None = None
     """True where Atari ended only a life: the episode is over for learning, but not the game."""
+    taken: Mapping[int, Arrays] = {}
+    """The action that an outside simulator applied in place of the policy's, by id."""
 
     @property
     def ended(self) -> Array:
@@ -58,9 +60,9 @@ class Outcomes(NamedTuple):
     def of(self, chosen: Array) -> "Outcomes":
         """Returns the outcomes for which `chosen` is true."""
         ids, rewards, terminated, truncated = (column[chosen] for column in self[:4])
-        scores, plays_on = (None if column is None else column[chosen] for column in self[5:])
+        scores, plays_on = (None if column is None else column[chosen] for column in self[5:7])
         last = self.last_observations
-        return Outcomes(ids, rewards, terminated, truncated, last, scores, plays_on)
+        return Outcomes(ids, rewards, terminated, truncated, last, scores, plays_on, self.taken)
 
     @classmethod
     def of_failure(cls, ids: Array) -> "Outcomes":
@@ -81,6 +83,10 @@ class Rows(NamedTuple):
     observations: Arrays
     """What those rows see. Where an episode has just ended, that is the start of the next."""
     outcomes: Outcomes = NO_OUTCOMES
+    abandoned: Array = NO_IDS
+    """The rows whose last action will never have an outcome. Their episodes end before it."""
+    evaluating: Array = NO_IDS
+    """Those of `ids` that must act greedily, and must not be trained on."""
 
 
 class Episode(NamedTuple):
@@ -99,6 +105,8 @@ class Episode(NamedTuple):
     """The final position of a game that is being rendered."""
     unwrapped_total: float | None = None
     """The return by the environment's own rewards, where a wrapper may have changed them."""
+    is_evaluation: bool = False
+    """True if an outside simulator marked it as one to be scored, and not trained on."""
 
 
 class Step(NamedTuple):

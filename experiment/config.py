@@ -28,6 +28,7 @@ from ..agents.config import (
 )
 from ..agents.registry import BUILT_IN, built_in_config, nearest_built_in
 from ..agents.spec import ActorConfig, DatasetSpec, Lockstep, Patterns, RunSpec, SelfPlayConfig
+from ..core.protocol import split_address
 from ..core.settings import (
     Count,
     NonNegativeInt,
@@ -50,6 +51,11 @@ from .job import CheckpointConfig, Curriculum, EvalConfig, Job, LearnerConfig, S
 
 NO_ENV = "none"
 """A run that has a dataset and no environment has this `env.id`."""
+
+_ONLY_REMOTE = (
+    *("listen", "observation_space", "action_space"),
+    *("max_simulators", "max_steps_per_second", "backlog_bytes"),
+)
 
 _SIDE_TABLES: dict[DataPlan, Raw] = {
     BUFFER: {REPORTS: {"max_bytes": "16MB", "on_full": "drop-oldest"}},
@@ -95,6 +101,7 @@ class Experiment(Settings):
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:
+        self._check_remote()
         self._check_game()
         self._check_batch()
         self._check_dataset()
@@ -106,6 +113,40 @@ class Experiment(Settings):
             self.replay, self.algorithm.plan, steps, steps // self.actor.unroll, self.learner.count
         )
         return self
+
+    def _check_remote(self) -> None:
+        env = self.env
+        if not env.is_remote:
+            for name in _ONLY_REMOTE:
+                if getattr(env, name) != EnvConfig.model_fields[name].default:
+                    raise ValueError(f"env.{name} is for outside simulators: set env.id to remote")
+            return
+        split_address(env.listen)
+        own_loop = "outside simulators run their own loops"
+        for setting, is_set, reason in (
+            ("env.args", env.args, own_loop),
+            ("env.wrappers", env.wrappers, own_loop),
+            ("env.processes", env.processes, own_loop),
+            ("actor.overlap", self.actor.overlap, own_loop),
+            ("curriculum", self.curriculum, own_loop),
+            (
+                "actor.inference",
+                self.actor.inference == "central",
+                "an actor already batches all of its simulators, on actor.device",
+            ),
+            (
+                "learner.fixed_lag",
+                self.learner.fixed_lag is not None,
+                "simulators never wait for the learner",
+            ),
+            (
+                "eval.every_steps",
+                self.eval.every_steps,
+                "a simulator evaluates by marking an episode, as in begin(..., evaluation=True)",
+            ),
+        ):
+            if is_set:
+                raise ValueError(f"with env.id: remote, {reason}: remove {setting}")
 
     def _check_game(self) -> None:
         if not is_game(self.env.id):

@@ -60,8 +60,13 @@ class Launcher:
         process: Process,
         variables: Mapping[str, str],
         inspector: Inspector,
+        simulator_address: str = "",
     ) -> None:
-        """Takes the result of `child_variables`, and the inspector that was given the same."""
+        """Takes the result of `child_variables`, and the inspector that was given the same.
+
+        With `env.id: remote`, the actors listen at `simulator_address`.
+        """
+        self._simulator_address = simulator_address
         self._inspector = inspector
         self._experiment = experiment
         self._job = job
@@ -191,6 +196,9 @@ class Launcher:
         flags += [f"--allow-import={module}" for module in modules]
         if self._inference:
             flags.append(f"--inference={self._inference_address}")
+        if self._simulator_address:
+            flags.append(f"--listen={self._simulator_address}")
+            flags += ["--share-port"] if spec.actor.count > 1 else []
         return self._start("actor", patience, "actor", *flags)
 
     def _start_inference(self) -> Child:
@@ -251,6 +259,8 @@ class Launcher:
         match kind:
             case "listening" if child.name == _INFERENCE:
                 self._inference_address = value
+            case "listening" if child in self._actors:
+                self._say_once(kind, f"Listening for simulators on {value}")
             case "listening":
                 self._address = value
             case "logging":
