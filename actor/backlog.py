@@ -5,6 +5,7 @@ simulator with the most in it loses its oldest. The ledger counts that as `unsen
 """
 
 import contextlib
+import logging
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from ..core.vitals import Reading
 from .recorders import Trajectory
 from .rollout import Experience
 from .sender import Sender
+
+log = logging.getLogger(__name__)
 
 _BYTES_PER_FIELD = 200
 """An array costs about this much memory beside its numbers."""
@@ -66,6 +69,11 @@ class Backlog:
                 episodes.append((copy, episode))
             for trajectory in experience.trajectories:
                 self._hold(trajectory)
+            if self._is_over_its_bounds() and self._spec.plan.is_replayed:
+                log.warning(
+                    "Simulators are ahead of the learner by more than env.backlog_bytes, so their "
+                    "oldest steps are dropped."
+                )
             while self._is_over_its_bounds():
                 most = max(map(len, self._by_name.values()))
                 for name in [name for name, own in self._by_name.items() if len(own) == most]:

@@ -124,10 +124,11 @@ class _Actor:
         with contextlib.ExitStack() as stack:
             if spec.env.is_remote:  # simulators must not find a server before it can answer
                 self._open_policies(stack, joined, ticket, policy_seed)
+                backlog = stack.enter_context(contextlib.closing(Backlog(self.client, spec)))
                 server = self.listen(spec)
                 stack.callback(self._close_server, server)
                 self._begin_rollout(spec, server.simulators, ticket, policy_seed)
-                self._answer_simulators(spec, server)
+                self._answer_simulators(spec, server, backlog)
                 return
             envs = stack.enter_context(contextlib.closing(_make_envs(spec, env_seed, simulator)))
             if envs.copies != spec.actor.envs:
@@ -202,23 +203,22 @@ class _Actor:
                 else:
                     self._step()
 
-    def _answer_simulators(self, spec: RunSpec, server: SimulatorServer) -> None:
+    def _answer_simulators(self, spec: RunSpec, server: SimulatorServer, backlog: Backlog) -> None:
         """Answers with the newest weights, whatever becomes of the learner and of replay."""
         names = server.simulators.names
-        with contextlib.closing(Backlog(self.client, spec)) as backlog:
-            self.telemetry.read_server = lambda: (*server.readings(), *backlog.readings())
-            while True:
-                self.stop.check()
-                newest = self.watcher.newest()
-                if newest and newest.version != self.telemetry.version:
-                    if newest.finished or not spec.is_resumed_by(newest.spec):
-                        return
-                    backlog.resume(newest.spec)
-                    self._load(newest)
-                self._step()
-                trajectories, episodes = self._rollout.take()
-                named = [each._replace(producer=names[each.row]) for each in trajectories]
-                backlog.add(Experience(named, episodes))
+        self.telemetry.read_server = lambda: (*server.readings(), *backlog.readings())
+        while True:
+            self.stop.check()
+            newest = self.watcher.newest()
+            if newest and newest.version != self.telemetry.version:
+                if newest.finished or not spec.is_resumed_by(newest.spec):
+                    return
+                backlog.resume(newest.spec)
+                self._load(newest)
+            self._step()
+            trajectories, episodes = self._rollout.take()
+            named = [each._replace(producer=names[each.row]) for each in trajectories]
+            backlog.add(Experience(named, episodes))
 
     def _close_server(self, server: SimulatorServer) -> None:
         self.telemetry.read_server = tuple

@@ -127,8 +127,8 @@ class UnrollRecorder(Recorder):
 
     def add_outcomes(self, rows: Rows) -> list[Trajectory]:
         outcomes = rows.outcomes
-        if len(rows.abandoned):
-            self._abandon(rows.abandoned)
+        if len(outcomes.abandoned):
+            self._abandon(outcomes.abandoned)
         if not (are_ours := self._awaits_outcome[outcomes.ids]).all():
             outcomes = outcomes.of(are_ours)
         ids = outcomes.ids

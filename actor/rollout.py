@@ -39,10 +39,9 @@ class Rollout:
     def step(self) -> list[Trajectory]:
         """Acts for the rows that are ready, and returns the trajectories that this completes."""
         self._clock.begin("inference")
-        for policy, rows in self.last_step.rows.items():
-            ids, frames = rows.ids, rows.observations
-            if len(rows.evaluating):
-                chosen = np.isin(ids, rows.evaluating)
+        for policy, (ids, frames, _) in self.last_step.rows.items():
+            if len(evaluating := self.last_step.evaluating):
+                chosen = np.isin(ids, evaluating)
                 self._act(policy, ids[chosen], select(frames, chosen), True, None)
                 ids, frames = ids[~chosen], select(frames, ~chosen)
             if len(ids):

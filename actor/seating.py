@@ -69,7 +69,7 @@ class Seating:
     def after_step(self, step: Step) -> list[Mapping[str, float]]:
         """Notes the episodes that have ended, and returns any metrics of its own for each."""
         for policy, rows in step.rows.items():
-            for ended in filter(len, (rows.outcomes.ended_ids, rows.abandoned)):
+            for ended in filter(len, (rows.outcomes.ended_ids, rows.outcomes.abandoned)):
                 for team in self.teams.values():
                     team[policy].end_episodes(ended)
         return [{}] * len(step.episodes)

@@ -16,7 +16,7 @@ class ActorTelemetry:
         self.env_failures = 0
         self.version = 0
         self.read_server: Callable[[], Iterable[Reading]] = tuple
-        """This returns the readings of the server that outside simulators call, if there is one."""
+        """This returns any readings of outside simulators. The first is how many there are."""
         self._heartbeat = HeartbeatSender(client, self.name, self._values)
 
     @property
@@ -26,11 +26,8 @@ class ActorTelemetry:
     def _values(self) -> dict[str, float]:
         counts = {"steps": self.clock.steps, "env_failures": self.env_failures}
         central = {"central_inference": 1} if self._is_central else {}
-        counts |= {
-            "simulators": int(r.value or 0)
-            for r in self.read_server()
-            if r.name == "headrace_simulators"
-        }
+        if connected := next(iter(self.read_server()), None):
+            counts["simulators"] = int(connected.value or 0)
         return self.clock.recent() | counts | central | {"version": self.version}
 
     def readings(self) -> Iterator[Reading]:

@@ -182,7 +182,7 @@ class RunSpec(Settings):
     def is_resumed_by(self, later: "RunSpec") -> bool:
         """Returns whether `later` is the spec of another learner with the very same settings."""
         versions = {key: getattr(self, key) for key in ("first_version", "origin", "first_update")}
-        return later.model_copy(update=versions) == self
+        return later is self or later.model_copy(update=versions) == self
 
     def rows_of(self, policy: str) -> int:
         """Returns how many rows one actor has for the policy: one for each agent of each copy."""

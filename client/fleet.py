@@ -53,9 +53,9 @@ class Fleet:
     is_finished: bool = False
 
 
-def fetch_status(client: Client, seconds: float) -> Fleet:
+def fetch_status(client: Client, seconds: float, by_producer: bool = False) -> Fleet:
     shards = client.connection.shards
-    request = pb.GetStatsRequest(with_heartbeats=True)
+    request = pb.GetStatsRequest(by_producer=by_producer, with_heartbeats=True)
     answers = run(shards.call_all(lambda s: s.stub.GetStats, request, Deadline(seconds), "stats"))
     views: dict[str, ShardView | None] = {shard.address: None for shard in shards.known}
     beats = list[pb.Heartbeat]()

@@ -130,6 +130,8 @@ class AsyncPolicyClient:
                     if report.kind != "end":
                         await asyncio.sleep(RETRY_SECONDS)
         except TimeoutError:
+            if report.kind == "begin":  # a loop that cannot wait goes on with `step`
+                self._is_in_episode, self._is_evaluation = True, report.evaluation
             raise deadline.error("an answer from the policy", reasons) from None
         finally:
             self._is_busy = False

@@ -86,7 +86,7 @@ class WriterCore:
             steps=steps,
             policy_version=policy_version,
             priority=priority,
-            producer=producer,
+            producer=producer or "",
         )
         return EncodedItem(payload, offer, size, codec.signature, isinstance(payload, memoryview))
 

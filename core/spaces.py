@@ -287,7 +287,7 @@ class EnvConfig(Settings):
     max_steps_per_second: Positive = 10_000.0
     """With `remote`, a simulator that calls faster than this waits for its answers."""
     backlog_bytes: Size = ByteSize(64_000_000)
-    """With `remote`, an actor holds this much experience while replay takes none, and drops more."""
+    """With `remote`, an actor holds this much experience for replay, and drops any more."""
 
     @property
     def is_remote(self) -> bool:

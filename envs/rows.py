@@ -20,6 +20,8 @@ Arrays = dict[str, Array]
 Where `EnvRequest.keeps_tensors` is set, an observation may be a tensor on the simulator's device.
 """
 
+NO_IDS = np.empty(0, np.int64)
+
 
 class Outcomes(NamedTuple):
     """What came of the last action of some rows. Each array has an entry for each id."""
@@ -37,6 +39,8 @@ class Outcomes(NamedTuple):
     """True where Atari ended only a life: the episode is over for learning, but not the game."""
     taken: Mapping[int, Arrays] = {}
     """The action that an outside simulator applied in place of the policy's, by id."""
+    abandoned: Array = NO_IDS
+    """Other rows, whose last action will never have an outcome. Their episodes end before it."""
 
     @property
     def ended(self) -> Array:
@@ -62,7 +66,7 @@ class Outcomes(NamedTuple):
         ids, rewards, terminated, truncated = (column[chosen] for column in self[:4])
         scores, plays_on = (None if column is None else column[chosen] for column in self[5:7])
         last = self.last_observations
-        return Outcomes(ids, rewards, terminated, truncated, last, scores, plays_on, self.taken)
+        return Outcomes(ids, rewards, terminated, truncated, last, scores, plays_on, *self[7:])
 
     @classmethod
     def of_failure(cls, ids: Array) -> "Outcomes":
@@ -71,7 +75,6 @@ class Outcomes(NamedTuple):
         return cls(ids, np.zeros(count, np.float32), np.zeros(count, bool), np.ones(count, bool))
 
 
-NO_IDS = np.empty(0, np.int64)
 NO_OUTCOMES = Outcomes.of_failure(NO_IDS)
 
 
@@ -83,10 +86,6 @@ class Rows(NamedTuple):
     observations: Arrays
     """What those rows see. Where an episode has just ended, that is the start of the next."""
     outcomes: Outcomes = NO_OUTCOMES
-    abandoned: Array = NO_IDS
-    """The rows whose last action will never have an outcome. Their episodes end before it."""
-    evaluating: Array = NO_IDS
-    """Those of `ids` that must act greedily, and must not be trained on."""
 
 
 class Episode(NamedTuple):
@@ -117,6 +116,8 @@ class Step(NamedTuple):
     episodes: Sequence[Episode] = ()
     failed: Sequence[int] = ()
     """The copies that were rebuilt. An episode that a failure cut short is not in `episodes`."""
+    evaluating: Array = NO_IDS
+    """The rows that must act greedily, and not be trained on, as an outside simulator has asked."""
 
 
 class Environments(abc.ABC):

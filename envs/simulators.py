@@ -17,7 +17,7 @@ import numpy as np
 from ..core.codec import Array
 from ..core.errors import ConfigError, RefusedError
 from ..core.space_config import SpaceConfig
-from ..core.spaces import EnvConfig, Spaces
+from ..core.spaces import EnvConfig, MaskSource, Spaces
 from ..core.stopping import POLL_SECONDS
 from .conversion import Conversion
 from .describe import describe
@@ -35,7 +35,8 @@ def declared_spaces(config: EnvConfig) -> Spaces:
             "{type: box, low: [-1, -1], high: [1, 1]} and {type: discrete, n: 3}."
         )
     observations, actions = map(_build, (config.observation_space, config.action_space))
-    spaces = describe(observations, actions, config, "info" if config.action_space.masked else None)
+    source: MaskSource | None = "info" if config.action_space.masked else None
+    spaces = describe(observations, actions, config.action_masks, source)
     if config.observation_space.masked or (config.action_space.masked and not spaces.mask_source):
         raise ConfigError(
             "`masked` is for an env.action_space with choices or bits, and needs env.action_masks."
@@ -132,7 +133,8 @@ class Simulators(Environments):
         calls = self._take_calls()
         shown, arrays = self._convert([call for call in calls if call.observation is not None])
         places = {call: place for place, call in enumerate(shown)}
-        acting, answered, abandoned, episodes = [], [], [], []
+        acting, answered, abandoned = [], [], []
+        episodes: list[Episode] = []
         for call in calls:
             if call.observation is not None and call not in places:  # it was refused
                 continue
@@ -141,7 +143,7 @@ class Simulators(Environments):
                 answered.append(call)
                 episodes += self._count_step(call)
             elif simulator.is_playing:
-                abandoned.append(simulator.row)
+                abandoned.append(call)
                 self.broken_episodes += 1
             if call.kind == "begin":
                 self._begin_episode(call)
@@ -156,15 +158,10 @@ class Simulators(Environments):
         lasts = {c.simulator.row: select(arrays, places[c]) for c in ends if c in places}
         if len(acting) < len(shown):
             arrays = select(arrays, np.array([places[call] for call in acting], np.int64))
-        rows = Rows(
-            _ids(acting),
-            arrays,
-            self._outcomes(answered, lasts),
-            abandoned=np.array(abandoned, np.int64) if abandoned else NO_IDS,
-            evaluating=_ids([call for call in acting if call.simulator.is_evaluating]),
-        )
+        outcomes = self._outcomes(answered, lasts)._replace(abandoned=_ids(abandoned))
+        evaluating = _ids([call for call in acting if call.simulator.is_evaluating])
         _answer([(call, None) for call in ends])
-        return Step({"": rows}, episodes)
+        return Step({"": Rows(_ids(acting), arrays, outcomes)}, episodes, evaluating=evaluating)
 
     def _take_calls(self) -> list[Call]:
         """Returns the calls that have come, by row. A second call for a row is left for later."""

@@ -14,10 +14,10 @@ from ..actor.rollout import Rollout
 from ..actor.seating import Seating
 from ..agents.inference import PolicyRunner
 from ..agents.local_inference import LocalInference, decode_weights
-from ..agents.spec import RunSpec, actor_threads
+from ..agents.spec import ActorConfig, RunSpec
 from ..core.errors import ConfigError, DeadlineError, HeadraceError
-from ..core.machine import usable_cores
-from ..core.settings import Raw, group_of, merge, validate
+from ..core.protocol import split_address
+from ..core.settings import Raw, group_of, validate
 from ..core.spaces import EnvConfig
 from ..core.stopping import Stop, retry
 from ..core.vitals import Reading, Vitals
@@ -31,7 +31,10 @@ from .policy_service import PolicyServer
 
 log = logging.getLogger(__name__)
 
-_LIMITS = ("max_simulators", "max_steps_per_second", "timeout_seconds")
+_CHANGEABLE = (
+    *("env.max_simulators", "env.max_steps_per_second", "env.timeout_seconds"),
+    *("actor.device", "actor.threads"),
+)
 _FOLLOW_SECONDS = 2.0
 _FOLLOW_URL_SECONDS = 30.0
 _FOLLOW_BACKOFF = 50
@@ -50,11 +53,10 @@ class Serving:
     greedy: bool
     policy: str | None
     """In a game with several policies, this names one of them or one of its agents."""
-    device: str
     listen: str
     access: SimulatorAccess
     changes: Raw
-    """These changes to the run's settings may set the limits under `env`."""
+    """These are the settings that were given with `--set`."""
 
     def read(self) -> Checkpoint:
         found = find_checkpoint(readable(self.location), self.checkpoint)
@@ -65,13 +67,16 @@ def serve(wanted: Serving, stop: Stop, vitals: Vitals, ready: Callable[[str], No
     """Serves until `stop`. Calls `ready` with the address once simulators can connect."""
     if wanted.follows and wanted.checkpoint not in ("best", "last"):
         raise ConfigError("--follow needs a checkpoint that can change: --checkpoint best or last.")
+    _check_changeable(wanted.changes)
+    wanted.access.check(split_address(wanted.listen)[0])
     if wanted.follows:
         _wait_for_a_checkpoint(wanted.location, stop)
     checkpoint = wanted.read()
     spec = checkpoint.state.spec
-    config = _with_limits(spec.env, wanted.changes)
-    torch.set_num_threads(actor_threads(spec, usable_cores()))
-    device = choose_device(wanted.device, "--device")
+    config = validate(EnvConfig, spec.env.model_dump() | group_of(wanted.changes, "env"), "env")
+    actor = validate(ActorConfig, group_of(wanted.changes, "actor"), "actor")
+    torch.set_num_threads(actor.threads or 1)
+    device = choose_device(actor.device, "actor.device")
     inference = LocalInference(restore_policy(checkpoint, str(device)))
     weights = _Weights(wanted, checkpoint, inference)
     copies = config.max_simulators
@@ -103,10 +108,10 @@ def _wait_for_a_checkpoint(location: str, stop: Stop) -> None:
     retry(attempt, stop, _FOLLOW_SECONDS, report_after=0.5)
 
 
-def _with_limits(config: EnvConfig, changes: Raw) -> EnvConfig:
-    if changes.keys() - {"env"} or group_of(changes, "env").keys() - set(_LIMITS):
-        raise ConfigError(f"Here --set changes only {', '.join(f'env.{k}' for k in _LIMITS)}.")
-    return validate(EnvConfig, merge({"env": config.model_dump()}, changes)["env"], "env")
+def _check_changeable(changes: Raw) -> None:
+    names = (f"{group}.{key}" for group in changes for key in group_of(changes, group) or [""])
+    if set(names).difference(_CHANGEABLE):
+        raise ConfigError(f"Here --set changes only {', '.join(_CHANGEABLE)}.")
 
 
 class _Weights:
