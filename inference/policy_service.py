@@ -246,19 +246,20 @@ class PolicyServer:
 
     async def _answer_requests(self, stream: _Stream, context: Context) -> None:
         """Reads each request only after answering the last, so a flood waits at its sender."""
+        seconds = self._config.timeout_seconds
         while (raw := await context.read()) is not grpc.aio.EOF:
             call = self._read_call(stream, raw)
             if (early := self._take_turn(stream)) > 0:
                 self._allow_silence(stream, None)
                 await asyncio.sleep(early)
+                self._allow_silence(stream, seconds)
             stream.action = await self.simulators.ask(call)
             response = pb.PlayResponse()
             if stream.is_playing:
                 self._codecs.action.write(stream.action, response.action)
-            self._allow_silence(stream, self._config.timeout_seconds)
             await context.write(response.SerializeToString())
-            if not stream.is_playing:  # resetting a robot takes as long as it takes
-                self._allow_silence(stream, None)
+            # Between episodes there is no limit: resetting a robot takes as long as it takes.
+            self._allow_silence(stream, seconds if stream.is_playing else None)
 
     def _take_turn(self, stream: _Stream) -> float:
         """Returns by how many seconds this request is ahead of the highest rate allowed."""
