@@ -28,6 +28,8 @@ _BYTES_PER_FIELD = 200
 _SENT_TOGETHER = 16
 _QUEUE_SHARE = 4
 """An on-policy lot is at most this fraction of a batch, since it grows stale at a full table."""
+_MAX_UPDATES_HELD = 4
+"""An on-policy trajectory is dropped once it has waited through more updates than this."""
 _LAST_SEND_SECONDS = 0.5
 
 
@@ -43,7 +45,7 @@ class Backlog:
         self._bytes = 0
         self._unsent = UnsentCounter(client, spec.table_of(""))
         self._spec = spec
-        self._count = 0
+        self._count = self._version = 0
         self._by_name: dict[str, deque[_Held]] = {}
         """Each simulator's trajectories are oldest first. The next one to send comes first."""
         self._episodes: deque[tuple[int, EndedEpisode]] = deque(maxlen=10 * MAX_EPISODES)
@@ -92,9 +94,13 @@ class Backlog:
         self._bytes += size
 
     def _is_over_its_bounds(self) -> bool:
-        """Returns whether to drop. Beyond one batch, on-policy data would be stale when used."""
-        is_stale = self._spec.plan.is_on_policy and self._count > self._batch_size
-        return is_stale or (self._count > 1 and self._bytes > self._spec.env.backlog_bytes)
+        """Returns whether to drop. Beyond one batch, on-policy data would be stale when used.
+
+        Simulators in step all finish their trajectories at once, so each may still keep one.
+        """
+        if self._spec.plan.is_on_policy and self._count > max(self._batch_size, len(self._by_name)):
+            return True
+        return self._count > 1 and self._bytes > self._spec.env.backlog_bytes
 
     @property
     def _batch_size(self) -> int:
@@ -110,9 +116,10 @@ class Backlog:
         self._bytes -= held.size
         return held.trajectory
 
-    def resume(self, spec: RunSpec) -> None:
-        """Addresses all that is sent from now on to the learner that published `spec`."""
+    def note_weights(self, spec: RunSpec, version: int) -> None:
+        """Notes the newest weights. What is sent from now on is for the learner that made them."""
         with self._changed:
+            self._version = version
             self._spec = self._sender.spec = spec
 
     def _keep_sending(self) -> None:
@@ -149,12 +156,24 @@ class Backlog:
         while self._by_name and len(self._lot) < size:
             name = next(iter(self._by_name))
             trajectory = self._remove(name, is_newest=True)
-            # A tag is the first version of the weights whose trajectories the learner takes.
-            if trajectory.fields["policy_version"].min() < spec.tag:
+            if self._is_stale(trajectory):
                 self._unsent.add(name)
             else:
                 trajectory.fields["run"][:] = spec.tag
                 self._lot.append(trajectory)
+
+    def _is_stale(self, trajectory: Trajectory) -> bool:
+        versions = trajectory.fields["policy_version"]
+        if versions.min() < self._spec.tag:  # a tag is the first version that the learner takes
+            return True
+        if not self._spec.plan.is_on_policy or self._version - versions.max() <= _MAX_UPDATES_HELD:
+            return False
+        if len(self._by_name) > self._batch_size:
+            log.warning(
+                "There are more simulators than a batch has room for, so many steps are dropped. "
+                "Set actor.envs to their number."
+            )
+        return True
 
     def readings(self) -> Iterator[Reading]:
         yield Reading("headrace_actor_backlog_bytes", "Experience that waits.", self._bytes)

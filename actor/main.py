@@ -213,7 +213,7 @@ class _Actor:
             if newest and newest.version != self.telemetry.version:
                 if newest.finished or not spec.is_resumed_by(newest.spec):
                     return
-                backlog.resume(newest.spec)
+                backlog.note_weights(newest.spec, newest.version)
                 self._load(newest)
             self._step()
             trajectories, episodes = self._rollout.take()

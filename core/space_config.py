@@ -27,8 +27,6 @@ def _snake_case(name: Any) -> Any:
 
 def _as_bounds(value: Any) -> Any:
     """Returns numbers in nested lists. None stands for infinity, which JSON lacks."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
     if isinstance(value, list | tuple):
         return [_as_bounds(each) for each in value]
     if value is None or (isinstance(value, str) and re.fullmatch(r"[-+]?inf", value)):

@@ -44,6 +44,16 @@ def test_a_flood_loses_its_own_oldest_and_the_ledger_names_it(serve, connect, re
     assert is_balanced(client.stats()["default"])
 
 
+def test_simulators_that_finish_together_lose_nothing_to_the_size_of_a_batch(
+    serve, connect, remote_job
+):
+    client = connect(serve())
+    burst = [experience(str(number), [number]).trajectories[0] for number in range(12)]
+    with contextlib.closing(Backlog(client, remote_job(BATCH_OF_4).spec)) as backlog:
+        backlog.add(Experience(burst, []))
+        assert ids(client.sample("default", 12)) == [*range(12)]
+
+
 def test_memory_is_bounded_and_drops_are_counted_across_a_restart(
     serve, connect, remote_job, tmp_path
 ):
@@ -70,14 +80,20 @@ def test_memory_is_bounded_and_drops_are_counted_across_a_restart(
     assert 15 <= table.queued == 500 - table.dropped["unsent"] < 50
 
 
-def test_on_policy_steps_from_before_a_resume_are_counted_as_unsent(serve, connect, remote_job):
+def test_on_policy_steps_that_are_stale_or_from_before_a_resume_are_counted_as_unsent(
+    serve, connect, remote_job
+):
     client = connect(serve())
     spec = remote_job().spec
     with contextlib.closing(Backlog(client, spec)) as backlog:
-        backlog.resume(spec.model_copy(update={"first_version": 70}))
+        resumed = spec.model_copy(update={"first_version": 70})
+        backlog.note_weights(resumed, 70)
         backlog.add(experience("robot", [1], version=69))
-        backlog.add(experience("robot", [2], version=70))
-    assert accounts(client) == {"robot": (2, 1)}
+        wait_until(lambda: not backlog._count)
+        backlog.note_weights(resumed, 75)
+        backlog.add(experience("robot", [2], version=71))
+        backlog.add(experience("robot", [3], version=70))
+    assert accounts(client) == {"robot": (3, 2)}
     batch = client.sample("default", 1)
     assert (ids(batch), batch.data["run"].item()) == ([2], 70)
 
