@@ -1,7 +1,7 @@
 """Defines the commands and their flags. Each imports what it needs, so that --help stays quick."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +10,9 @@ from ..core.protocol import read_token_files
 from ..core.settings import parse_yaml
 from ..experiment.sources import gather, presets
 from . import roles
+
+if TYPE_CHECKING:
+    from ..replay.access import SimulatorAccess
 
 app = typer.Typer(
     help="Headrace trains reinforcement learning agents. To try it, run `headrace train "
@@ -167,6 +170,33 @@ AllowImport = Annotated[
         "environment or network. You can repeat this flag.",
     ),
 ]
+SimulatorToken = Annotated[
+    str | None,
+    _option(
+        "simulator-token",
+        "TOKEN",
+        "Require this token of outside simulators. Its variable is safer than this flag.",
+    ),
+]
+SimulatorTlsCert = Annotated[
+    Path | None,
+    _option(
+        "simulator-tls-cert",
+        "FILE",
+        "Use TLS with outside simulators, and present this certificate.",
+    ),
+]
+SimulatorTlsKey = Annotated[
+    Path | None, _option("simulator-tls-key", "FILE", "Use this key for --simulator-tls-cert.")
+]
+SimulatorTlsClientCa = Annotated[
+    Path | None,
+    _option(
+        "simulator-tls-client-ca",
+        "FILE",
+        "Require simulators to have certificates from this authority.",
+    ),
+]
 RunFolder = Annotated[
     str, typer.Argument(metavar="RUN_DIR", help="Load the policy from this run's folder or URL.")
 ]
@@ -202,6 +232,14 @@ def _readable(location: str, weights: bool = True) -> Path:
     from ..runs.remote import readable
 
     return readable(location, weights)
+
+
+def _simulator_access(
+    token: str | None, cert: Path | None, key: Path | None, client_ca: Path | None
+) -> "SimulatorAccess":
+    from ..replay.access import SimulatorAccess
+
+    return SimulatorAccess(token or None, None, cert, key, client_ca)
 
 
 def _print_version(is_requested: bool) -> None:
@@ -252,6 +290,10 @@ def train(
     out: Out = None,
     resume: Resume = False,
     assignments: Assignments = None,
+    simulator_token: SimulatorToken = None,
+    simulator_tls_cert: SimulatorTlsCert = None,
+    simulator_tls_key: SimulatorTlsKey = None,
+    simulator_tls_client_ca: SimulatorTlsClientCa = None,
     metrics: Metrics = None,
 ) -> None:
     """Train an agent on this machine.
@@ -273,7 +315,10 @@ def train(
     assignments = [*(assignments or []), *private_assignments()]
     with working_folder(out, True, resume, context.obj.stop) as folder:
         raw = gather(source_for(source, folder, resume), flags, assignments)
-        roles.train(context.obj, raw, folder, resume, bool(metrics))
+        access = _simulator_access(
+            simulator_token, simulator_tls_cert, simulator_tls_key, simulator_tls_client_ca
+        )
+        roles.train(context.obj, raw, folder, resume, bool(metrics), access)
 
 
 @app.command()
@@ -466,6 +511,26 @@ def actor(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     exit_when_finished: ExitWhenFinished = False,
+    listen: Annotated[
+        str | None,
+        _option(
+            "listen",
+            "HOST:PORT",
+            "Listen for outside simulators here, in place of the run's env.listen.",
+        ),
+    ] = None,
+    share_port: Annotated[
+        bool,
+        _option(
+            "share-port",
+            None,
+            "Let other actors on this machine listen at the same port, and share the simulators.",
+        ),
+    ] = False,
+    simulator_token: SimulatorToken = None,
+    simulator_tls_cert: SimulatorTlsCert = None,
+    simulator_tls_key: SimulatorTlsKey = None,
+    simulator_tls_client_ca: SimulatorTlsClientCa = None,
     metrics: Metrics = None,
     log_format: LogFormat = "text",
 ) -> None:
@@ -476,7 +541,13 @@ def actor(
     """
     context.obj.begin_role("actor", log_format, metrics)
     client = roles.connect(replay, token, tls, tls_ca, tls_cert, tls_key)
-    roles.actor(context.obj, client, allow_import or [], exit_when_finished, inference)
+    if simulator_token and simulator_token == token:
+        raise ConfigError("--simulator-token must differ from --token, which can fetch weights.")
+    access = _simulator_access(
+        simulator_token, simulator_tls_cert, simulator_tls_key, simulator_tls_client_ca
+    )
+    port = roles.SimulatorPort(listen, share_port, access)
+    roles.actor(context.obj, client, allow_import or [], exit_when_finished, inference, port=port)
 
 
 @app.command()
@@ -752,6 +823,62 @@ def evaluate(
         video=video,
         against=against,
         opening=opening,
+        changes=gather(None, {}, assignments or []),
+    )
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    folder: RunFolder,
+    listen: Listen = "127.0.0.1:50060",
+    checkpoint: Which = "last",
+    follow: Annotated[
+        bool,
+        _option(
+            "follow", None, "Switch to each new best or last checkpoint, while the run trains."
+        ),
+    ] = False,
+    sample: Sample = False,
+    policy: Annotated[
+        str | None,
+        _option(
+            "policy", "NAME", "In a game with several policies, name one of them or its agent."
+        ),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        _option(
+            "set",
+            "KEY=VALUE",
+            "Change env.max_simulators, env.max_steps_per_second, env.timeout_seconds, "
+            "actor.device or actor.threads.",
+        ),
+    ] = None,
+    simulator_token: SimulatorToken = None,
+    simulator_tls_cert: SimulatorTlsCert = None,
+    simulator_tls_key: SimulatorTlsKey = None,
+    simulator_tls_client_ca: SimulatorTlsClientCa = None,
+    metrics: Metrics = None,
+    log_format: LogFormat = "text",
+) -> None:
+    """Answer outside simulators with a run's policy, taking its likeliest actions.
+
+    Simulators call it as they call the actors of a run with env.id: remote, so their code does not
+    change. It records nothing.
+    """
+    context.obj.begin_role("serve", log_format, metrics)
+    roles.serve(
+        context.obj,
+        location=folder,
+        checkpoint=checkpoint,
+        follows=follow,
+        greedy=not sample,
+        policy=policy,
+        listen=listen,
+        access=_simulator_access(
+            simulator_token, simulator_tls_cert, simulator_tls_key, simulator_tls_client_ca
+        ),
         changes=gather(None, {}, assignments or []),
     )
 

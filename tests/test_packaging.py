@@ -46,7 +46,7 @@ def test_help_and_status_do_not_import_torch(headrace, serve):
         assert "torch" not in imported
 
 
-@pytest.mark.parametrize("name", ["Client", "Writer", "StepWriter", "Batches"])
+@pytest.mark.parametrize("name", ["Client", "Writer", "StepWriter", "Batches", "PolicyClient"])
 def test_the_blocking_and_asyncio_classes_have_the_same_methods(name):
     def methods(kind):
         return {

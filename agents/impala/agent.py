@@ -37,9 +37,10 @@ class Impala(Agent[ActorCritic, ImpalaConfig]):
                 gamma=config.gamma,
                 lam=config.gae_lambda,
             )
-            policy = -weights * advantages * prediction.log_probs
+            is_own = ~batch.overridden[steps]  # an override trains the value, but not the policy
+            policy = -weights * advantages * prediction.log_probs * is_own
             value = value_loss(prediction.values, targets)
-            bonus = entropy_weight * prediction.entropies["entropy"]
+            bonus = entropy_weight * prediction.entropies["entropy"] * is_own
             return {
                 "loss": policy + config.value_weight * value - bonus,
                 "policy_loss": policy,

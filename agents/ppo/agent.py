@@ -28,7 +28,7 @@ class PpoTargets(NamedTuple):
     """
 
     advantages: Tensor
-    """The advantages are standardised over all ranks."""
+    """The advantages are standardised over all ranks. They are 0 at an overridden step."""
     values: Tensor
     """The values are the targets of the value loss."""
     anchor_log_probs: Tensor
@@ -38,6 +38,8 @@ class PpoTargets(NamedTuple):
     initial_log_probs: Tensor
     """The initial policy is the one with which this update began. The KL is measured from it."""
     explained_variance: Tensor
+    overridden: Tensor
+    """This flag is true where an outside simulator applied another action than the policy's."""
 
 
 class Ppo(Agent[ActorCritic, PpoConfig]):
@@ -80,13 +82,16 @@ class Ppo(Agent[ActorCritic, PpoConfig]):
             gamma=config.gamma,
             lam=config.gae_lambda,
         )
+        # An override is part of the world: its rewards reach the values and the earlier steps.
+        standardized = context.standardize(advantages, config.advantage_floor)
         return PpoTargets(
-            advantages=context.standardize(advantages, config.advantage_floor),
+            advantages=standardized.masked_fill(batch.overridden, 0),
             values=values,
             anchor_log_probs=current.log_probs if is_decoupled else batch.log_probs,
             weights=ratios.clamp(max=_MAX_WEIGHT) if is_decoupled else ones,
             initial_log_probs=current.log_probs,
             explained_variance=1 - advantages.square() / (values.var(correction=0) + 1e-8),
+            overridden=batch.overridden,
         )
 
     def loss(self, prediction: Prediction, targets: PpoTargets, context: UpdateContext) -> Tensors:
@@ -108,7 +113,7 @@ class Ppo(Agent[ActorCritic, PpoConfig]):
         value = value_loss(prediction.values, targets.values)
         bonus = context.value_of(config.entropy_weight) * prediction.entropies["entropy"]
         return {
-            "loss": policy + config.value_weight * value - bonus,
+            "loss": policy + config.value_weight * value - bonus.masked_fill(targets.overridden, 0),
             "policy_loss": policy,
             "value_loss": value,
             "explained_variance": targets.explained_variance,
