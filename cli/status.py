@@ -44,7 +44,7 @@ def show_status(
     with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
         while not stop:
             try:
-                status = _status_of(fetch_status(client, _TIMEOUT_SECONDS))
+                status = _status_of(fetch_status(client, _TIMEOUT_SECONDS, by_producer=True))
             except DeadlineError as error:
                 if folder and not find_live(folder):
                     show_ended(folder, as_json)
@@ -121,7 +121,6 @@ def _status_of(fleet: Fleet) -> dict[str, Any]:
     tables = {}
     for name, table in fleet.tables.items():
         tables[name] = dataclasses.asdict(table) | {"fill": fill_ratio(table)}
-        del tables[name]["producers"]
     return {
         "limit": limit,
         "diagnosis": text,
@@ -153,7 +152,7 @@ def _render(status: dict[str, Any]) -> Iterator[RenderableType]:
         yield "  ".join(
             f"{key.replace('_', ' ')} {_cell(status, key, spec)}" for key, spec in specs.items()
         )
-    for build in (_shard_table, _replay_table, _rank_table, _actor_table):
+    for build in (_shard_table, _replay_table, _producer_table, _rank_table, _actor_table):
         table = build(status)
         if table.rows:
             yield from ("", table)
@@ -177,6 +176,17 @@ def _replay_table(status: dict[str, Any]) -> Table:
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in table["dropped"].items())
         cells = (f"{table['fill']:.0%}", used, *(f"{table[key]:,}" for key in counts))
         grid.add_row(_printable(name), *cells, _printable(dropped or "0"))
+    return grid
+
+
+def _producer_table(status: dict[str, Any]) -> Table:
+    """Lists the outside simulators that have lost the most before it could be sent."""
+    grid = _new_table("simulator", "trajectories", "unsent")
+    accounts = (pair for table in status["tables"].values() for pair in table["producers"].items())
+    losses = [(own["dropped"].get("unsent", 0), name, own["accepted"]) for name, own in accounts]
+    for unsent, name, accepted in sorted(losses, reverse=True)[:_MAX_ACTORS]:
+        if unsent:
+            grid.add_row(_printable(name), f"{accepted:,}", f"{unsent:,}")
     return grid
 
 

@@ -167,6 +167,27 @@ class Conversion:
             return list(batch)
         return [_row(batch, i) for i in range(len(arrays[next(iter(self.spaces.actions))]))]
 
+    def heads(self, action: Any) -> Arrays:
+        """Converts one action that fits its space back to what a policy would have chosen."""
+        assert self.spaces.action_layout
+        by_head: Arrays = {}
+        for leaf in leaves(self.spaces.action_layout, "action"):
+            values = np.reshape(functools.reduce(operator.getitem, leaf.path, action), (1, -1))
+            by_head |= select(split_into_heads(values, leaf.layout, leaf.name), 0)
+        return by_head
+
+
+def split_into_heads(values: Array, leaf: Layout, name: str) -> Arrays:
+    """Returns the heads for a leaf's actions, (N, size). It undoes `Conversion.batched_actions`."""
+    if leaf.type == "MultiBinary":
+        return {name: values.astype(np.bool_)}
+    if leaf.type == "Box":
+        origin, scale, low, high = ActionRange.of(leaf)
+        scaled = (values.astype(np.float64).clip(low, high) - origin) / np.where(scale, scale, 1)
+        return {name: scaled.astype(np.float32)}
+    choices = (values - np.array(leaf.starts)).astype(np.int64)
+    return dict(zip(dict(heads_of(leaf, name)), choices.T, strict=True))
+
 
 def _masks_on_host(masks: Any) -> Any:
     return masks if isinstance(masks, list) else to_numpy(masks)

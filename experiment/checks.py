@@ -153,8 +153,9 @@ def _check_policy_memory(experiment: Experiment, spec: RunSpec, agents: int) -> 
     }
     for setting, count in weights.items():
         _check_memory("The network", count * _BYTES_PER_WEIGHT, setting)
-    unroll_bytes = trajectory_bytes * spec.actor.envs * agents
-    _check_memory("An actor's unroll", unroll_bytes, "actor.envs or actor.unroll")
+    copies = "env.max_simulators" if spec.env.is_remote else "actor.envs"
+    unroll_bytes = trajectory_bytes * spec.copies * agents
+    _check_memory("An actor's unroll", unroll_bytes, f"{copies} or actor.unroll")
     _check_memory(
         "A batch", trajectory_bytes * trajectories / _MAX_MACHINES, "algorithm.batch_steps"
     )

@@ -25,7 +25,12 @@ def start_command(
     module: str = _COMMANDS,
 ) -> Child:
     """Starts a `headrace` command, without our `HEADRACE_` variables, which would set its flags."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        # Those that guard the simulators' port are meant for a run's actors.
+        if not name.startswith("HEADRACE_") or name.startswith("HEADRACE_SIMULATOR_")
+    }
     environment = {**inherited, **variables}
     return Child(
         name,

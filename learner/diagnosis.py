@@ -18,6 +18,8 @@ _BUSY_SHARE = 0.6
 _BUSY_SHARD_SHARE = 0.5
 _MAX_ACTOR_GROWTH = 4
 """The advice multiplies the number of actors by at most this."""
+_SIMULATORS_TO_FILL_AN_ACTOR = 32
+"""With fewer, an actor looks busy only because its batches are small."""
 _MIN_IDLE_CORES = 0.5
 _MIN_TAKEN_CORES = 0.4
 _MIN_TAKEN_SHARE = 0.1
@@ -49,6 +51,8 @@ def diagnose(fleet: Fleet) -> Diagnosis:
     if not count:
         return Diagnosis("actors", "Actors are the limit: none is running. Start some.", 1)
     waiting = mean_share(fleet.ranks, "waiting")
+    if any("simulators" in actor.values for actor in fleet.actors):
+        return _diagnose_simulators(fleet, waiting, unchanged)
     table_full = mean_share(fleet.actors, "table_full")
     sending = mean_share(fleet.actors, "sending")
     if waiting is None:
@@ -72,6 +76,25 @@ def diagnose(fleet: Fleet) -> Diagnosis:
         return Diagnosis("learner", f"The learner is the limit: {evidence}. {advice}", wanted)
     advice = _advice_for_actors(fleet, max(wanted, count + 1))
     return Diagnosis("actors", f"Actors are the limit: {evidence}. {advice}", wanted)
+
+
+def _diagnose_simulators(fleet: Fleet, waiting: float | None, count: int) -> Diagnosis:
+    """Returns what limits a run whose actors answer outside simulators, and so never wait."""
+    live = (actor for actor in fleet.actors if not actor.is_silent)
+    if not (simulators := sum(actor.values.get("simulators", 0) for actor in live)):
+        return Diagnosis("actors", "No simulator is connected.", count)
+    if waiting is None:
+        return Diagnosis(None, "It is too early to tell what limits the run.", count)
+    evidence = f"the learner waits for data {waiting:.0%} of the time"
+    if 1 - waiting >= _BUSY_SHARE:
+        text = f"The learner is the limit: {evidence}. {_advice_for_learner(fleet)}"
+        return Diagnosis("learner", text, count)
+    busy = 1 - (mean_share(fleet.actors, "environment") or 0)
+    if busy >= _BUSY_SHARE and simulators >= _SIMULATORS_TO_FILL_AN_ACTOR * count:
+        text = f"Actors are the limit: {evidence}, and they are {busy:.0%} busy answering."
+        return Diagnosis("actors", f"{text} Run {count + 1} actors.", count + 1)
+    text = f"Simulators are the limit: {evidence}. Connect more than {simulators:,.0f}."
+    return Diagnosis("actors", text, count)
 
 
 def _diagnose_transport(fleet: Fleet, evidence: str, count: int, is_table_full: bool) -> Diagnosis:

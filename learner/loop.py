@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..agents.fields import EndedEpisode
+from ..agents.fields import EVALUATION, EndedEpisode
 from ..agents.spec import RunSpec
 from .batches import RankBatch, make_rank_batch, placeholder
 from .callbacks.base import Callback, Metrics
@@ -59,10 +59,12 @@ def _update(state: RankState, source: Source, batch: RankBatch | None, sizes: li
     counts = source.validator.take_counts()
     report = (own.steps, own.episodes, own.trajectories.lag, state.requested_end, *counts)
     lag = 0.0
-    state.episodes = []
+    state.episodes, state.evaluation_episodes = [], []
     for size, rank_report in zip(sizes, state.ranks.all_gather(report), strict=True):
         steps, ended, rank_lag, requested_end, non_finite, foreign = rank_report
-        episodes = [EndedEpisode(*each) for each in ended]
+        played = [EndedEpisode(*each) for each in ended]
+        episodes = [each for each in played if EVALUATION not in each.metrics]
+        state.evaluation_episodes += [each for each in played if EVALUATION in each.metrics]
         counters.note_batch(steps, [(e.stage, e.total) for e in episodes], non_finite, foreign)
         state.episodes += episodes
         state.agreed_end = state.agreed_end or requested_end

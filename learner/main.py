@@ -23,7 +23,7 @@ from .callbacks.best import BestWeights
 from .callbacks.checkpoints import BufferSaver, Checkpoints
 from .callbacks.evaluation import Evaluations
 from .callbacks.loggers import Loggers
-from .callbacks.metrics import EpisodeMetrics, MetricsLog, Warnings
+from .callbacks.metrics import EpisodeMetrics, MetricsLog, SimulatorEvaluations, Warnings
 from .callbacks.monitor import Monitor, RankTelemetry, SummaryWriter
 from .callbacks.publisher import WeightsPublisher
 from .dataset import DatasetSource, HeldOutLoss
@@ -130,6 +130,8 @@ def _add_callbacks(
             every_updates = state.job.spec.self_play.every_updates
             callbacks.append(SelfPlay(state, state.models.pool, every_updates))
         callbacks += [TrimHeap(), warnings, EpisodeMetrics(state), monitor, telemetry]
+        if state.job.spec.env.is_remote:
+            callbacks.append(SimulatorEvaluations(state))
         callbacks += [metrics, GradientGuard(state), Stages(state), checkpoints, summary]
         if state.job.evaluation.every_steps:
             evaluations = Evaluations(state, checkpoints, metrics, warnings, stop)

@@ -31,6 +31,8 @@ class RankState:
     version: int = 0
     episodes: list[EndedEpisode] = field(default_factory=list)
     """These episodes arrived with the last update's batches, on all ranks."""
+    evaluation_episodes: list[EndedEpisode] = field(default_factory=list)
+    """Outside simulators played these only to score the policy. They came with the last batch."""
     policy: str = ""
     """The last update trained the policy of this name."""
     has_lost_buffer: bool = False

@@ -19,7 +19,7 @@ from ..core.errors import ConfigError, CorruptError, HeadraceError
 from ..core.imports import install_command, require
 from ..core.spaces import EnvConfig, Layout, MaskSource, Spaces, mask_name
 from ..core.stopping import Stopped
-from ..envs.conversion import MASK_KEY, Conversion
+from ..envs.conversion import MASK_KEY, Conversion, split_into_heads
 from ..envs.layout import ActionRange, grids_of, heads_of, leaves
 from ..envs.names import user_modules
 from ..envs.rows import Arrays
@@ -96,26 +96,23 @@ def _checked(batch: Any, layout: Layout, name: str, rows: int) -> Any:
 
 
 def _heads(batch: Any, layout: Layout, name: str) -> Iterator[tuple[str, Array]]:
-    """Yields each head's name and actions. It is the inverse of `Conversion.batched_actions`."""
+    """Yields each head's name and actions. It raises for those that do not fit."""
     if layout.children:
         for child in layout.children:
             yield from _heads(batch[child.key], child, f"{name}.{child.key}")
         return
     values = _finite(name, batch).reshape(len(batch), -1)
     if layout.type == "MultiBinary":
-        yield name, _bits(name, values)
+        values = _bits(name, values)
     elif layout.type == "Box":
-        origin, scale, low, high = ActionRange.of(layout)
+        _, scale, low, high = ActionRange.of(layout)
         slack = 2 * _ROUNDING * scale
         if ((values < low - slack) | (values > high + slack)).any():
             _warn_of_clipping(name)
-        scaled = (values.astype(np.float64).clip(low, high) - origin) / np.where(scale, scale, 1)
-        yield name, scaled.astype(np.float32)
     else:
         choices = values - np.array(layout.starts)
         _check_inside(name, values, (choices >= 0) & (choices < layout.sizes) & (choices % 1 == 0))
-        for (head, _), column in zip(heads_of(layout, name), choices.T, strict=True):
-            yield head, column.astype(np.int64)
+    yield from split_into_heads(values, layout, name).items()
 
 
 @functools.cache

@@ -4,16 +4,18 @@ import json
 import logging
 import math
 import socket
+import statistics
 import struct
 import threading
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
-from ...agents.fields import OPPONENT
+from ...agents.fields import EVALUATION, OPPONENT
 from ...core.files import append_bytes, append_line, unused_name
 from ...runs.folder import EVENTS, METRICS, append_warning, read_rows, set_aside_undone
 from ...runs.progress import INFO_SHARE, LENGTH, RECENT_EPISODES, Counters, EpisodeMeans
@@ -47,6 +49,27 @@ class EpisodeMetrics(Callback):
                 if name.startswith("info/")
             }
         metrics |= {LENGTH: None} | self._means
+
+
+class SimulatorEvaluations(Callback):
+    """This callback adds the means of the last `eval.episodes` that simulators have marked."""
+
+    def __init__(self, state: RankState) -> None:
+        self._state = state
+        self._returns: deque[float] = deque(maxlen=state.job.evaluation.episodes)
+        self._recent = EpisodeMeans(state.job.evaluation.episodes)
+
+    def after_update(self, metrics: Metrics) -> None:
+        if not (episodes := self._state.evaluation_episodes):
+            return
+        self._returns.extend(each.total for each in episodes)
+        self._recent.add(each.metrics for each in episodes)
+        metrics |= {f"eval/{k}": v for k, v in self._recent.means().items() if k != EVALUATION}
+        metrics |= {
+            "eval/steps": self._state.counters.steps,
+            "eval/mean_return": statistics.fmean(self._returns),
+            "eval/std_return": statistics.pstdev(self._returns),
+        }
 
 
 class MetricsLog(Callback):
