@@ -17,6 +17,8 @@ from .rollout import Experience
 # Waiting for a slow learner is an actor's normal state, and one update can take minutes.
 REPORT_AFTER_SECONDS = 300.0
 
+_REPORTED_TOGETHER = 64
+
 
 class _Writers:
     """A writer for each of some tables. Its calls wait until they succeed or the actor stops."""
@@ -79,17 +81,24 @@ class Sender:
 
     def send_now(self, experience: Experience) -> None:
         """Sends a lot from the caller's thread, and returns when it has been accepted."""
-        spec = self.spec
-        if not spec.plan.is_replayed:
+        if not self.spec.plan.is_replayed:
             spread_episodes(experience)
-        for trajectory in experience.trajectories:
-            self._writers.put(spec.table_of(trajectory.policy), trajectory)
-        self._writers.retry(self._flush)
-        if spec.plan.is_replayed:
-            steps = sum(len(each.fields["reward"]) for each in experience.trajectories)
-            report = make_report(self.spec, steps, [episode for _, episode in experience.episodes])
+            self._deliver(experience.trajectories)
+            return
+        # The replay ratio makes a large lot take many updates, whose steps should not stand still.
+        episodes = [episode for _, episode in experience.episodes]
+        for start in range(0, len(experience.trajectories) or 1, _REPORTED_TOGETHER):
+            part = experience.trajectories[start : start + _REPORTED_TOGETHER]
+            self._deliver(part)
+            steps = sum(len(each.fields["reward"]) for each in part)
+            report = make_report(self.spec, steps, [] if start else episodes)
             put = self._writers.by_table[REPORTS].put
             self._writers.retry(functools.partial(put, report, steps=1))
+
+    def _deliver(self, trajectories: Iterable[Trajectory]) -> None:
+        for trajectory in trajectories:
+            self._writers.put(self.spec.table_of(trajectory.policy), trajectory)
+        self._writers.retry(self._flush)
 
     def _flush(self, timeout: float) -> None:
         """Waits for the tables to accept all, except what a broken shard may have accepted."""

@@ -76,3 +76,10 @@ def test_with_many_copies_the_data_is_about_one_update_old(headrace, tmp_path):
     assert headrace("train", "--env=CartPole-v1", *flags).wait() == 0
     rows = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert np.mean([row["policy_lag"] for row in rows]) < 1.5
+
+
+def test_a_buffers_steps_are_counted_while_a_large_lot_goes_in(headrace, tmp_path):
+    flags = ("--set=actor.envs=1024", "--set=algorithm=dqn", "--set=network.hidden=8", "--out=run")
+    assert headrace("train", "--env=CartPole-v1", "--set=updates=40", *flags).wait() == 0
+    rows = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    assert len({row["steps"] for row in rows}) > 4
