@@ -832,7 +832,7 @@ def serve(
     context: typer.Context,
     folder: RunFolder,
     listen: Listen = "127.0.0.1:50060",
-    checkpoint: Which = "last",
+    checkpoint: Which = "auto",
     follow: Annotated[
         bool,
         _option(

@@ -65,7 +65,7 @@ class Serving:
 
 def serve(wanted: Serving, stop: Stop, vitals: Vitals, ready: Callable[[str], None]) -> None:
     """Serves until `stop`. Calls `ready` with the address once simulators can connect."""
-    if wanted.follows and wanted.checkpoint not in ("best", "last"):
+    if wanted.follows and wanted.checkpoint.isdecimal():
         raise ConfigError("--follow needs a checkpoint that can change: --checkpoint best or last.")
     _check_changeable(wanted.changes)
     wanted.access.check(split_address(wanted.listen)[0])
