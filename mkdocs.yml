@@ -21,6 +21,7 @@ nav:
   - Train:
       - docs/environments.md
       - docs/batched.md
+      - docs/remote.md
       - docs/training.md
       - docs/configuration.md
       - docs/games.md

@@ -31,6 +31,7 @@ from headrace.cli.commands import app
 from headrace.core.errors import ConfigError, format_bytes
 from headrace.core.foreign_settings import TRANSLATIONS
 from headrace.core.settings import Raw, merge
+from headrace.core.space_config import SpaceConfig
 from headrace.envs.atari_env import AtariArgs
 from headrace.envs.describe import describe
 from headrace.envs.procgen import ProcgenArgs
@@ -43,6 +44,7 @@ _MARKER = re.compile(r"^<!-- generated: (\w+) ?(\w*) -->$", re.MULTILINE)
 _LINK_OUT_OF_DOCS = re.compile(r"\]\((?:\.\./)+([\w./-]+)")
 _OTHER_GROUPS = {
     "schedule": ("", Schedule),
+    "space": ("", SpaceConfig),
     "procgen": ("env.args.", ProcgenArgs),
     "atari": ("env.args.", AtariArgs),
 }
@@ -116,7 +118,9 @@ def _rows(prefix: str, model: type[BaseModel]) -> Iterator[tuple[str, str, str]]
     """Yields the key, default and meaning of each setting, including those of nested groups."""
     for name, field in model.model_fields.items():
         key = prefix + name
-        inner = [each for each in _models_in(field.annotation) if each is not Schedule]
+        inner = [
+            each for each in _models_in(field.annotation) if each not in (Schedule, SpaceConfig)
+        ]
         container = typing.get_origin(field.annotation)
         if inner and container not in (tuple, dict):
             yield from _rows(f"{key}.", inner[0])

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import grpc
 import numpy as np
@@ -77,6 +78,19 @@ def test_a_run_learns_from_a_simulator_and_its_policy_is_served(headrace, tmp_pa
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert health.status == health.SERVING
     assert server.stop() == 0
+
+
+@pytest.mark.slow
+def test_the_guides_simulator_learns_until_the_run_ends(headrace, launch, tmp_path):
+    page = (ROOT / "docs/remote.md").read_text().replace("50060", str(free_port()))
+    for language, name in (("yaml", "tank.yaml"), ("python", "tank.py")):
+        (tmp_path / name).write_text(re.search(rf"```{language}\n(.*?)```", page, re.S)[1])
+    simulator = launch(sys.executable, "tank.py")
+    assert headrace("train", "tank.yaml", "--steps=12000").wait(110) == 0
+    assert simulator.wait() == 0
+    *returns, last_line = simulator.output.split()
+    assert last_line == "Trained."
+    assert np.mean(np.float64(returns[-40:])) > 0.7 * np.mean(np.float64(returns[:40]))
 
 
 @pytest.mark.slow

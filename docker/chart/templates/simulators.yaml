@@ -1,7 +1,7 @@
 {{- /* All that outside simulators reach: the actors of a remote run, and `headrace serve`. */}}
 {{- $servers := list }}
 {{- if include "headrace.isRemote" . }}{{ $servers = append $servers "actor" }}{{ end }}
-{{- if .Values.serve.replicas }}{{ $servers = append $servers "serve" }}{{ end }}
+{{- if (.Values.serve).replicas }}{{ $servers = append $servers "serve" }}{{ end }}
 {{- range $servers }}
 ---
 apiVersion: v1
@@ -71,7 +71,7 @@ metadata:
   name: simulators
 data: {{ toJson $data }}
 {{- end }}
-{{- if .Values.serve.replicas }}
+{{- if (.Values.serve).replicas }}
 {{- $hasVolume := hasPrefix "/" .Values.run.out }}
 {{- $args := list "serve" (.Values.run.out | replace "$" "$$") "--listen=0.0.0.0:50060" (print "--checkpoint=" .Values.serve.checkpoint) }}
 {{- if .Values.serve.follow }}{{ $args = append $args "--follow" }}{{ end }}
