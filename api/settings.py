@@ -138,6 +138,12 @@ class SettingsConverter:
             return value
         if setting := _object_setting(key):
             return self._name(value, setting)
+        if key.endswith(".activation"):
+            raise ConfigError(f"{key} takes a name, such as 'relu' or 'tanh', and not a class.")
+        if callable(value) and key.startswith("algorithm."):
+            raise ConfigError(
+                f"{key} takes no function. Write a schedule, as in {{'start': 3e-4, 'end': 0}}."
+            )
         raise ConfigError(
             f"{key} should hold only numbers, text, paths, lists and dicts, and not a "
             f"{type(value).__name__}. An object can be the environment, a wrapper, the network, "

@@ -173,7 +173,8 @@ class GymnasiumCopies(Copies[_GymCopy]):
             source = "info"
         elif env.has_wrapper_attr("action_masks"):
             source = "method"
-        spaces = describe(env.observation_space, env.action_space, config.action_masks, source)
+        actions = copy.wrapped.unclipped(env.action_space)
+        spaces = describe(env.observation_space, actions, config.action_masks, source)
         spaces = interpret(spaces, config)
         self._mask_source = spaces.mask_source
         with explaining(f"Reading the action mask of {config.id}"), self._watchdog.building():

@@ -140,7 +140,9 @@ class VectorEnvs(BatchedEnvs):
         if expected and not expected.mask_source:  # a policy that was trained without them
             source = None
         seen, taken = map(self._attribute, ("single_observation_space", "single_action_space"))
-        spaces = interpret(describe(seen, taken, config.action_masks, source), config)
+        spaces = interpret(
+            describe(seen, self.wrapped.unclipped(taken), config.action_masks, source), config
+        )
         example = without_copying(next(leaves_of(batch)))
         facts = {
             "batched_copies": int(self._attribute("num_envs")),

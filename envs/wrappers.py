@@ -14,7 +14,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from ..core.codec import Array
 from ..core.errors import ConfigError
@@ -35,6 +35,7 @@ _KEEP_REWARDS = (
     *(gymnasium.ObservationWrapper, gymnasium.ActionWrapper),
     *(gymnasium.vector.VectorObservationWrapper, gymnasium.vector.VectorActionWrapper),
 )
+_CLIP_ACTIONS = (gymnasium.wrappers.ClipAction, gymnasium.wrappers.vector.ClipAction)
 PROBING_STEPS = 8
 _OTHER_SEEDS = (1, 2, 3)
 _AS_WRITTEN = "To run the wrappers as they are written, set env.manage_wrappers to false."
@@ -65,6 +66,22 @@ class Wrapped:
     @property
     def base(self) -> Any:
         return self._layers[0]
+
+    def unclipped(self, action_space: gymnasium.Space[Any]) -> gymnasium.Space[Any]:
+        """Returns one copy's action space with the bounds that a `ClipAction` has hidden, if any.
+
+        That wrapper declares no bounds, and the policy would lose the scale of its actions.
+        """
+        for layer in reversed(self._layers):
+            name = "single_action_space" if isinstance(layer, VectorEnv) else "action_space"
+            if getattr(layer, name) != action_space:
+                break
+            if isinstance(layer, _CLIP_ACTIONS):
+                inner: gymnasium.Space[Any] = getattr(layer.env, name)
+                return inner
+        else:
+            return self._copies[0].unclipped(action_space) if self._copies else action_space
+        return action_space
 
     def unwrapped_return(self, row: int = 0) -> float | None:
         """Returns an episode's return so far, by the environment's own rewards.

@@ -103,6 +103,23 @@ def test_a_clone_needs_no_normalised_rewards(given, tmp_path):
     assert job.spec.network.normalize_observations
 
 
+def pendulum():
+    return gymnasium.make("Pendulum-v1")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: wrappers.NormalizeObservation(wrappers.ClipAction(pendulum())),
+        lambda num_envs: wrappers.vector.ClipAction(SyncVectorEnv([pendulum])),
+        lambda num_envs: SyncVectorEnv([lambda: wrappers.ClipAction(pendulum())]),
+    ],
+)
+def test_clip_action_does_not_hide_the_bounds(given, make):
+    layout = find_spaces(given(make)).action_layout
+    assert (layout.low, layout.high) == ((-2,), (2,))
+
+
 def test_frozen_and_unmanaged_normalisers_run_as_they_are_written(given):
     def frozen():
         env = wrappers.NormalizeObservation(Clock(20))
