@@ -15,6 +15,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from support import ROOT
 from toy_parts import PassThrough
 
 from headrace.agents.spec import check_allowed
@@ -48,6 +49,7 @@ class Dice(gymnasium.Env):
 def _away_from_the_checkout(tmp_path_factory, monkeypatch):
     """From the repository's root, a child could import this module after all."""
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry != str(ROOT)])
 
 
 def sent(**settings):
