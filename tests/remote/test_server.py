@@ -150,7 +150,7 @@ def test_a_flood_is_held_to_the_rate_and_others_are_still_answered(acting, strea
     assert actor.server.simulators.steps <= 50 * (1 + time.monotonic() - started) + 1
 
 
-def test_the_client_waits_for_the_server_and_goes_on_after_a_restart(acting, cleanup):
+def test_the_client_waits_for_the_server_and_goes_on_after_a_restart(acting, cleanup, caplog):
     address = f"127.0.0.1:{free_port()}"
     client = cleanup.enter_context(PolicyClient(address, timeout=20))
     with pytest.raises(DeadlineError, match=f"Waited 0.2 s .* cannot reach {address}"):
@@ -164,6 +164,7 @@ def test_the_client_waits_for_the_server_and_goes_on_after_a_restart(acting, cle
     for step in range(1, 5):
         client.step([0, step], step)
     client.end([0, 5], 5)
+    assert "truncates this episode: The server is stopping" in caplog.text
     (fields,), episodes = second.finish(is_finished=True)
     assert fields["reward"].tolist() == [2, 3, 4, 5]
     assert episodes == []  # a part of an episode has no return
