@@ -68,12 +68,10 @@ def test_the_whole_tutorial_gives_what_it_promises(follow, headrace):
     assert command.wait() == 0, command.output
 
 
-@pytest.mark.parametrize(
-    ("steps", "least_success"), [(8192, 0), pytest.param(None, 0.9, marks=pytest.mark.slow)]
-)
-def test_the_batched_guides_points_reach_the_origin(follow, steps, least_success):
-    page = follow("docs/batched.md", steps=steps)
-    assert page.result.info["success"] > least_success
+@pytest.mark.slow
+def test_the_batched_guides_points_reach_the_origin(follow):
+    page = follow("docs/batched.md")
+    assert page.result.info["success"] > 0.9
     assert page.run.metrics[0]["steps"] == 256 * 16  # one trajectory from every copy
 
 

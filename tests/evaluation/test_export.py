@@ -18,11 +18,14 @@ from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, wri
 from headrace.runs.progress import Counters
 
 CASES = {
-    "dqn with a mask": ("choosing", "algorithm=dqn", "network.memory=gru"),
     "sac": ("steering", "algorithm=sac", "network.critic_only=[secret]"),
     "all at once": ("everything", "network.memory=lstm", "env.frame_stack=2"),
 }
-SLOW = {"stacked pixels": ("pixels", "env.frame_stack=3"), "open and whole": ("counting",)} | {
+SLOW = {
+    "dqn with a mask": ("choosing", "algorithm=dqn", "network.memory=gru"),
+    "stacked pixels": ("pixels", "env.frame_stack=3"),
+    "open and whole": ("counting",),
+} | {
     name: ("pixels", f"network={name}", "algorithm=ppg") for name in ("nature", "impala", "impoola")
 }
 

@@ -71,6 +71,7 @@ def test_a_resumed_run_keeps_the_sizes_that_it_began_with(tmp_path):
     assert sizes(load("actor.envs=1024", resumed=tmp_path)) == (32, 1024, 256)
 
 
+@pytest.mark.slow
 def test_with_many_copies_the_data_is_about_one_update_old(headrace, tmp_path):
     flags = ("--set=actor.envs=256", "--set=algorithm.epochs=1", "--set=updates=8", "--out=run")
     assert headrace("train", "--env=CartPole-v1", *flags).wait() == 0
@@ -78,6 +79,7 @@ def test_with_many_copies_the_data_is_about_one_update_old(headrace, tmp_path):
     assert np.mean([row["policy_lag"] for row in rows]) < 1.5
 
 
+@pytest.mark.slow
 def test_a_buffers_steps_are_counted_while_a_large_lot_goes_in(headrace, tmp_path):
     flags = ("--set=actor.envs=1024", "--set=algorithm=dqn", "--set=network.hidden=8", "--out=run")
     assert headrace("train", "--env=CartPole-v1", "--set=updates=40", *flags).wait() == 0

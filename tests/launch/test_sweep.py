@@ -13,7 +13,7 @@ from headrace.core.stopping import Stop
 from headrace.launch import search
 from headrace.launch.sweep import claim_sweep_folder, make_plan
 from headrace.launch.sweep_runner import Runner, name_for
-from headrace.runs.sweeps import SweepRun, note_run, read_sweep_runs
+from headrace.runs.sweeps import Score, SweepRun, note_run, read_sweep_runs
 
 
 @pytest.mark.slow
@@ -57,7 +57,9 @@ def test_a_search_prunes_the_poor_and_goes_through_its_earlier_trials(tmp_path, 
         for _ in range(trials + study.enqueue_earlier(runner)):
             asyncio.run(study.run_trial(runner))
 
-    monkeypatch.setattr(search, "score_of", lambda folder: runs[folder.name].changes["x"])
+    monkeypatch.setattr(
+        search, "read_score", lambda folder: Score(runs[folder.name].changes["x"], 0, "", {})
+    )
     for x in (0.5, 0.6, 0.7, 0.1, 0.9):
         changes = {"x": x, "kind": [1, 2]}
         runs[f"queued {x}"] = SweepRun(name="", changes=changes, seed=1)

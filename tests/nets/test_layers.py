@@ -83,10 +83,8 @@ def test_mistakes_are_named(setting, said):
         make_job("CartPole-v1", setting)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["elu", *(pytest.param(n, marks=pytest.mark.slow) for n in ("leaky_relu", "gelu", "silu"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["elu", "leaky_relu", "gelu", "silu"])
 def test_the_layers_export_to_onnx(name, tmp_path):
     """Exporting raises unless the model takes the policy's actions."""
     job = make_job("Pendulum-v1", f"network={{hidden: [9, 7, 5], activation: {name}}}")

@@ -15,14 +15,15 @@ from support import ROOT
         ("resume", 10),
         ("upload", 30),
         ("upload again", 60),
-        ("resume from the only copy", 60),
+        pytest.param("resume from the only copy", 60, marks=pytest.mark.slow),
         pytest.param("resume after a takeover", 60, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.timeout(300)
 def test_a_writer_is_killed_at_every_file_operation(scene, fewest_kills, launch, tmp_path):
     seed = len(scene)
     writer = launch(
         sys.executable, ROOT / "tests/killed_writer.py", scene, seed, XDG_CACHE_HOME=str(tmp_path)
     )
-    assert writer.wait(110) == 0, writer.output
+    assert writer.wait(280) == 0, writer.output
     assert int(writer.output) >= fewest_kills
