@@ -176,8 +176,10 @@ class Backlog:
         return True
 
     def readings(self) -> Iterator[Reading]:
-        yield Reading("headrace_actor_backlog_bytes", "Experience that waits.", self._bytes)
-        yield Reading("headrace_actor_unsent_total", "Trajectories dropped.", self._unsent.total)
+        yield Reading("headrace_simulator_backlog_bytes", "Experience that waits.", self._bytes)
+        yield Reading(
+            "headrace_simulator_unsent_total", "Trajectories dropped.", self._unsent.total
+        )
 
     def close(self) -> None:
         """Sends what replay takes at once, and counts the rest as unsent."""

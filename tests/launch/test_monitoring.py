@@ -45,7 +45,7 @@ def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
     )
     assert samples[2]["headrace_learner_limit", "learner"] == 1
     assert samples[2]["headrace_learner_actors_wanted",] == 1
-    listed = listed_metrics() - listed_metrics("headrace_inference_")
+    listed = listed_metrics() - listed_metrics("headrace_(?:inference|simulator|served)")
     assert listed == {name for name in set().union(*names) if name.startswith("headrace_")}
 
     once, plain = (headrace("status", "--replay", address, *flags) for flags in (["--json"], []))

@@ -151,7 +151,9 @@ def test_an_episode_goes_on_while_the_learner_is_killed_and_replay_restarts(
         play_until(lambda: steps > until)
         server, learner = headrace(*server_command), headrace(*learner_command)
         play_until(lambda: updates() > before + 3)
-        assert scrape(port)[0]["headrace_simulator_broken_episodes_total",] == 0
+        samples, names = scrape(port)
+        assert samples["headrace_simulator_broken_episodes_total",] == 0
+        assert names >= listed_metrics("headrace_simulator")
     assert actor.stop() == 0
     table = connect(replay).stats()["default"]
     assert is_balanced(table)
