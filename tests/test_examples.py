@@ -76,6 +76,7 @@ def test_a_node_client_and_the_sdk_read_each_others_trajectories(serve, connect,
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_the_torch_dataset_feeds_a_data_loader(serve, connect, workers):
     server = serve()
     write(connect(server), range(40))

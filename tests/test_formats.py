@@ -63,6 +63,7 @@ def test_the_run_of_an_algorithm_goes_on_once_its_class_is_ported(folder, monkey
 
 
 @pytest.mark.parametrize("folder", ["run-1-dqn"], indirect=True)
+@pytest.mark.slow
 def test_a_resume_that_the_learner_refuses_changes_nothing(folder, headrace):
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}

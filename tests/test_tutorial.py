@@ -39,6 +39,7 @@ def follow(tmp_path, monkeypatch):
         sys.modules.pop(path.stem, None)
 
 
+@pytest.mark.slow
 def test_the_quick_start_balances_the_pole(follow, capsys):
     follow("README.md")
     *_, mean_return, action = capsys.readouterr().out.split()

@@ -19,6 +19,7 @@ pathlib.Path("patched").touch()
 """
 
 
+@pytest.mark.slow
 def test_a_run_needs_nothing_that_only_linux_has(headrace, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(ELSEWHERE)
     run = headrace("train", "cartpole", "--steps=3000", PYTHONPATH=str(tmp_path))

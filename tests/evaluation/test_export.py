@@ -18,10 +18,10 @@ from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, wri
 from headrace.runs.progress import Counters
 
 CASES = {
-    "sac": ("steering", "algorithm=sac", "network.critic_only=[secret]"),
     "all at once": ("everything", "network.memory=lstm", "env.frame_stack=2"),
 }
 SLOW = {
+    "sac": ("steering", "algorithm=sac", "network.critic_only=[secret]"),
     "dqn with a mask": ("choosing", "algorithm=dqn", "network.memory=gru"),
     "stacked pixels": ("pixels", "env.frame_stack=3"),
     "open and whole": ("counting",),

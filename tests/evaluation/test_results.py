@@ -51,6 +51,7 @@ def test_eval_prints_one_object_with_the_episodes_asked_for(recall, headrace):
     assert "20 reached --max-steps" in cut.output
 
 
+@pytest.mark.slow
 def test_mistakes_are_raised_in_the_caller_and_change_nothing(recall, tmp_path):
     config = (recall.folder / "config.yaml").read_text()
     with pytest.raises(ConfigError, match="memory_size = 16, so it cannot be resumed with 8"):

@@ -178,6 +178,7 @@ def test_a_key_that_no_recent_episode_has_shows_a_share_of_zero():
     assert (means.means(), means.shares()) == ({}, {"won": 0})
 
 
+@pytest.mark.slow
 def test_a_run_whose_last_evaluation_fails_is_saved_and_fails(headrace, tmp_path):
     (tmp_path / "brittle.py").write_text(
         "import os, toy_envs\n"

@@ -16,6 +16,7 @@ from support import (
 )
 
 
+@pytest.mark.slow
 def test_a_run_explains_itself_and_once_finished_stays_so(headrace, tmp_path):
     address, ports = f"127.0.0.1:{free_port()}", [free_port() for _ in range(3)]
     common = {"HEADRACE_LOG_FORMAT": "json", "HEADRACE_EXIT_WHEN_FINISHED": "true"}

@@ -79,6 +79,7 @@ def test_a_save_is_waited_for_only_while_it_makes_progress(save, status, launch)
     assert ("without the thing, which made no progress" in saver.output) == bool(status)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_comes_with_its_buffer_and_a_lost_one_is_told_of(headrace, tmp_path):
     folder = tmp_path / "run"
     run = headrace("train", *DQN, "--set=checkpoint.every_updates=20")

@@ -91,6 +91,7 @@ def test_a_signal_saves_and_ends_a_run_whose_queues_are_full_or_whose_environmen
     assert_saved(folder)
 
 
+@pytest.mark.slow
 def test_a_deep_prefetch_and_rounded_weights_still_learn(headrace, folder):
     settings = ("learner={prefetch: 2, publish_bf16: true}", "target_return=100")
     run = headrace("train", "cartpole", "--out=run", *(f"--set={text}" for text in settings))
@@ -110,6 +111,7 @@ def test_ctrl_c_during_start_up_is_quiet(headrace):
     assert not any(child.is_running() for child in children)
 
 
+@pytest.mark.slow
 def test_paused_children_wake_save_and_leave_when_the_launcher_is_killed(training, folder):
     run = training()
     run.process.send_signal(signal.SIGTSTP)
@@ -125,6 +127,7 @@ def wait_for_updates(folder, count):
     wait_until(lambda: len(read_json_lines(folder / "metrics.jsonl")) >= goal, 60)
 
 
+@pytest.mark.slow
 def test_environments_that_raise_are_rebuilt_with_one_traceback_and_dead_actors_replaced(
     training, folder
 ):
@@ -166,6 +169,7 @@ def test_a_run_that_finishes_waits_for_a_slow_disk(headrace, folder):
     assert_saved(folder)
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_loses_only_that_checkpoint_and_more_ranks_resume(
     training, headrace, folder
 ):
@@ -207,6 +211,7 @@ def test_a_replay_server_that_is_killed_fails_the_run(training, folder):
     assert not run.leftovers()
 
 
+@pytest.mark.slow
 def test_data_that_stays_non_finite_ends_the_run_with_the_field_and_the_actor(headrace, folder):
     run = headrace("train", *NOISE, "--set", "env.args.trouble=nan")
     assert run.wait() == 1

@@ -85,6 +85,7 @@ def test_an_evaluation_ends_a_run_of_two_ranks_from_a_buffer(headrace, tmp_path)
     assert (last["episode_length"], last["info/sold"]) == (4, last["mean_return"])
 
 
+@pytest.mark.slow
 def test_a_watched_run_outlives_its_bad_loggers(headrace, tmp_path):
     names = ("Copying", "Hanging", "Raising", "Crashing")
     loggers = f"loggers={[f'toy_loggers:{name}' for name in names]}"
@@ -148,6 +149,7 @@ def test_mlflow_and_wandb_get_every_metric_through_a_resume(headrace, tmp_path, 
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_a_hook_object_sees_each_row_and_can_stop_the_run(tmp_path, capsys):
     rows, reasons = [], []
     watcher = SimpleNamespace(after_update=rows.append, close=reasons.append)

@@ -55,6 +55,7 @@ print(during[0], during[-1], torch.get_num_threads())
 """
 
 
+@pytest.mark.slow
 def test_two_threads_on_one_core_become_one_but_not_for_work_that_ranks_share(launch):
     program = launch(sys.executable, "-c", SPINNING, GOMP_SPINCOUNT="INFINITE")
     assert (program.wait(), program.output) == (0, "2 1 2\n")

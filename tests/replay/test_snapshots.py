@@ -89,6 +89,7 @@ def test_a_damaged_snapshot_is_named_and_the_last_good_one_used(restart, connect
     assert connect(server).stats()["default"].queued == 1
 
 
+@pytest.mark.slow
 def test_a_snapshot_is_never_thrown_away_to_get_started(restart, connect, headrace, saved):
     def refusal(*flags):
         server = headrace("replay", "--listen=127.0.0.1:0", "--snapshot-dir=saved", *flags)

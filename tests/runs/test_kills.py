@@ -14,7 +14,7 @@ from support import ROOT
         ("prune", 14),
         ("resume", 10),
         ("upload", 30),
-        ("upload again", 60),
+        pytest.param("upload again", 60, marks=pytest.mark.slow),
         pytest.param("resume from the only copy", 60, marks=pytest.mark.slow),
         pytest.param("resume after a takeover", 60, marks=pytest.mark.slow),
     ],

@@ -54,6 +54,7 @@ def test_the_mlflow_extra_brings_what_the_default_store_needs():
     assert {"sqlalchemy", "alembic"} <= {each.partition(">")[0] for each in wanted}
 
 
+@pytest.mark.slow
 def test_two_runs_that_find_no_store_both_log_to_the_default_one(launch):
     runs = [
         launch(sys.executable, "-c", LOG_ONE_ROW, name, MLFLOW_DISABLE_TELEMETRY="true")
