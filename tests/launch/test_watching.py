@@ -70,7 +70,7 @@ def test_an_evaluator_that_hangs_does_not_keep_a_finished_run_waiting(headrace, 
     )
     wanted = ("env={id: 'licensed:Cue-v0', timeout_seconds: 1}", "eval.every_steps=1e6")
     run = headrace("train", "--out=run", "--steps=1000", *settings(*wanted))
-    assert run.wait(90) == 0, run.output
+    assert run.wait(90) == 1, run.output
     (warning,) = read_json_lines(tmp_path / "run/warnings.jsonl")
     assert warning["message"] == "An evaluation failed, and the run goes on: its process hung."
 
