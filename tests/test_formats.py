@@ -41,6 +41,15 @@ def test_a_stored_policy_takes_the_same_actions_and_evaluates_alike(folder):
     assert evaluate(wanted, Stop())["returns"] == pytest.approx(expected["returns"], rel=0.02)
 
 
+@pytest.mark.parametrize("folder", ["run-1-ppo"], indirect=True)
+def test_a_stored_run_goes_on_with_its_wrappers_as_they_are_written(folder):
+    assert not find_checkpoint(folder).state.spec.env.manage_wrappers
+    wrapper = "env.wrappers=[gymnasium.wrappers:NormalizeObservation]"
+    raw = gather(str(folder / "config.yaml"), {}, [wrapper])
+    assert resolve(raw, folder)[1].normalized == ()
+    assert resolve(raw)[1].normalized == ("observations",)
+
+
 @pytest.mark.parametrize("folder", OF_AN_ALGORITHM, indirect=True)
 def test_the_run_of_an_algorithm_goes_on_once_its_class_is_ported(folder, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tests/formats")
