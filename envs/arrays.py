@@ -4,6 +4,7 @@ It imports torch only for an array that is on a GPU, so that an actor can do wit
 """
 
 import importlib
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -68,6 +69,11 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, tuple):
         return tuple(map_leaves(change, inner) for inner in tree)
     return change(tree)
+
+
+def row_of(batch: Any, index: int) -> Any:
+    """Returns one copy's value from a batch of arrays in nested dicts and tuples."""
+    return map_leaves(operator.itemgetter(index), batch)
 
 
 def leaves_of(tree: Any) -> Iterator[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.spaces import Layout, Part, Spaces, mask_name
-from .arrays import is_tensor, map_leaves, to_numpy, without_copying
+from .arrays import is_tensor, map_leaves, row_of, to_numpy, without_copying
 from .failures import MismatchError
 from .layout import (
     ActionRange,
@@ -156,7 +156,7 @@ class Conversion:
             count = len(arrays[self._parts[0].name])
             masks = map_leaves(_masks_on_host, [None] * count if masks is None else masks)
             if isinstance(masks, dict | tuple):
-                masks = [_row(masks, i) for i in range(count)]
+                masks = [row_of(masks, i) for i in range(count)]
             arrays |= self._masks.by_head(masks)
         return arrays
 
@@ -165,7 +165,7 @@ class Conversion:
         batch = self.batched_actions(arrays)
         if isinstance(batch, np.ndarray):
             return list(batch)
-        return [_row(batch, i) for i in range(len(arrays[next(iter(self.spaces.actions))]))]
+        return [row_of(batch, i) for i in range(len(arrays[next(iter(self.spaces.actions))]))]
 
     def heads(self, action: Any) -> Arrays:
         """Converts one action that fits its space back to what a policy would have chosen."""
@@ -195,14 +195,6 @@ def _masks_on_host(masks: Any) -> Any:
 
 def _is_finite(arrays: Arrays) -> bool:
     return all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays.values())
-
-
-def _row(batch: Any, index: int) -> Any:
-    if isinstance(batch, dict):
-        return {key: _row(inner, index) for key, inner in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(_row(inner, index) for inner in batch)
-    return batch[index]
 
 
 class _PartReader:

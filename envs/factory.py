@@ -21,7 +21,7 @@ from .gymnasium_env import Builder, find_source, is_game
 from .names import FAMILIES, GAMES, derive_seed, split_id
 from .pettingzoo_env import find_maker
 from .procgen import PROCGEN_SPACES, check_procgen, make_procgen
-from .rows import Environments, random_actions
+from .rows import Environments
 from .simulators import declared_spaces
 from .vector import VectorEnvs, open_vector_env
 from .workers import Waiting, Workers
@@ -173,10 +173,7 @@ def _check_wrappers(envs: GymnasiumCopies | Games | VectorEnvs) -> None:
             step = envs.receive()
             if step.failed:
                 raise RuntimeError("the copy was rebuilt")
-            for policy, rows in step.rows.items():
-                spaces = envs.spaces.policies[policy].spaces if policy else envs.spaces
-                if len(rows.ids):
-                    envs.send(policy, rows.ids, random_actions(spaces, rows.observations, random))
+            envs.send_random_actions(step, random)
 
     try:
         envs.wrapped.refuse_state(play)

@@ -22,7 +22,7 @@ from .failures import FAILURES, MismatchError, Report, Watchdog, explaining
 from .game_nature import find_nature
 from .names import derive_seed
 from .pettingzoo_env import Turn, build_game, describe_game
-from .rows import NO_IDS, NO_OUTCOMES, Arrays, Episode, Outcomes, Rows, Step, random_actions
+from .rows import NO_IDS, NO_OUTCOMES, Arrays, Episode, Outcomes, Rows, Step
 from .wrappers import Wrapped
 
 _RANDOM_MOVES = 3000
@@ -182,7 +182,7 @@ class Games(Copies[_GameCopy]):
                 moves < _RANDOM_MOVES
                 or not (has_rewards or moves > _MAX_SEARCH_MOVES or time.monotonic() > deadline)
             ):
-                self._send_random_actions(step, random)
+                self.send_random_actions(step, random)
                 step = self.receive()
                 outcomes = [rows.outcomes for rows in step.rows.values()]
                 moves += max(1, sum(len(each.ids) for each in outcomes))
@@ -195,12 +195,6 @@ class Games(Copies[_GameCopy]):
         nature, teams = find_nature(spaces.agents, steps, games)
         found = {"nature": nature, "teams": teams, "time_limit": time_limit}
         return spaces.model_copy(update=found)
-
-    def _send_random_actions(self, step: Step, random: np.random.Generator) -> None:
-        for policy, rows in step.rows.items():
-            if len(rows.ids):
-                spaces = self.spaces.policies[policy].spaces
-                self.send(policy, rows.ids, random_actions(spaces, rows.observations, random))
 
     def _build(self, copy: _GameCopy) -> Any:
         game = build_game(self._config, copy.rendering)

@@ -139,6 +139,13 @@ class Environments(abc.ABC):
     def send(self, policy: str, ids: Array, actions: Arrays) -> None:
         """Takes the actions of some rows. Only in a game may a step's rows come in parts."""
 
+    def send_random_actions(self, step: Step, random: np.random.Generator) -> None:
+        """Sends a random action that its masks allow for every row of the step."""
+        for policy, rows in step.rows.items():
+            if len(rows.ids):
+                spaces = self.spaces.policies[policy].spaces if policy else self.spaces
+                self.send(policy, rows.ids, random_actions(spaces, rows.observations, random))
+
     @abc.abstractmethod
     def unfinished(self) -> list[Episode]:
         """Returns the episodes that are going on, as they stand."""

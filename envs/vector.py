@@ -16,7 +16,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.spaces import MaskSource, Spaces
-from .arrays import copy_of, is_tensor, leaves_of, like, map_leaves, to_numpy, without_copying
+from .arrays import (
+    copy_of,
+    is_tensor,
+    leaves_of,
+    like,
+    map_leaves,
+    row_of,
+    to_numpy,
+    without_copying,
+)
 from .batched import AtariRules, BatchedEnvs, BatchedStep, copy_rows, indices
 from .conversion import FINAL_KEYS, MASK_KEY, Numbers, final_observation, first_image, numbers_in
 from .copies import EnvRequest
@@ -272,7 +281,7 @@ def _rows_of(batch: Any, ids: list[int]) -> list[Any]:
         return to_numpy(without_copying(values)[ids])
 
     rows = map_leaves(chosen, batch)
-    return [map_leaves(lambda values, i=i: values[i], rows) for i in range(len(ids))]  # type: ignore[misc]
+    return [row_of(rows, index) for index in range(len(ids))]
 
 
 def open_vector_env(

@@ -15,6 +15,7 @@ from ..agents.local_inference import LocalInference, decode_weights
 from ..agents.spec import RunSpec
 from ..core.errors import ConfigError
 from ..core.objects import current_objects, using
+from ..envs.arrays import is_tensor, to_numpy
 from ..envs.conversion import Conversion
 from ..envs.rows import Arrays
 from ..nets.tensors import pack_state
@@ -85,7 +86,7 @@ class TrainedPolicy:
         if rows is None:
             self._runner = None
         elif self._runner:
-            chosen = np.asarray(_on_host(rows))
+            chosen = to_numpy(rows)
             if chosen.size:
                 self._runner.end_episodes(np.arange(self._runner.rows)[chosen])
 
@@ -157,10 +158,6 @@ class TrainedPolicy:
             self._runner.inference = self._inference
 
 
-def _on_host(values: Any) -> Any:
-    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else values
-
-
 def _rows_of(batch: Any) -> Any:
     """Returns a sequence with one value for each row of a batch."""
     if isinstance(batch, Mapping):
@@ -169,7 +166,7 @@ def _rows_of(batch: Any) -> Any:
     if isinstance(batch, tuple) and not all(isinstance(text, str) for text in batch):
         return list(zip(*map(_rows_of, batch), strict=True))
     if isinstance(batch, list | tuple):
-        return [_on_host(row) for row in batch]
-    if not (rows := np.asarray(_on_host(batch))).ndim:
+        return [to_numpy(row) if is_tensor(row) else row for row in batch]
+    if not (rows := to_numpy(batch)).ndim:
         raise ConfigError("act_batch takes a batch. For one observation, call act.")
     return rows
