@@ -16,6 +16,7 @@ from ..core.errors import ConfigError
 from ..core.protocol import MAX_PRIORITY
 from ..envs.arrays import empty_like, is_tensor, like, to_numpy
 from ..envs.rows import Arrays, Outcomes, Rows, select
+from .burn_in import BurnInRecorder
 
 _LARGEST_SCALE_DISCOUNT = 0.99
 """As in the published Procgen baseline. A longer sum would shrink rewards, and the value loss."""
@@ -100,6 +101,7 @@ class UnrollRecorder(Recorder):
         self._last_observations: defaultdict[int, list[Arrays]] = defaultdict(list)
         self._discounted_returns = np.zeros(runner.rows)
         self._has_history = spec.env.frame_stack > 1 or bool(spec.network.state_size)
+        self._burn_in = BurnInRecorder(spec, runner.rows) if spec.actor.burn_in else None
         self._gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
 
     def add_moves(self, ids: Array, frames: Arrays, moves: Moves) -> None:
@@ -109,6 +111,8 @@ class UnrollRecorder(Recorder):
             self._columns[name] = like(self._columns[name], frames[name])
         if self._has_history and not (are_begun := self._cursors[ids] > 0).all():
             self._begin(ids, ~are_begun, moves)
+        if self._burn_in:
+            self._burn_in.add_moves(ids, self._cursors[ids], moves, self._columns)
         frame_times = times - self._length - 1  # from the end, since earlier frames come first
         for name, frame in frames.items():
             self._columns[name][rows, frame_times] = frame
@@ -138,6 +142,8 @@ class UnrollRecorder(Recorder):
             self._add_overrides(outcomes, index, times)
         if len(ended := outcomes.ended_ids):
             self._end_episodes(outcomes, ended)
+        if self._burn_in:
+            self._burn_in.forget(np.concatenate((ended, outcomes.abandoned)))
         self._awaits_outcome[index] = False
         self._cursors[index] += 1
         self.steps += len(ids)

@@ -16,6 +16,7 @@ from ..nets.recurrent import RecurrentCore
 from ..nets.tensors import Tensors
 from .agent import Decision, Policy, UpdateContext
 from .losses import next_values
+from .sequences import initial_state
 from .spec import RunSpec
 from .trajectories import Steps, Trajectories, flatten_steps
 
@@ -240,15 +241,14 @@ class Predictor:
         length = steps.times.shape[1]
         if (bootstrap or core) and length != batch.rewards.shape[1]:
             raise ValueError("A memory or a bootstrap needs whole trajectories, not single steps.")
-        encoded_steps = steps
-        if bootstrap:
-            encoded_steps = Steps(steps.rows, torch.cat((steps.times, steps.times[:, -1:] + 1), 1))
+        encoded_steps = steps.with_successor() if bootstrap else steps
         observations = batch.observations(encoded_steps)
         features = self._encode(observations)
         states = None
         if core:
-            initial_state = batch.fields["memory"][steps.rows[:, 0], 0]
-            core_inputs = (features.policy, initial_state, batch.starts[encoded_steps])
+            with evaluating(self.network):
+                state = initial_state(core, lambda seen: self._encode(seen).policy, batch, steps)
+            core_inputs = (features.policy, state, batch.starts[encoded_steps])
             features = self.network.after_core(
                 features, core.unroll(*core_inputs, batch.index.max_starts)
             )
@@ -279,17 +279,11 @@ class Predictor:
     ) -> Features | None:
         """Returns the last observation's features at each truncated step, and filler elsewhere."""
         network = self.network
-        rows, times = batch.index.truncations
-        if not len(rows):
+        if not (truncations := batch.truncations_among(steps)):
             return None
-        slots = batch.index.truncation_slots[steps]
-        if slots.is_cpu:
-            wanted, slots = torch.unique(slots, return_inverse=True)
-        else:  # `unique` would wait for the GPU, and cuDNN retunes for each new batch size
-            power_of_two = 1 << (len(rows) - 1).bit_length()
-            wanted = torch.arange(power_of_two, device=rows.device) % len(rows)
+        truncated, slots = truncations
         with evaluating(network):
-            observations = batch.next_observations(Steps(rows[wanted], times[wanted]))
+            observations = batch.next_observations(truncated)
             finals = self._encode(observations).map(lambda part: part[:, 0][slots])
             if network.memory is None or states is None:
                 return finals

@@ -12,6 +12,9 @@ final_observation...  varies  the last frame of each episode that ended
 final_mask...         varies  the last mask of each episode that ended, in a buffer only
 episode_return        varies  the return of each episode that ended
 memory                1       the recurrent state before the first step, if there is one
+burn_in_observation...        K - 1 + `actor.burn_in` rows: the frames of the steps that came before
+burn_in_steps         1       how many of those steps are real. They come first, and zeros follow
+burn_in_memory        1       the recurrent state before them
 value, next_value     T       the step's value and its bootstrap value, with `spec.sends_values`
 run, stage            1       the spec's tag and stage
 actor                 varies  the actor's name in UTF-8, then a JSON line for each ended episode
@@ -69,6 +72,25 @@ def final_name(part: str) -> str:
     return f"final_{part}"
 
 
+def burn_in_name(name: str) -> str:
+    return f"burn_in_{name}"
+
+
+def burn_in_fields(spec: RunSpec) -> dict[str, FieldSpec]:
+    """Returns the fields of the steps that precede a trajectory in its first episode."""
+    if not spec.actor.burn_in:
+        return {}
+    frames = spec.env.frame_stack - 1 + spec.actor.burn_in
+    fields = {
+        name: FieldSpec(part.dtype, frames, part.shape)
+        for name, part in spec.spaces.observations.items()
+        if part.kind != "mask"
+    }
+    fields["steps"] = FieldSpec("int64", 1)
+    fields["memory"] = FieldSpec("float32", 1, (spec.network.state_size,))
+    return {burn_in_name(name): field for name, field in fields.items()}
+
+
 def trajectory_fields(spec: RunSpec, extras: Mapping[str, Extra]) -> dict[str, FieldSpec]:
     """Returns a policy's fields. A dataset has no `extras`, since no policy acted."""
     length = spec.actor.unroll
@@ -83,6 +105,7 @@ def trajectory_fields(spec: RunSpec, extras: Mapping[str, Extra]) -> dict[str, F
         fields[name] = FieldSpec(head.dtype, length, head.shape)
     if size := spec.network.state_size:
         fields["memory"] = FieldSpec("float32", 1, (size,))
+        fields |= burn_in_fields(spec)
     if spec.sends_values:
         fields["value"] = fields["next_value"] = FieldSpec("float32", length)
     if spec.dataset:

@@ -13,7 +13,7 @@ from ..core.errors import ConfigError, HeadraceError
 from ..core.imports import module_of
 from ..core.objects import GIVEN, has_objects
 from ..core.protocol import FINISHED, RUN_SPEC
-from ..core.settings import Count, Fraction, Raw, Settings, SmallCount
+from ..core.settings import Count, Fraction, NonNegativeInt, Raw, Settings, SmallCount
 from ..core.spaces import EnvConfig, Spaces
 from ..envs.names import assign_agents, user_modules
 from ..nets.config import Device, NetworkConfig
@@ -86,6 +86,11 @@ class ActorConfig(Settings):
     """Each actor has this many environments."""
     unroll: Count = 32
     """A trajectory has this many steps."""
+    burn_in: NonNegativeInt = 0
+    """The learner runs a recurrent core over this many earlier steps, to refresh its stored state.
+
+    With a replay buffer and `network.memory`, the default is half of `unroll`.
+    """
     inference: Literal["local", "central"] = "local"
     """The policy runs either in each actor, or in `headrace inference` for all of them."""
     device: Device = "cpu"

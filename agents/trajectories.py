@@ -12,7 +12,7 @@ from ..core.codec import Array
 from ..core.spaces import Part
 from ..nets.devices import widest_float
 from ..nets.tensors import Tensors
-from .fields import Piece, final_name
+from .fields import Piece, burn_in_name, final_name
 from .spec import RunSpec
 
 
@@ -32,6 +32,10 @@ class Steps(NamedTuple):
         count = math.ceil(len(self.rows) / max(1, max_steps // self.times.shape[1]))
         parts = zip(self.rows.tensor_split(count), self.times.tensor_split(count), strict=True)
         return [Steps(*part) for part in parts]
+
+    def with_successor(self) -> "Steps":
+        """Returns the steps and the one after them, (n, length + 1), to index observations with."""
+        return Steps(self.rows, torch.cat((self.times, self.times[:, -1:] + 1), 1))
 
 
 def whole_trajectory_steps(rows: Tensor, length: int) -> Steps:
@@ -153,6 +157,35 @@ class Trajectories:
             final = torch.cat((self.observation(name, steps)[..., final.shape[-1] :], final), -1)
         has_final = self.index.has_final[steps]
         return final.where(has_final.view(*has_final.shape, *[1] * (final.ndim - 2)), successors)
+
+    def burn_in_observations(self, steps: Steps) -> Tensors:
+        """Returns the observations before these trajectories, (n, `actor.burn_in`, ...), stacked.
+
+        In each row, the number in the field `burn_in_steps` are real, and padding follows them.
+        """
+        observations = {}
+        depth = self.index.stack_slots.shape[2]
+        for name in (name for name, part in self.parts.items() if part.kind != "mask"):
+            frames = self.fields[burn_in_name(name)][steps.rows[:, 0]]
+            observations[name] = torch.cat(frames.unfold(1, depth, 1).unbind(-1), -1)
+        return observations
+
+    def truncations_among(self, steps: Steps) -> tuple[Steps, Tensor] | None:
+        """Returns single steps that include all the truncated ones of `steps`, and an index.
+
+        The index, (n, length), is each truncated step's place among them, and filler elsewhere. The
+        result is None if the batch has no truncation.
+        """
+        rows, times = self.index.truncations
+        if not len(rows):
+            return None
+        slots = self.index.truncation_slots[steps]
+        if slots.is_cpu:
+            wanted, slots = torch.unique(slots, return_inverse=True)
+        else:  # `unique` would wait for the GPU, and cuDNN retunes for each new batch size
+            power_of_two = 1 << (len(rows) - 1).bit_length()
+            wanted = torch.arange(power_of_two, device=rows.device) % len(rows)
+        return Steps(rows[wanted], times[wanted]), slots
 
     def transitions(self, steps: Steps) -> Transitions:
         """Returns the steps as N = n x length transitions, for one-step losses."""

@@ -10,6 +10,7 @@ from ..agents.dqn.config import DqnConfig
 from ..agents.dqn.policy import ActionValues, action_values
 from ..agents.ppo.agent import Ppo, PpoTargets
 from ..agents.ppo.config import PpoConfig
+from ..agents.sequences import RecurrentEncoder, SequenceFeatures
 from ..agents.spec import RunSpec
 from ..agents.trajectories import Steps, Trajectories, Transitions
 from ..nets.feed_forward import FeedForward
@@ -37,7 +38,9 @@ __all__ = [
     "PpoTargets",
     "Prediction",
     "Predictor",
+    "RecurrentEncoder",
     "RunSpec",
+    "SequenceFeatures",
     "Steps",
     "TargetNetwork",
     "Trajectories",

@@ -53,6 +53,7 @@ def check_resumable(job: Job) -> None:
         fixed["the agent's plan"] = (old.plan.name, new.plan.name)
         if not old.plan.is_on_policy:  # what was trained on, or is in the buffer, has this length
             fixed["actor.unroll"] = (old.actor.unroll, new.actor.unroll)
+            fixed["actor.burn_in"] = (old.actor.burn_in, new.actor.burn_in)
         if old.dataset and new.dataset:
             fixed["seed"] = (old.seed, new.seed)
             fixed["dataset.held_out"] = (old.dataset.held_out, new.dataset.held_out)

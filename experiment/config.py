@@ -104,6 +104,7 @@ class Experiment(Settings):
         self._check_remote()
         self._check_game()
         self._check_batch()
+        self._check_burn_in()
         self._check_dataset()
         self._check_schedules()
         self._check_fixed_lag()
@@ -231,6 +232,15 @@ class Experiment(Settings):
                 f"with {algorithm.type} on this network, minibatches are whole trajectories: make "
                 f"algorithm.minibatch_steps a multiple of actor.unroll ({unroll})"
             )
+
+    def _check_burn_in(self) -> None:
+        actor = self.actor
+        if actor.burn_in and not self.network.state_size:
+            raise ValueError("actor.burn_in is for a recurrent core: set network.memory too")
+        if actor.burn_in and self.dataset:
+            raise ValueError("a dataset has no stored states to refresh: remove actor.burn_in")
+        if actor.burn_in > actor.unroll:
+            raise ValueError(f"actor.burn_in may be at most actor.unroll ({actor.unroll})")
 
     @field_validator("loggers", mode="before")
     @classmethod

@@ -10,6 +10,7 @@ from ..agents.spec import ActorConfig
 from ..core.imports import is_import_path
 from ..core.settings import Raw, group_of, merge, validate
 from ..core.spaces import Spaces
+from ..nets.config import NetworkConfig
 from ..replay.config import ReplayConfig
 from .config import table_defaults
 from .job import LearnerConfig
@@ -21,6 +22,7 @@ _MANY_ROWS_FACTOR = 1.5
 """With this many times the usual number of rows, a batch takes a trajectory from each."""
 _MIN_UNROLL = 16
 """A shorter unroll leans too much on the critic: with 8, Pendulum was learnt more slowly."""
+_MIN_RECURRENT_UNROLL = 16
 _USABLE_BUDGET = 0.75
 """A batch may fill this much of its table. The rest is for rounding and final observations."""
 _OTHER_BYTES_PER_STEP = 128
@@ -42,6 +44,8 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Ra
         defaults = merge(defaults, _game_defaults(defaults, agent, spaces, usual_rows))
     if not stored and agent.allows_critic_only() and all(map(_has_critic_part, spaces.each)):
         defaults = merge(defaults, {"network": {"critic_only": ["critic"]}})
+    if not stored and agent.plan.is_replayed and _is_recurrent(merge(defaults, raw)):
+        defaults = merge(defaults, _sequence_defaults(defaults, raw))
     if "vector" in raw["env"].observations.values():  # flattened bytes may be as large as 255
         defaults = merge(defaults, {"network": {"normalize_observations": True}})
     if is_import_path(str(group_of(raw, "network").get("type"))):  # it has its own sizes
@@ -60,6 +64,18 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Ra
     if "batch_steps" in raw["algorithm"]:
         return merged
     return merge(merged, _batch_that_fits(merged, agent, spaces, merge(kept, raw), usual_rows))
+
+
+def _is_recurrent(settings: Raw) -> bool:
+    return bool(group_of(settings, "network").get("memory", "none") != "none")
+
+
+def _sequence_defaults(defaults: Raw, raw: Raw) -> Raw:
+    """Returns the unroll and the burn-in with which a recurrent core learns from a buffer."""
+    usual = validate(ActorConfig, group_of(defaults, "actor"), "actor").unroll
+    given = {"unroll": max(usual, _MIN_RECURRENT_UNROLL)} | group_of(raw, "actor")
+    unroll = validate(ActorConfig, given, "actor").unroll
+    return {"actor": {"unroll": unroll, "burn_in": unroll // 2}}
 
 
 def _has_critic_part(spaces: Spaces) -> bool:
@@ -82,8 +98,11 @@ def _game_defaults(defaults: Raw, agent: type[AgentConfig], spaces: Spaces, rows
 
 def _stored_defaults(stored: Raw, raw: Raw) -> Raw:
     """Returns the stored values that agents have defaults for, and that the user has not set."""
-    actor = {k: v for k, v in group_of(stored, "actor").items() if k in ("envs", "unroll")}
+    sizes = ("envs", "unroll", "burn_in")
+    actor = {key: value for key, value in group_of(stored, "actor").items() if key in sizes}
     groups = {"actor": actor} | {name: group_of(stored, name) for name in ("network", "algorithm")}
+    if groups["network"]:  # a key that is newer than the run must not get an agent's default
+        groups["network"] = NetworkConfig().model_dump(mode="json") | groups["network"]
     return {
         name: {key: value for key, value in group.items() if key not in group_of(raw, name)}
         for name, group in groups.items()
@@ -124,8 +143,7 @@ def _batch_that_fits(
         if rows < _MANY_ROWS_FACTOR * usual_rows:
             needed = rows * actor.unroll // _MAX_BATCHES_PER_UNROLL
         else:
-            is_recurrent = group_of(settings, "network").get("memory", "none") != "none"
-            if "unroll" not in group_of(chosen, "actor") and not is_recurrent:
+            if "unroll" not in group_of(chosen, "actor") and not _is_recurrent(settings):
                 actor = actor.model_copy(
                     update={"unroll": _shorter_unroll(actor.unroll, batch // rows)}
                 )
