@@ -116,7 +116,7 @@ def make_target(network: _ModuleT) -> _ModuleT:
 @torch.no_grad()
 def soft_update(target: nn.Module, network: nn.Module, tau: float) -> None:
     """Applies Polyak averaging, target += tau * (network - target). Buffers are copied."""
-    for weight, source in zip(target.parameters(), network.parameters(), strict=True):
-        weight.lerp_(source, tau)
+    if weights := list[Tensor](target.parameters()):
+        torch._foreach_lerp_(weights, list(network.parameters()), tau)
     for old, new in zip(target.buffers(), network.buffers(), strict=True):
         old.copy_(new)
