@@ -1,6 +1,7 @@
-"""Headrace, a bare loop, Stable-Baselines3, Sample Factory and RLlib, in turn on the same cores.
+"""Headrace, a bare loop and five other trainers, in turn on the same cores.
 
     python benchmarks/peers/compare.py                 # every work
+    python benchmarks/peers/compare.py swing swing-wide sac cartpole
     python benchmarks/peers/compare.py nature --systems headrace sb3
     python benchmarks/peers/compare.py --report --plot docs/peers.png
 
@@ -34,7 +35,7 @@ def parse_arguments():
     add("--systems", nargs="+", choices=SYSTEMS, metavar="SYSTEM", help=", ".join(SYSTEMS))
     add("--rounds", type=int, default=3, help="of the works that measure speed (%(default)s)")
     add("--seconds", type=float, help="the measured window; by default each work's own")
-    add("--warm-up", type=float, default=4, help="seconds after the first update (%(default)s)")
+    add("--warm-up", type=float, help="seconds after the first update; by default each work's own")
     add("--seeds", type=int, help="of the works that measure learning; by default each work's own")
     add(
         "--cutoff",
@@ -74,7 +75,8 @@ def measure(name, system, recipe, seed, arguments):
     work, limit = WORKS[name], arguments.limit
     if work.goal is None:
         seconds = arguments.seconds or work.seconds
-        return measure_speed(system, work, recipe, seed, limit, arguments.warm_up, seconds)
+        warm_up = work.warm_up if arguments.warm_up is None else arguments.warm_up
+        return measure_speed(system, work, recipe, seed, limit, warm_up, seconds)
     ours = results.by_system(results.read(arguments.results), name).get("headrace")
     if work.cuts_off_peers and system.is_peer and ours:
         limit = min(limit, arguments.cutoff * max(row["seconds"] for row in ours))
@@ -85,6 +87,7 @@ def run_work(name, runs, arguments):
     """Returns how many runs failed. A later command tries them again."""
     command = [sys.executable, HERE / "recipe.py", WORKS[name].source, *WORKS[name].assignments]
     recipe, failures = json.loads(subprocess.check_output(command)), 0
+    matrix_rate = float(subprocess.check_output([sys.executable, HERE / "arithmetic.py"]))
     for seed, system_name in runs:
         system, row = SYSTEMS[system_name], {"work": name, "system": system_name, "seed": seed}
         try:
@@ -93,6 +96,9 @@ def run_work(name, runs, arguments):
             print(f"Failed: {json.dumps(row)}\n{error}", file=sys.stderr)
             failures += 1
             continue
+        if row["flops_per_step"]:
+            share = row["steps_per_second"] * row["flops_per_step"] / matrix_rate
+            row |= {"matrix_rate": round(matrix_rate), "share_of_limit": round(share, 5)}
         print(json.dumps(row), file=sys.stderr)
         context = {
             "cores": len(os.sched_getaffinity(0)),
@@ -113,6 +119,8 @@ def run_all(arguments):
 
 def main():
     arguments = parse_arguments()
+    paths = (str(HERE.parent), os.environ.get("PYTHONPATH"))  # all systems import pendulums.py
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run is ended too
     try:
         failures = 0 if arguments.report else run_all(arguments)

@@ -7,8 +7,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 ENVIRONMENTS = ROOT / ".cache/peers"
 _SHARED = ["procgen-mirror==0.10.7", "numpy==1.26.4"]
+_MUJOCO = ["gymnasium[mujoco]==1.4.0", "mujoco==4.2.0"]
 _PACKAGES = {
-    "sb3": ["stable-baselines3==2.9.2", "gymnasium==1.4.0", *_SHARED],
+    "sb3": ["stable-baselines3==2.9.2", *_MUJOCO, *_SHARED],
+    "sbx": ["sbx-rl==0.28.0", "stable-baselines3==2.9.2", *_MUJOCO],
+    "rsl-rl": ["rsl-rl-lib==6.1.0", "gymnasium==1.4.0"],
     "sample-factory": ["sample-factory==2.1.1", "gymnasium==0.29.1", *_SHARED],
     # A newer pyarrow cannot be imported beside NumPy 1, which Procgen needs.
     "rllib": ["ray[rllib]==2.61.0", "gymnasium==1.2.2", "pyarrow==23.0.1", *_SHARED],

@@ -4,6 +4,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from arithmetic import flops_per_step
 from isolation import isolated, total_pss_bytes
 from updates import Updates
 
@@ -17,11 +18,15 @@ class RunError(Exception):
 
 
 def measure_speed(system, work, recipe, seed, limit, warm_up, seconds):
-    def window(updates):
-        return updates.window(warm_up, seconds)
+    finishes = work.must_learn and system.program == "headrace"
 
-    updates, _, peak_pss = _watch(system, work, recipe, seed, limit, window)
-    if not (steady := window(updates)):
+    def is_enough(updates):
+        return not finishes and updates.window(warm_up, seconds)
+
+    updates, watched, peak_pss = _watch(system, work, recipe, seed, limit, is_enough)
+    if finishes and watched >= limit:
+        raise RunError(f"It did not finish in {limit:g} s. Raise --limit.")
+    if not (steady := updates.window(warm_up, 0 if finishes else seconds)):
         raise RunError(f"It stopped after {len(updates)} updates, too soon to be measured.")
     first, last = steady[0], steady[-1]
     return {
@@ -31,6 +36,8 @@ def measure_speed(system, work, recipe, seed, limit, warm_up, seconds):
         "window_seconds": round(last.seconds - first.seconds, 2),
         "window_updates": len(steady) - 1,
         "window_steps": last.steps - first.steps,
+        "final_return": last.mean_return if finishes else None,
+        "flops_per_step": flops_per_step(recipe | updates.own_settings),
     }
 
 
@@ -48,6 +55,8 @@ def measure_learning(system, work, recipe, seed, limit):
         "seconds": round(last.seconds if reached else watched, 2),
         "steps": last.steps,
         "mean_return": last.mean_return,
+        "steps_per_second": round(last.steps / last.seconds, 1),
+        "flops_per_step": flops_per_step(recipe | updates.own_settings),
     }
 
 
@@ -55,7 +64,7 @@ def _watch(system, work, recipe, seed, limit, is_enough):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         command, output, reports = system.prepare(work, recipe, seed, folder)
-        updates, errors = Updates(reports), folder / "errors.txt"
+        updates, errors = Updates(reports, recipe.get("steps_per_update")), folder / "errors.txt"
         with output.open("w") as stdout, errors.open("w") as stderr:
             launched, next_sample, peak_pss = time.monotonic(), 0.0, 0
             with isolated(command, limit, folder, stdout=stdout, stderr=stderr) as parent:
@@ -73,6 +82,13 @@ def _watch(system, work, recipe, seed, limit, is_enough):
         if status or not updates:
             ending = f"exit status {status}" if status else f"no update in {seconds:.0f} s"
             raise RunError(f"{errors.read_text(errors='replace')[-4000:]}\nIt ended with {ending}.")
-    if system.is_peer and updates.parameters != recipe["parameters"]:
-        raise RunError(f"It has {updates.parameters} parameters, not {recipe['parameters']}.")
+    if system.is_peer:
+        _check_size(updates.parameters, recipe)
     return updates, seconds, peak_pss
+
+
+def _check_size(theirs, recipe):
+    """Headrace's SAC may have more parameters than a peer's, for its norms and its outputs."""
+    ours = recipe["parameters"]
+    if not (0.7 * ours <= theirs <= ours if recipe["type"] == "sac" else theirs == ours):
+        raise RunError(f"It has {theirs} parameters, and Headrace has {ours}.")

@@ -7,11 +7,12 @@ and so lower its PSS.
 """
 
 import json
+import math
 import sys
 
 import torch
 
-from headrace.agents.factory import make_policy
+from headrace.agents.factory import make_agent
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.nets.devices import uses_bf16
@@ -19,21 +20,30 @@ from headrace.nets.devices import uses_bf16
 
 def main(source, *assignments):
     experiment, spaces = resolve(gather(source, {}, assignments))
-    network = make_policy(experiment.spec(spaces), torch.device("cpu"))
+    algorithm, is_sac = experiment.algorithm, experiment.algorithm.type == "sac"
+    agent = make_agent(experiment.spec(spaces), algorithm, torch.device("cpu"))
+    trained = [weight for weight in agent.parameters() if weight.requires_grad]
     recipe = {
-        **experiment.algorithm.model_dump(mode="json"),
-        # Headrace halves the squared error before weighting it, and no peer's PPO does.
-        "squared_error_weight": experiment.algorithm.value_weight / 2,
+        **algorithm.model_dump(mode="json"),
         "env": experiment.env.id,
         "env_args": experiment.env.args,
         "envs": experiment.actor.envs * experiment.actor.count,
         "unroll": experiment.actor.unroll,
         "network": experiment.network.type,
-        "parameters": sum(weight.numel() for weight in network.parameters()),
+        "hidden": experiment.network.layer_sizes(256 if is_sac else 64, 2),
+        "observation_size": sum(math.prod(part.shape) for part in spaces.observations.values()),
+        "action_size": sum(head.size for head in spaces.actions.values()),
+        "parameters": sum(weight.numel() for weight in trained),
         "headrace_precision": "bf16"
         if uses_bf16(experiment.network, torch.device("cpu"))
         else "fp32",
     }
+    if is_sac:
+        recipe["samples_per_insert"] = experiment.replay.samples_per_insert
+        recipe["steps_per_update"] = algorithm.batch_steps / recipe["samples_per_insert"]
+    else:
+        # Headrace halves the squared error before weighting it, and no peer's PPO does.
+        recipe["squared_error_weight"] = algorithm.value_weight / 2
     print(json.dumps(recipe))
 
 

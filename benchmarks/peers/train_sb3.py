@@ -1,33 +1,19 @@
-"""Stable-Baselines3's PPO, in one process with a thread for each core."""
+"""Stable-Baselines3, in one process with a thread for each core."""
 
 import json
 import sys
 
+import stable_baselines3
 import torch
 from encoders import Encoder
 from games import ACTIONS, FRAME, Games
-from reporting import report, report_parameters
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
+from reporting import report_parameters
+from small_networks import BatchedEnv, build, reporting
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 
 
-class ReportingPpo(PPO):
-    def run(self, recipe, steps):
-        self._recipe = recipe
-        report_parameters(recipe, self.policy)
-        self.learn(steps)
-
-    def train(self):
-        super().train()
-        # Only CartPole fills this buffer: Games reports its own returns.
-        returns = [episode["r"] for episode in self.ep_info_buffer]
-        self.ep_info_buffer.clear()
-        report(self._recipe, steps=self.num_timesteps, returns=returns)
-
-
-class GamesEnv(VecEnv):
+class GamesEnv(BatchedEnv):
     def __init__(self, recipe):
         self._games = Games(recipe, recipe["envs"])
         super().__init__(recipe["envs"], FRAME, ACTIONS)
@@ -35,21 +21,8 @@ class GamesEnv(VecEnv):
     def reset(self):
         return self._games.frames()
 
-    def step_async(self, actions):
-        self._actions = actions
-
     def step_wait(self):
         return *self._games.step(self._actions), [{} for _ in range(self.num_envs)]
-
-    def get_attr(self, attr_name, indices=None):
-        return [None] * self.num_envs
-
-    def env_is_wrapped(self, wrapper_class, indices=None):
-        return [False] * self.num_envs
-
-    def set_attr(self, *arguments, **options): ...
-    def env_method(self, *arguments, **options): ...
-    def close(self): ...
 
 
 class Extractor(BaseFeaturesExtractor):
@@ -73,7 +46,7 @@ def train_procgen(recipe):
         "net_arch": [],
         "ortho_init": False,  # it cannot write to channels-last weights
     }
-    model = ReportingPpo(
+    model = reporting(stable_baselines3.PPO, recipe)(
         "CnnPolicy",
         env,
         policy_kwargs=policy,
@@ -91,29 +64,20 @@ def train_procgen(recipe):
     )
     model.policy.init_weights(model.policy.action_net, gain=0.01)
     model.policy.init_weights(model.policy.value_net, gain=1)
-    model.run(recipe, sys.maxsize)
+    report_parameters(recipe, model.policy)
+    model.learn(sys.maxsize)
 
 
-def train_cartpole(recipe):
-    """With the tuned settings of RL Baselines3 Zoo, whose schedules end at 100,000 steps."""
-    torch.set_num_threads(1)  # a second one only slows a network this small
-    env = make_vec_env(recipe["env"], 8, recipe["seed"])
-    model = ReportingPpo(
-        "MlpPolicy",
-        env,
-        n_steps=32,
-        batch_size=256,
-        n_epochs=20,
-        learning_rate=lambda remaining: 1e-3 * remaining,
-        gamma=0.98,
-        gae_lambda=0.8,
-        clip_range=lambda remaining: 0.2 * remaining,
-        ent_coef=0.0,
-        seed=recipe["seed"],
-    )
-    model.run(recipe, 100_000)
+def train_on_vectors(recipe):
+    # With CartPole's small minibatches, a second thread only slows it.
+    torch.set_num_threads(1 if recipe["env"] == "CartPole-v1" else recipe["cores"])
+    model, steps = build(stable_baselines3, recipe)
+    is_sac = recipe["type"] == "sac"  # whose policy also holds the target critics
+    trained = torch.nn.ModuleList([model.actor, model.critic]) if is_sac else model.policy
+    report_parameters(recipe, trained)
+    model.learn(steps)
 
 
 if __name__ == "__main__":
     recipe = json.loads(sys.argv[1])
-    (train_cartpole if recipe["env"] == "CartPole-v1" else train_procgen)(recipe)
+    (train_on_vectors if recipe["network"] == "mlp" else train_procgen)(recipe)
