@@ -1,10 +1,12 @@
 """How well a whole run feeds the GPU, against the same update on a batch that is already there.
 
     python benchmarks/gpu.py
+    python benchmarks/gpu.py --task swing
     python benchmarks/gpu.py --updates 40 -- actor.count=8 learner.compile=true
 
-Arguments after `--` are settings, laid over the `starpilot` preset. Prints a JSON object, and
-then one with what a CUDA graph gains. With no GPU it runs the first part on the CPU, and says so.
+Arguments after `--` are settings, laid over the task's: the `starpilot` preset, or swing.yaml
+with its pendulums in tensors on the device. Prints a JSON object, and then one with what a CUDA
+graph gains. With no GPU it runs the first part on the CPU, and says so.
 """
 
 import argparse
@@ -33,11 +35,12 @@ from headrace.learner.main import max_threads
 from headrace.learner.model import Model
 from headrace.learner.placement import Placement
 from headrace.learner.ranks import Ranks
-from headrace.nets.devices import choose_device
+from headrace.nets.devices import choose_device, tune_convolutions
 from headrace.runs.progress import Counters
 
 WARM_UP = 3
 """Updates that are left out: they include compiling, and cuDNN's choice of kernels."""
+SWING = str(Path(__file__).with_name("swing.yaml"))
 ON_A_GPU = ["actor={count: 8, envs: 8, device: cuda, threads: 1}", "learner.prefetch=1"]
 
 
@@ -99,26 +102,35 @@ def whole_run(experiment, device, updates):
         "steps_per_second": (rows[-1]["steps"] - first["steps"]) / seconds,
         "waiting_share": sum(row["time/waiting"] for row in rows) / seconds,
         "gpu_utilization": statistics.fmean(busy) / 100 if busy else None,
+        "mean_return": rows[-1]["mean_return"],
         "policy_lag": statistics.fmean(row["policy_lag"] for row in rows),
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--task", choices=["starpilot", "swing"], default="starpilot")
     parser.add_argument("--updates", type=int, default=20)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     arguments, device = parser.parse_args(), choose_device("auto", "device")
-    settings = [*(ON_A_GPU if device.type == "cuda" else []), *arguments.settings]
-    experiment, spaces = resolve(gather("starpilot", {}, [*settings, "learner.count=1"]))
+    tune_convolutions()
+    if arguments.task == "swing":
+        source, settings, graphed = SWING, [f"env.args.device={device}"], {"swing": SWING}
+    else:
+        source, settings = "starpilot", ON_A_GPU if device.type == "cuda" else []
+        graphed = {preset: preset for preset in ("cartpole", "starpilot-fast", "starpilot")}
+    settings = [*settings, *arguments.settings, "learner.count=1"]
+    experiment, spaces = resolve(gather(source, {}, settings))
     result = whole_run(experiment, device, arguments.updates)
     limit = rate_on_device(experiment.job(spaces, Path()), device, arguments.updates)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     share = result["steps_per_second"] / limit
-    print(json.dumps({"device": name, **result, "on_device": limit, "share_of_on_device": share}))
+    result = {"device": name, **result, "on_device": limit, "share_of_on_device": share}
+    print(json.dumps(result), flush=True)  # what follows may crash, or be cut off
     if device.type == "cuda":
-        presets = ("cartpole", "starpilot-fast", "starpilot")
-        gains = {preset: gain_of_a_graph(preset, device, arguments.updates) for preset in presets}
-        print(json.dumps({"gain_of_a_graph": gains}))
+        for title, each in graphed.items():
+            gain = gain_of_a_graph(each, device, arguments.updates)
+            print(json.dumps({"task": title, "gain_of_a_graph": gain}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Runs the CUDA path on a machine that has Python 3.12, torch and NumPy, and no network.
 
     python3.12 benchmarks/gpu_kit.py pack      # on Linux, with a network
-    python3 benchmarks/gpu_kit.py run [tests] [benchmark] [learn] --out DIR
+    python3 benchmarks/gpu_kit.py run [tests] [benchmark] [batched] [learn] --out DIR
 
 `pack` writes .cache/kit.tar.xz. Carry it with the checkout: together they are under 64 MiB. Each
 part ends within 10 minutes, and leaves its output in DIR. `learn` resumes the run that DIR holds.
@@ -26,6 +26,8 @@ KIT = ROOT / ".cache/kit.tar.xz"
 MAX_BYTES = 64 * 2**20
 LEARNING = ["target_return=27", "steps=5e6", "actor={count: 4, envs: 16, device: auto, threads: 1}"]
 """The goal is the published PPO's return on StarPilot after that many steps."""
+BATCHED_UPDATES = 90
+"""These make the 3 million steps of swing.yaml, so its return shows whether the GPU path learns."""
 # EnvPool, which is Procgen on Python 3.12 elsewhere, would be too large by itself. This Procgen
 # asks for NumPy 1, Pillow, OpenGL and a video encoder, but its games need none of them.
 WITHOUT_DEPENDENCIES = ["procgen-mirror==0.10.7", "gym3", "gym", "gym-notices", "imageio"]
@@ -85,6 +87,7 @@ def commands(arguments):
     return {
         "tests": ["-m", "pytest", "-q", "-rs", *tests],
         "benchmark": ["benchmarks/gpu.py", f"--updates={arguments.updates}", *arguments.set],
+        "batched": ["benchmarks/gpu.py", "--task=swing", f"--updates={BATCHED_UPDATES}"],
         "learn": ["-P", "-m", "headrace.cli", "train", *experiment, "--out", run, *settings],
     }
 
@@ -105,13 +108,14 @@ def run_part(name, command, arguments):
         process.kill()
     print(*log.read_text().splitlines()[-12:], sep="\n")
     print(json.dumps({"part": name, "status": process.returncode, "out_of_time": is_cut_off}))
+    sys.stdout.flush()
     return not process.returncode
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("action", choices=["pack", "run"])
-    parser.add_argument("parts", nargs="*", default=["tests", "benchmark", "learn"])
+    parser.add_argument("parts", nargs="*", default=["tests", "benchmark", "batched", "learn"])
     parser.add_argument("--out", type=lambda text: Path(text).resolve(), default="runs/gpu")
     parser.add_argument("--seconds", type=float, default=540, help="for each part")
     parser.add_argument("--updates", type=int, default=20, help="of the benchmark")

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -35,9 +35,16 @@ def choose_device(wanted: Device, setting: str, turn: int = 0) -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", turn % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # TF32 keeps only 10 bits of the mantissa
     return device
+
+
+def tune_convolutions() -> None:
+    """Has cuDNN time its kernels for each new shape, which can take a second, and keep the best.
+
+    That repays only the learner. Whatever acts meets many batch sizes, and its callers would wait.
+    """
+    torch.backends.cudnn.benchmark = True
 
 
 def _has_unused_gpu() -> bool:
@@ -73,8 +80,43 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def move_to(module: _ModuleT, device: torch.device) -> _ModuleT:
-    """Moves the module to the device. On an Apple GPU, its float64 tensors become float32."""
-    return (module.float() if is_apple(device) else module).to(device)
+    """Moves the module to the device. On an Apple GPU, its float64 tensors become float32.
+
+    `Module.to` moves only parameters and buffers. This also moves the tensors that are plain
+    attributes, alone or in lists, tuples and dicts. Two names for one tensor remain so.
+    """
+    before = _registered_tensors(module)
+    (module.float() if is_apple(device) else module).to(device)
+    after = _registered_tensors(module)
+    # Each entry holds the original too, so that no other object can take its id.
+    moved: dict[int, tuple[Any, Any]] = {id(old): (old, after[k]) for k, old in before.items()}
+
+    def move(value: Any) -> Any:
+        if id(value) in moved:
+            return moved[id(value)][1]
+        if isinstance(value, torch.Tensor):
+            dtype = widest_float(device) if value.dtype == torch.float64 else value.dtype
+            moved[id(value)] = (value, value.to(device, dtype))
+            return moved[id(value)][1]
+        if isinstance(value, tuple):
+            items = [move(item) for item in value]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return getattr(value, "_make", tuple)(items)  # a named tuple keeps its class
+        elif isinstance(value, list | dict):
+            moved[id(value)] = (value, value)
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if (new := move(item)) is not item:
+                    value[key] = new
+        return value
+
+    for part in module.modules():
+        move(vars(part))
+    return module
+
+
+def _registered_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    return buffers | dict(module.named_parameters(remove_duplicate=False))
 
 
 @functools.cache
