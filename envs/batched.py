@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,6 +31,14 @@ class BatchedStep(NamedTuple):
     """The numbers in the last `info` of each episode that ended, by copy."""
     lives: Any = None
     unwrapped_totals: Mapping[int, float | None] = {}
+    has_won: Any = None
+    """In Procgen, this flag is true for each copy that has just completed a level."""
+
+
+class Rules(Protocol):
+    """Rules correct the outcomes that a simulator reports."""
+
+    def apply(self, step: BatchedStep) -> Outcomes: ...
 
 
 class AtariRules:
@@ -77,7 +85,7 @@ class BatchedEnvs(Environments):
         count: int,
         seed: int,
         watchdog: Watchdog,
-        rules: AtariRules | None = None,
+        rules: Rules | None = None,
     ) -> None:
         self.spaces = spaces
         self.copies = count

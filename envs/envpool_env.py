@@ -8,7 +8,7 @@ from ..core.codec import Array
 from ..core.errors import ConfigError, suggest
 from ..core.imports import require
 from ..core.spaces import MaskSource
-from .batched import AtariRules, BatchedEnvs, BatchedStep, copy_rows, indices
+from .batched import AtariRules, BatchedEnvs, BatchedStep, Rules, copy_rows, indices
 from .conversion import MASK_KEY, numbers_in
 from .copies import EnvRequest
 from .describe import describe
@@ -19,7 +19,9 @@ from .rows import Arrays, Environments
 _POOL_KEYS = ("env_id", "players", "elapsed_step")
 
 
-def make_envpool(task: str, request: EnvRequest, seed: int, watchdog: Watchdog) -> Environments:
+def make_envpool(
+    task: str, request: EnvRequest, seed: int, watchdog: Watchdog, rules: Rules | None = None
+) -> Environments:
     config = request.config
     count = len(request.copies)
     require("envpool", f"envpool:{task}", "pip install envpool")
@@ -38,7 +40,6 @@ def make_envpool(task: str, request: EnvRequest, seed: int, watchdog: Watchdog) 
         raise ConfigError(f"Unknown setting 'env.args.{key}'. {suggest(key, known)}")
     # Unseeded, every pool would play the same episodes. The seed cannot be given to `reset`.
     args = {"num_threads": 1, **config.args, "num_envs": count, "batch_size": count, "seed": seed}
-    rules = None
     if "episodic_life" in known:
         rules = AtariRules(args.pop("episodic_life", False), args.pop("reward_clip", False))
     if request.rendering:
@@ -72,4 +73,5 @@ class _EnvPool(BatchedEnvs):
             batch, first_info = self._env.reset(np.array(list(infos), np.int32))
             for name, starts in self._read(batch, first_info).items():
                 observations[name][first_info["env_id"]] = starts
-        return BatchedStep(observations, outcomes, infos, info.get("lives"))
+        has_won = info.get("prev_level_complete")
+        return BatchedStep(observations, outcomes, infos, info.get("lives"), has_won=has_won)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -28,6 +28,12 @@ from .workers import Waiting, Workers
 from .wrappers import PROBING_STEPS, Wrapped
 
 DEFAULT_BATCHED_COPIES = 16
+
+_MAKERS: dict[str, Callable[[str, EnvRequest, int, Watchdog], Environments]] = {
+    "procgen": make_procgen,
+    "atari": make_atari,
+    "envpool": make_envpool,
+}
 
 
 def make_envs(
@@ -74,9 +80,8 @@ def _make(request: EnvRequest, watchdog: Watchdog, report: Report) -> Environmen
     seed = derive_seed(request.seed, request.copies.start)
     if family in FAMILIES:
         _refuse_wrappers(config)
-        makers = {"procgen": make_procgen, "atari": make_atari, "envpool": make_envpool}
         request = dataclasses.replace(request, copies=request.separate_copies)
-        return makers[family](name, request, seed, watchdog)
+        return _MAKERS[family](name, request, seed, watchdog)
     with _building(config, watchdog):
         import_environment(config)
         builder = None if family == GAMES else Builder(config)

@@ -22,7 +22,7 @@ from .describe import describe
 from .envpool_env import make_envpool
 from .failures import Watchdog
 from .names import PROCGEN_GAMES, split_id
-from .rows import Arrays, Environments
+from .rows import Arrays, Environments, Outcomes
 
 LEVEL_COUNT = 2**31 - 1
 
@@ -43,6 +43,10 @@ _GAMES_WITH_MODE = {
     "memory": ("caveflyer", "dodgeball", "heist", "jumper", "maze", "miner"),
     "exploration": tuple(_EXPLORATION_LEVELS),
 }
+
+_TIME_LIMITS = {"bigfish": 6000, "bossfight": 4000, "leaper": 500, "maze": 500, "plunder": 4000}
+_USUAL_TIME_LIMIT = 1000
+_JUMPER_MEMORY_TIME_LIMIT = 2000
 
 PROCGEN_SPACES = describe(Box(0, 255, (64, 64, 3), np.uint8), Discrete(15), action_masks=False)
 
@@ -103,19 +107,28 @@ def check_procgen(game: str, config: EnvConfig) -> ProcgenArgs:
     return args
 
 
+def time_limit(game: str, mode: str) -> int:
+    """Returns the number of steps after which a level ends: `timeout` in Procgen's source."""
+    if (game, mode) == ("jumper", "memory"):
+        return _JUMPER_MEMORY_TIME_LIMIT
+    return _TIME_LIMITS.get(game, _USUAL_TIME_LIMIT)
+
+
 def make_procgen(game: str, request: EnvRequest, seed: int, watchdog: Watchdog) -> Environments:
     count = len(request.copies)
     options = check_procgen(game, request.config).model_dump()
+    rules = _TimeOuts(time_limit(game, options["distribution_mode"]), count)
     try:
         if importlib.util.find_spec("procgen"):
             with contextlib.redirect_stderr(io.StringIO()):  # Gym's notice that it is unmaintained
                 import procgen
             options["render_mode"] = "rgb_array" if request.rendering else None
             env = procgen.ProcgenGym3Env(count, game, rand_seed=seed, num_threads=0, **options)
-            return _ProcgenModule(env, PROCGEN_SPACES, count, seed, watchdog)
+            return _ProcgenModule(env, PROCGEN_SPACES, count, seed, watchdog, rules)
         task = f"{game.capitalize()}{options.pop('distribution_mode').capitalize()}-v0"
         config = request.config.model_copy(update={"args": options | {"channel_first": False}})
-        return make_envpool(task, dataclasses.replace(request, config=config), seed, watchdog)
+        request = dataclasses.replace(request, config=config)
+        return make_envpool(task, request, seed, watchdog, rules)
     except (OSError, ImportError):
         if missing := [name for name in ("GL", "glib-2.0") if not ctypes.util.find_library(name)]:
             raise ConfigError(
@@ -156,11 +169,30 @@ def _with_limited_levels(config: EnvConfig) -> ProcgenArgs:
     return args
 
 
-class _ProcgenModule(BatchedEnvs):
-    """Environments from the `procgen` module.
+class _TimeOuts:
+    """Reports a level that ends unwon at its time limit as truncated. Procgen calls it a death.
 
-    It never shows an episode's last frame, or tells a time-out from a death: every end is terminal.
+    A death in that very step cannot be told apart. Procgen never draws an episode's last frame, so
+    the one before it stands in.
     """
+
+    def __init__(self, limit: int, copies: int) -> None:
+        self._limit = limit
+        self._level_steps = np.zeros(copies, np.int64)
+
+    def apply(self, step: BatchedStep) -> Outcomes:
+        ended = step.outcomes.ended
+        has_won = np.asarray(step.has_won, np.bool_)
+        self._level_steps += 1
+        truncated = ended & ~has_won & (self._level_steps >= self._limit)
+        self._level_steps[ended | has_won] = 0  # with sequential levels, a win ends no episode
+        return step.outcomes._replace(
+            terminated=ended & ~truncated, truncated=truncated, last_observations={}
+        )
+
+
+class _ProcgenModule(BatchedEnvs):
+    """Environments from the `procgen` module."""
 
     def render(self) -> Array:
         return np.asarray(self._env.get_info()[0]["rgb"])
@@ -171,9 +203,9 @@ class _ProcgenModule(BatchedEnvs):
     def _step(self, actions: Any) -> BatchedStep:
         self._env.act(actions)
         rewards, batch, is_first = self._env.observe()
-        info = self._env.get_info() if is_first.any() else ()
-        wins = {
-            i: {"level_complete": float(info[i]["prev_level_complete"])} for i in indices(is_first)
-        }
+        has_won = np.zeros_like(is_first)
+        if is_first.any() or self._env.options["use_sequential_levels"]:  # infos are slow to read
+            has_won[:] = [info["prev_level_complete"] for info in self._env.get_info()]
+        wins = {i: {"level_complete": float(has_won[i])} for i in indices(is_first)}
         outcomes = self._outcomes(rewards, is_first, np.zeros_like(is_first))
-        return BatchedStep({"observation": batch["rgb"]}, outcomes, wins)
+        return BatchedStep({"observation": batch["rgb"]}, outcomes, wins, has_won=has_won)

@@ -1,5 +1,7 @@
+import contextlib
 import importlib.util
 import re
+import struct
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from headrace.core.errors import ConfigError
 from headrace.core.spaces import EnvConfig
 from headrace.envs.factory import find_spaces
 from headrace.envs.names import PROCGEN_GAMES
-from headrace.envs.procgen import held_out
+from headrace.envs.procgen import held_out, time_limit
 
 
 def procgen(game="maze", **args):
@@ -120,3 +122,40 @@ def test_a_missing_system_library_is_named_with_its_install_command(make, monkey
     monkeypatch.setattr("ctypes.util.find_library", lambda name: None if name == "GL" else name)
     with pytest.raises(ConfigError, match=r"libGL.*apt-get install libgl1"):
         make(procgen())
+
+
+STAND_STILL = 4
+
+
+@pytest.mark.parametrize(("game", "limit"), [("maze", 500), ("heist", 1000)])
+def test_a_time_out_is_a_truncation(make, game, limit):
+    env = make(procgen(game))
+    for _ in range(2 if limit < 1000 else 1):
+        steps = [act(env, STAND_STILL) for _ in range(limit)]
+        assert [step.truncated[0] for step in steps] == [False] * (limit - 1) + [True]
+        assert not any(step.terminated[0] for step in steps)
+        assert not steps[-1].last_observations  # Procgen has already drawn the next level
+
+
+def test_each_of_sequential_levels_has_its_own_time_limit(make):
+    env = make(procgen(use_sequential_levels=True, num_levels=1, start_level=3))
+    random = np.random.default_rng(0)
+    while not (step := act(env, random.integers(9))).rewards[0]:
+        pass
+    assert not step.terminated[0]
+    ends = [act(env, STAND_STILL).truncated[0] for _ in range(500)]
+    assert ends == [False] * 499 + [True]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("procgen"), reason="needs the procgen module")
+@pytest.mark.parametrize("game", PROCGEN_GAMES)
+def test_the_time_limits_are_those_in_the_games_own_saved_states(make, game):
+    for mode in ("easy", "hard", "extreme", "memory"):
+        with contextlib.suppress(ConfigError):
+            state = make(procgen(game, distribution_mode=mode))._env.get_state()[0]
+            place = 0
+            for numbers_before in (1, 18, 1):  # skip the game's name and two random generators
+                place += 4 * numbers_before
+                place += 4 + struct.unpack_from("i", state, place)[0]
+            assert struct.unpack_from("5i", state, place)[-1] == time_limit(game, mode)
