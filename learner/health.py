@@ -41,6 +41,7 @@ _COLLAPSE_SHARE_OF_GAIN = 0.4
 """The return has collapsed if it loses this share of what it had gained, and more than noise."""
 _NOISE_STANDARD_ERRORS = 8
 """By chance, the best of thousands of means is about 4 standard errors high, the worst 4 low."""
+_GAIN_STANDARD_ERRORS = 4
 _LARGE_KL = 0.1
 _CAUSES = {
     "value_loss": "the value loss spiked. Look for a huge reward, or lower algorithm.learning_rate",
@@ -78,10 +79,13 @@ class LearningHealth:
         self._updates = 0
         self._usual_lag = 0.0
 
-    def examine(self, metrics: Mapping[str, float]) -> Findings:
+    def examine(self, metrics: Mapping[str, float], has_learnt: bool = False) -> Findings:
+        """Checks one update. A policy that `has_learnt` its task may be sure of its actions."""
         found = {"value_loss": self._value_loss(metrics.get("value_loss"))}
         if self._is_on_policy:
-            found |= {"entropy": self._entropy(metrics), "lag": self._lag(metrics["policy_lag"])}
+            entropy = self._entropy(metrics)
+            found["entropy"] = None if has_learnt else entropy
+            found["lag"] = self._lag(metrics["policy_lag"])
         return found
 
     def _entropy(self, metrics: Mapping[str, float]) -> str | None:
@@ -161,6 +165,10 @@ class ReturnWatch:
     """Warns when the mean return falls far below its best. One watch covers one stage."""
 
     def __init__(self) -> None:
+        self.has_learnt = False
+        """This is true while the mean return is clearly above its first, and has not collapsed."""
+        self._first: tuple[float, float] | None = None
+        """These are the first mean return and its standard error."""
         self._lowest = math.inf
         self._best = -math.inf
         self._best_steps = 0
@@ -172,6 +180,8 @@ class ReturnWatch:
 
     def note(self, mean: float, steps: int, error: float = 0.0) -> None:
         """Records a mean return. `error` is its standard error, if that is known."""
+        self._first = first, first_error = self._first or (mean, error)
+        self.has_learnt = mean - first > _GAIN_STANDARD_ERRORS * math.hypot(error, first_error)
         self._lowest = min(self._lowest, mean)
         if mean >= self._best:
             self._best = mean
@@ -201,6 +211,7 @@ class ReturnWatch:
         )
         if not self._has_fallen:
             return None
+        self.has_learnt = False
         causes = (text for kind, text in _CAUSES.items() if kind in self._symptoms)
         cause = next(causes, _USUAL_CAUSE)
         return (

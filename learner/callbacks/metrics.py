@@ -109,12 +109,7 @@ class Warnings(Callback):
         self.current: dict[str, str] = {}
         """These warnings hold now. The keys are their kinds."""
         self._state = state
-        algorithm = state.job.algorithm
-        traits = (algorithm.plan.is_on_policy, algorithm.normalize_rewards)
-        self._watches = {
-            name: (LearningHealth(spec.spaces, *traits), StepWatch())
-            for name, spec in state.job.spec.policies.items()
-        }
+        self._watches = self._new_watches()
         self._findings: dict[str, Findings] = {}
         """These findings come from each policy's last update."""
         self._lock = threading.Lock()
@@ -129,17 +124,26 @@ class Warnings(Callback):
             if has_enough and "mean_return" in row and is_alike:
                 self._returns.note(row["mean_return"], int(row["steps"]))
 
+    def _new_watches(self) -> dict[str, tuple[LearningHealth, StepWatch]]:
+        job = self._state.job
+        traits = (job.algorithm.plan.is_on_policy, job.algorithm.normalize_rewards)
+        return {
+            name: (LearningHealth(spec.spaces, *traits), StepWatch())
+            for name, spec in job.spec.policies.items()
+        }
+
     def after_update(self, metrics: Metrics) -> None:
         counters = self._state.counters
         if counters.stage != self._stage:
+            self._watches = self._new_watches()
             self._stage = counters.stage
             self._returns = ReturnWatch()
         self._examine_update(metrics)
         kl = metrics.get("kl", 0)
         returns = counters.recent_returns if counters.episodes >= self._first_episodes else []
+        fall = self._returns.examine(returns, counters.steps, kl, self.current)
         # A fall is no collapse among rivals: one policy's return falls as another learns.
         if len(self._watches) == 1 and not self._state.job.spec.self_play:
-            fall = self._returns.examine(returns, counters.steps, kl, self.current)
             self.note({"collapse": fall})
 
     def _examine_update(self, metrics: Metrics) -> None:
@@ -148,7 +152,8 @@ class Warnings(Callback):
         if are_several:
             metrics = {name.removesuffix(f"/{policy}"): value for name, value in metrics.items()}
         health, steps = self._watches[policy]
-        found = health.examine(metrics) | {"no_step": steps.examine(metrics)}
+        found = health.examine(metrics, self._returns.has_learnt)
+        found["no_step"] = steps.examine(metrics)
         prefix = f"For {policy}: " if are_several else ""
         self._findings[policy] = {kind: prefix + text for kind, text in found.items() if text}
         active = {kind: text for own in self._findings.values() for kind, text in own.items()}

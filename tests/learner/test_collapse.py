@@ -117,3 +117,19 @@ def test_quick_wins_that_end_before_the_first_timeouts_are_no_best(tmp_path):
     counters.note_batch(0, [(0, 0.9)] * 5 + [(0, 0.0)] * 500 + [(0, 0.9)] * 5, 0, 0)
     callback.after_update(HEALTHY)
     assert not callback.current
+
+
+@pytest.mark.parametrize(
+    ("shares_won", "is_warned"),
+    [([0.1, 0.5, 1, 1], False), ([0.1, 0.15, 0.1, 0.2], True), ([0.1, 1, 1, 0], True)],
+    ids=["solved", "never learnt", "learnt and lost"],
+)
+def test_a_sure_policy_is_warned_of_unless_it_has_learnt(tmp_path, shares_won, is_warned):
+    counters = Counters(episodes=1000)
+    job = make_job("CartPole-v1", folder=tmp_path)
+    callback = Warnings(SimpleNamespace(job=job, counters=counters, pace=Pace(0, 0)))
+    for share, entropy in zip(shares_won, [1.9, 1, 0.5, 0.01], strict=True):
+        counters.recent_returns = [float(episode < 100 * share) for episode in range(100)]
+        for _ in range(2):
+            callback.after_update(HEALTHY | {"entropy": entropy})
+    assert ("entropy" in callback.current) == is_warned
