@@ -15,6 +15,9 @@ import psutil
 
 from . import system
 
+RUNS_VARIABLE = "HEADRACE_RUNS_AT_ONCE"
+"""A sweep tells each run in this environment variable how many share the machine."""
+
 _BUSY_CPU_STATES = ("user", "nice", "system", "irq", "softirq", "steal")
 _CPU_SAMPLES = 4
 _SCAN_BACKOFF = 500
@@ -124,6 +127,12 @@ def usable_memory() -> int:
             with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
                 limits.append(int((cgroup / name).read_text()))
     return int(min(limits))
+
+
+def memory_for_a_run() -> int:
+    """Returns this run's part of `usable_memory`, which a sweep divides among its runs."""
+    runs = os.environ.get(RUNS_VARIABLE, "")
+    return usable_memory() // max(1, int(runs) if runs.isdecimal() else 1)
 
 
 def resident_bytes() -> int:

@@ -8,10 +8,12 @@ import numpy as np
 from ..agents.config import TABLE, AgentConfig, Schedule
 from ..agents.spec import ActorConfig
 from ..core.imports import is_import_path
+from ..core.machine import memory_for_a_run
 from ..core.settings import Raw, group_of, merge, validate
-from ..core.spaces import Spaces
+from ..core.spaces import EnvConfig, Spaces
+from ..envs.names import split_id
 from ..nets.config import NetworkConfig
-from ..replay.config import ReplayConfig
+from ..replay.config import ReplayConfig, TableConfig
 from .config import table_defaults
 from .job import LearnerConfig
 
@@ -26,6 +28,11 @@ _MIN_RECURRENT_UNROLL = 16
 _USABLE_BUDGET = 0.75
 """A batch may fill this much of its table. The rest is for rounding and final observations."""
 _OTHER_BYTES_PER_STEP = 128
+_FLOAT_BYTES = 4
+_BOOKKEEPING_BYTES = 1024
+"""A table charges about this much for each trajectory, beside its payload."""
+_BUFFER_SHARE_OF_MEMORY = 0.25
+_ATARI_FRAMES = 4
 _GAME_ROWS_FACTOR = 2
 _MAX_BATCHES_PER_UNROLL = 2
 _MAX_MINIBATCHES = 32
@@ -60,10 +67,33 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Ra
     defaults = merge(defaults, kept)
     if raw.get("steps", 1) is None:
         defaults = merge(defaults, {"algorithm": _as_constants(group_of(defaults, "algorithm"))})
-    merged = merge(defaults, raw)
+    merged = merge(defaults, raw) | {"env": _with_frame_stack(raw["env"], stored)}
+    if agent.plan.is_replayed:
+        merged = merge(table_defaults(_buffer_budget(merged, spaces), raw), merged)
     if "batch_steps" in raw["algorithm"]:
         return merged
     return merge(merged, _batch_that_fits(merged, agent, spaces, merge(kept, raw), usual_rows))
+
+
+def _with_frame_stack(env: EnvConfig, stored: Raw) -> EnvConfig:
+    """Gives an Atari game its usual stack of frames, unless the user or a stored run has one."""
+    if "frame_stack" in env.model_fields_set or split_id(env.id)[0] != "atari":
+        return env
+    frames = group_of(stored, "env").get("frame_stack", _ATARI_FRAMES)
+    return env.model_copy(update={"frame_stack": frames})
+
+
+def _buffer_budget(settings: Raw, spaces: Spaces) -> Raw:
+    """Returns the `max_bytes` that a full buffer needs uncompressed, if the machine has room."""
+    table = _main_table(settings)
+    if "max_bytes" in table.model_fields_set:
+        return {}
+    actor = validate(ActorConfig, settings.get("actor", {}), "actor")
+    count = min(table.max_items or math.inf, (table.max_steps or math.inf) / actor.unroll)
+    each = _trajectory_bytes(settings, spaces, actor.unroll) + _BOOKKEEPING_BYTES
+    needed = count * each * len(spaces.each)
+    budget = round(min(needed, _BUFFER_SHARE_OF_MEMORY * memory_for_a_run()), -6)
+    return {"max_bytes": max(table.max_bytes, int(budget))}
 
 
 def _is_recurrent(settings: Raw) -> bool:
@@ -173,13 +203,29 @@ def _shorter_unroll(unroll: int, steps_per_row: int) -> int:
 
 def _steps_that_fit(settings: Raw, spaces: Spaces, unroll: int) -> int:
     """Returns the largest batch that a policy's table can hold, even if it does not compress."""
+    budget = _USABLE_BUDGET * _main_table(settings).max_bytes / len(spaces.each)
+    return max(1, int(budget / _trajectory_bytes(settings, spaces, unroll))) * unroll
+
+
+def _main_table(settings: Raw) -> TableConfig:
     replay = validate(ReplayConfig, settings.get("replay", {}), "replay")
-    table = replay.all_tables.get(TABLE, replay)
+    return replay.all_tables.get(TABLE, replay)
+
+
+def _trajectory_bytes(settings: Raw, spaces: Spaces, unroll: int) -> int:
+    """Returns about the uncompressed size of a trajectory, for the policy with the largest."""
     frame_bytes = max(
         sum(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.observations.values())
+        + sum(_FLOAT_BYTES * math.prod(head.shape) for head in own.actions.values())
         for own in spaces.each
     )
-    frames = unroll + settings["env"].frame_stack
-    trajectory_bytes = frames * (frame_bytes + _OTHER_BYTES_PER_STEP)
-    budget = _USABLE_BUDGET * table.max_bytes / len(spaces.each)
-    return max(1, int(budget / trajectory_bytes)) * unroll
+    network = validate(NetworkConfig, settings.get("network", {}), "network")
+    burn_in = validate(ActorConfig, settings.get("actor", {}), "actor").burn_in
+    earlier: int = settings["env"].frame_stack
+    # Both the trajectory and its burn-in begin with a stack of frames and a recurrent state.
+    return sum(
+        (steps + earlier) * (frame_bytes + _OTHER_BYTES_PER_STEP)
+        + _FLOAT_BYTES * network.state_size
+        for steps in (unroll, burn_in)
+        if steps
+    )

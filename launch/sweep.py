@@ -130,14 +130,15 @@ def run_sweep(folder: Path, plan: SweepPlan, jobs: int | None, stop: Stop) -> No
     first_seed = experiment.seed if "seed" in plan.settings else 1
     seeds = range(first_seed, first_seed + plan.seeds)
     with claim_sweep_folder(folder, plan):
-        runner = Runner(folder, plan.settings, stop)
+        jobs = jobs or _runs_that_fit(experiment)
+        runner = Runner(folder, plan.settings, jobs, stop)
         # Seed by seed, so that a sweep that is cut short has something for every setting.
         works: list[Work] = [functools.partial(runner.run, c, s) for s in seeds for c in grid]
         if plan.search:
             search = Search(plan.search, seeds, experiment.steps)
             count = max(plan.trials, search.enqueue_earlier(runner))
             works = [functools.partial(search.run_trial, runner)] * count
-        asyncio.run(_work_off(iter(works), jobs or _runs_that_fit(experiment), stop))
+        asyncio.run(_work_off(iter(works), jobs, stop))
         _sum_up(folder)
     if stop:
         say(f"Sweep ended: {stop.reason}. The same command goes on with it.")

@@ -12,6 +12,7 @@ from pathlib import Path
 from ..core.credentials import mask
 from ..core.errors import ConfigError
 from ..core.files import append_line, locked
+from ..core.machine import RUNS_VARIABLE
 from ..core.settings import Raw
 from ..core.stopping import POLL_SECONDS, Stop, Stopped
 from ..experiment.resolution import resolve
@@ -52,10 +53,12 @@ def _spell(changes: Raw) -> str:
 
 
 class Runner:
-    def __init__(self, folder: Path, settings: Raw, stop: Stop) -> None:
+    def __init__(self, folder: Path, settings: Raw, jobs: int, stop: Stop) -> None:
+        """Takes the settings that all runs share, and how many runs train at once."""
         self.folder = folder
         self.runs = read_sweep_runs(folder)
         self._settings = settings
+        self._jobs = jobs
         self._stored = [run for run in self.runs.values() if (folder / run.name / CONFIG).exists()]
         self._defaults_by_run: dict[str, Raw] = {}
         self.failures = 0
@@ -113,7 +116,7 @@ class Runner:
             with contextlib.suppress(ConfigError, Stopped):  # the run itself will report a mistake
                 now = resolve(raw, None, inspect)[0].model_dump(mode="json")
                 then = resolve(raw, self.folder / run.name, inspect)[0].model_dump(mode="json")
-                for group in ("algorithm", "network", "actor"):
+                for group in ("algorithm", "network", "actor", "env"):
                     pairs = then[group].items()
                     differing |= {f"{group}.{k}": v for k, v in pairs if v != now[group][k]}
             self._defaults_by_run[run.name] = differing
@@ -126,7 +129,7 @@ class Runner:
     async def _train(
         self, run: SweepRun, arguments: list[str], assignments: list[str], watch: Watch
     ) -> dict[str, str]:
-        command = TrainCommand(arguments, assignments)
+        command = TrainCommand(arguments, assignments, {RUNS_VARIABLE: str(self._jobs)})
         is_pruned = False
         while not command.exit_description:
             await asyncio.sleep(_POLL_SECONDS)

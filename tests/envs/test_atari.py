@@ -44,6 +44,7 @@ def test_reported_returns_are_raw_scores_of_whole_games():
             "atari:space_invaders",
             f"env.args={{episodic_life: {rules}, reward_clipping: {rules}, img_height: 16}}",
             *("network=mlp", "actor={envs: 1, unroll: 768}", "algorithm.batch_steps=768"),
+            "env.frame_stack=1",
         )
         return play(job.spec, make_policy(job.spec, CPU), 1).trajectories[0]
 

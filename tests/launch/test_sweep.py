@@ -97,7 +97,7 @@ def test_a_mistake_in_every_run_is_refused_before_anything_is_written(headrace, 
 def test_a_sweep_that_an_earlier_release_began_keeps_that_releases_defaults(tmp_path):
     shutil.copytree(ROOT / "tests/formats/run-1-ppo", tmp_path / "first")
     note_run(tmp_path, SweepRun(name="first", changes={"algorithm.gamma": 0.99}, seed=1))
-    runner = Runner(tmp_path, {"env": {"id": "CartPole-v1"}}, Stop())
+    runner = Runner(tmp_path, {"env": {"id": "CartPole-v1"}}, 1, Stop())
     kept = runner._stored_defaults({"algorithm.gamma": 0.5})
     assert (kept["algorithm.optimizer"], kept["network.hidden"]) == ("adam", 8)
     assert "algorithm.gamma" not in kept
