@@ -67,7 +67,7 @@ TASKS = [
 ]
 
 
-def headrace(*arguments):
+def timed_headrace(*arguments):
     """Runs a command, and returns its status, its output and the CPU seconds of its processes."""
     command = [sys.executable, "-m", "headrace.cli", *map(str, arguments)]
     with subprocess.Popen(command, cwd=HERE, stdout=subprocess.PIPE) as process:
@@ -78,6 +78,18 @@ def headrace(*arguments):
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
     return process.returncode, output, usage.ru_utime + usage.ru_stime
+
+
+def headrace(*arguments):
+    """Runs a command that must succeed, and returns its output."""
+    status, output, _ = timed_headrace(*arguments)
+    if status:
+        raise SystemExit(f"headrace {' '.join(map(str, arguments))} ended with status {status}.")
+    return output
+
+
+def rows_of(folder):
+    return lines_of(folder / "metrics.jsonl")
 
 
 def lines_of(path):
@@ -97,10 +109,10 @@ def train(task, seed, settings, folder):
             stale.unlink(missing_ok=True)  # of a run that saved nothing
         options = [f"--env={task.env}", f"--steps={task.steps}", f"--seed={seed}"]
         options += [f"--set={text}" for text in (f"algorithm={task.algorithm}", *settings)]
-    status, _, seconds = headrace("train", *options, f"--out={folder}")
+    status, _, seconds = timed_headrace("train", *options, f"--out={folder}")
     with attempts_path(folder).open("a") as file:
         print(json.dumps({"settings": settings, "cpu_seconds": seconds}), file=file)
-    rows = lines_of(folder / "metrics.jsonl")
+    rows = rows_of(folder)
     if status or not rows or rows[-1]["steps"] < task.steps:  # SIGTERM ends a run with status 0
         raise SystemExit(f"{folder} failed or was stopped. Run this again to go on.")
 
@@ -111,16 +123,14 @@ def train_and_play(task, seed, settings, folder):
         raise SystemExit(f"{folder} has the settings {attempts[0]['settings']}. Use another RUNS.")
     if not (folder / "played.json").exists():
         train(task, seed, settings, folder)
-        status, played, _ = headrace("eval", folder, f"--episodes={EPISODES}", "--json")
-        if status:
-            raise SystemExit(f"{folder} could not be evaluated.")
+        played = headrace("eval", folder, f"--episodes={EPISODES}", "--json")
         (folder / "played.json").write_bytes(played)
     result = {key: value for key, value in result_of(folder).items() if key != "curve"}
     print(json.dumps(result), flush=True)
 
 
 def result_of(folder):
-    rows = [row for row in lines_of(folder / "metrics.jsonl") if row["mean_return"] is not None]
+    rows = [row for row in rows_of(folder) if row["mean_return"] is not None]
     rows = rows[:: -max(1, len(rows) // CURVE_POINTS)][::-1]
     attempts = lines_of(attempts_path(folder))
     return {

@@ -3,11 +3,10 @@
     python benchmarks/peers/compare.py                 # every work
     python benchmarks/peers/compare.py swing swing-wide sac cartpole
     python benchmarks/peers/compare.py nature --systems headrace sb3
-    python benchmarks/peers/compare.py --report --plot docs/peers.png
+    python benchmarks/peers/compare.py --report
 
 Each peer is installed in an environment of its own, which takes Python 3.11. Each run has loopback
 only, which takes Linux, `unshare` and `ip`. Runs that the results file holds are not repeated.
-Drawing needs matplotlib.
 """
 
 import argparse
@@ -46,7 +45,6 @@ def parse_arguments():
     add("--limit", type=float, default=300, help="seconds for any one run (%(default)s)")
     add("--results", type=Path, default=installing.ENVIRONMENTS / "results.jsonl", metavar="FILE")
     add("--report", action="store_true", help="run nothing: print the results file as tables")
-    add("--plot", type=Path, metavar="PNG", help="also draw the results")
     arguments = parser.parse_args()
     if unknown := set(arguments.works) - set(WORKS):
         parser.error(f"unknown work {unknown.pop()!r}: choose from {', '.join(WORKS)}")
@@ -129,10 +127,6 @@ def main():
     rows = results.read(arguments.results)
     rows = [row for row in rows if row["work"] in (arguments.works or WORKS)]
     print(tables.markdown(rows))
-    if arguments.plot and rows:
-        import plot
-
-        plot.draw(rows, arguments.plot)
     return 1 if failures else 0
 
 
