@@ -8,10 +8,12 @@ from typing import TypeVar
 
 from ..agents.config import ORDERS, TABLE
 from ..client import Client, DeadlineError, Writer
-from ..core.errors import ConfigError, CorruptError
+from ..core.errors import ConfigError
 from ..core.stopping import POLL_SECONDS, Stop, Stopped, retry
 from ..core.vitals import Vitals
-from ..offline.dataset import Dataset, cut, damage_marker
+from ..offline.config import DataConfig
+from ..offline.dataset import open_dataset
+from ..offline.episodes import DamagedEpisodeError, cut, damage_marker
 from .sender import REPORT_AFTER_SECONDS, abandon
 from .telemetry import ActorTelemetry
 from .watcher import FINISHED, Publication, Superseded, Watcher
@@ -22,7 +24,7 @@ Result = TypeVar("Result")
 
 
 def run_feeder(
-    client: Client, dataset: Dataset, exit_when_finished: bool, stop: Stop, vitals: Vitals
+    client: Client, source: str, exit_when_finished: bool, stop: Stop, vitals: Vitals
 ) -> None:
     watcher = Watcher(client, decode=None)
     telemetry = ActorTelemetry(client)
@@ -32,7 +34,7 @@ def run_feeder(
         joined = watcher.wait_for_a_run(stop, exit_when_finished)
         while not joined.finished:
             with contextlib.suppress(Superseded):
-                _Feeder(dataset, joined, watcher, telemetry, stop).run(client)
+                _Feeder(source, joined, watcher, telemetry, stop).run(client)
             joined = watcher.newest() or joined
         stop.request(FINISHED)
     except Stopped:
@@ -46,7 +48,7 @@ def run_feeder(
 class _Feeder:
     def __init__(
         self,
-        dataset: Dataset,
+        source: str,
         run: Publication,
         watcher: Watcher,
         telemetry: ActorTelemetry,
@@ -54,6 +56,8 @@ class _Feeder:
     ) -> None:
         if not (size := run.spec.dataset):
             raise ConfigError("This run has no dataset. Start `headrace actor` for it.")
+        # The learner decides how much may be lost.
+        dataset = open_dataset(DataConfig(path=source, max_lost=1, **dict(size.columns)))
         dataset.check(run.spec.spaces)
         if (dataset.episodes, dataset.steps) != (size.episodes, size.steps):
             raise ConfigError(
@@ -92,9 +96,9 @@ class _Feeder:
             episode = self._dataset.read(number, spec.spaces)
             pieces = cut(episode, spec, order, name)
             steps = len(episode.rewards)
-        except CorruptError as error:
+        except DamagedEpisodeError as error:
             log.warning("Skipping the damaged episode %d: %s", number, error)
-            pieces = iter([damage_marker(spec, order, name)])
+            pieces = iter([damage_marker(spec, order, error.steps, name)])
             steps = 0
 
         def timed(call: Callable[..., None], timeout: float) -> None:

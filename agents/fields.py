@@ -63,7 +63,10 @@ class Piece(NamedTuple):
     place: int
     """The place is this piece's index in its episode."""
     pieces: int
-    """The whole episode has this many pieces, which tells the learner when it is complete."""
+    """The whole episode has this many pieces, which tells the learner when it is complete.
+
+    For a damaged episode, this is the number of steps that are lost.
+    """
     steps: int
     """This many steps are real, and the rest is padding. 0 marks a damaged episode."""
 

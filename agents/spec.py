@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ..core.columns import ColumnsConfig
 from ..core.errors import ConfigError, HeadraceError
 from ..core.imports import module_of
 from ..core.objects import GIVEN, has_objects
@@ -117,6 +118,8 @@ class DatasetSpec(Settings):
     episodes: int
     steps: int
     held_out: int
+    columns: ColumnsConfig = ColumnsConfig()
+    """Feeders read a table with these settings."""
 
 
 class Lockstep(Settings):

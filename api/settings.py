@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import itertools
 import os
+import pickle
 import re
+import secrets
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -26,6 +30,7 @@ from ..runs.folder import CONFIG
 
 _TAKES_OBJECT = re.compile(
     r"(?P<env>env)(\.id)?|(?P<group>network|algorithm|(env\.wrappers|loggers)(\.\d+)?)(\.type)?"
+    r"|(?P<data>dataset|demonstrations)(\.path)?"
 )
 """These settings take an object in place of a name, in their short form or their long one."""
 _LISTS = ("env.wrappers", "loggers")
@@ -81,6 +86,8 @@ def _object_setting(key: str) -> str | None:
     """Returns the long form of a key that takes an object, such as `env.id` for `env`."""
     if not (match := _TAKES_OBJECT.fullmatch(key)):
         return None
+    if match["data"]:
+        return f"{match['data']}.path"
     group = match["group"]
     return "env.id" if match["env"] else f"{group}{'.0' * (group in _LISTS)}.type"
 
@@ -157,8 +164,12 @@ class SettingsConverter:
 
         if setting == "env.id" and isinstance(value, ModuleType):  # as PettingZoo's games are
             return f"{GAMES}:{value.__name__}"
-        _check_kind(value, setting)
         earlier = {label for place, label in self._stored if place == setting}
+        if setting.endswith(".path"):
+            label = f"{GIVEN}:{setting.partition('.')[0]}"
+            self._pickles[label] = pickle.dumps(_written_out(value, setting))
+            return label
+        _check_kind(value, setting)
         path = import_path_of(value)
         if path and not earlier:
             return path
@@ -175,6 +186,24 @@ class SettingsConverter:
         self._labelled[label] = value
         self._pickles[label] = data
         return label
+
+
+@functools.cache
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Returns a folder that lasts as long as this process, as its runs' other objects do."""
+    return tempfile.TemporaryDirectory(prefix="headrace-")
+
+
+def _written_out(frame: Any, setting: str) -> Path:
+    """Writes a DataFrame to a file, which spares each of a run's processes a copy in memory."""
+    from ..offline.tables import write_parquet
+
+    path = Path(_scratch_folder().name, secrets.token_hex(8))
+    write_parquet(frame, path, setting)
+    with path.open("rb") as file:  # many runs on one frame need only one file
+        folder = path.with_name(hashlib.file_digest(file, "sha256").hexdigest()[:16])
+    folder.mkdir(exist_ok=True)
+    return path.replace(folder / "DataFrame")
 
 
 def _is_scalar(value: Any) -> bool:

@@ -622,7 +622,7 @@ def feed(
         str,
         typer.Argument(
             metavar="DATASET",
-            help="Read the Minari dataset in this folder, or the local one with this id.",
+            help="Read this table, folder or Minari dataset, as the learner's `dataset` says.",
         ),
     ],
     replay: Replay,

@@ -218,9 +218,10 @@ def serve(process: Process, **options: Any) -> None:
 def feed(process: Process, client: "Client", source: str, exit_when_finished: bool) -> None:
     process.stop.enforce(_STOP_SECONDS)
     from ..actor.feeder import run_feeder
-    from ..offline.dataset import Dataset
+    from ..offline.dataset import find_tables
 
-    run_feeder(client, Dataset(source), exit_when_finished, process.stop, process.vitals)
+    find_tables(source)  # refuses a wrong path before the wait for a run
+    run_feeder(client, source, exit_when_finished, process.stop, process.vitals)
     _report_end(process, "Feeder")
 
 

@@ -165,6 +165,12 @@ def digest_of(name: str) -> str | None:
 
 
 def _not_given(path: str, setting: str) -> ConfigError:
+    if setting.endswith(".path"):
+        return ConfigError(
+            f"{setting} is a DataFrame that was given from Python, and a run does not store it. "
+            f"Give it again, as in train_more(steps, {setting.partition('.')[0]}=frame), or set "
+            f"{setting} to a file with the same rows."
+        )
     examples = (example for key, example in _EXAMPLES.items() if setting.startswith(key))
     keyword, assignment = next(examples, _EXAMPLES["env"])
     return ConfigError(

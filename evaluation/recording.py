@@ -11,7 +11,7 @@ from ..core.errors import ConfigError
 from ..core.spaces import Spaces
 from ..core.stopping import Stop, Stopped
 from ..envs.rows import Arrays
-from ..offline.dataset import Episode
+from ..offline.episodes import Episode
 from ..offline.writing import DatasetWriter
 from ..runs.checkpoints import find_checkpoint
 from .playing import MAX_COPIES, Contestant, EpisodePlayer

@@ -42,8 +42,8 @@ from ..core.settings import (
 from ..core.spaces import EnvConfig, Spaces
 from ..envs.names import is_game
 from ..nets.config import NetworkConfig
-from ..offline.coverage import DatasetConfig
-from ..offline.dataset import Dataset
+from ..offline.config import DatasetConfig
+from ..offline.dataset import open_dataset
 from ..replay.config import ReplayConfig, TableConfig
 from ..runs.loggers import LoggerConfig
 from ..runs.migrations import upgrade_settings
@@ -265,9 +265,13 @@ class Experiment(Settings):
     def spec(self, spaces: Spaces) -> RunSpec:
         size = None
         if self.dataset:
-            data = Dataset(self.dataset.path)
-            held_out = self.dataset.held_out_of(data.episodes)
-            size = DatasetSpec(episodes=data.episodes, steps=data.steps, held_out=held_out)
+            data = open_dataset(self.dataset)
+            size = DatasetSpec(
+                episodes=data.episodes,
+                steps=data.steps,
+                held_out=self.dataset.held_out_of(data.episodes),
+                columns=self.dataset.columns(),
+            )
         lockstep = None
         if (lag := self.learner.fixed_lag) is not None:
             unrolls = self.algorithm.batch_steps // self.actor.steps_of_all

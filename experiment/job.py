@@ -16,7 +16,7 @@ from ..core.settings import Arguments, Count, NonNegativeInt, Positive, Settings
 from ..core.spaces import EnvConfig
 from ..envs.names import GAMES
 from ..nets.config import Device
-from ..offline.coverage import DatasetConfig
+from ..offline.config import DatasetConfig
 from ..runs.checkpoints import Scoring
 from ..runs.loggers import LoggerConfig
 from ..runs.progress import Counters

@@ -18,8 +18,8 @@ from ..core.spaces import EnvConfig, Group, Spaces
 from ..envs.layout import grids_of, guess, has_unbounded_actions, interpret
 from ..envs.names import GAMES, assign_agents, is_game, name_for, patterns_for
 from ..nets.config import CNNS
-from ..offline.coverage import DatasetConfig
-from ..offline.dataset import Dataset
+from ..offline.config import DatasetConfig
+from ..offline.dataset import open_dataset
 from ..runs.checkpoints import readable_states
 from ..runs.folder import CONFIG
 from ..runs.migrations import upgrade_settings
@@ -201,17 +201,33 @@ def _with_dataset(raw: Raw, spaces_of: SpacesOf) -> tuple[EnvConfig, Spaces]:
 
     Cloning needs no environment. But with one, the result can be evaluated and trained further.
     """
-    dataset = Dataset(validate(DatasetConfig, raw["dataset"], "dataset").path)
+    dataset = open_dataset(validate(DatasetConfig, raw["dataset"], "dataset"))
+    given = group_of(raw, "env")
     env = validate(EnvConfig, merge({"env": {"id": NO_ENV}}, raw)["env"], "env")
-    if env.id != NO_ENV:
+
+    def fitted(env: EnvConfig) -> tuple[EnvConfig, Spaces]:
         spaces = spaces_of(env)
         dataset.check(spaces)
         return env, spaces
-    if dataset.env and "id" not in (given := group_of(raw, "env")):
+
+    recorded = dataset.env
+    if env.id != NO_ENV:
+        # `MODULE:ID` only says where the recorded environment is registered.
+        if recorded and env.id.endswith(f":{recorded.id}"):
+            env = validate(EnvConfig, recorded.model_dump() | given, "env")
+        return fitted(env)
+    why_not = dataset.why_no_env
+    if recorded and "id" not in given:
         try:
-            return _with_dataset(raw | {"env": merge(dataset.env.model_dump(), given)}, spaces_of)
+            return fitted(validate(EnvConfig, merge(recorded.model_dump(), given), "env"))
         except ConfigError as error:
-            log.info("Going on without the dataset's environment, %s: %s", dataset.env.id, error)
+            why_not = f"{error} If a package registers it, write PACKAGE:{recorded.id}."
+    if why_not and "id" not in given:
+        log.warning(
+            "Warning: going on without the dataset's environment, so the run cannot be evaluated "
+            "unless you set env.id. %s",
+            why_not,
+        )
     return env, dataset.spaces(env.action_masks)
 
 

@@ -26,8 +26,10 @@ from ..core.protocol import fill_ratio
 from ..core.stopping import POLL_SECONDS, Stop, retry
 from ..envs.rows import Arrays
 from ..nets.layers import evaluating
-from ..offline.coverage import Coverage, DatasetConfig, episode_of, split
-from ..offline.dataset import Dataset, cut
+from ..offline.config import DatasetConfig
+from ..offline.coverage import Coverage, episode_of, split
+from ..offline.dataset import open_dataset
+from ..offline.episodes import cut
 from .batches import HostBatch, RankBatch, join
 from .callbacks.base import Callback, Metrics
 from .sources import REPORT_AFTER_SECONDS, Source
@@ -38,6 +40,7 @@ _NEVER = float("inf")
 
 _MIN_FILL_TO_SHUFFLE = 0.5
 _FILL_POLL_SECONDS = 0.02
+_STEPS_TO_JUDGE_DAMAGE = 1_000_000
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +119,8 @@ class DatasetSource(Source):
         size = self._spec.dataset
         assert config
         assert size
+        self._config = config
+        self._dataset_size = size
         self._epochs = config.epochs
         self._orders = config.epochs * (size.episodes - size.held_out)
         self._read_size = self._size
@@ -189,7 +194,33 @@ class DatasetSource(Source):
 
     def acknowledge(self, batch: RankBatch | None) -> None:
         self._counters.coverage.add(self._new_pieces)
-        self._counters.damaged_episodes += sum(not piece.steps for piece in self._new_pieces)
+        for piece in self._new_pieces:
+            if not piece.steps:
+                self._note_damage(piece)
+
+    def _note_damage(self, marker: Piece) -> None:
+        """Counts a damaged episode, and raises once too large a share of the data is lost."""
+        counters = self._counters
+        size = self._dataset_size
+        counters.damaged_episodes += 1
+        counters.damaged_steps += marker.pieces
+        # Damage may happen to come first, so it is weighed against the epochs that have begun.
+        epoch = marker.order // (size.episodes - size.held_out)
+        read = counters.steps + counters.damaged_steps
+        total = max(read, min((epoch + 1) * size.steps, read + _STEPS_TO_JUDGE_DAMAGE))
+        if counters.damaged_steps <= self._config.max_lost * total:
+            return
+        number = episode_of(marker.order, size, self._spec.seed)
+        reason = "A feeder cannot read it, though the learner can."
+        try:
+            open_dataset(self._config).read(number, self._spec.spaces)
+        except CorruptError as error:
+            reason = str(error)
+        raise HeadraceError(
+            f"Over {self._config.max_lost:.0%} of the steps of {self._config.path} are in damaged "
+            f"episodes, such as episode {number}: {reason} Mend the dataset, or to train on the "
+            "rest, raise dataset.max_lost."
+        )
 
     def why_over(self) -> str:
         if reason := super().why_over():
@@ -214,7 +245,7 @@ class HeldOutLoss(Callback):
         self._state = state
         self._period = config.evaluate_updates
         self._source = source
-        self._dataset = Dataset(config.path)
+        self._dataset = open_dataset(config)
         episodes = split(state.job.spec.dataset)[1]
         self._episodes = episodes[state.ranks.rank :: state.ranks.size].tolist()
         self._measured_at = state.counters.updates

@@ -9,32 +9,6 @@ from numpy.typing import NDArray
 
 from ..agents.fields import Piece
 from ..agents.spec import DatasetSpec
-from ..core.errors import ConfigError
-from ..core.settings import Count, NonNegativeInt, Settings
-
-_HELD_OUT_SHARE = 0.05
-_MAX_HELD_OUT = 50
-
-
-class DatasetConfig(Settings):
-    path: str
-    """The path is a Minari dataset's folder, or the id of a local one."""
-    epochs: Count = 1
-    """The run makes this many passes over the dataset."""
-    held_out: NonNegativeInt | None = None
-    """This many episodes are never trained on. The default is 5%, but from 1 to 50."""
-    evaluate_updates: Count = 200
-    """The held-out loss is measured once in this many updates, and at the end."""
-
-    def held_out_of(self, episodes: int) -> int:
-        default = min(max(1, round(episodes * _HELD_OUT_SHARE)), _MAX_HELD_OUT, episodes - 1)
-        count = max(0, default) if self.held_out is None else self.held_out
-        if count >= episodes:
-            raise ConfigError(
-                f"{self.path} has {episodes:,} episodes, which leaves none to train on. "
-                "Lower dataset.held_out, or record more."
-            )
-        return count
 
 
 def split(size: DatasetSpec) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

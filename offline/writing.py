@@ -23,7 +23,8 @@ from ..core.stopping import saving
 from ..envs.conversion import MASK_KEY, Conversion
 from ..envs.layout import ActionRange, holds_integers, is_channels_first, leaves, maskable_heads
 from ..envs.rows import Arrays
-from .dataset import ENV_KEY, MASK_SOURCE_KEY, Episode, require_minari
+from .episodes import Episode
+from .minari_dataset import ENV_KEY, MASK_SOURCE_KEY, require_minari
 
 _MINARI_VERSION = "0.5.3"  # the last Minari for NumPy 1, which refuses the datasets of later ones
 _MAX_PNG_CHANNELS = 4

@@ -46,6 +46,8 @@ class Counters:
     skipped_steps: int = 0
     """This many optimiser steps were skipped for a non-finite gradient."""
     damaged_episodes: int = 0
+    damaged_steps: int = 0
+    """A dataset's damaged episodes had this many steps, counted again in each epoch."""
     held_out_loss: float | None = None
     """The held-out loss is the latest that was measured."""
     origin: int = 0

@@ -88,6 +88,17 @@ def test_an_epoch_trains_on_each_step_once_and_skips_a_damaged_episode(headrace,
 
 
 @pytest.mark.slow
+def test_a_run_that_would_lose_much_of_its_data_fails_and_says_why(headrace, tmp_path):
+    episodes = numbered_dataset(tmp_path / "data", 40)
+    for number in training_episodes(episodes)[:6]:
+        damage(tmp_path / "data", number)
+    run = headrace("train", "--out=run", "--set=dataset=data")
+    assert run.wait(60) == 1, run.output
+    assert "Over 5% of the steps of data are in damaged episodes, such as episode" in run.output
+    assert summary_of(tmp_path / "run")["outcome"] == "failed"
+
+
+@pytest.mark.slow
 def test_epochs_stay_exact_through_a_killed_feeder_and_a_resume(headrace, tmp_path):
     episodes = numbered_dataset(tmp_path / "data", 60)
     flags = ("--set=dataset.epochs=3", "--set=replay.max_steps=512")

@@ -22,7 +22,7 @@ from headrace.experiment.checks import check_resumable
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.learner.model import Snapshot
-from headrace.offline.dataset import Dataset
+from headrace.offline.minari_dataset import MinariDataset
 from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, write_checkpoint
 from headrace.runs.progress import Counters
 
@@ -114,7 +114,7 @@ def test_a_clone_sees_what_the_recorded_policy_saw(make, env_id, args, tmp_path)
     record(Recording(tmp_path, tmp_path / "data", "last", 2, 10, greedy=True, seed=0), Stop())
     clone = make_job(env_id, args, f"dataset={tmp_path / 'data'}").spec
     assert clone.spaces == spec.spaces
-    episode = Dataset(str(tmp_path / "data")).read(0, clone.spaces)
+    episode = MinariDataset(str(tmp_path / "data")).read(0, clone.spaces)
     first = make(spec.env, 2, seed=derive_seed(0, 0)).first
     assert all(np.array_equal(episode.observations[name][0], first[name][0]) for name in first)
 

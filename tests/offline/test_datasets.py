@@ -10,7 +10,7 @@ import pyarrow
 import pytest
 import safetensors.torch
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from gymnasium.vector.utils import concatenate, create_empty_array
 from minari_files import damage, open_file, write_dataset
 
@@ -25,7 +25,10 @@ from headrace.envs.factory import find_spaces
 from headrace.evaluation.episodes import Evaluation, evaluate
 from headrace.evaluation.recording import Recording, record
 from headrace.nets.config import NetworkConfig
-from headrace.offline.dataset import Dataset, Episode
+from headrace.offline.config import DataConfig
+from headrace.offline.dataset import open_dataset
+from headrace.offline.episodes import Episode
+from headrace.offline.minari_dataset import MinariDataset
 from headrace.offline.writing import DatasetWriter
 from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, write_checkpoint
 from headrace.runs.progress import Counters
@@ -62,7 +65,7 @@ def small(folder, env_id=None, **changes):
 
 
 def first_episode(folder):
-    dataset = Dataset(str(folder))
+    dataset = MinariDataset(str(folder))
     return dataset.read(0, dataset.spaces())
 
 
@@ -74,7 +77,7 @@ def edit_metadata(folder, **changes):
 
 def test_actions_are_read_as_those_that_the_policy_would_have_chosen(tmp_path):
     raw = raw_episode(NESTED, NESTED)
-    dataset = Dataset(str(write_dataset(tmp_path, NESTED, NESTED, [raw] * 3)))
+    dataset = MinariDataset(str(write_dataset(tmp_path, NESTED, NESTED, [raw] * 3)))
     spaces = describe(NESTED, NESTED, True)
     assert (dataset.episodes, dataset.steps, dataset.spaces()) == (3, 3 * STEPS, spaces)
     episode, conversion = dataset.read(2, spaces), Conversion(spaces)
@@ -102,6 +105,20 @@ def test_an_episode_ends_in_exactly_one_way(tmp_path, flagged, terminated):
     assert (episode.terminated.sum(), episode.truncated.sum()) == (terminated, not terminated)
 
 
+def test_an_end_flag_that_stays_on_costs_no_step(tmp_path):
+    episode = first_episode(small(tmp_path, terminations=np.array([0, 1, 1, 1], bool)))
+    assert episode.rewards.tolist() == [0, 1, 2, 3]
+    assert episode.terminated.tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_text_in_an_observation_is_left_out(tmp_path, storage):
+    seen = {"mission": ["go"] * (STEPS + 1), "x": samples(VECTOR, STEPS + 1)}
+    episode = raw_episode(VECTOR, Discrete(2), observations=seen)
+    write_dataset(tmp_path, Dict(mission=Text(9), x=VECTOR), Discrete(2), [episode], None, storage)
+    np.testing.assert_equal(first_episode(tmp_path).observations, {"observation.x": seen["x"]})
+
+
 @pytest.mark.parametrize(
     ("key", "values", "said"),
     [
@@ -111,7 +128,6 @@ def test_an_episode_ends_in_exactly_one_way(tmp_path, flagged, terminated):
         ("observations", np.full((5, 3), b"x"), "not numbers"),
         ("rewards", [0, 0, np.nan, 0], "step 2, its 'rewards' holds nan"),
         ("rewards", [], "no steps"),
-        ("terminations", [0, 1, 0, 1], "ends at step 1"),
         ("truncations", [0, 0], "'truncations' has shape"),
         ("actions/z", [0, 2, 0, 0], "step 1, its 'action.z' holds 2, which is outside"),
         ("actions/z", [0, 0.5, 0, 0], "holds 0.5"),
@@ -133,7 +149,7 @@ def test_damage_is_named_and_spares_the_other_episodes(tmp_path, key, values, sa
         del file[path := f"episode_1/{key}".rstrip("/")]
         if values is not None:
             file[path] = values
-    dataset = Dataset(str(tmp_path))
+    dataset = MinariDataset(str(tmp_path))
     with pytest.raises(CorruptError, match=said):
         dataset.read(1, dataset.spaces())
     assert dataset.read(0, dataset.spaces()).observations["mask.z"][0].tolist() == [0, 1, 1]
@@ -141,7 +157,7 @@ def test_damage_is_named_and_spares_the_other_episodes(tmp_path, key, values, sa
 
 def test_a_continuous_action_past_its_bound_is_clipped_with_a_warning(tmp_path, caplog):
     episodes = [raw_episode(actions=np.full((4, 3), value)) for value in (1 + 1e-7, 1.1)]
-    dataset = Dataset(str(write_dataset(tmp_path, VECTOR, VECTOR, episodes)))
+    dataset = MinariDataset(str(write_dataset(tmp_path, VECTOR, VECTOR, episodes)))
     for number in range(2):
         assert dataset.read(number, dataset.spaces()).actions["action"].max() == 1
         assert ("goes beyond its bounds" in caplog.text) == bool(number)
@@ -160,7 +176,9 @@ def test_an_episode_of_several_record_batches_is_read_whole(tmp_path, storage):
         "infos": {"action_mask": np.ones((steps + 1, 3), np.int8)},
     }
     space = Dict(x=Box(0, np.inf, (1,)))
-    dataset = Dataset(str(write_dataset(tmp_path, space, Discrete(3), [episode], storage=storage)))
+    dataset = MinariDataset(
+        str(write_dataset(tmp_path, space, Discrete(3), [episode], storage=storage))
+    )
     found = dataset.read(0, dataset.spaces())
     assert np.array_equal(found.rewards, episode["rewards"])
     assert np.array_equal(found.actions["action"], episode["actions"])
@@ -171,7 +189,7 @@ def test_an_episode_of_several_record_batches_is_read_whole(tmp_path, storage):
 
 def test_masks_are_found_past_a_damaged_first_episode_and_can_be_left_out(tmp_path):
     damage(small(tmp_path, infos={"action_mask": np.ones((5, 5), bool)}), 0)
-    dataset = Dataset(str(tmp_path))
+    dataset = MinariDataset(str(tmp_path))
     assert dataset.spaces() == describe(VECTOR, UNSORTED, True, "info")
     dataset.check(unmasked := describe(VECTOR, UNSORTED, False))
     assert dataset.read(1, unmasked).observations.keys() == {"observation"}
@@ -197,7 +215,7 @@ def test_a_file_that_was_cut_short_is_damage(tmp_path):
 )
 def test_other_spaces_are_refused_by_name(tmp_path, observations, actions, masks, said):
     own = Tuple([Discrete(2), VECTOR])
-    dataset = Dataset(str(write_dataset(tmp_path, VECTOR, own, [raw_episode(VECTOR, own)])))
+    dataset = MinariDataset(str(write_dataset(tmp_path, VECTOR, own, [raw_episode(VECTOR, own)])))
     with pytest.raises(ConfigError, match=said):
         dataset.check(describe(observations, Tuple(actions), True, masks))
 
@@ -206,10 +224,14 @@ def test_a_dataset_is_found_by_folder_or_by_id(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     folder = small(tmp_path / "mine" / "small-v0")
     for source in (folder, folder / "data", "mine/small-v0"):
-        assert Dataset(str(source)).episodes == 2
-    for source, said in [("other-v0", "minari download"), ("typo", "no such"), (tmp_path, "No d")]:
+        assert open_dataset(DataConfig(path=str(source))).episodes == 2
+    for source, said in [
+        ("other-v0", "minari download"),
+        ("typo", "no such"),
+        (tmp_path, "no CSV"),
+    ]:
         with pytest.raises(ConfigError, match=rf"dataset\.path .*{said}"):
-            Dataset(str(source))
+            open_dataset(DataConfig(path=str(source)))
 
 
 @pytest.mark.parametrize(
@@ -224,13 +246,13 @@ def test_a_dataset_is_found_by_folder_or_by_id(tmp_path, monkeypatch):
 def test_bad_metadata_is_refused(tmp_path, changes, said):
     edit_metadata(small(tmp_path, "CartPole-v1"), **changes)
     with pytest.raises(ConfigError, match=rf"dataset\.path .*{said}"):
-        Dataset(str(tmp_path))
+        MinariDataset(str(tmp_path))
 
 
 def test_the_environment_is_given_unless_it_names_code(tmp_path):
     def env(**changes):
         edit_metadata(tmp_path, **changes)
-        return Dataset(str(tmp_path)).env
+        return MinariDataset(str(tmp_path)).env
 
     small(tmp_path)
     spec = json.loads(gymnasium.spec("CartPole-v1").to_json())
@@ -240,18 +262,29 @@ def test_the_environment_is_given_unless_it_names_code(tmp_path):
         "max_episode_steps": 9
     }
     assert env(env_spec=json.dumps(spec | {"id": "mine:Env-v0"})) is None
-    assert env(env_spec=json.dumps(spec | {"additional_wrappers": [{"name": "Mine"}]})) is None
+
+    def wrapped(name, module, **kwargs):
+        listed = {"name": name, "entry_point": f"{module}:{name}", "kwargs": kwargs or None}
+        return env(env_spec=json.dumps(spec | {"additional_wrappers": [listed]}))
+
+    assert wrapped("Monitor", "stable_baselines3.common.monitor") == EnvConfig(id="CartPole-v1")
+    assert wrapped("Mine", "mine", size=1) is None
+    assert "the wrapper Mine" in MinariDataset(str(tmp_path)).why_no_env
+    (clip,) = wrapped("ClipReward", "gymnasium.wrappers.transform_reward", min_reward=0).wrappers
+    assert (clip.type, clip.args) == ("gymnasium.wrappers:ClipReward", {"min_reward": 0})
+    for_evaluation = spec | {"kwargs": {"sutton_barto_reward": True}, "max_episode_steps": None}
+    assert env(eval_env_spec=json.dumps(for_evaluation)).args == {"sutton_barto_reward": True}
     assert env(headrace_env={"id": "CartPole-v1", "wrappers": [{"type": "mine:Wrap"}]}) is None
 
 
 @pytest.mark.processes
 def test_the_libraries_are_imported_late_and_a_missing_extra_is_named(monkeypatch):
-    late = "{'minari', 'h5py', 'gymnasium', 'torch'}"
+    late = "{'minari', 'h5py', 'duckdb', 'gymnasium', 'torch'}"
     code = f"import sys, headrace.offline.dataset; assert not {late} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ConfigError, match=r"pip install .*\[datasets\]"):
-        Dataset("any")
+        MinariDataset("any")
 
 
 def pixels(*shape):
@@ -282,7 +315,7 @@ def test_what_is_written_is_read_back_exactly(tmp_path, space, source):
     writer = DatasetWriter(tmp_path / "out", spaces, EnvConfig(id="mine:Env-v0"))
     writer.add(episode)
     writer.finish()
-    dataset = Dataset(str(tmp_path / "out"))
+    dataset = MinariDataset(str(tmp_path / "out"))
     dataset.check(spaces)
     assert dataset.spaces().mask_source == source
     np.testing.assert_equal(dataset.read(0, spaces), episode)
@@ -322,7 +355,7 @@ def untrained(folder, env_id, episodes=3, max_steps=12, **settings):
 def test_a_recording_fits_its_run(tmp_path, env_id, settings):
     wanted, spec = untrained(tmp_path, env_id, episodes=2, **settings)
     result = record(wanted, Stop())
-    dataset = Dataset(result["path"])
+    dataset = MinariDataset(result["path"])
     assert (dataset.env, dataset.spaces()) == (spec.env, spec.spaces)
     episodes = [dataset.read(number, spec.spaces) for number in range(2)]
     assert sum(len(episode.rewards) for episode in episodes) == result["steps"] == dataset.steps
@@ -371,6 +404,6 @@ def test_a_stop_keeps_the_whole_episodes_and_a_failure_keeps_nothing(tmp_path, m
     assert not list(wanted.out.parent.iterdir())
 
     monkeypatch.setattr(DatasetWriter, "add", lambda *args: (add(*args), stop.request("Ctrl-C")))
-    assert record(wanted, stop)["episodes"] == Dataset(str(wanted.out)).episodes < 32
+    assert record(wanted, stop)["episodes"] == MinariDataset(str(wanted.out)).episodes < 32
     assert first_episode(wanted.out).terminated[-1]
     assert list(wanted.out.parent.iterdir()) == [wanted.out]
