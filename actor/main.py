@@ -161,7 +161,9 @@ class _Actor:
             self._policies: Policies = stack.enter_context(contextlib.closing(remote))
         else:
             from ..agents.local_inference import LocalPolicies
+            from ..nets.fused import allow_kernel
 
+            allow_kernel(at_once=bool(spec.lockstep))
             self._policies = LocalPolicies(spec, ticket, seed, kept_members=1)
         self._load(joined)
 

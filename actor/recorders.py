@@ -1,6 +1,7 @@
 """Records what a policy does as trajectories. `agents.fields` lists their fields."""
 
 import abc
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from ..core.codec import Array
 from ..core.errors import ConfigError
 from ..core.protocol import MAX_PRIORITY
 from ..envs.arrays import empty_like, is_tensor, like, to_numpy
-from ..envs.rows import Arrays, Outcomes, Rows, select
+from ..envs.rows import Arrays, Outcomes, Rows, concatenate, select
 from .burn_in import BurnInRecorder
 
 _LARGEST_SCALE_DISCOUNT = 0.99
@@ -23,14 +24,24 @@ _LARGEST_SCALE_DISCOUNT = 0.99
 
 
 class Trajectory(NamedTuple):
-    """Consecutive steps of one row."""
+    """Consecutive steps of one row, or a block of `RunSpec.block` such trajectories."""
 
     policy: str
     row: int
+    """In a block, this is the first trajectory's row."""
     fields: Arrays
     priority: float = 1.0
     producer: str = ""
     """The ledger counts it under this name, or by default under the actor's."""
+
+
+class _Finished(NamedTuple):
+    """Full trajectories that are about to be cut into blocks. Each part has an entry for each."""
+
+    rows: list[int]
+    columns: Arrays
+    priorities: list[float]
+    last_observations: list[list[Arrays]]
 
 
 class Recorder(abc.ABC):
@@ -99,6 +110,8 @@ class UnrollRecorder(Recorder):
         """True while all rows have the same cursor, as those of a vector environment do."""
         self._awaits_outcome = np.zeros(runner.rows, np.bool_)
         self._last_observations: defaultdict[int, list[Arrays]] = defaultdict(list)
+        self._left_over = _Finished([], {}, [], [])
+        """The trajectories that were too few for a block."""
         self._discounted_returns = np.zeros(runner.rows)
         self._has_history = spec.env.frame_stack > 1 or bool(spec.network.state_size)
         self._burn_in = BurnInRecorder(spec, runner.rows) if spec.actor.burn_in else None
@@ -257,17 +270,32 @@ class UnrollRecorder(Recorder):
             _fill_next_values(columns)
         priorities = self._priorities(columns).tolist()
         sent = {name: columns[name] for name in self._layout if name in columns}
-        rows_of_fields = zip(
-            ids.tolist(), zip(*sent.values(), strict=True), priorities, strict=True
-        )
+        lasts = [self._last_observations.pop(row, []) for row in ids.tolist()]
+        return self._in_blocks(_Finished(ids.tolist(), sent, priorities, lasts))
+
+    def _in_blocks(self, finished: _Finished) -> list[Trajectory]:
+        """Joins trajectories end to end in blocks, and keeps those that do not fill one."""
+        size = self._spec.block
+        rows, columns, priorities, lasts = finished
+        if (earlier := self._left_over).rows:
+            rows = earlier.rows + rows
+            columns = concatenate((earlier.columns, columns))
+            priorities = earlier.priorities + priorities
+            lasts = earlier.last_observations + lasts
+        count = len(rows) // size
+        end = count * size
+        rest = {name: column[end:].copy() for name, column in columns.items()}
+        self._left_over = _Finished(rows[end:], rest, priorities[end:], lasts[end:])
+        blocks = (c[:end].reshape(count, size * c.shape[1], *c.shape[2:]) for c in columns.values())
         return [
             Trajectory(
                 self._policy,
-                row,
-                dict(zip(sent, own, strict=True)) | self._ragged_fields(row),
-                priority,
+                rows[first],
+                dict(zip(columns, own, strict=True))
+                | self._ragged_fields(lasts[first : first + size]),
+                priorities[first],
             )
-            for row, own, priority in rows_of_fields
+            for first, own in zip(range(0, end, size), zip(*blocks, strict=True), strict=True)
         ]
 
     def _add_next_observations(self, ids: Array, rows: Rows) -> None:
@@ -296,8 +324,8 @@ class UnrollRecorder(Recorder):
         # The learner is the one to name non-finite data, so it must get to draw it.
         return np.asarray(np.nan_to_num(found, nan=1, posinf=1).clip(max=MAX_PRIORITY))
 
-    def _ragged_fields(self, row: int) -> Arrays:
-        if not (lasts := self._last_observations.pop(row, None)):
+    def _ragged_fields(self, last_observations: list[list[Arrays]]) -> Arrays:
+        if not (lasts := list(itertools.chain.from_iterable(last_observations))):
             return self._with_no_episode
         parts = (name for name in lasts[0] if final_name(name) in self._layout)
         finals = {final_name(name): np.array([last[name] for last in lasts]) for name in parts}

@@ -114,7 +114,7 @@ class TrainingRollout:
         self._rollout = Rollout(envs, seating, self._recorders, clock=clock)
 
     def __len__(self) -> int:
-        """Returns the number of finished trajectories that have not been taken."""
+        """Returns how many finished trajectories, or blocks of them, have not been taken."""
         return len(self._gathered.trajectories)
 
     def step(self) -> Step:

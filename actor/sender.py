@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -18,6 +19,8 @@ from .rollout import Experience
 REPORT_AFTER_SECONDS = 300.0
 
 _REPORTED_TOGETHER = 64
+_SHORT_WAIT_SECONDS = 0.1
+"""A lot that is only part of a batch may wait this long, while the actor gathers the next part."""
 
 
 class _Writers:
@@ -54,6 +57,7 @@ class Sender:
         self._of_trajectories = [self._writers.by_table[table] for table in tables]
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "sender")
         self._sending: concurrent.futures.Future[None] | None = None
+        self._may_wait_until = 0.0
 
     @property
     def accepted(self) -> int:
@@ -69,10 +73,15 @@ class Sender:
 
     def is_held_back(self) -> bool:
         """Returns whether the last lot waits for room in a table, or for a server."""
-        is_sending = self._sending and not self._sending.done()
-        return bool(is_sending and any(w.stats().waiting_for for w in self._of_trajectories))
+        if not self._sending or self._sending.done() or time.monotonic() < self._may_wait_until:
+            return False
+        return any(writer.stats().waiting_for for writer in self._of_trajectories)
 
     def send(self, experience: Experience) -> None:
+        spec = self.spec
+        steps = len(experience.trajectories) * spec.block * spec.actor.unroll
+        is_part = steps * spec.actor.count < spec.agent["batch_steps"]
+        self._may_wait_until = time.monotonic() + is_part * _SHORT_WAIT_SECONDS
         self._sending = self._thread.submit(self.send_now, experience)
 
     def close(self) -> None:
@@ -116,8 +125,8 @@ class LockstepSender:
     def __init__(
         self, client: Client, spec: RunSpec, lockstep: Lockstep, slot: int, stop: Stop
     ) -> None:
-        self.count = lockstep.unrolls * spec.actor.envs
-        """How many trajectories of each batch are this actor's."""
+        self.count = lockstep.unrolls * spec.actor.envs // spec.block
+        """How many trajectories, or blocks of them, of each batch are this actor's."""
         self.batches_sent = 0
         rows_of_a_rank = self.count * spec.actor.count // lockstep.ranks
         rows = range(slot * self.count, (slot + 1) * self.count)

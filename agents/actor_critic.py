@@ -1,5 +1,6 @@
 """This module has the actor-critic policy, and the code that runs it over stored steps."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from ..nets.distributions import Bernoulli, Categorical, Distribution, Gaussian
 from ..nets.encoders import count_features, encode, make_encoder
 from ..nets.layers import OutputLayer, depends_on_mode, evaluating, make_target, orthogonal
 from ..nets.recurrent import RecurrentCore
-from ..nets.tensors import Tensors
+from ..nets.tensors import Tensors, concatenate
 from .agent import Decision, Policy, UpdateContext
 from .losses import next_values
 from .sequences import initial_state
@@ -89,6 +90,8 @@ class ActorCritic(Policy):
         }
         self.log_deviations = nn.ParameterList(self._deviations.values())
         self._sends_values = spec.sends_values
+        self.fuses_heads = is_split and config.precision != "bf16" and type(self) is ActorCritic
+        """This is true if `encode` can run the heads too. A subclass may have heads of its own."""
 
     def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
         features, state = self(observations, state, self._sends_values)
@@ -114,27 +117,45 @@ class ActorCritic(Policy):
         """
         return Features(output, output if self.value_encoder is None else features.value)
 
-    def encode(self, observations: Tensors, for_values: bool = True) -> Features:
+    def encode(
+        self, observations: Tensors, for_values: bool = True, with_heads: bool = False
+    ) -> Features:
         """Encodes (N, ...) observations, with frames stacked, as (N, features).
 
-        Without `for_values`, the value's own encoder is not run.
+        Without `for_values`, the value's own encoder is not run. `with_heads`, which needs
+        `fuses_heads`, gives the heads' outputs instead, so that the features stay in the cache.
         """
         for_critic = for_values and self.value_encoder is not None
         inputs = self.inputs(observations, for_critic)
-        features = encode(self.encoder, self.inputs.config, self.inputs.of_policy(inputs))
+
+        def run(encoder: nn.Module, head: nn.Module, own: Tensors) -> Tensor:
+            return encoder(own, head) if with_heads else encode(encoder, self.inputs.config, own)
+
+        features = run(self.encoder, self.action_head, self.inputs.of_policy(inputs))
         if for_values and self.value_encoder is not None:
-            return Features(features, encode(self.value_encoder, self.inputs.config, inputs))
+            return Features(features, run(self.value_encoder, self.value_head, inputs))
         return Features.shared(features)
 
     def head_outputs(self, features: Tensor) -> Tensors:
         """Returns each action head's logits or means, as (..., head size)."""
-        outputs = self.action_head(features).split_with_sizes(self._head_sizes, -1)
-        return dict(zip(self.spaces.actions, outputs, strict=True))
+        return self._by_head(self.action_head(features))
+
+    def _by_head(self, outputs: Tensor) -> Tensors:
+        sizes = self._head_sizes
+        by_head = outputs.split_with_sizes(sizes, -1) if len(sizes) > 1 else [outputs]
+        return dict(zip(self.spaces.actions, by_head, strict=True))
 
     def distribution(self, features: Tensor, masks: Tensors) -> Distribution:
         """Returns the action distribution for (..., features). `masks` may hold other tensors."""
+        return self._distribution(self.head_outputs(features), masks)
+
+    def distribution_of_outputs(self, outputs: Tensor, masks: Tensors) -> Distribution:
+        """Returns the action distribution for what `encode` gives `with_heads`."""
+        return self._distribution(self._by_head(outputs), masks)
+
+    def _distribution(self, outputs: Tensors, masks: Tensors) -> Distribution:
         heads: dict[str, Categorical | Bernoulli | Gaussian] = {}
-        for name, output in self.head_outputs(features).items():
+        for name, output in outputs.items():
             if (kind := self.spaces.actions[name].kind) == "continuous":
                 # A copy, so that a distribution that is kept does not follow the weights.
                 heads[name] = Gaussian(output, self._deviations[name].clone())
@@ -146,7 +167,7 @@ class ActorCritic(Policy):
     def values(self, features: Tensor) -> Tensor:
         """Returns the state values, (...), for (..., features)."""
         values: Tensor = self.value_head(features)
-        return values[..., 0]
+        return values.squeeze(-1)
 
 
 class Prediction(NamedTuple):
@@ -208,15 +229,19 @@ class Predictor:
     def _predict(self, batch: Trajectories, steps: Steps, bootstrap: bool) -> Prediction:
         network = self.network
         length = steps.times.shape[1]
-        features, masks, finals = self.unroll(batch, steps, bootstrap)
-        distribution = network.distribution(features.policy[:, :length], masks)
-        values = network.values(features.value)
+        is_fused = network.fuses_heads
+        features, masks, finals = self.unroll(batch, steps, bootstrap, with_heads=is_fused)
+        distribution_of = network.distribution_of_outputs if is_fused else network.distribution
+        values_of = functools.partial(torch.squeeze, dim=-1) if is_fused else network.values
+        distribution = distribution_of(features.policy[:, :length], masks)
+        values = values_of(features.value)
         bootstrap_values = values.new_empty(0)
         if bootstrap:
-            final_values = values[:, 1:] if finals is None else network.values(finals.value)
+            final_values = values[:, 1:] if finals is None else values_of(finals.value)
             ends = (batch.terminated[steps], batch.truncated[steps])
             bootstrap_values = next_values(values.detach(), final_values.detach(), *ends)
-        log_probs = distribution.log_prob({name: a[steps] for name, a in batch.actions.items()})
+        taken = zip(batch.actions, steps.select(*batch.actions.values()), strict=True)
+        log_probs = distribution.log_prob(dict(taken))
         return Prediction(log_probs, distribution.entropies(), values[:, :length], bootstrap_values)
 
     def evaluate(self, batch: Trajectories) -> Prediction:
@@ -224,7 +249,8 @@ class Predictor:
 
         It runs in eval mode, with no gradient.
         """
-        chunks = batch.all_steps().chunks(self._context.chunk_steps)
+        length = batch.rewards.shape[1]  # a bootstrap encodes one more step of each trajectory
+        chunks = batch.all_steps().chunks(self._context.chunk_steps * length // (length + 1))
         with evaluating(self.network):
             parts = [self.predict(batch, chunk, bootstrap=True) for chunk in chunks]
         names = parts[0].entropies
@@ -235,15 +261,20 @@ class Predictor:
             next_values=torch.cat([part.next_values for part in parts]),
         )
 
-    def unroll(self, batch: Trajectories, steps: Steps, bootstrap: bool) -> Unrolled:
-        """Returns the features and masks of some steps. The arguments are those of `predict`."""
+    def unroll(
+        self, batch: Trajectories, steps: Steps, bootstrap: bool, with_heads: bool = False
+    ) -> Unrolled:
+        """Returns the features and masks of some steps.
+
+        The arguments are those of `predict`, and `with_heads` is that of `ActorCritic.encode`.
+        """
         core = self.network.memory
         length = steps.times.shape[1]
         if (bootstrap or core) and length != batch.rewards.shape[1]:
             raise ValueError("A memory or a bootstrap needs whole trajectories, not single steps.")
         encoded_steps = steps.with_successor() if bootstrap else steps
         observations = batch.observations(encoded_steps)
-        features = self._encode(observations)
+        features = self._encode(observations, with_heads)
         states = None
         if core:
             with evaluating(self.network):
@@ -256,26 +287,30 @@ class Predictor:
                 with torch.no_grad():
                     states = core.states(*core_inputs, features.policy)
         masks = {k: v[:, :length] for k, v in observations.items() if batch.parts[k].kind == "mask"}
-        return Unrolled(
-            features, masks, self._final_features(batch, steps, states) if bootstrap else None
-        )
+        finals = self._final_features(batch, steps, states, with_heads) if bootstrap else None
+        return Unrolled(features, masks, finals)
 
-    def _encode(self, observations: Tensors) -> Features:
+    def _encode(self, observations: Tensors, with_heads: bool = False) -> Features:
         """Encodes in chunks of even size, since batch norm cannot train on a remainder of one."""
         shape = next(iter(observations.values())).shape[:2]
         count = math.ceil(shape.numel() / self._context.chunk_steps)
-        columns = (values.tensor_split(count) for values in flatten_steps(observations).values())
+        flat = flatten_steps(observations)
+        columns = (
+            values.tensor_split(count) if count > 1 else [values] for values in flat.values()
+        )
+        options = {"with_heads": True} if with_heads else {}  # a subclass may not take it
         chunks = []
         for chunk in zip(*columns, strict=True):
             self._context.check_stop()
-            chunks.append(self.network.encode(dict(zip(observations, chunk, strict=True))))
-        policy = torch.cat([chunk.policy for chunk in chunks]).view(*shape, -1)
+            own = dict(zip(observations, chunk, strict=True))
+            chunks.append(self.network.encode(own, **options))
+        policy = concatenate([chunk.policy for chunk in chunks]).view(*shape, -1)
         if self.network.value_encoder is None:
             return Features.shared(policy)
-        return Features(policy, torch.cat([chunk.value for chunk in chunks]).view(*shape, -1))
+        return Features(policy, concatenate([chunk.value for chunk in chunks]).view(*shape, -1))
 
     def _final_features(
-        self, batch: Trajectories, steps: Steps, states: Tensor | None
+        self, batch: Trajectories, steps: Steps, states: Tensor | None, with_heads: bool
     ) -> Features | None:
         """Returns the last observation's features at each truncated step, and filler elsewhere."""
         network = self.network
@@ -284,7 +319,7 @@ class Predictor:
         truncated, slots = truncations
         with evaluating(network):
             observations = batch.next_observations(truncated)
-            finals = self._encode(observations).map(lambda part: part[:, 0][slots])
+            finals = self._encode(observations, with_heads).map(lambda part: part[:, 0][slots])
             if network.memory is None or states is None:
                 return finals
             next_states = network.memory(finals.policy.flatten(0, 1), states[:, :-1].flatten(0, 1))

@@ -47,14 +47,15 @@ class Adam:
     def step(self) -> None:
         weights = [weight for weight in self.state if weight.grad is not None]
         lr = self.param_groups[0]["lr"]
-        _decay_weights([w for w in weights if w.ndim > 1], lr * self._weight_decay, self.found_inf)
+        _decay_weights((w for w in weights if w.ndim > 1), lr * self._weight_decay, self.found_inf)
+        states = [self.state[weight] for weight in weights]
         adam(
             params=[as_real(weight) for weight in weights],
             grads=[as_real(weight.grad) for weight in weights],
-            exp_avgs=[as_real(self.state[weight]["exp_avg"]) for weight in weights],
-            exp_avg_sqs=[as_real(self.state[weight]["exp_avg_sq"]) for weight in weights],
+            exp_avgs=[as_real(state["exp_avg"]) for state in states],
+            exp_avg_sqs=[as_real(state["exp_avg_sq"]) for state in states],
             max_exp_avg_sqs=[],
-            state_steps=[self.state[weight]["step"] for weight in weights],
+            state_steps=[state["step"] for state in states],
             fused=True,
             found_inf=self.found_inf,
             amsgrad=False,

@@ -153,6 +153,8 @@ class RunSpec(Settings):
     seed: int
     sends_values: bool = False
     """If this is true, trajectories hold the actor's values, which saves the learner a pass."""
+    block: int = 1
+    """Actors send this many trajectories as one item of replay, joined end to end in each field."""
     dataset: DatasetSpec | None = None
     """The dataset is set if feeders take the place of actors."""
     agent: Raw
@@ -286,8 +288,6 @@ def learner_threads(
     all of them. But in bf16 one epoch of the Nature CNN costs no more than acting, and the actor
     stays busy.
     """
-    if spec.network.type == "mlp":
-        return 1
     if spec.network.type == "nature" and epochs == 1 and bf16 and spec.plan.is_on_policy:
         return max(1, cores // 2 // ranks_here)
     return max(1, (cores if cores <= 4 else cores - cores // 4) // ranks_here)

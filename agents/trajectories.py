@@ -15,6 +15,9 @@ from ..nets.tensors import Tensors
 from .fields import Piece, burn_in_name, final_name
 from .spec import RunSpec
 
+_MAX_GATHERED = 4
+"""Rows of this many numbers are too short for `index_select`, which copies each on its own."""
+
 
 class Steps(NamedTuple):
     """Steps are an index into a batch: if `tensor` is (B, T), `tensor[steps]` is (n, length).
@@ -27,15 +30,31 @@ class Steps(NamedTuple):
     times: Tensor
     """The times, (n, length), index the steps within them."""
 
+    def select(self, *tensors: Tensor) -> list[Tensor]:
+        """Returns `tensor[steps]` for each (B, T, ...) tensor. For large steps, this is quicker."""
+        flat = torch.add(self.times, self.rows, alpha=tensors[0].shape[1])
+        return [_take_rows(tensor.flatten(0, 1), flat) for tensor in tensors]
+
     def chunks(self, max_steps: int) -> list["Steps"]:
         """Splits the steps into even parts of at most `max_steps`, but never cuts a trajectory."""
         count = math.ceil(len(self.rows) / max(1, max_steps // self.times.shape[1]))
+        if count == 1:
+            return [self]
         parts = zip(self.rows.tensor_split(count), self.times.tensor_split(count), strict=True)
         return [Steps(*part) for part in parts]
 
     def with_successor(self) -> "Steps":
         """Returns the steps and the one after them, (n, length + 1), to index observations with."""
         return Steps(self.rows, torch.cat((self.times, self.times[:, -1:] + 1), 1))
+
+
+def _take_rows(tensor: Tensor, index: Tensor) -> Tensor:
+    """Returns `tensor[index]`, by a quicker kernel."""
+    row_shape = tensor.shape[1:]
+    if row_shape and row_shape.numel() <= _MAX_GATHERED:
+        columns = index.reshape(-1, *[1] * len(row_shape)).expand(-1, *row_shape)
+        return tensor.gather(0, columns).view(*index.shape, *row_shape)
+    return tensor.index_select(0, index.flatten()).view(*index.shape, *row_shape)
 
 
 def whole_trajectory_steps(rows: Tensor, length: int) -> Steps:
@@ -135,12 +154,10 @@ class Trajectories:
         return {name: self.observation(name, steps) for name in self.parts}
 
     def observation(self, name: str, steps: Steps) -> Tensor:
-        if self.parts[name].kind == "mask":
-            return self.fields[name][steps]
-        slots = self.index.stack_slots[steps]
-        frames = self.fields[name].flatten(0, 1).index_select(0, slots.flatten())
-        frames = frames.view(*slots.shape, *frames.shape[1:])
-        return torch.cat(frames.unbind(2), -1) if slots.shape[2] > 1 else frames[:, :, 0]
+        if self.parts[name].kind == "mask" or self.index.stack_slots.shape[2] == 1:
+            return steps.select(self.fields[name])[0]
+        (slots,) = steps.select(self.index.stack_slots)
+        return torch.cat(_take_rows(self.fields[name].flatten(0, 1), slots).unbind(2), -1)
 
     def next_observations(self, steps: Steps) -> Tensors:
         """Returns the next observations, (n, length, ...). They have masks only from a buffer."""

@@ -135,7 +135,8 @@ class EpisodePlayer:
         self.config = self.config.model_copy(
             update={"processes": spec.actor.processes(self.config)}
         )
-        torch.set_num_threads(self.threads or learner_threads(spec, usable_cores(), 1))
+        usual = 1 if spec.network.type == "mlp" else learner_threads(spec, usable_cores(), 1)
+        torch.set_num_threads(self.threads or usual)
 
     def play(self, episodes: int, match: Match | None = None) -> Generator[Played]:
         done = 0

@@ -1,10 +1,12 @@
 """An experiment holds every setting of a run, and is validated before anything starts."""
 
 import functools
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import (
     BeforeValidator,
     ByteSize,
@@ -51,6 +53,12 @@ from .job import CheckpointConfig, Curriculum, EvalConfig, Job, LearnerConfig, S
 
 NO_ENV = "none"
 """A run that has a dataset and no environment has this `env.id`."""
+
+_MIN_ROWS_FOR_BLOCKS = 128
+_MIN_BLOCKS = 8
+"""A rank's batch, and an actor's unroll, make at least this many blocks for shards to share."""
+_MAX_BLOCK_BYTES = 256_000
+"""A block's observations take at most this much. Beyond it, the cost is in bytes, not in items."""
 
 _ONLY_REMOTE = (
     *("listen", "observation_space", "action_space"),
@@ -287,9 +295,33 @@ class Experiment(Settings):
             dataset=size,
             agent=agent,
             sends_values=self.algorithm.needs_acting_values and not self.dataset,
+            block=self._block(spaces),
             lockstep=lockstep,
             self_play=self.self_play if self.self_play.enabled else None,
         )
+
+    def _block(self, spaces: Spaces) -> int:
+        """Returns how many trajectories travel as one item, which spares Python's work on each.
+
+        Only a queue has blocks, since a buffer samples single trajectories. A table with a setting
+        that counts trajectories has none either.
+        """
+        table = self.replay.all_tables[TABLE]
+        is_counted = table.max_items or table.min_size > 1 or table.samples_per_insert
+        rows = self.actor.envs * min(map(spaces.rows_in_a_copy, spaces.policy_names))
+        is_wanted = self.algorithm.plan.is_on_policy and rows >= _MIN_ROWS_FOR_BLOCKS
+        if not is_wanted or is_counted or self.env.is_remote:
+            return 1
+        of_a_rank = self.algorithm.batch_steps // self.actor.unroll // self.learner.count
+        frames = self.actor.unroll + self.env.frame_stack
+        fitting = _MAX_BLOCK_BYTES // (frames * frame_bytes(spaces))
+        largest = min(fitting, min(rows, of_a_rank) // _MIN_BLOCKS)
+        whole = (
+            math.gcd(of_a_rank, self.actor.envs)
+            if self.learner.fixed_lag is not None
+            else of_a_rank
+        )
+        return next((size for size in range(largest, 1, -1) if whole % size == 0), 1)
 
     def job(self, spaces: Spaces, folder: Path, resume: bool = False) -> Job:
         return Job(
@@ -308,6 +340,14 @@ class Experiment(Settings):
             evaluation=self.eval,
             loggers=self.loggers,
         )
+
+
+def frame_bytes(spaces: Spaces) -> int:
+    """Returns the size of one step's observations, for the policy that has the largest."""
+    return max(
+        sum(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.observations.values())
+        for own in spaces.each
+    )
 
 
 def config_class(agent: str) -> type[AgentConfig]:

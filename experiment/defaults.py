@@ -3,8 +3,6 @@
 import logging
 import math
 
-import numpy as np
-
 from ..agents.config import TABLE, AgentConfig, Schedule
 from ..agents.spec import ActorConfig
 from ..core.imports import is_import_path
@@ -14,7 +12,7 @@ from ..core.spaces import EnvConfig, Spaces
 from ..envs.names import split_id
 from ..nets.config import NetworkConfig
 from ..replay.config import ReplayConfig, TableConfig
-from .config import table_defaults
+from .config import frame_bytes, table_defaults
 from .job import LearnerConfig
 
 log = logging.getLogger(__name__)
@@ -214,17 +212,12 @@ def _main_table(settings: Raw) -> TableConfig:
 
 def _trajectory_bytes(settings: Raw, spaces: Spaces, unroll: int) -> int:
     """Returns about the uncompressed size of a trajectory, for the policy with the largest."""
-    frame_bytes = max(
-        sum(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.observations.values())
-        + sum(_FLOAT_BYTES * math.prod(head.shape) for head in own.actions.values())
-        for own in spaces.each
-    )
     network = validate(NetworkConfig, settings.get("network", {}), "network")
     burn_in = validate(ActorConfig, settings.get("actor", {}), "actor").burn_in
     earlier: int = settings["env"].frame_stack
     # Both the trajectory and its burn-in begin with a stack of frames and a recurrent state.
     return sum(
-        (steps + earlier) * (frame_bytes + _OTHER_BYTES_PER_STEP)
+        (steps + earlier) * (frame_bytes(spaces) + _OTHER_BYTES_PER_STEP)
         + _FLOAT_BYTES * network.state_size
         for steps in (unroll, burn_in)
         if steps

@@ -1,8 +1,9 @@
 """Checks a batch from replay, keeps the trajectories that can be trained on, and uploads them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from ..agents.trajectories import Trajectories, to_device
 from ..client.results import Batch
 from ..core.codec import Array
 from ..core.errors import HeadraceError
+from ..envs.rows import select
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +72,18 @@ def placeholder(spec: RunSpec) -> HostBatch:
     return host
 
 
+class _Ragged(NamedTuple):
+    """A field of varying length has the rows of all trajectories, and each row's trajectory."""
+
+    values: Array
+    owners: Array
+
+
+def _item_of(batch: Batch, name: str, item: int) -> Array:
+    """Returns one item's field, without its padding."""
+    return batch.data[name][item, : batch.lengths[name][item]]
+
+
 class Validator:
     """A validator drops trajectories that are non-finite, or foreign (from another run)."""
 
@@ -79,7 +93,8 @@ class Validator:
         self._counts_taken = np.zeros(2, np.int64)
         self._run_tag = spec.tag
         self._fields = _fields_of(spec)
-        self._final_field = final_name(next(iter(spec.spaces.observations)))
+        self._block = spec.block
+        self._final_fields = [final_name(name) for name in spec.spaces.observations]
         self._max_non_finite = max_non_finite
         self._non_finite_in_a_row = 0
         self.kept = np.empty(0, np.bool_)
@@ -97,41 +112,65 @@ class Validator:
         if "run" not in data:
             raise HeadraceError("The table holds trajectories that no Headrace actor wrote.")
         # Weights from before a resume may be newer than the checkpoint, and of another stage.
-        self.kept = keep = data["run"][:, 0] == self._run_tag
-        self._counts[_FOREIGN] += (~keep).sum()
+        is_ours = data["run"][:, 0] == self._run_tag
+        self._counts[_FOREIGN] += batch.lengths["run"][~is_ours].sum()
+        self.kept = keep = is_ours.repeat(self._block)
         if not keep.any():
             return None
+        fixed = self._split_blocks(data)
+        ragged = self._join_ragged(batch, fixed, is_ours)
         for name in self._fields:
-            if data[name].dtype.kind == "f":
-                bad = keep & ~np.isfinite(data[name]).all(tuple(range(1, data[name].ndim)))
-                for row in np.flatnonzero(bad):
-                    self._note_non_finite(name, data["actor"][row, : batch.lengths["actor"][row]])
-                keep &= ~bad
+            values, owners = ragged.get(name) or (fixed[name], np.arange(len(keep)))
+            if values.dtype.kind != "f" or np.isfinite(values).all():
+                continue
+            are_finite = np.isfinite(values).all(tuple(range(1, values.ndim)))
+            for row in np.unique(owners[~are_finite & keep[owners]]):
+                self._note_non_finite(name, _item_of(batch, "actor", row // self._block))
+                keep[row] = False
         if not keep.any():
             return None
         self._non_finite_in_a_row = 0
-        return self._select(batch, keep)
+        return self._select(batch, fixed, ragged, keep)
 
-    def _select(self, batch: Batch, keep: Array) -> HostBatch:
-        host = HostBatch({}, {})
-        for name, (_, length, _) in self._fields.items():
-            values = batch.data[name]
-            if length:
-                host.fixed[name] = (values if keep.all() else values[keep])[:, :length]
-            else:
-                is_real = np.arange(values.shape[1]) < batch.lengths[name][:, None]
-                host.ragged[name] = values[is_real & keep[:, None]]
-        for row in np.flatnonzero(keep & (batch.lengths["episode_return"] > 0)):
-            returns, actor = (
-                batch.data[name][row, : batch.lengths[name][row]]
-                for name in ("episode_return", "actor")
-            )
-            host.episodes += unpack_episodes(int(batch.data["stage"][row, 0]), returns, actor)
+    def _split_blocks(self, data: Mapping[str, Array]) -> dict[str, Array]:
+        """Returns the fields of fixed length, with an entry for each trajectory of each block."""
+        count = len(data["run"]) * self._block
+        return {
+            name: data[name][:, : self._block * length].reshape(count, length, *shape)
+            for name, (_, length, shape) in self._fields.items()
+            if length
+        }
+
+    def _join_ragged(
+        self, batch: Batch, fixed: Mapping[str, Array], is_ours: Array
+    ) -> dict[str, _Ragged]:
+        """Returns the fields of varying length. A block's episodes go with its first trajectory."""
+        ragged = {}
+        for name in (name for name, own in self._fields.items() if not own.rows):
+            lengths = batch.lengths[name] * is_ours
+            is_real = np.arange(batch.data[name].shape[1]) < lengths[:, None]
+            owners = self._block * np.arange(len(lengths)).repeat(lengths)
+            if self._block > 1 and name in self._final_fields:
+                ended = fixed["terminated"] | fixed["truncated"]
+                owners = np.nonzero(ended & is_ours.repeat(self._block)[:, None])[0]
+            ragged[name] = _Ragged(batch.data[name][is_real], owners)
+        return ragged
+
+    def _select(
+        self, batch: Batch, fixed: dict[str, Array], ragged: Mapping[str, _Ragged], keep: Array
+    ) -> HostBatch:
+        host = HostBatch(
+            fixed if keep.all() else select(fixed, keep),
+            {name: values[keep[owners]] for name, (values, owners) in ragged.items()},
+        )
+        for item in np.flatnonzero(keep[:: self._block] & (batch.lengths["episode_return"] > 0)):
+            returns, actor = (_item_of(batch, name, item) for name in ("episode_return", "actor"))
+            host.episodes += unpack_episodes(int(batch.data["stage"][item, 0]), returns, actor)
         truncated = host.fixed["truncated"]
         ended = truncated | host.fixed["terminated"]
         # A stored buffer may hold trajectories with last observations only for their truncations.
-        has_all_finals = batch.lengths[self._final_field][keep] == ended.sum(1)
-        host.fixed["has_final"] = np.where(has_all_finals[:, None], ended, truncated)
+        finals = np.bincount(ragged[self._final_fields[0]].owners, minlength=len(keep))[keep]
+        host.fixed["has_final"] = np.where((finals == ended.sum(1))[:, None], ended, truncated)
         host.steps = host.fixed["reward"].size
         return host
 

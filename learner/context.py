@@ -116,7 +116,7 @@ class RankContext:
     ) -> Outcome:
         names, sums = self._accumulate_gradient(optimization, loss, steps)
         means, norm = optimization.combine(sums)
-        is_finite = norm.isfinite()
+        is_finite = norm < math.inf  # which is false for NaN too
         is_taken = is_valid = is_finite & (means[0] > 0)
         if veto:
             is_taken = is_valid & ~veto(dict(zip(names, means[1:], strict=True)))
@@ -141,23 +141,31 @@ class RankContext:
             self.check_stop()
             working = self._parts.tuner.working(chunk.times.numel())
             with evaluating(self._parts.agent) if is_empty else working:
-                count, terms = self._sum_terms(loss(chunk), chunk)
+                terms = self._real_terms(loss(chunk), chunk)
                 if not is_empty:
-                    optimization.add_gradient(terms["loss"])
-            chunk_sums.append(torch.stack((count, *terms.values())).detach())
-        sums = torch.stack(chunk_sums).sum(0)
+                    optimization.add_gradient(terms["loss"].sum(dtype=torch.float32))
+            chunk_sums.append(self._sum_terms(terms, chunk))
+        sums = functools.reduce(torch.add, chunk_sums)
         return tuple(terms), sums.zero_() if is_empty else sums
 
-    def _sum_terms(self, terms: Tensors, steps: Steps) -> tuple[Tensor, Tensors]:
+    def _real_terms(self, terms: Tensors, steps: Steps) -> Tensors:
+        """Returns the terms as (n, length), with zeros for a dataset's padding."""
         if not isinstance(terms, Mapping) or "loss" not in terms:
             raise ConfigError("A loss function must return a dict with a 'loss' among its terms.")
         terms = {name: _per_step(name, values, steps) for name, values in terms.items()}
-        count = terms["loss"].new_full((), steps.times.numel(), dtype=torch.float32)
-        if self._real is not None:
-            real = self._real[steps]
-            count = real.sum().float()
-            terms = {name: values.where(real, 0) for name, values in terms.items()}
-        return count, {name: values.sum().float() for name, values in terms.items()}
+        if self._real is None:
+            return terms
+        real = self._real[steps]
+        return {name: values.where(real, 0) for name, values in terms.items()}
+
+    @torch.no_grad()
+    def _sum_terms(self, terms: Tensors, steps: Steps) -> Tensor:
+        """Returns the number of steps that count, followed by each term's sum."""
+        if self._real is None:
+            count = terms["loss"].new_full((), steps.times.numel(), dtype=torch.float32)
+        else:
+            count = self._real[steps].sum(dtype=torch.float32)
+        return torch.stack((count, *(each.sum(dtype=torch.float32) for each in terms.values())))
 
     def metrics(self) -> dict[str, float]:
         """Returns the means of the loss terms. Reading them waits for the device.
@@ -183,6 +191,8 @@ class RankContext:
 def _per_step(name: str, values: Tensor, steps: Steps) -> Tensor:
     """Returns a loss term as (n, length). It may also come flattened, or already averaged."""
     shape = steps.times.shape
+    if values.shape == shape:
+        return values
     if values.ndim == 0:
         return values.expand(shape)
     if values.numel() == shape.numel():
@@ -219,10 +229,14 @@ def split_by_step(layout: BatchSlice, count: int, generator: torch.Generator) ->
     the minibatches are the same with any number of ranks.
     """
     device = generator.device
-    draws = torch.rand(layout.total, layout.length + 1, generator=generator, device=device)
+    length = layout.length
+    # Each trajectory gets a rotation of one shuffle: a shuffle for each would be a costly sort.
+    shuffle = torch.randperm(length, generator=generator, device=device)
+    draws = torch.rand(layout.total, 2, generator=generator, device=device)
     draws = draws[layout.offset : layout.offset + layout.size]
     order = draws[:, 0].argsort()
-    times = draws[order, 1:].argsort(1).T.reshape(-1, 1)
-    rows = order.repeat(layout.length)[:, None]
+    rotations = shuffle.repeat(2).unfold(0, length, 1)
+    times = rotations[(draws[order, 1] * length).long()].T.reshape(-1, 1)
+    rows = order.repeat(length)[:, None]
     parts = zip(rows.tensor_split(count), times.tensor_split(count), strict=True)
     return [Steps(*part) for part in parts]

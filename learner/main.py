@@ -1,7 +1,9 @@
 """Runs a rank: it joins the others, restores and trains. Rank 0 sums up however the run ends."""
 
 import contextlib
+import dataclasses
 import logging
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from ..core.stopping import Ending, Stop, Stopped
 from ..core.vitals import Vitals
 from ..envs.layout import describe_choices
 from ..experiment.job import Job
-from ..nets.devices import choose_device, is_apple, make_deterministic, uses_bf16
+from ..nets.devices import choose_device, is_apple, make_deterministic, tune_convolutions, uses_bf16
+from ..nets.fused import allow_kernel
 from ..runs.progress import Pace, Progress, Summary
 from .callbacks.base import Callback, GradientGuard, SelfPlay, Stages, TrimHeap, close_all
 from .callbacks.best import BestWeights
@@ -61,9 +64,14 @@ def run_learner(
     """
     device = choose_device(job.learner.device, "learner.device", place.local_rank)
     _check_placement(job, place, device)
+    # torchrun may have started another number of ranks than `learner.count`.
+    block = math.gcd(job.spec.block, job.trajectories // place.size)
+    job = dataclasses.replace(job, spec=job.spec.model_copy(update={"block": block}))
+    tune_convolutions()
     if job.spec.lockstep:
         make_deterministic(device)
     torch.set_num_threads(max_threads(job, device, place.local_size))
+    allow_kernel(at_once=bool(job.spec.lockstep))
     callbacks: list[Callback] = []
     summary = None
     reason = ""

@@ -33,9 +33,11 @@ from .thread_tuner import ThreadTuner
 
 # A chunk is the number of steps that go through a network at once. On a CPU, small chunks stay in
 # cache, and a request to stop need not wait for a whole minibatch.
-_CPU_CHUNKS = {"mlp": 8192, "impala": 128, "impoola": 128}
+_CPU_CHUNKS = {"mlp": 16_384, "impala": 128, "impoola": 128}
 _CPU_CHUNK = 256
 _GPU_CHUNK = 4096
+_WORK_PER_THREAD = 8_000_000
+"""An MLP gets a thread for this many weights times steps of a minibatch. Less would only spin."""
 
 _POOL = f"{NON_POLICY_PREFIX}pool"
 
@@ -116,6 +118,10 @@ class Model:
         self.optimizations = _optimizations(self.agent, job, ranks)
         chunk = _CPU_CHUNKS.get(job.spec.network.type, _CPU_CHUNK)
         chunk = chunk if device.type == "cpu" else _GPU_CHUNK
+        if job.spec.network.type == "mlp" and not job.learner.threads:
+            work = sum(w.numel() for w in self.agent.parameters() if w.requires_grad)
+            work *= job.algorithm.minibatch_steps // ranks.size * (device.type == "cpu")
+            torch.set_num_threads(min(torch.get_num_threads(), max(1, work // _WORK_PER_THREAD)))
         is_adaptive = device.type == "cpu" and not (job.learner.threads or job.spec.lockstep)
         self.tuner = ThreadTuner(is_adaptive, has_peers=ranks.size > 1)
         self.graphs = StepGraphs(job.learner.cuda_graph and device.type == "cuda")

@@ -68,11 +68,15 @@ class Optimization:
         inputs = None if self._owns_all_weights else [w for w in self.weights if w.requires_grad]
         if loss.requires_grad:
             torch.autograd.backward(loss, inputs=inputs)
+        views, gradients = [], []
         for index, weight in enumerate(self.weights):
-            if weight.grad is not None:
-                self._views[index].add_(as_real(weight.grad))
+            if (gradient := weight.grad) is not None:
+                views.append(self._views[index])
+                gradients.append(as_real(gradient))
                 self._has_gradient[index] = True
                 weight.grad = None
+        if views:
+            torch._foreach_add_(views, gradients)
         if not any(self._has_gradient):
             raise ConfigError(
                 "A loss reaches no parameter of the optimiser that it was given to. Look for a "
@@ -88,8 +92,8 @@ class Optimization:
         self._has_gradient = self._ranks.any(self._has_gradient)
         self._ranks.all_reduce(self.gradient, sums)
         count = sums[0].clamp(min=1)
-        norm = self.gradient.square().sum().sqrt() / count
-        self.gradient *= (self._max_norm / (norm + 1e-6)).clamp(max=1) / count
+        norm = self.gradient.dot(self.gradient).sqrt_().div_(count)
+        self.gradient /= (norm / self._max_norm).clamp_(min=1).mul_(count)
         return sums / count, norm
 
     def step(self, skip: Tensor) -> None:
@@ -147,6 +151,8 @@ class Optimization:
 
 
 def _as_gradient_of(weight: Tensor, gradient: Tensor) -> Tensor:
+    if weight.dtype == gradient.dtype:
+        return gradient
     if weight.is_complex():
         gradient = torch.view_as_complex(gradient.clone())
     return gradient.to(weight.dtype)

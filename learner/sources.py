@@ -59,7 +59,7 @@ class Source:
     def _open(self, max_steps: int | None) -> Batches:
         return self._client.batches(
             self._table,
-            self._size,
+            self._size // self._spec.block,
             prefetch=self._on_host,
             max_steps=max_steps,
             over_all_shards=True,
@@ -199,8 +199,8 @@ class LockstepSource(Source):
     def __init__(self, state: RankState, policy: str) -> None:
         super().__init__(state, policy=policy)
         self.patience_seconds = math.inf
-        first = self._ranks.rank * self._size
-        self._rows = range(first, first + self._size)
+        blocks = self._size // self._spec.block
+        self._rows = range(self._ranks.rank * blocks, (self._ranks.rank + 1) * blocks)
         self._stage = -1
         self._batch_number = 0
         """The last batch had this number within its curriculum stage."""
@@ -212,13 +212,13 @@ class LockstepSource(Source):
 
     def fetch(self, closed: Stop) -> HostBatch:
         by_row: dict[int, HostBatch | None] = {}
-        while len(by_row) < self._size:
+        while len(by_row) < len(self._rows):
             batch = retry(self._next, closed, report_after=REPORT_AFTER_SECONDS)
             kept = self._validate(batch)
-            if batch.data["run"].item() != self._spec.tag:
+            if batch.data["run"][0, 0] != self._spec.tag:
                 continue
             if not by_row:
-                stage = batch.data["stage"].item()
+                stage = int(batch.data["stage"][0, 0])
                 self._batch_number = self._batch_number + 1 if stage == self._stage else 0
                 self._stage = stage
             number, row = batch.data["place"][0, 0].tolist()

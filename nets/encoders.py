@@ -13,8 +13,9 @@ from ..core.spaces import MIN_IMAGE_SIZE
 from .config import CNNS, NetworkConfig
 from .convolutions import Cnn
 from .devices import uses_bf16
+from .fused import dense
 from .layers import ACTIVATIONS, evaluating, orthogonal
-from .tensors import Tensors
+from .tensors import Tensors, concatenate
 
 
 def make_encoder(config: NetworkConfig, example: Tensors) -> nn.Module:
@@ -82,19 +83,17 @@ class _Mlp(nn.Module):
         for number, layer in enumerate(self._layers, start=1):  # checkpoints hold these names
             self.add_module({1: "first", 2: "second"}.get(number, f"layer_{number}"), layer)
 
-    def forward(self, inputs: Tensors) -> Tensor:
-        features = _concatenate([inputs[name].flatten(1) for name in self.names])
-        for layer in self._layers:
-            features = self.activation(layer(features))
-        return features
+    def forward(self, inputs: Tensors, head: nn.Linear | None = None) -> Tensor:
+        """Returns the features or, with a `head`, what that makes of them."""
+        features = concatenate([inputs[name].flatten(1) for name in self.names], 1)
+        activations = [self.activation] * len(self._layers)
+        if head is None:
+            return dense(features, self._layers, activations)
+        return dense(features, [*self._layers, head], [*activations, None])
 
 
 class _Concatenated(nn.ModuleList):
     """Runs several encoders on the same inputs, and concatenates their features."""
 
     def forward(self, inputs: Tensors) -> Tensor:
-        return _concatenate([encoder(inputs) for encoder in self])
-
-
-def _concatenate(columns: list[Tensor]) -> Tensor:
-    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+        return concatenate([encoder(inputs) for encoder in self], 1)

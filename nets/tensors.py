@@ -38,6 +38,11 @@ def linear_scan(factors: Tensor, terms: Tensor) -> Tensor:
     return terms
 
 
+def concatenate(tensors: list[Tensor], axis: int = 0) -> Tensor:
+    """Concatenates as `torch.cat` does, but returns a single tensor without copying it."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
+
+
 def as_real(tensor: Tensor) -> Tensor:
     """Returns a complex tensor viewed as pairs of floats, and any other tensor unchanged."""
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor

@@ -115,6 +115,8 @@ class Exchange:
             if not is_queued:
                 self._writer_queue.append(writer)
         self.schedule()
+        if offers and self.table.max_steps:  # an actor may gather a stale batch before a tick
+            self._explain_to_writer(writer)
 
     def handle_piece(self, writer: WriterStream, offset: int, data: memoryview) -> None:
         self.bytes_received += len(data)
@@ -291,10 +293,7 @@ class Exchange:
         self._full_at = None
         self.schedule()
         for writer in self._writer_queue:
-            why = why_writer_waits(self.table, writer.offered[0])
-            if not writer.granted and why != writer.waiting_for:
-                writer.waiting_for = why
-                writer.wake()
+            self._explain_to_writer(writer)
         for reader in list(self._readers.values()):
             self._explain_to_reader(reader)
 
@@ -304,6 +303,13 @@ class Exchange:
             head = self._writer_queue[0]
             if head.offered[0].steps > max_steps:
                 self._end_writer(head, AbortedError("The table's limits have changed."))
+
+    def _explain_to_writer(self, writer: WriterStream) -> None:
+        if writer.offered and not writer.granted:
+            why = why_writer_waits(self.table, writer.offered[0])
+            if why != writer.waiting_for:
+                writer.waiting_for = why
+                writer.wake()
 
     def _explain_to_reader(self, reader: ReaderStream) -> None:
         count = reader.needs()

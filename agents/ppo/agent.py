@@ -57,7 +57,7 @@ class Ppo(Agent[ActorCritic, PpoConfig]):
         predictor = Predictor(self.policy, context)
 
         def minibatch_loss(steps: Steps) -> Tensors:
-            own_targets = PpoTargets(*(tensor[steps] for tensor in targets))
+            own_targets = PpoTargets(*steps.select(*targets))
             return self.loss(predictor.predict(batch, steps), own_targets, context)
 
         fit(context, self.config, minibatch_loss, self.config.max_kl)

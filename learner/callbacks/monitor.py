@@ -127,7 +127,8 @@ class Monitor(Callback):
 
     def _note_fleet(self, fleet: Fleet) -> None:
         if tables := [table for name, table in fleet.tables.items() if name in self._tables]:
-            dropped = sum(sum(table.dropped.values()) for table in tables)
+            blocks = sum(sum(table.dropped.values()) for table in tables)
+            dropped = blocks * self._state.job.spec.block
             self._note(queue_fill=max(map(fill_ratio, tables)), dropped=dropped)
         shares = {f"actor_time/{a}": mean_share(fleet.actors, a) for a in ACTOR_ACTIVITIES}
         self._actor_metrics = shares | {"actors": sum(not a.is_silent for a in fleet.actors)}
