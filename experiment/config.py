@@ -54,11 +54,12 @@ from .job import CheckpointConfig, Curriculum, EvalConfig, Job, LearnerConfig, S
 NO_ENV = "none"
 """A run that has a dataset and no environment has this `env.id`."""
 
+_FLOAT_BYTES = 4
 _MIN_ROWS_FOR_BLOCKS = 128
 _MIN_BLOCKS = 8
 """A rank's batch, and an actor's unroll, make at least this many blocks for shards to share."""
 _MAX_BLOCK_BYTES = 256_000
-"""A block's observations take at most this much. Beyond it, the cost is in bytes, not in items."""
+"""A block's observations and actions take at most this much. Beyond it, the cost is in bytes, not in items."""
 
 _ONLY_REMOTE = (
     *("listen", "observation_space", "action_space"),
@@ -314,7 +315,7 @@ class Experiment(Settings):
             return 1
         of_a_rank = self.algorithm.batch_steps // self.actor.unroll // self.learner.count
         frames = self.actor.unroll + self.env.frame_stack
-        fitting = _MAX_BLOCK_BYTES // (frames * frame_bytes(spaces))
+        fitting = _MAX_BLOCK_BYTES // (frames * step_bytes(spaces))
         largest = min(fitting, min(rows, of_a_rank) // _MIN_BLOCKS)
         whole = (
             math.gcd(of_a_rank, self.actor.envs)
@@ -342,10 +343,11 @@ class Experiment(Settings):
         )
 
 
-def frame_bytes(spaces: Spaces) -> int:
-    """Returns the size of one step's observations, for the policy that has the largest."""
+def step_bytes(spaces: Spaces) -> int:
+    """Returns the size of one step's observations and actions, for the policy that has the largest."""
     return max(
         sum(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.observations.values())
+        + sum(_FLOAT_BYTES * math.prod(head.shape) for head in own.actions.values())
         for own in spaces.each
     )
 

@@ -12,7 +12,7 @@ from ..core.spaces import EnvConfig, Spaces
 from ..envs.names import split_id
 from ..nets.config import NetworkConfig
 from ..replay.config import ReplayConfig, TableConfig
-from .config import frame_bytes, table_defaults
+from .config import step_bytes, table_defaults
 from .job import LearnerConfig
 
 log = logging.getLogger(__name__)
@@ -217,7 +217,7 @@ def _trajectory_bytes(settings: Raw, spaces: Spaces, unroll: int) -> int:
     earlier: int = settings["env"].frame_stack
     # Both the trajectory and its burn-in begin with a stack of frames and a recurrent state.
     return sum(
-        (steps + earlier) * (frame_bytes(spaces) + _OTHER_BYTES_PER_STEP)
+        (steps + earlier) * (step_bytes(spaces) + _OTHER_BYTES_PER_STEP)
         + _FLOAT_BYTES * network.state_size
         for steps in (unroll, burn_in)
         if steps
