@@ -59,7 +59,7 @@ _MIN_ROWS_FOR_BLOCKS = 128
 _MIN_BLOCKS = 8
 """A rank's batch, and an actor's unroll, make at least this many blocks for shards to share."""
 _MAX_BLOCK_BYTES = 256_000
-"""A block's observations and actions take at most this much. Beyond it, the cost is in bytes, not in items."""
+"""A block's steps take about this much at most. Beyond it, the cost is in bytes, not in items."""
 
 _ONLY_REMOTE = (
     *("listen", "observation_space", "action_space"),
@@ -344,7 +344,7 @@ class Experiment(Settings):
 
 
 def step_bytes(spaces: Spaces) -> int:
-    """Returns the size of one step's observations and actions, for the policy that has the largest."""
+    """Returns the size of one step's observations and actions, for the policy with the most."""
     return max(
         sum(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.observations.values())
         + sum(_FLOAT_BYTES * math.prod(head.shape) for head in own.actions.values())
