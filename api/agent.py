@@ -12,8 +12,9 @@ from ..agents.ppo.agent import Ppo, PpoTargets
 from ..agents.ppo.config import PpoConfig
 from ..agents.sequences import RecurrentEncoder, SequenceFeatures
 from ..agents.spec import RunSpec
-from ..agents.trajectories import Steps, Trajectories, Transitions
-from ..nets.feed_forward import FeedForward
+from ..agents.targets import compute_targets
+from ..agents.trajectories import Steps, Trajectories, Transitions, flatten_steps
+from ..nets.feed_forward import Ensemble, FeedForward
 from ..nets.layers import make_target, soft_update
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Decision",
     "Dqn",
     "DqnConfig",
+    "Ensemble",
     "Extra",
     "FeedForward",
     "NumberOrSchedule",
@@ -47,7 +49,9 @@ __all__ = [
     "Transitions",
     "UpdateContext",
     "action_values",
+    "compute_targets",
     "fit",
+    "flatten_steps",
     "make_target",
     "soft_update",
 ]

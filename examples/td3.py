@@ -7,7 +7,6 @@ import functools
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import nn
 
 from headrace.api import ConfigError
 from headrace.api.agent import (
@@ -15,8 +14,11 @@ from headrace.api.agent import (
     Agent,
     AgentConfig,
     Decision,
+    Ensemble,
     FeedForward,
     Policy,
+    compute_targets,
+    flatten_steps,
     make_target,
     soft_update,
 )
@@ -75,9 +77,7 @@ class Td3(Agent):
 
     def __init__(self, policy, config):
         super().__init__(policy, config)
-        self.critics = nn.ModuleList(
-            FeedForward(policy.inputs, 1, policy.action_size, layer_norm=True) for _ in range(2)
-        )
+        self.critics = Ensemble(FeedForward(policy.inputs, 1, policy.action_size) for _ in range(2))
         self.target_critics = make_target(self.critics)
         self.target_actor = make_target(policy.actor)
 
@@ -89,47 +89,47 @@ class Td3(Agent):
 
     def update(self, batch, context):
         config = self.config
-        earlier_steps = context.updates * config.epochs * config.minibatches
-        critic_loss = functools.partial(self.critic_loss, batch)
+        count = config.epochs * config.minibatches
+        targets = compute_targets(batch, context, functools.partial(self.target, batch))
+        critic_loss = functools.partial(self.critic_loss, batch, targets)
         actor_loss = functools.partial(self.actor_loss, batch)
-        for count, steps in enumerate(context.minibatches(), earlier_steps):
+        for number, steps in enumerate(context.minibatches(), context.updates * count):
             context.step("critic", critic_loss, steps)
-            if count % config.policy_delay == 0:
+            if number % config.policy_delay == 0:
                 context.step("actor", actor_loss, steps)
-                soft_update(self.target_critics, self.critics, config.tau)
-                soft_update(self.target_actor, self.policy.actor, config.tau)
+        tau = 1 - (1 - config.tau) ** (count / config.policy_delay)  # for all the actor's steps
+        soft_update(self.target_critics, self.critics, tau)
+        soft_update(self.target_actor, self.policy.actor, tau)
 
-    def critic_loss(self, batch, steps):
-        """Returns terms with an entry for each step. The mean of `loss` is minimised.
+    def target(self, batch, steps):
+        """Returns y = r + gamma * (1 - terminated) * min_i Q_target_i(s', a').
 
-        y    = r + gamma * (1 - terminated) * min_i Q_target_i(s', actor_target(s') + noise)
-        loss = sum_i (Q_i(s, a) - y)^2
+        Here a' = actor_target(s') + noise.
         """
         config = self.config
         transitions = batch.transitions(steps)
-        with torch.no_grad():
-            next_inputs = self.policy.inputs(transitions.next_observations)
-            actions = self.target_actor(next_inputs).tanh()
-            noise = config.target_noise * torch.randn_like(actions)
-            noise = noise.clamp(-config.target_noise_clip, config.target_noise_clip)
-            actions = (actions + noise).clamp(-1, 1)
-            next_values = twin_values(self.target_critics, next_inputs, actions).amin(1)
-            next_values = next_values.masked_fill(transitions.terminated, 0)
-            targets = transitions.rewards + config.gamma * next_values
-        inputs = self.policy.inputs(transitions.observations)
-        values = twin_values(self.critics, inputs, transitions.actions[self.policy.head])
-        errors = (values - targets[:, None]).square()
-        return {"loss": errors.sum(1), "action_value": values.mean(1)}
+        inputs = self.policy.inputs(transitions.next_observations)
+        actions = self.target_actor(inputs).tanh()
+        noise = config.target_noise * torch.randn_like(actions)
+        noise = noise.clamp(-config.target_noise_clip, config.target_noise_clip)
+        values = self.target_critics(inputs, (actions + noise).clamp(-1, 1))[..., 0].amin(0)
+        return transitions.rewards + config.gamma * values.masked_fill(transitions.terminated, 0)
+
+    def critic_loss(self, batch, targets, steps):
+        """Returns terms with an entry for each step. The mean of `loss` is minimised.
+
+        loss = sum_i (Q_i(s, a) - y)^2
+        """
+        inputs = self.policy.inputs(flatten_steps(batch.observations(steps)))
+        values = self.critics(inputs, batch.actions[self.policy.head][steps].flatten(0, 1))[..., 0]
+        errors = (values - targets[steps].flatten()).square()
+        return {"loss": errors.sum(0), "action_value": values.mean(0)}
 
     def actor_loss(self, batch, steps):
         """Returns loss = -Q_1(s, actor(s)).
 
         Its gradient flows through a critic, but a step moves only its own optimiser's parameters.
         """
-        inputs = self.policy.inputs(batch.transitions(steps).observations)
+        inputs = self.policy.inputs(flatten_steps(batch.observations(steps)))
         actions = self.policy.actor(inputs).tanh()
         return {"loss": -self.critics[0](inputs, actions)[:, 0]}
-
-
-def twin_values(critics, inputs, actions):
-    return torch.cat([critic(inputs, actions) for critic in critics], 1)

@@ -22,6 +22,7 @@ class FeedForward(nn.Module):
 
     A nonzero `action_size` makes the network a critic. It then takes actions too, and sees the
     observations in `network.critic_only`. `layer_norm` or `batch_norm` goes before each activation.
+    With a nonzero `memory_size`, the dense layers also take that many outputs of a recurrent core.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class FeedForward(nn.Module):
         action_size: int = 0,
         layer_norm: bool = False,
         batch_norm: bool = False,
+        memory_size: int = 0,
     ) -> None:
         super().__init__()
         self._config = config = inputs.config
@@ -38,7 +40,7 @@ class FeedForward(nn.Module):
         if isinstance(config.hidden, tuple):  # a list is for the layers below, not for both
             config = config.model_copy(update={"hidden": None})
         self.encoder = _Flatten() if config.type == "mlp" else make_encoder(config, example)
-        size = count_features(self.encoder, config, example) + action_size
+        size = count_features(self.encoder, config, example) + action_size + memory_size
         self.layers = nn.Sequential()
         for hidden in inputs.config.layer_sizes(_HIDDEN, 2):
             self.layers.append(nn.Linear(size, hidden, bias=not batch_norm))
@@ -50,15 +52,20 @@ class FeedForward(nn.Module):
             size = hidden
         self.layers.append(OutputLayer(size, outputs))
 
-    def forward(self, inputs: Tensors, actions: Tensor | None = None) -> Tensor:
+    def forward(
+        self, inputs: Tensors, actions: Tensor | None = None, memory: Tensor | None = None
+    ) -> Tensor:
         """Maps the result of `Inputs`, and a critic's (N, action_size), to (N, outputs)."""
-        outputs: Tensor = self.layers(self.features(inputs, actions))
+        outputs: Tensor = self.layers(self.features(inputs, actions, memory))
         return outputs
 
-    def features(self, inputs: Tensors, actions: Tensor | None = None) -> Tensor:
+    def features(
+        self, inputs: Tensors, actions: Tensor | None = None, memory: Tensor | None = None
+    ) -> Tensor:
         """Returns what goes into the dense layers, (N, features)."""
         features = encode(self.encoder, self._config, inputs)
-        return features if actions is None else torch.cat((features, actions), 1)
+        others = [part for part in (actions, memory) if part is not None]
+        return torch.cat((features, *others), 1) if others else features
 
 
 class Ensemble(nn.ModuleList):
@@ -68,17 +75,21 @@ class Ensemble(nn.ModuleList):
     CPU it gives each thread a member of its own. The members keep their own parameters.
     """
 
-    def forward(self, inputs: Tensors, actions: Tensor | None = None) -> Tensor:
+    def forward(
+        self, inputs: Tensors, actions: Tensor | None = None, memory: Tensor | None = None
+    ) -> Tensor:
         """Takes the arguments of a member, and returns all outputs, (members, N, outputs)."""
         members: list[Any] = list(self)
         if any(isinstance(layer, nn.LayerNorm) for layer in members[0].layers):
             # Layer norm's fused kernel takes one set of gains, and saves more than batching does.
-            return torch.stack([member(inputs, actions) for member in members])
+            return torch.stack([member(inputs, actions, memory) for member in members])
         # With (members, features, N), neither the weights nor their gradients are transposed.
         if isinstance(members[0].encoder, _Flatten):
-            values = members[0].features(inputs, actions).T.expand(len(members), -1, -1)
+            values = members[0].features(inputs, actions, memory).T.expand(len(members), -1, -1)
         else:
-            values = torch.stack([member.features(inputs, actions) for member in members]).mT
+            values = torch.stack(
+                [member.features(inputs, actions, memory) for member in members]
+            ).mT
         for layers in zip(*(member.layers for member in members), strict=True):
             if isinstance(layers[0], nn.Linear):
                 values = _batched_linear(layers, values)
@@ -125,4 +136,5 @@ def _batched_norm(norms: Sequence[Any], values: Tensor) -> Tensor:
 
 class _Flatten(nn.Module):
     def forward(self, inputs: Tensors) -> Tensor:
-        return torch.cat([values.flatten(1) for values in inputs.values()], 1)
+        columns = [values.flatten(1) for values in inputs.values()]
+        return torch.cat(columns, 1) if len(columns) > 1 else columns[0]

@@ -39,6 +39,8 @@ def upgrade_settings(settings: Raw, agent_keys: Collection[str] = ()) -> Raw:
     The config of an `Algorithm`, the old way to change a loss, had all the shared keys in either
     format. Its `args` become keys of the `Agent` that it has been ported to.
     """
+    if "format" in settings and "critic" in agent_keys:
+        settings = settings | {"algorithm": _with_sacs_critic(group_of(settings, "algorithm"))}
     algorithm = group_of(settings, "algorithm")
     is_format_1 = settings.get("format") == 1
     is_own = is_import_path(str(algorithm.get("type")))
@@ -62,6 +64,12 @@ def upgrade_settings(settings: Raw, agent_keys: Collection[str] = ()) -> Raw:
     return settings | {"format": 2, "algorithm": algorithm}
 
 
+def _with_sacs_critic(algorithm: Raw) -> Raw:
+    """Names the critic in the stored settings of a SAC from when it had only one kind."""
+    is_stored_sac = algorithm.keys() >= {"like", "tau", "initial_temperature", "target_entropy"}
+    return {"critic": "layer_norm", "n_step": 1} | algorithm if is_stored_sac else algorithm
+
+
 def upgrade_checkpoint_state(state: Raw) -> Raw:
     """Returns the contents of a checkpoint's state.json in format 2."""
     spec = {key: value for key, value in state["spec"].items() if key not in ("format", "q")}
@@ -79,6 +87,8 @@ def upgrade_checkpoint_state(state: Raw) -> Raw:
         shares = dict.fromkeys(policies, counters["updates"] // len(policies))
         counters = counters | {"policy_updates": shares}
     algorithm = {"optimizer": "adam"} | state["algorithm"]
+    if algorithm["type"] == "sac":
+        algorithm, spec["agent"] = map(_with_sacs_critic, (algorithm, spec["agent"]))
     upgraded = {"spec": spec, "algorithm": algorithm, "counters": counters}
     return state | upgraded | {"format": max(2, state["format"])}
 

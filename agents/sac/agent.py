@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al., 2018) here has twin critics and a learned temperature.
 
-The critics have layer norm, and step more often than the actor.
+By default the critics are those of XQC (Palenicek et al., 2025): categorical, with batch norm,
+weights of unit norm and scaled rewards. They step more often than the actor.
 """
 
 import functools
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from ...nets.feed_forward import FeedForward
+from ...nets.feed_forward import Ensemble, FeedForward
 from ...nets.layers import make_target, soft_update
+from ...nets.normalization import measuring_statistics, normalize_weights, using_running_statistics
 from ...nets.tensors import Tensors
+from ...nets.values import CategoricalValues, ScalarValues
 from ..agent import Agent, Decision, Optimizer, Policy, UpdateContext
-from ..losses import value_loss
+from ..sequences import RecurrentEncoder
 from ..spec import RunSpec
+from ..targets import compute_targets, look_ahead
 from ..trajectories import Steps, Trajectories, flatten_steps
 from .config import SacConfig
 
@@ -28,37 +32,39 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     a           = tanh(u),  with u = mean + noise * std
     log pi(a|s) = sum(log N(u; mean, std) - log(1 - tanh(u)^2))
     """
-    raw = mean + noise * log_std.exp()
-    log_densities = -0.5 * (noise.square() + math.log(math.tau)) - log_std
-    # This is log(1 - tanh²), in a form that stays finite where tanh rounds to 1.
-    log_jacobians = 2 * (math.log(2) - raw - softplus(-2 * raw))
-    return raw.tanh(), (log_densities - log_jacobians).sum(-1)
+    raw = torch.addcmul(mean, noise, log_std.exp())
+    # log(1 - tanh(u)²) = 2 * (log 2 + u - softplus(2u)), which stays finite where tanh rounds to 1.
+    constants = noise.square().mul_(-0.5).sub_(math.log(4 * math.sqrt(math.tau)))
+    log_densities = (constants - log_std).sub(raw, alpha=2).add(softplus(raw, beta=2), alpha=4)
+    return raw.tanh(), log_densities.sum(-1)
 
 
 class SquashedGaussian(Policy):
+    """With `network.memory`, the actor sees a recurrent core's output beside the observation."""
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec)
         self._sizes = [head.size for head in self.spaces.actions.values()]
         self.action_size = sum(self._sizes)
-        self.actor = FeedForward(self.inputs, 2 * self.action_size)
+        self.memory = RecurrentEncoder(self.inputs) if spec.network.state_size else None
+        self.memory_size = self.memory.size if self.memory else 0
+        self.actor = FeedForward(self.inputs, 2 * self.action_size, memory_size=self.memory_size)
 
-    def forward(self, inputs: Tensors, greedy: bool = False) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, inputs: Tensors, memory: Tensor | None = None, greedy: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Returns all heads' reparameterised actions, (N, size), and their log-densities, (N,)."""
-        mean, log_std = self.actor(inputs).chunk(2, 1)
+        mean, log_std = self.actor(self.inputs.of_policy(inputs), memory=memory).chunk(2, 1)
         noise = torch.zeros_like(mean) if greedy else torch.randn_like(mean)
         return squashed_gaussian(mean, log_std.clamp(*_LOG_STD_BOUNDS), noise)
 
     def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
-        actions, log_probs = self(self.inputs(observations), greedy)
+        inputs = self.inputs(observations)
+        memory, state = self.memory(inputs, state) if self.memory else (None, None)
+        actions, log_probs = self(inputs, memory, greedy)
         # A NaN observation must not come back as an action.
         by_head = actions.nan_to_num().split(self._sizes, 1)
-        return Decision(dict(zip(self.spaces.actions, by_head, strict=True)), log_probs)
-
-
-class TwinCritics(nn.ModuleList):
-    def forward(self, inputs: Tensors, actions: Tensor) -> Tensor:
-        """Returns both critics' action values, (N, 2)."""
-        return torch.cat([critic(inputs, actions) for critic in self], 1)
+        return Decision(dict(zip(self.spaces.actions, by_head, strict=True)), log_probs, state)
 
 
 class Sac(Agent[SquashedGaussian, SacConfig]):
@@ -68,50 +74,103 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
     def __init__(self, policy: SquashedGaussian, config: SacConfig) -> None:
         super().__init__(policy, config)
         size = policy.action_size
-        self.critics = TwinCritics(
-            FeedForward(policy.inputs, 1, size, layer_norm=True) for _ in range(2)
+        self._is_categorical = config.critic == "categorical"
+        self.values = CategoricalValues(config.gamma) if self._is_categorical else ScalarValues()
+        # A recurrent minibatch has too few trajectories for batch statistics.
+        self._has_batch_norm = self._is_categorical and not policy.memory
+        layer_norm = config.critic != "plain" and not self._has_batch_norm
+        self.critics = Ensemble(
+            FeedForward(
+                policy.inputs,
+                self.values.size,
+                size,
+                layer_norm,
+                self._has_batch_norm,
+                policy.memory_size,
+            )
+            for _ in range(2)
         )
+        self._constrain_critics()
         self.targets = make_target(self.critics)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
-        self._target_entropy = -size if config.target_entropy is None else config.target_entropy
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.first_temperature)))
+        self._target_entropy = config.entropy_for(size)
 
     def optimizers(self, learning_rate: float) -> dict[str, Optimizer]:
-        """Puts the temperature with the actor, since both losses need the same sampled actions."""
-        actor_parameters = [*self.policy.parameters(), self.log_temperature]
+        """Puts the temperature with the actor, since both losses need the same sampled actions.
+
+        The critics' loss trains the recurrent core, which actor and critics share. The actor could
+        not: its gradient says what to remember only once the critics know it.
+        """
+        actor_parameters = [*self.policy.actor.parameters(), self.log_temperature]
+        critic_parameters = list(self.critics.parameters())
+        if self.policy.memory:
+            critic_parameters += self.policy.memory.parameters()
         return {
-            "critic": self.make_optimizer(self.critics.parameters(), learning_rate),
+            "critic": self.make_optimizer(critic_parameters, learning_rate),
             "actor": self.make_optimizer(actor_parameters, learning_rate),
         }
 
     def update(self, batch: Trajectories, context: UpdateContext) -> None:
         config = self.config
-        earlier_steps = context.updates * config.epochs * config.minibatches
-        critic_loss = functools.partial(self._critic_loss, batch)
+        batch.rewards = self.values.scale_rewards(batch.fields, batch.rewards)
         actor_loss = functools.partial(self._actor_loss, batch)
-        for count, steps in enumerate(context.minibatches(), earlier_steps):
-            context.step("critic", critic_loss, steps)
-            if count % config.policy_delay == 0:
-                context.step("actor", actor_loss, steps)
-            soft_update(self.targets, self.critics, config.tau)
+        for epoch in range(context.updates * config.epochs, (context.updates + 1) * config.epochs):
+            if self._has_batch_norm:
+                self._measure_targets(batch, context)
+            targets = compute_targets(batch, context, functools.partial(self._target, batch))
+            critic_loss = functools.partial(self._critic_loss, batch, targets)
+            for count, steps in enumerate(context.epoch(batch), epoch * config.minibatches):
+                context.step("critic", critic_loss, steps)
+                if count % config.policy_delay == 0:
+                    context.step("actor", actor_loss, steps)
+            self._constrain_critics()
+            soft_update(self.targets, self.critics, 1 - (1 - config.tau) ** config.minibatches)
 
-    def _critic_loss(self, batch: Trajectories, steps: Steps) -> Tensors:
-        """Returns the soft Bellman error of both critics (the paper's equations 3 and 5).
+    def _constrain_critics(self) -> None:
+        if self._is_categorical:
+            for critic in self.critics:
+                normalize_weights(critic.get_submodule("layers"))
 
-        y    = r + gamma * (1 - terminated) * (min_i Q_target_i(s', a') - alpha * log pi(a'|s'))
-        loss = sum_i (Q_i(s, a) - y)^2 / 2,  with a' ~ pi(.|s') and the temperature alpha
+    def _measure_targets(self, batch: Trajectories, context: UpdateContext) -> None:
+        """Gives the target critics the batch statistics that a minibatch has."""
+        rows = torch.arange(min(len(batch), context.chunk_steps), device=batch.rewards.device)
+        steps = Steps(rows[:, None], rows[:, None] % batch.rewards.shape[1])
+        with measuring_statistics(self.targets):
+            self.targets(self._inputs(batch.observations(steps)), _taken_actions(batch, steps))
+
+    def _inputs(self, observations: Tensors) -> Tensors:
+        inputs: Tensors = self.policy.inputs(flatten_steps(observations), for_critic=True)
+        return inputs
+
+    def _recall(self, batch: Trajectories, steps: Steps) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the recurrent core's outputs for the steps' observations and their next ones."""
+        memory = self.policy.memory
+        return memory.unroll(self.policy.inputs, batch, steps) if memory else (None, None)
+
+    def _target(self, batch: Trajectories, steps: Steps) -> Tensor:
+        """Returns the soft Bellman target (the paper's equation 3), or its distribution.
+
+        y = r + gamma * (1 - terminated) * (min_i Q_target_i(s', a') - alpha * log pi(a'|s')),
+        with a' ~ pi(.|s') and the temperature alpha
         """
-        transitions = batch.transitions(steps)
-        with torch.no_grad():
-            next_inputs = self.policy.inputs(transitions.next_observations, for_critic=True)
-            next_actions, log_probs = self.policy(self.policy.inputs.of_policy(next_inputs))
-            soft_values = self.targets(next_inputs, next_actions).amin(1)
-            soft_values -= self.log_temperature.exp() * log_probs
-            soft_values = soft_values.masked_fill(transitions.terminated, 0)
-            targets = transitions.rewards + self.config.gamma * soft_values
-        taken = torch.cat(list(transitions.actions.values()), 1)
-        values = self.critics(self.policy.inputs(transitions.observations, for_critic=True), taken)
-        losses = value_loss(values, targets[:, None].expand_as(values))
-        return {"loss": losses.sum(1), "value_loss": losses.mean(1), "action_value": values.mean(1)}
+        inputs = self._inputs(batch.next_observations(steps))
+        _, memory = self._recall(batch, steps)
+        actions, log_probs = self.policy(inputs, memory)
+        outputs = self.targets(inputs, actions, memory)
+        first, second = self.values.mean(outputs)
+        lower = outputs[0].where((first < second)[:, None], outputs[1])
+        bonus = -self.log_temperature.exp() * log_probs
+        return self.values.backup(
+            *look_ahead(batch, steps, lower, bonus, self.config.gamma, self.config.n_step)
+        )
+
+    def _critic_loss(self, batch: Trajectories, targets: Tensor, steps: Steps) -> Tensors:
+        """Returns sum_i (Q_i(s, a) - y)^2 / 2 (equation 5), or the sum of the cross-entropies."""
+        inputs = self._inputs(batch.observations(steps))
+        memory, _ = self._recall(batch, steps)
+        outputs = self.critics(inputs, _taken_actions(batch, steps), memory)
+        losses = self.values.loss(outputs, targets[steps].flatten(0, 1)).sum(0)
+        return {"loss": losses, "value_loss": losses.detach() / 2}
 
     def _actor_loss(self, batch: Trajectories, steps: Steps) -> Tensors:
         """Returns the actor's loss plus the temperature's (equations 7 and 18), with a ~ pi(.|s).
@@ -121,14 +180,24 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
 
         The paper's temperature loss has alpha where this has its logarithm.
         """
-        inputs = self.policy.inputs(flatten_steps(batch.observations(steps)), for_critic=True)
-        actions, log_probs = self.policy(self.policy.inputs.of_policy(inputs))
-        temperature = self.log_temperature.exp().detach()
-        policy = temperature * log_probs - self.critics(inputs, actions).amin(1)
+        inputs = self._inputs(batch.observations(steps))
+        with torch.no_grad():
+            memory, _ = self._recall(batch, steps)
+        actions, log_probs = self.policy(inputs, memory)
+        with using_running_statistics(self.critics):
+            values = self.values.mean(self.critics(inputs, actions, memory)).amin(0)
+        temperature = self.log_temperature.detach().exp()
+        policy = temperature * log_probs - values
         entropy = -log_probs.detach()
         return {
             "loss": policy + self.log_temperature * (entropy - self._target_entropy),
             "policy_loss": policy,
+            "action_value": values,
             "entropy": entropy,
-            "temperature": temperature.expand_as(entropy),
+            "temperature": temperature,
         }
+
+
+def _taken_actions(batch: Trajectories, steps: Steps) -> Tensor:
+    """Returns the recorded actions of all heads, (N, size)."""
+    return torch.cat([actions[steps] for actions in batch.actions.values()], 2).flatten(0, 1)

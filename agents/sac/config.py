@@ -1,5 +1,7 @@
 """This module has the settings of SAC."""
 
+from typing import Literal
+
 from ...core.errors import ConfigError
 from ...core.settings import Count, Fraction, Positive, Raw, merge
 from ...core.spaces import Spaces
@@ -20,6 +22,12 @@ class SacConfig(AgentConfig):
         "samples_per_insert": 128,
     }
 
+    critic: Literal["categorical", "layer_norm", "plain"] = "layer_norm"
+    """A `categorical` critic learns a distribution of the return, and scales rewards itself.
+
+    It has batch norm and weights of unit norm. The others learn the mean return by its squared
+    error, in the task's own units: `plain` as in the SAC paper, and `layer_norm` with layer norm.
+    """
     batch_steps: Count = 4096
     """One update samples this many steps from the buffer.
 
@@ -27,21 +35,40 @@ class SacConfig(AgentConfig):
     """
     max_gradient_norm: Positive = 100.0
     """Each optimiser's gradient is clipped to this norm."""
+    n_step: Count = 1
+    """A target sums this many rewards before it bootstraps, or fewer at a trajectory's end."""
     tau: Fraction = 0.01
-    """The target critics move this fraction of the way to the critics after each step."""
+    """The target critics move this fraction of the way to the critics for each step.
+
+    They make the moves of a whole pass over the batch together, at its end.
+    """
     policy_delay: Count = 2
     """The critics take this many steps for each step of the actor and the temperature."""
-    initial_temperature: Positive = 0.1
-    """The temperature, which weighs the entropy and is learnt, starts at this value."""
+    initial_temperature: Positive | None = None
+    """The temperature, which weighs the entropy and is learnt, starts at this value.
+
+    The default is 0.01 with a categorical critic, whose rewards are scaled, and otherwise 0.1.
+    """
     target_entropy: float | None = None
     """The temperature holds the entropy of actions, scaled to ±1, at this value.
 
-    The default is minus the action's size.
+    The default is minus the action's size, or half of that with a categorical critic.
     """
+
+    @property
+    def first_temperature(self) -> float:
+        return self.initial_temperature or (0.01 if self.critic == "categorical" else 0.1)
+
+    def entropy_for(self, action_size: int) -> float:
+        """Returns the target entropy for actions of this size."""
+        if self.target_entropy is not None:
+            return self.target_entropy
+        return -action_size / 2 if self.critic == "categorical" else -action_size
 
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
-        return merge(super().defaults(spaces), {"actor": {"envs": 4, "unroll": 16}})
+        own = {"actor": {"envs": 4, "unroll": 16}}
+        return merge(super().defaults(spaces), own)
 
     def check(self, spaces: Spaces, network: NetworkConfig) -> None:
         for name, head in spaces.actions.items():
@@ -51,9 +78,3 @@ class SacConfig(AgentConfig):
                 )
         if network.initial_deviation:
             raise ConfigError("SAC works out its own deviations: remove network.initial_deviation.")
-        if network.state_size:
-            raise ConfigError(
-                "SAC learns from single steps, and cannot train an LSTM or GRU. Set "
-                "network.memory to "
-                "none, and use env.frame_stack."
-            )

@@ -27,8 +27,11 @@ def test_the_squashed_gaussians_density_is_that_of_a_change_of_variables():
     assert squashed_gaussian(mean.float() + 50, log_deviation, noise)[1].isfinite().all()
 
 
-def test_the_three_losses_and_their_gradients_are_the_papers(monkeypatch):
-    model, steps, run = one_update("toy_envs:CountingBox-v0", "algorithm=sac")
+@pytest.mark.parametrize("critic", ["plain", "layer_norm"])
+def test_the_three_losses_and_their_gradients_are_the_papers(monkeypatch, critic):
+    model, steps, run = one_update(
+        "toy_envs:CountingBox-v0", f"algorithm={{type: sac, critic: {critic}}}"
+    )
     monkeypatch.setattr(torch, "randn_like", NOISE.expand_as)
     agent = model.agent
     alpha = agent.log_temperature.exp().detach().requires_grad_()
@@ -90,7 +93,6 @@ def test_it_takes_images_with_stacked_frames_and_a_dict_of_actions():
     ("env_id", "setting", "said"),
     [
         ("CartPole-v1", "seed=0", "SAC needs Box actions"),
-        ("Pendulum-v1", "network.memory=lstm", "cannot train an LSTM"),
         ("Pendulum-v1", "algorithm.clip=0.1", "clip does not apply to sac"),
     ],
 )
