@@ -14,6 +14,7 @@ from ..client.fleet import draw_consecutive_ticket
 from ..client.inference import InferenceClient
 from ..core.errors import ConfigError
 from ..core.stopping import Stop, Stopped, retry
+from ..core.system import lower_priority
 from ..core.vitals import Reading, Vitals
 from ..envs.factory import make_envs
 from ..envs.rows import Environments
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _SENT_TOGETHER = 4
 """The fewest trajectories worth a round trip to replay. Waiting for more would let them age."""
+_MIN_WAITING_SECONDS = 0.5
 _LAST_NEWS_SECONDS = 0.5
 """An actor that is stopped waits this long to learn whether that is because the run finished."""
 
@@ -201,9 +203,20 @@ class _Actor:
                     is_full = is_held_back and telemetry.is_acknowledged
                     telemetry.clock.begin("table_full" if is_full else "sending")
                     if sender.is_idle() and has_enough:
+                        self._yield_if_ahead()
                         sender.send(self._rollout.take())
                 else:
                     self._step()
+
+    def _yield_if_ahead(self) -> None:
+        """Lets a learner on this machine have the cores first, if this actor mostly waits for it.
+
+        The actor then runs in the gaps between the learner's parallel work, instead of stalling it.
+        """
+        seconds = self.telemetry.clock.seconds()
+        waiting = seconds["table_full"] + seconds["sending"]
+        if waiting > max(_MIN_WAITING_SECONDS, seconds["inference"] + seconds["environment"]):
+            lower_priority()
 
     def _answer_simulators(self, spec: RunSpec, server: SimulatorServer, backlog: Backlog) -> None:
         """Answers with the newest weights, whatever becomes of the learner and of replay."""

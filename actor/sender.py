@@ -19,6 +19,8 @@ from .rollout import Experience
 REPORT_AFTER_SECONDS = 300.0
 
 _REPORTED_TOGETHER = 64
+_ANSWER_SECONDS = 0.02
+"""A server nearby takes at most this long to say that it has no room."""
 _SHORT_WAIT_SECONDS = 0.1
 """A lot that is only part of a batch may wait this long, while the actor gathers the next part."""
 
@@ -58,6 +60,7 @@ class Sender:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "sender")
         self._sending: concurrent.futures.Future[None] | None = None
         self._may_wait_until = 0.0
+        self._was_held_back = False
 
     @property
     def accepted(self) -> int:
@@ -75,7 +78,9 @@ class Sender:
         """Returns whether the last lot waits for room in a table, or for a server."""
         if not self._sending or self._sending.done() or time.monotonic() < self._may_wait_until:
             return False
-        return any(writer.stats().waiting_for for writer in self._of_trajectories)
+        is_held_back = any(writer.stats().waiting_for for writer in self._of_trajectories)
+        self._was_held_back |= is_held_back
+        return is_held_back
 
     def send(self, experience: Experience) -> None:
         spec = self.spec
@@ -83,6 +88,9 @@ class Sender:
         is_part = steps * spec.actor.count < spec.agent["batch_steps"]
         self._may_wait_until = time.monotonic() + is_part * _SHORT_WAIT_SECONDS
         self._sending = self._thread.submit(self.send_now, experience)
+        if self._was_held_back and not is_part:  # this one will be too, and steps would grow stale
+            self.is_idle(_ANSWER_SECONDS)
+        self._was_held_back = False
 
     def close(self) -> None:
         self._writers.close()  # which ends the thread's calls

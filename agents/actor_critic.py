@@ -94,10 +94,15 @@ class ActorCritic(Policy):
         """This is true if `encode` can run the heads too. A subclass may have heads of its own."""
 
     def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
-        features, state = self(observations, state, self._sends_values)
-        distribution = self.distribution(features.policy, observations)
+        if self.fuses_heads:
+            outputs = self.encode(observations, self._sends_values, with_heads=True)
+            distribution = self.distribution_of_outputs(outputs.policy, observations)
+            extras = {"value": outputs.value[:, 0]} if self._sends_values else {}
+        else:
+            features, state = self(observations, state, self._sends_values)
+            distribution = self.distribution(features.policy, observations)
+            extras = {"value": self.values(features.value)} if self._sends_values else {}
         actions = distribution.mode() if greedy else distribution.sample()
-        extras = {"value": self.values(features.value)} if self._sends_values else {}
         return Decision(actions, distribution.log_prob(actions), state, extras)
 
     def forward(

@@ -15,9 +15,6 @@ from ..nets.tensors import Tensors
 from .fields import Piece, burn_in_name, final_name
 from .spec import RunSpec
 
-_MAX_GATHERED = 4
-"""Rows of this many numbers are too short for `index_select`, which copies each on its own."""
-
 
 class Steps(NamedTuple):
     """Steps are an index into a batch: if `tensor` is (B, T), `tensor[steps]` is (n, length).
@@ -50,11 +47,7 @@ class Steps(NamedTuple):
 
 def _take_rows(tensor: Tensor, index: Tensor) -> Tensor:
     """Returns `tensor[index]`, by a quicker kernel."""
-    row_shape = tensor.shape[1:]
-    if row_shape and row_shape.numel() <= _MAX_GATHERED:
-        columns = index.reshape(-1, *[1] * len(row_shape)).expand(-1, *row_shape)
-        return tensor.gather(0, columns).view(*index.shape, *row_shape)
-    return tensor.index_select(0, index.flatten()).view(*index.shape, *row_shape)
+    return tensor.index_select(0, index.flatten()).view(*index.shape, *tensor.shape[1:])
 
 
 def whole_trajectory_steps(rows: Tensor, length: int) -> Steps:

@@ -6,6 +6,7 @@ The one exception is `envs/sentry.py`, which reads /proc itself because it may n
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
 import platform
 import resource
@@ -22,6 +23,7 @@ _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 _PR_SET_PDEATHSIG = 1
+_LOWER_PRIORITY = 5
 _MACOS_MAX_FILES = 10_240
 """macOS reports an infinite hard limit on open files, but refuses a soft limit above this."""
 
@@ -58,6 +60,16 @@ def wake_when_parent_dies() -> None:
     """
     if _IS_LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
+@functools.cache  # so that it happens once
+def lower_priority() -> None:
+    """Gives the calling thread a third of the usual weight when it competes for a core."""
+    os.nice(_LOWER_PRIORITY)
+    # With Linux's autogroups, niceness counts only within a session, and each child has its own.
+    if os.getsid(0) == os.getpid():
+        with contextlib.suppress(OSError):
+            Path("/proc/self/autogroup").write_text(str(_LOWER_PRIORITY))
 
 
 def raise_file_limit() -> None:

@@ -234,9 +234,13 @@ def split_by_step(layout: BatchSlice, count: int, generator: torch.Generator) ->
     shuffle = torch.randperm(length, generator=generator, device=device)
     draws = torch.rand(layout.total, 2, generator=generator, device=device)
     draws = draws[layout.offset : layout.offset + layout.size]
+    times = shuffle.repeat(2).unfold(0, length, 1)[(draws[:, 1] * length).long()]
+    if length % count == 0:  # steps are read much faster if a trajectory's own come together
+        rows = torch.arange(layout.size, device=device).repeat_interleave(length // count)
+        return [Steps(rows[:, None], part.reshape(-1, 1)) for part in times.chunk(count, 1)]
     order = draws[:, 0].argsort()
-    rotations = shuffle.repeat(2).unfold(0, length, 1)
-    times = rotations[(draws[order, 1] * length).long()].T.reshape(-1, 1)
     rows = order.repeat(length)[:, None]
-    parts = zip(rows.tensor_split(count), times.tensor_split(count), strict=True)
+    parts = zip(
+        rows.tensor_split(count), times[order].T.reshape(-1, 1).tensor_split(count), strict=True
+    )
     return [Steps(*part) for part in parts]

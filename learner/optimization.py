@@ -92,7 +92,7 @@ class Optimization:
         self._has_gradient = self._ranks.any(self._has_gradient)
         self._ranks.all_reduce(self.gradient, sums)
         count = sums[0].clamp(min=1)
-        norm = self.gradient.dot(self.gradient).sqrt_().div_(count)
+        norm = self.gradient.square().sum().sqrt_().div_(count)
         self.gradient /= (norm / self._max_norm).clamp_(min=1).mul_(count)
         return sums / count, norm
 

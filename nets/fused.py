@@ -12,6 +12,7 @@ import math
 import os
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import NoneType
@@ -35,18 +36,55 @@ _MAX_SLICES = 16
 _ROWS_THAT_REPAY = 250_000
 """Torch takes about as long for this many rows as the compiler takes for the kernel."""
 _COMPILE_SECONDS = 20
-_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp")
+_FLAGS = "-O3 -march=native -ffp-contract=fast -fno-trapping-math -fopenmp -shared -fPIC"
 
-_rows_until_compiled = math.inf
+
+class _Kernel:
+    """This class compiles the kernel when that is due, and holds it."""
+
+    def __init__(self) -> None:
+        self.run: Callable[[Any, int], None] | None = None
+        self.rows_until_due = math.inf
+        self.waits = False
+
+    def is_ready_for(self, rows: int) -> bool:
+        self.rows_until_due -= rows
+        if self.rows_until_due < 0:
+            self.rows_until_due = math.inf
+            compiling = threading.Thread(target=self._compile, name="compiler")
+            compiling.start()
+            compiling.join(None if self.waits else 0)
+        return self.run is not None
+
+    def _compile(self) -> None:
+        """Compiles and loads the kernel. It suits only this processor, so no file is kept."""
+        try:
+            with tempfile.TemporaryFile() as file:  # it has no name, so even a kill leaves nothing
+                library = f"/dev/fd/{file.fileno()}"
+                source = str(Path(__file__).with_suffix(".c"))
+                subprocess.run(
+                    [os.environ.get("CC") or "cc", *_FLAGS.split(), source, "-o", library],
+                    pass_fds=[file.fileno()],
+                    capture_output=True,
+                    timeout=_COMPILE_SECONDS,
+                    check=True,
+                )
+                self.run = ctypes.CDLL(library).run
+        except (OSError, subprocess.SubprocessError) as error:
+            log.debug("Dense layers run without their compiled kernel: %s", error)
+
+
+_kernel = _Kernel()
 
 
 def allow_kernel(at_once: bool) -> None:
-    """Lets this process compile the kernel, once torch has run enough rows to repay that.
+    """Lets this process compile the kernel in the background, once that is likely to pay.
 
-    With `at_once`, it does so for the first rows, so that a resumed run rounds as an unbroken one.
+    With `at_once`, the first rows that suit it wait for it, so that every run rounds alike.
     """
-    global _rows_until_compiled
-    _rows_until_compiled = min(_rows_until_compiled, 0 if at_once else _ROWS_THAT_REPAY)
+    if not _kernel.run:
+        _kernel.waits = at_once
+        _kernel.rows_until_due = 0 if at_once else _ROWS_THAT_REPAY
 
 
 def dense(
@@ -54,7 +92,8 @@ def dense(
 ) -> Tensor:
     """Applies each layer, and then its activation if it has one, to (..., features)."""
     parameters = [each for layer in layers for each in (layer.weight, layer.bias)]
-    if not (_suits_kernel(features, parameters, activations) and _has_kernel(features)):
+    suits = _suits_kernel(features, parameters, activations)
+    if not (suits and _kernel.is_ready_for(features.shape[:-1].numel())):
         return _with_torch(features, activations, parameters)
     if not torch.is_grad_enabled():
         return _forward(features.contiguous(), activations, parameters)[-1]
@@ -114,35 +153,6 @@ def _has_suitable_layers(
     )
 
 
-def _has_kernel(features: Tensor) -> bool:
-    global _rows_until_compiled
-    _rows_until_compiled -= features.shape[:-1].numel()
-    return _rows_until_compiled <= 0 and _kernel() is not None
-
-
-@functools.cache
-def _kernel() -> Callable[[Any, int], None] | None:
-    """Compiles and loads the kernel. Nothing stays on disk, since it suits only this processor."""
-    try:
-        with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
-            library = str(Path(folder, "fused.so"))
-            source = str(Path(__file__).with_suffix(".c"))
-            command = [
-                os.environ.get("CC") or "cc",
-                *_FLAGS,
-                "-shared",
-                "-fPIC",
-                source,
-                "-o",
-                library,
-            ]
-            subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_SECONDS)
-            return ctypes.CDLL(library).run
-    except (OSError, subprocess.SubprocessError) as error:
-        log.debug("Dense layers run without their compiled kernel: %s", error)
-        return None
-
-
 class _Layer(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("inputs", "outputs", "activation")),
@@ -182,9 +192,8 @@ def _run(
         weight, bias = parameters[2 * index : 2 * index + 2]
         pointers = map(Tensor.data_ptr, (weight, bias, *values[index : index + 2]))
         call.layers[index] = (*weight.shape[::-1], _ACTIVATIONS[type(activation)], *pointers)
-    kernel = _kernel()
-    assert kernel
-    kernel(ctypes.byref(call), min(torch.get_num_threads(), slices))
+    assert _kernel.run
+    _kernel.run(ctypes.byref(call), min(torch.get_num_threads(), slices))
     return scratch
 
 

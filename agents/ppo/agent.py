@@ -111,13 +111,16 @@ class Ppo(Agent[ActorCritic, PpoConfig]):
         log_ratios = prediction.log_probs - targets.anchor_log_probs
         policy = clipped_policy_loss(log_ratios, targets.weights, targets.advantages, clip)
         value = value_loss(prediction.values, targets.values)
-        bonus = context.value_of(config.entropy_weight) * prediction.entropies["entropy"]
+        loss = policy.add(value, alpha=config.value_weight)
+        if entropy_weight := context.value_of(config.entropy_weight):
+            entropy = prediction.entropies["entropy"].masked_fill(targets.overridden, 0)
+            loss = loss.sub(entropy, alpha=entropy_weight)
         return {
-            "loss": policy + config.value_weight * value - bonus.masked_fill(targets.overridden, 0),
+            "loss": loss,
             "policy_loss": policy,
             "value_loss": value,
             "explained_variance": targets.explained_variance,
             "kl": approximate_kl(prediction.log_probs.detach() - targets.initial_log_probs),
-            "clip_fraction": log_ratios.detach().expm1().abs() > clip,
+            "clip_fraction": log_ratios.detach().expm1().abs_() > clip,
             **prediction.entropies,
         }
