@@ -73,7 +73,7 @@ class _Feeder:
     def run(self, client: Client) -> None:
         """Sends the ordered episodes.
 
-        An order is acknowledged by taking the next, so a dead feeder's goes to another.
+        Orders are acknowledged by taking the next ones, so a dead feeder's go to another.
         """
         writer = client.writer(TABLE)
         tag = self._run.spec.tag
@@ -81,11 +81,12 @@ class _Feeder:
             stack.callback(abandon, writer)
             while True:
                 self._telemetry.clock.begin("table_full")
-                run, order, episode = self._retry(orders.next).data["order"][0, 0].tolist()
-                if run > tag:  # its spec is on its way
-                    self._retry(self._idle)
-                if run == tag:
-                    self._send(writer, order, episode)
+                for run, order, episode in self._retry(orders.next).data["order"][0].tolist():
+                    if run > tag:  # its spec is on its way
+                        self._retry(self._idle)
+                    if run == tag:
+                        self._send(writer, order, episode)
+                self._write(writer, writer.flush)
 
     def _send(self, writer: Writer, order: int, number: int) -> None:
         spec = self._run.spec
@@ -101,16 +102,17 @@ class _Feeder:
             pieces = iter([damage_marker(spec, order, error.steps, name)])
             steps = 0
 
-        def timed(call: Callable[..., None], timeout: float) -> None:
-            clock.begin("table_full" if writer.stats().waiting_for else "sending")
-            call(timeout=timeout)
-
         for piece in pieces:
-            put = functools.partial(writer.put, piece, steps=spec.actor.unroll)
-            self._retry(functools.partial(timed, put))
-        self._retry(functools.partial(timed, writer.flush))
+            self._write(writer, functools.partial(writer.put, piece, steps=spec.actor.unroll))
         clock.steps += steps
         clock.updates += 1
+
+    def _write(self, writer: Writer, call: Callable[..., None]) -> None:
+        def timed(timeout: float) -> None:
+            self._telemetry.clock.begin("table_full" if writer.stats().waiting_for else "sending")
+            call(timeout=timeout)
+
+        self._retry(timed)
 
     def _idle(self, timeout: float) -> None:
         self._watcher.thread.join(timeout)

@@ -73,6 +73,14 @@ class Policy(nn.Module, abc.ABC):
             greedy: whether to take the best action, with no exploration.
         """
 
+    def critic_parameters(self) -> list[nn.Parameter]:
+        """Returns those of the policy's parameters that do not affect its actions.
+
+        They learn at the full rate while a run that has `start_from` holds the others back. By
+        default they are those of the attributes whose names begin with `value_` or `critic`.
+        """
+        return [w for name, w in self.named_parameters() if name.startswith(("value_", "critic"))]
+
     def exploration(self, envs: int, ticket: int) -> tuple[Tensors, range]:
         """Returns one actor's exploration settings, and the environments whose returns it reports.
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, model_serializer, model_validator
 
 from ..core.settings import Count, Fraction, NonNegativeInt, NotNegative, Positive, Raw, Settings
-from ..core.spaces import Spaces
+from ..core.spaces import Layout, Spaces
 from ..nets.config import NetworkConfig
 
 TABLE = "default"
@@ -106,6 +106,15 @@ class Extra(NamedTuple):
 
     dtype: str = "float32"
     shape: tuple[int, ...] = ()
+
+
+class BaseConfig(Settings):
+    """These settings describe an earlier run's policy, which a new policy holds and corrects."""
+
+    algorithm: Raw
+    """The earlier run had these settings under `algorithm`."""
+    actions: Layout
+    """The earlier run had this action space."""
 
 
 class AgentConfig(Settings):

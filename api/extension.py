@@ -19,7 +19,7 @@ def settings_for_more(stored: Experiment, state: CheckpointState, steps: int) ->
         limits.append(stored.updates * state.algorithm["batch_steps"])
     if stored.dataset and (size := state.spec.dataset):
         epoch_steps = size.steps * (1 - size.held_out / size.episodes)
-        limits.append(math.ceil(stored.dataset.epochs * epoch_steps))
+        limits.append(math.ceil((stored.dataset.epochs or 0) * epoch_steps))
         changes["dataset.epochs"] = math.ceil(total / epoch_steps) + 1
     horizon = min(filter(None, limits), default=total)
     for name, value in state.algorithm.items():

@@ -18,6 +18,8 @@ GLOBAL_STATE = "global_state"
 """This part of an agent's observation is the whole game's state. Only a critic sees it."""
 REMOTE = "remote"
 """With this `env.id`, outside simulators run their own loops, and call the actors."""
+NO_ENV = "none"
+"""A run that has a dataset and no environment has this `env.id`."""
 SECONDS_TO_BUILD = 300.0
 """Building an environment may take this long, however short `env.timeout_seconds` is."""
 MIN_IMAGE_SIZE = 36

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.errors import ConfigError
 from ..core.seeding import seed_everything, seeded
-from ..core.spaces import EnvConfig, Spaces
+from ..core.spaces import NO_ENV, EnvConfig, Spaces
 from ..core.stopping import keeping_handlers
 from . import sentry
 from .atari_env import make_atari
@@ -56,6 +56,11 @@ def make_envs(
             "This run learnt from outside simulators, so there is no environment to play in. "
             "Score it in yours with `headrace serve RUN_DIR`. If a Gymnasium environment has the "
             "same spaces, `headrace eval` also takes --set env.id=ID."
+        )
+    if config.id == NO_ENV:
+        raise ConfigError(
+            "This run learnt from a dataset with no environment, so there is none to play in. "
+            "Give `headrace eval` one with --set env.id=ID, or clone again with `env`."
         )
     request = EnvRequest(config, spaces, range(count), seed, rendering)
     if config.processes:

@@ -7,15 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
+
+from ..agents.config import ActorCriticConfig
+from ..agents.factory import make_policy
+from ..agents.local_inference import decode_weights
 from ..agents.spec import RunSpec, Sides
+from ..agents.starting import take_over
 from ..core.credentials import check_revealed, mask
 from ..core.errors import ConfigError, CorruptError
 from ..core.settings import Raw, merge, validate
-from ..core.spaces import GLOBAL_STATE, EnvConfig, Group, Spaces
+from ..core.spaces import GLOBAL_STATE, NO_ENV, EnvConfig, Group, Spaces
 from ..core.stopping import Stop
+from ..envs.factory import find_spaces
 from ..envs.procgen import held_out
-from ..experiment.config import read_loosely
+from ..experiment.checks import difference_for_policy
+from ..experiment.config import config_class, read_loosely
 from ..experiment.sources import read_source
+from ..nets.tensors import pack_state
 from ..runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
 from ..runs.folder import CHECKPOINTS, CONFIG
 from ..runs.progress import UNWRAPPED_RETURN, EpisodeMeans, returns_by_policy
@@ -54,6 +64,9 @@ def evaluate(
     checkpoint = find_checkpoint(wanted.folder, wanted.checkpoint)
     spec = checkpoint.state.spec
     config = _env_config(wanted, spec)
+    if spec.env.id == NO_ENV:
+        checkpoint = _fitted_to(config, checkpoint)
+        spec = checkpoint.state.spec
     if not spec.spaces.policies and (wanted.against or wanted.opening):
         raise ConfigError(f"--against and --opening are for games, and {config.id} has one agent.")
     # Against itself, the mean return of a zero-sum game is 0 however it plays.
@@ -122,6 +135,27 @@ def _env_config(wanted: Evaluation, spec: RunSpec) -> EnvConfig:
         return config
     trained = read_loosely(read_source(str(wanted.folder / CONFIG)))
     return held_out([*trained.stage_envs(), spec.env, config])
+
+
+def _fitted_to(config: EnvConfig, clone: Checkpoint) -> Checkpoint:
+    """Adapts a clone whose spaces came from its data to an environment, which has other bounds."""
+    if config.id == NO_ENV:
+        return clone
+    old = clone.state.spec
+    spaces = find_spaces(config)
+    if found := difference_for_policy(old.spaces, spaces):
+        raise ConfigError(
+            f"The run took other spaces from its data than {config.id} has: {found}. Clone again, "
+            "with that `env`."
+        )
+    if config_class(old.agent_type).policy_kind != ActorCriticConfig.policy_kind:
+        return clone
+    new = old.model_copy(update={"spaces": spaces})
+    policy = make_policy(new, torch.device("cpu"))
+    take_over(policy, decode_weights(clone.tensors["policy"]), old)
+    weights = {name: each.contiguous() for name, each in pack_state(policy.state_dict()).items()}
+    state = clone.state.model_copy(update={"spec": new})
+    return Checkpoint(clone.path, state, {"policy": safetensors.torch.save(weights)})
 
 
 def _play_each_side(

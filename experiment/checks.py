@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..agents.config import ActorCriticConfig, BaseConfig
 from ..agents.fields import trajectory_fields
+from ..agents.registry import BUILT_IN
 from ..agents.spec import RunSpec
 from ..core.credentials import mask
 from ..core.errors import ConfigError, format_bytes
@@ -15,7 +17,9 @@ from ..core.imports import is_import_path
 from ..core.machine import usable_memory
 from ..core.objects import is_given
 from ..core.protocol import RUN_SPEC
-from ..core.spaces import Spaces
+from ..core.settings import Raw
+from ..core.spaces import NO_ENV, Layout, Spaces
+from ..envs.layout import holds_integers, leaves
 from ..envs.names import FAMILIES, GAMES
 from ..runs.checkpoints import readable_states
 from ..runs.folder import checkpoints_in
@@ -46,6 +50,7 @@ def check_resumable(job: Job) -> None:
             **_policy_settings(old, new),
             "self_play.enabled": (bool(old.self_play), bool(new.self_play)),
             "algorithm.type": (state.algorithm["type"], job.algorithm.type),
+            "algorithm.base": (old.agent.get("base"), new.agent.get("base")),
         }
         optimizers = (state.algorithm["optimizer"], job.algorithm.optimizer)
         if "muon" in optimizers:  # Muon's state differs from Adam's
@@ -71,23 +76,73 @@ def check_startable(folder: Path, new: RunSpec) -> None:
     if not (states := readable_states(folder)):
         raise ConfigError(f"There are no checkpoints in {folder}. Set start_from to a run folder.")
     old = states[max(states)].spec
-    before, after = (
-        spec.spaces.map(lambda own: Spaces(observations=own.observations, actions=own.actions))
-        for spec in (old, new)
-    )
-    if found := before.difference(after, "there", "here"):
-        raise ConfigError(
-            f"{folder} was trained on other spaces: {found}. Change `env` or start_from."
-        )
-    then, now = (
-        config_class(spec.agent_type).policy_kind or spec.agent_type for spec in (old, new)
-    )
-    if then != now and not _may_be_renamed("algorithm.type", then, now):
-        raise ConfigError(
-            f"The {then} policy of {folder} cannot stand in for this run's {now} policy. "
-            "Change algorithm.type, or start_from."
-        )
+    if found := difference_for_policy(old.spaces, new.spaces):
+        advice = "Change `env` or start_from."
+        if old.env.id == NO_ENV:
+            advice = "It took them from its data: clone again, with this run's `env`."
+        raise ConfigError(f"{folder} was trained on other spaces: {found}. {advice}")
+    then, now = _policy_kind(old.agent_type), _policy_kind(new.agent_type)
+    if new.agent.get("base") in (None, old.agent.get("base")):
+        if then != now and not _may_be_renamed("algorithm.type", then, now):
+            raise ConfigError(
+                f"The {then} policy of {folder} cannot stand in for this run's {now} policy. "
+                "Change algorithm.type, or start_from."
+            )
+        if now != ActorCriticConfig.policy_kind and _bounds(old.spaces) != _bounds(new.spaces):
+            raise ConfigError(
+                f"{folder} was trained with other bounds on its actions, to which a {now} policy "
+                "cannot be adapted. Give the environment those bounds, or remove start_from."
+            )
     _check_same(folder, _policy_settings(old, new), "started from", "remove start_from")
+
+
+def difference_for_policy(old: Spaces, new: Spaces) -> str:
+    """Describes a change of spaces that a trained policy cannot follow, or returns "".
+
+    The bounds of a Box may change, but not the number from which choices are counted.
+    """
+
+    def essential(spaces: Spaces) -> Spaces:
+        layouts = {"observation": spaces.observation_layout, "action": spaces.action_layout}
+        counted = {
+            f"{name}_layout": Layout(type="Discrete", starts=starts)
+            for name, layout in layouts.items()
+            if layout and any(starts := sum((x.layout.starts for x in leaves(layout, name)), ()))
+        }
+        return Spaces(observations=spaces.observations, actions=spaces.actions).model_copy(
+            update=counted
+        )
+
+    return old.map(essential).difference(new.map(essential), "there", "here")
+
+
+def base_for(old: RunSpec, agent: str, spaces: Spaces) -> Raw | None:
+    """Returns `algorithm.base` for an agent that has that setting, and starts from `old`.
+
+    The earlier policy becomes the base, unless its weights can simply be taken over.
+    """
+    then, now = _policy_kind(old.agent_type), _policy_kind(agent)
+    is_same_kind = then == now or _may_be_renamed("algorithm.type", then, now)
+    if is_same_kind and _bounds(old.spaces) == _bounds(spaces):
+        return old.agent.get("base")
+    is_built_in = old.agent_type in BUILT_IN
+    is_known = is_built_in or then == ActorCriticConfig.policy_kind
+    if not (is_known and old.spaces.action_layout) or old.network.state_size:
+        return None
+    # Only a built-in agent is named, so that no process must import another module for the base.
+    algorithm = old.agent if is_built_in else {"type": old.agent.get("like") or "ppo"}
+    base = BaseConfig(algorithm=algorithm, actions=old.spaces.action_layout)
+    return base.model_dump(mode="json")
+
+
+def _policy_kind(agent: str) -> str:
+    return config_class(agent).policy_kind or agent
+
+
+def _bounds(spaces: Spaces) -> list[tuple[Any, ...]]:
+    layouts = filter(None, (own.action_layout for own in spaces.each))
+    boxes = (leaf for layout in layouts for _, _, leaf in leaves(layout, "action"))
+    return [(box.low, box.high, holds_integers(box)) for box in boxes if box.type == "Box"]
 
 
 def _policy_settings(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:

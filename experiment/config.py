@@ -41,7 +41,7 @@ from ..core.settings import (
     merge,
     validate,
 )
-from ..core.spaces import EnvConfig, Spaces
+from ..core.spaces import NO_ENV, EnvConfig, Spaces
 from ..envs.names import is_game
 from ..nets.config import NetworkConfig
 from ..offline.config import DatasetConfig
@@ -50,9 +50,6 @@ from ..replay.config import ReplayConfig, TableConfig
 from ..runs.loggers import LoggerConfig
 from ..runs.migrations import upgrade_settings
 from .job import CheckpointConfig, Curriculum, EvalConfig, Job, LearnerConfig, Stage
-
-NO_ENV = "none"
-"""A run that has a dataset and no environment has this `env.id`."""
 
 _FLOAT_BYTES = 4
 _MIN_ROWS_FOR_BLOCKS = 128
@@ -219,11 +216,13 @@ class Experiment(Settings):
             raise ValueError("actor.overlap needs two halves: raise actor.envs")
 
     def _check_schedules(self) -> None:
-        if self.steps or self.dataset or (self.updates and not self.algorithm.plan.is_replayed):
+        has_epochs = self.dataset and self.dataset.epochs
+        if self.steps or has_epochs or (self.updates and not self.algorithm.plan.is_replayed):
             return
+        limit = "dataset.epochs" if self.dataset else "limit on steps"
         for name, value in self.algorithm:
             if isinstance(value, Schedule) and value.end is not None and not value.steps:
-                raise ValueError(f"with no limit on steps, algorithm.{name} needs its own `steps`")
+                raise ValueError(f"with no {limit}, algorithm.{name} needs its own `steps`")
 
     def _check_batch(self) -> None:
         algorithm = self.algorithm

@@ -4,7 +4,7 @@ import logging
 import math
 
 from ..agents.config import TABLE, AgentConfig, Schedule
-from ..agents.spec import ActorConfig
+from ..agents.spec import ActorConfig, RunSpec
 from ..core.imports import is_import_path
 from ..core.machine import memory_for_a_run
 from ..core.settings import Raw, group_of, merge, validate
@@ -34,13 +34,17 @@ _ATARI_FRAMES = 4
 _GAME_ROWS_FACTOR = 2
 _MAX_BATCHES_PER_UNROLL = 2
 _MAX_MINIBATCHES = 32
+_MIN_BATCH_AFTER_CLONING = 4096
 
 
-def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Raw) -> Raw:
+def with_defaults(
+    raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Raw, start: RunSpec | None = None
+) -> Raw:
     """Returns the agent's defaults, overridden by the user's settings.
 
     `stored` holds the settings of a run that is being resumed. They take the place of the agent's
-    defaults, so that a release with other defaults does not change a run halfway.
+    defaults, so that a release with other defaults does not change a run halfway. `start` is the
+    spec of the run in `start_from`.
     """
     defaults = merge(table_defaults(agent.table, raw), agent.defaults(spaces))
     usual_rows = group_of(defaults, "actor").get("envs", ActorConfig().envs)
@@ -57,6 +61,8 @@ def with_defaults(raw: Raw, agent: type[AgentConfig], spaces: Spaces, stored: Ra
         defaults = merge(defaults, {"network": {"hidden": None}})
     if "type" in group_of(raw, "network"):  # the default width is that of the default type
         defaults = merge(defaults, {"network": {"width": 1}})
+    if start:
+        defaults = merge(defaults, _start_defaults(defaults, raw, agent, start))
     if group_of(raw, "actor").get("inference") == "central":  # its purpose is to use a GPU
         defaults = merge(defaults, {"actor": {"device": "auto"}})
     kept = {}
@@ -104,6 +110,22 @@ def _sequence_defaults(defaults: Raw, raw: Raw) -> Raw:
     given = {"unroll": max(usual, _MIN_RECURRENT_UNROLL)} | group_of(raw, "actor")
     unroll = validate(ActorConfig, given, "actor").unroll
     return {"actor": {"unroll": unroll, "burn_in": unroll // 2}}
+
+
+def _start_defaults(defaults: Raw, raw: Raw, agent: type[AgentConfig], start: RunSpec) -> Raw:
+    """Returns the defaults with which a run keeps what the policy that it starts from can do.
+
+    A clone knows states that it seldom visits. Small batches leave those out, and Muon moves the
+    policy in them as far as anywhere else, so either soon makes it fail there.
+    """
+    algorithm: Raw = {}
+    if start.dataset and agent.plan.is_on_policy:
+        own = group_of(defaults, "algorithm")
+        batch = own.get("batch_steps", agent.model_fields["batch_steps"].default)
+        algorithm["batch_steps"] = max(batch, _MIN_BATCH_AFTER_CLONING)
+        if own.get("optimizer") == "muon":
+            algorithm["optimizer"] = "adamw" if raw["algorithm"].get("weight_decay") else "adam"
+    return {"network": {"initial_deviation": None}, "algorithm": algorithm}
 
 
 def _has_critic_part(spaces: Spaces) -> bool:

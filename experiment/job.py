@@ -86,6 +86,11 @@ class LearnerConfig(Settings):
     """This rounds the published matrices to bf16, which halves what actors download."""
     fixed_lag: Annotated[NonNegativeInt, Field(le=1)] | None = None
     """Every batch comes from weights exactly this many updates old, so a run is reproducible."""
+    warmup_steps: NonNegativeInt | None = None
+    """With `start_from`, only the critics learn for this many steps, and the policy then slowly.
+
+    If the critics are new, the default is 3 batches on-policy, or else 3,000. 0 turns it off.
+    """
     straggler_seconds: Positive = 30.0
     """Ranks that have data wait this long for one that has none."""
     timeout_seconds: Positive = 300.0
@@ -155,7 +160,7 @@ class Job:
         limits = [self.steps]
         if self.updates and not self.algorithm.plan.is_replayed:
             limits.append(self.updates * self.algorithm.batch_steps)
-        if self.dataset and (size := self.spec.dataset):
+        if self.dataset and self.dataset.epochs and (size := self.spec.dataset):
             share = 1 - size.held_out / size.episodes
             limits.append(math.ceil(self.dataset.epochs * size.steps * share))
         return min(filter(None, limits), default=None)

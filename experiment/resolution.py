@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from ..agents.config import DATASET, QUEUE, AgentConfig
+from ..agents.config import DATASET, QUEUE, AgentConfig, BaseConfig
 from ..agents.registry import BUILT_IN, DEFAULT_AGENTS, built_in_config, nearest_built_in
 from ..agents.spec import ActorConfig, RunSpec, SelfPlayConfig, Sides
 from ..core.credentials import check_revealed
 from ..core.errors import ConfigError, suggest
 from ..core.imports import require_training, require_video
 from ..core.settings import NonNegativeInt, Raw, Settings, group_of, merge, validate
-from ..core.spaces import EnvConfig, Group, Spaces
+from ..core.spaces import NO_ENV, EnvConfig, Group, Spaces
 from ..envs.layout import grids_of, guess, has_unbounded_actions, interpret
 from ..envs.names import GAMES, assign_agents, is_game, name_for, patterns_for
 from ..nets.config import CNNS
@@ -23,8 +23,8 @@ from ..offline.dataset import open_dataset
 from ..runs.checkpoints import readable_states
 from ..runs.folder import CONFIG
 from ..runs.migrations import upgrade_settings
-from .checks import check_sizes
-from .config import NO_ENV, Experiment, Policies, config_class, experiment_class, read_loosely
+from .checks import base_for, check_sizes
+from .config import Experiment, Policies, config_class, experiment_class, read_loosely
 from .defaults import with_defaults
 from .sources import read_source
 
@@ -88,8 +88,10 @@ def resolve(
             stored_sides = {"sides": stored_spec.self_play.sides} if stored_spec.self_play else {}
             raw = merge({"self_play": {"enabled": bool(stored_sides), **stored_sides}}, raw)
         raw, spaces = _arrange_game(raw, spaces)
+    if start_spec and not resumed:
+        raw = _with_base(raw, start_spec, spaces)
     experiment = _with_defaults(
-        _with_normalizers(raw, spaces) | {"env": env}, spaces, stored_settings
+        _with_normalizers(raw, spaces) | {"env": env}, spaces, stored_settings, start_spec
     )
     _check_suits(experiment, spaces)
     for stage, later in enumerate(experiment.stage_envs()[1:], start=1):
@@ -242,13 +244,23 @@ def _inherited(spec: RunSpec) -> Raw:
     return {"network": spec.network.shaping(), "env": {"frame_stack": spec.env.frame_stack}}
 
 
-def _with_defaults(raw: Raw, spaces: Spaces, stored: Raw) -> Experiment:
+def _with_base(raw: Raw, start: RunSpec, spaces: Spaces) -> Raw:
+    """Fills in `algorithm.base`, for an agent that can correct a policy of another kind."""
+    agent, algorithm = _choose_agent(group_of(raw, "algorithm"), "dataset" in raw)
+    field = agent.model_fields.get("base")
+    if not field or field.annotation != BaseConfig | None:
+        return raw
+    return raw | {"algorithm": algorithm | {"base": base_for(start, algorithm["type"], spaces)}}
+
+
+def _with_defaults(raw: Raw, spaces: Spaces, stored: Raw, start: RunSpec | None) -> Experiment:
     if not isinstance(written := raw.get("algorithm", {}), dict):
         validate(Experiment, raw)  # raises the usual message
     agent, algorithm = _choose_agent(written, "dataset" in raw)
     raw = upgrade_settings(raw | {"algorithm": algorithm}, agent.model_fields)
     _check_keys_apply(raw["algorithm"], agent)
-    settings = with_defaults(raw, agent, spaces, upgrade_settings(stored, agent.model_fields))
+    stored = upgrade_settings(stored, agent.model_fields)
+    settings = with_defaults(raw, agent, spaces, stored, start)
     return validate(experiment_class(agent), settings)
 
 

@@ -6,15 +6,19 @@ order, and sends the episode back in pieces, each as long as a trajectory.
 
 import concurrent.futures
 import contextlib
+import copy
 import functools
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
+from ..agents.agent import Agent
 from ..agents.config import ORDERS, TABLE
 from ..agents.fields import Piece, trajectory_fields
 from ..agents.spec import RunSpec
@@ -37,10 +41,15 @@ from .state import RankState
 
 _LOST_AFTER_SECONDS = 3.0
 _NEVER = float("inf")
+_ENDLESS = 2**31
+_STEPS_PER_MESSAGE = 1000
+_MAX_ORDERS_PER_MESSAGE = 32
+"""Short episodes are ordered several at a time, since each message costs a feeder a round trip."""
 
 _MIN_FILL_TO_SHUFFLE = 0.5
 _FILL_POLL_SECONDS = 0.02
 _STEPS_TO_JUDGE_DAMAGE = 1_000_000
+_MINIBATCHES_PER_MEASUREMENT = 200
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +64,16 @@ def _table_stats(client: Client, seconds: float) -> tuple[TableStats, TableStats
 
 def _are_all_filled(orders: TableStats) -> bool:
     return bool(orders.accepted) and not orders.used_items
+
+
+def _epochs_of(state: RankState) -> int | None:
+    """Returns how many epochs the run has, or None if its held-out loss decides."""
+    config, size = state.job.dataset, state.job.spec.dataset
+    assert config
+    assert size
+    (model,) = state.models.by_policy.values()
+    has_loss = size.held_out and type(model.agent).held_out_loss is not Agent.held_out_loss
+    return config.epochs or (None if has_loss else 1)
 
 
 class Dispatcher:
@@ -81,11 +100,14 @@ class Dispatcher:
         """
         spec = self._spec
         assert spec.dataset
+        per_message = _STEPS_PER_MESSAGE * spec.dataset.episodes // spec.dataset.steps
+        per_message = min(max(1, per_message), _MAX_ORDERS_PER_MESSAGE)
         try:
             while True:
-                for order in self._coverage.missing(self._orders):
-                    row = np.array([[spec.tag, order, episode_of(order, spec.dataset, spec.seed)]])
-                    self._retry(functools.partial(writer.put, {"order": row}))
+                missing = self._coverage.missing(self._orders)
+                while orders := list(itertools.islice(missing, per_message)):
+                    rows = [[spec.tag, n, episode_of(n, spec.dataset, spec.seed)] for n in orders]
+                    self._retry(functools.partial(writer.put, {"order": np.array(rows)}))
                 self._retry(writer.flush)
                 self._wait_until_idle()
         finally:
@@ -121,8 +143,8 @@ class DatasetSource(Source):
         assert size
         self._config = config
         self._dataset_size = size
-        self._epochs = config.epochs
-        self._orders = config.epochs * (size.episodes - size.held_out)
+        self._epochs = _epochs_of(state)
+        self._orders = (self._epochs or _ENDLESS) * (size.episodes - size.held_out)
         self._read_size = self._size
         self._is_exhausted = False
         self._new_pieces = list[Piece]()
@@ -225,6 +247,8 @@ class DatasetSource(Source):
     def why_over(self) -> str:
         if reason := super().why_over():
             return reason
+        if not self._epochs:
+            return "the held-out loss stopped falling" if self._counters.plateau.is_final else ""
         if next(self._counters.coverage.missing(self._orders), None) is not None:
             return ""
         if not self._counters.steps:
@@ -240,13 +264,27 @@ class DatasetSource(Source):
 
 
 class HeldOutLoss(Callback):
+    """This callback measures the loss on held-out episodes.
+
+    Unless `dataset.epochs` is set, it goes back to the best weights whenever that loss has stopped
+    falling. The run then goes on from those at a lower rate, or ends with them.
+    """
+
     def __init__(self, state: RankState, config: DatasetConfig, source: Source) -> None:
-        assert state.job.spec.dataset
+        size = state.job.spec.dataset
+        assert size
         self._state = state
-        self._period = config.evaluate_updates
+        algorithm = state.job.algorithm
+        self._period = config.evaluate_updates or max(
+            math.ceil(_MINIBATCHES_PER_MEASUREMENT / algorithm.minibatches / algorithm.epochs),
+            4 * size.steps * size.held_out // size.episodes // algorithm.batch_steps,
+        )
+        self._follows_loss = not _epochs_of(state)
+        (self._model,) = state.models.by_policy.values()
+        self._best_weights: dict[str, Any] | None = None
         self._source = source
         self._dataset = open_dataset(config)
-        episodes = split(state.job.spec.dataset)[1]
+        episodes = split(size)[1]
         self._episodes = episodes[state.ranks.rank :: state.ranks.size].tolist()
         self._measured_at = state.counters.updates
 
@@ -265,11 +303,29 @@ class HeldOutLoss(Callback):
         loss, steps = np.sum(self._state.ranks.all_gather(sums.tolist()), 0).tolist()
         counters.held_out_loss = loss / steps if steps else None
         self._measured_at = counters.updates
+        if self._follows_loss:
+            self._follow(counters.held_out_loss)
+
+    def _follow(self, loss: float | None) -> None:
+        counters = self._state.counters
+        plateau = counters.plateau
+        agent = self._model.agent
+        if loss is None:
+            raise HeadraceError(
+                "No held-out episode gives a loss, which would tell when to stop. Set "
+                "dataset.epochs, or raise dataset.held_out."
+            )
+        has_stopped = plateau.note(loss)
+        if loss == plateau.lowest:
+            self._best_weights = copy.deepcopy(agent.state_dict())
+        elif has_stopped and self._best_weights:  # a resumed run may have none yet
+            agent.load_state_dict(self._best_weights)
+            counters.held_out_loss = plateau.lowest
 
     def _measure(self, number: int) -> Array:
         """Returns the sum of an episode's losses, and their count."""
         job = self._state.job
-        (model,) = self._state.models.by_policy.values()
+        model = self._model
         sums = np.zeros(2)
         try:
             pieces = cut(self._dataset.read(number, job.spec.spaces), job.spec, 0, "")

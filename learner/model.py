@@ -26,10 +26,11 @@ from ..nets.tensors import Tensors, pack_state, unpack_state
 from ..runs.folder import TENSOR_FILES
 from ..runs.progress import Counters
 from .context import RankContext, RankParts
-from .optimization import Optimization, StepGraphs
+from .optimization import StepGraphs
 from .pool import Pool
 from .ranks import Ranks
 from .thread_tuner import ThreadTuner
+from .warm_up import BrakedOptimization, adapt_trust, policy_rate
 
 # A chunk is the number of steps that go through a network at once. On a CPU, small chunks stay in
 # cache, and a request to stop need not wait for a whole minibatch.
@@ -187,6 +188,11 @@ class Model:
         batch.place = BatchSlice(offset, sizes[ranks.rank], sum(sizes), batch.place.length)
         context = self.context_for(batch, counters, shared_seed)
         schedules = {k: context.value_of(v) for k, v in config if isinstance(v, Schedule)}
+        schedules["learning_rate"] *= counters.plateau.rate_factor
+        if warm_up := counters.warm_up:
+            schedules["policy_rate"] = policy_rate(warm_up, counters.steps)
+            for optimization in self.optimizations.values():
+                optimization.brake(self.policy, schedules["policy_rate"])
         if peak := config.learning_rate.peak:
             for optimization in self.optimizations.values():
                 optimization.scale_rates(schedules["learning_rate"] / peak)
@@ -195,7 +201,10 @@ class Model:
         self.graphs.end_update()
         first_with_data = next(rank for rank, size in enumerate(sizes) if size)
         ranks.broadcast(first_with_data, self._local_buffers())
-        return context.metrics() | schedules | {"threads": self.tuner.threads}
+        metrics = context.metrics()
+        if warm_up:
+            adapt_trust(warm_up, schedules["policy_rate"], metrics)
+        return metrics | schedules | {"threads": self.tuner.threads}
 
     def context_for(self, batch: Trajectories, counters: Counters, seed: int = 0) -> RankContext:
         return RankContext(self._parts, batch, counters.steps, counters.updates_of(self.name), seed)
@@ -222,7 +231,7 @@ class Model:
             batch.rewards = self.returns.scale(batch.rewards)
 
 
-def _optimizations(agent: Agent[Any, Any], job: Job, ranks: Ranks) -> dict[str, Optimization]:
+def _optimizations(agent: Agent[Any, Any], job: Job, ranks: Ranks) -> dict[str, BrakedOptimization]:
     config = job.algorithm
     names: dict[Tensor, str] = {p: agent.checkpoint_name(n) for n, p in agent.named_parameters()}
     optimizers = agent.optimizers(config.learning_rate.peak)
@@ -234,7 +243,7 @@ def _optimizations(agent: Agent[Any, Any], job: Job, ranks: Ranks) -> dict[str, 
             "the agent call self.make_optimizer."
         )
     optimizations = {
-        name: Optimization(optimizer, names, config.max_gradient_norm, ranks)
+        name: BrakedOptimization(optimizer, names, config.max_gradient_norm, ranks)
         for name, optimizer in optimizers.items()
     }
     optimized = {

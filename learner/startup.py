@@ -1,8 +1,10 @@
 """Restores a starting learner's state, and claims the replay server for it."""
 
+import contextlib
 import json
 import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ import safetensors.torch
 from pydantic import TypeAdapter
 
 from ..agents.spec import RunSpec
+from ..agents.starting import ensure_exploration, take_over
 from ..client import Client
 from ..client.fleet import Fleet, fetch_status
 from ..core.errors import ConfigError, DeadlineError
@@ -17,12 +20,20 @@ from ..core.machine import process_name
 from ..core.stopping import POLL_SECONDS, Stop, retry
 from ..envs.names import patterns_for
 from ..experiment.job import Job
-from ..runs.checkpoints import CheckpointState, find_checkpoint, is_same_task, restore_newest
+from ..nets.tensors import unpack_state
+from ..runs.checkpoints import (
+    Checkpoint,
+    CheckpointState,
+    find_checkpoint,
+    is_same_task,
+    restore_newest,
+)
 from ..runs.folder import EVALUATIONS, TENSOR_FILES, read_scores
-from ..runs.progress import Counters
+from ..runs.progress import Counters, WarmUp
 from .model import Models, Snapshot
 from .ranks import Ranks
 from .state import RankState
+from .warm_up import plan_warm_up
 
 log = logging.getLogger(__name__)
 
@@ -50,21 +61,42 @@ def restore(job: Job, models: Models, ranks: Ranks) -> Start:
         log.info("Resuming from %s.", checkpoint.path)
         _note_changed_task(job, state)
     elif ranks.rank == 0:
-        tensors = {name: Snapshot(part).to_bytes() for name, part in models.state().items()}
         if job.start_from:
-            earlier = find_checkpoint(job.start_from)
-            tensors["policy"] = earlier.tensors["policy"]
-            log.info("Starting from the policy in %s.", earlier.path)
+            start.counters.warm_up = _start_from(find_checkpoint(job.start_from), job, models)
+        tensors = {name: Snapshot(part).to_bytes() for name, part in models.state().items()}
     state_by_file = {
         name: safetensors.torch.load(ranks.broadcast_bytes(tensors[name])) for name in tensors
     }
-    try:
+    with _explaining_misfit():
         models.load(state_by_file)
+    counters = _COUNTERS.validate_json(ranks.broadcast_bytes(_COUNTERS.dump_json(start.counters)))
+    return start._replace(counters=counters)
+
+
+@contextlib.contextmanager
+def _explaining_misfit() -> Iterator[None]:
+    try:
+        yield
     except (RuntimeError, KeyError) as error:
         reason = " ".join(str(error).split())
         raise ConfigError(f"The network or algorithm no longer fits its state: {reason}") from None
-    counters = _COUNTERS.validate_json(ranks.broadcast_bytes(_COUNTERS.dump_json(start.counters)))
-    return start._replace(counters=counters)
+
+
+def _start_from(earlier: Checkpoint, job: Job, models: Models) -> WarmUp | None:
+    """Gives each model the policy of an earlier run, and returns the warm-up that they need."""
+    log.info("Starting from the policy in %s.", earlier.path)
+    spec = earlier.state.spec
+    weights = unpack_state(safetensors.torch.load(earlier.tensors["policy"]))
+    for name, model in models.by_policy.items():
+        with _explaining_misfit():
+            take_over(model.policy, spec.weights_of(name, weights), spec.policies[name])
+        if not job.dataset:
+            ensure_exploration(model.policy, spec)
+    warm_up = plan_warm_up(job, model.agent, spec)
+    if warm_up:
+        steps = f"{warm_up.steps:,}"
+        log.info("Only the critic learns for the first %s steps (learner.warmup_steps).", steps)
+    return warm_up
 
 
 def _note_changed_task(job: Job, stored: CheckpointState) -> None:

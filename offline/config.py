@@ -21,12 +21,18 @@ class DataConfig(ColumnsConfig):
 
 
 class DatasetConfig(DataConfig):
-    epochs: Count = 1
-    """The run makes this many passes over the dataset."""
+    epochs: Count | None = None
+    """The run makes this many passes over the dataset.
+
+    By default it trains until the held-out loss stops falling, or with no such loss, for one pass.
+    """
     held_out: NonNegativeInt | None = None
     """This many episodes are never trained on. The default is 5%, but from 1 to 50."""
-    evaluate_updates: Count = 200
-    """The held-out loss is measured once in this many updates, and at the end."""
+    evaluate_updates: Count | None = None
+    """The held-out loss is measured once in this many updates, and at the end.
+
+    The default is once in 200 minibatches, or less often if many steps are held out.
+    """
 
     def held_out_of(self, episodes: int) -> int:
         default = min(max(1, round(episodes * _HELD_OUT_SHARE)), _MAX_HELD_OUT, episodes - 1)

@@ -12,6 +12,7 @@ from ..core.spaces import Spaces
 from ..core.stopping import Outcome
 from ..envs.conversion import MAX_INFO_NAMES
 from ..offline.coverage import Coverage
+from ..offline.plateau import Plateau
 
 RECENT_EPISODES = 100
 
@@ -25,6 +26,16 @@ INFO_SHARE = "info_share/"
 """This prefix names the share of episodes whose `info` had a key, once some lack it."""
 
 Label = Callable[[float], str]
+
+
+@dataclass
+class WarmUp:
+    """A run that starts from a trained policy with new critics keeps this state."""
+
+    steps: int
+    """Only the critics learn until this step."""
+    trust: float
+    """The policy's learning rate is at most this share of the usual one."""
 
 
 @dataclass
@@ -53,9 +64,18 @@ class Counters:
     origin: int = 0
     """The origin is the run's first version of the weights."""
     coverage: Coverage = field(default_factory=Coverage)
+    plateau: Plateau = field(default_factory=Plateau)
+    warm_up: WarmUp | None = None
 
     def metrics(self) -> dict[str, float | None]:
-        not_metrics = ("recent_returns", "origin", "coverage", "policy_updates", "task")
+        not_metrics: tuple[str, ...] = (
+            "recent_returns",
+            "origin",
+            "coverage",
+            "policy_updates",
+            "task",
+        )
+        not_metrics += ("plateau", "warm_up")
         metrics = {name: value for name, value in vars(self).items() if name not in not_metrics}
         return metrics | {"task": self.task} if self.task else metrics
 

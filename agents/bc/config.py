@@ -24,15 +24,19 @@ class BcConfig(ActorCriticConfig):
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
         algorithm: Raw = {"batch_steps": 256}
-        if spaces.has_large_images:
+        unroll = 8
+        if not spaces.has_planes:  # here a trajectory costs more to send than to train on
+            algorithm = {"batch_steps": 2048, "epochs": 4, "optimizer": "muon"}
+            unroll = 32
+        elif spaces.has_large_images:
             algorithm["learning_rate"] = 5e-4
         elif spaces.has_continuous_actions:
             algorithm["learning_rate"] = 3e-4
-        on_vectors = not spaces.has_large_images and not spaces.has_planes
+        normalizes = not spaces.has_planes or spaces.has_continuous_actions
         tuned = {
             "steps": None,
-            "network": {"normalize_observations": on_vectors or spaces.has_continuous_actions},
-            "actor": {"unroll": 8},
+            "network": {"normalize_observations": normalizes},
+            "actor": {"unroll": unroll},
             "algorithm": algorithm,
         }
         return merge(super().defaults(spaces), tuned)

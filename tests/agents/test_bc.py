@@ -26,10 +26,17 @@ from headrace.experiment.checks import check_startable
 from headrace.experiment.resolution import resolve
 from headrace.experiment.sources import gather
 from headrace.offline.coverage import Coverage, split
+from headrace.offline.plateau import Plateau
 from headrace.runs.checkpoints import find_checkpoint
 from headrace.runs.progress import Counters
 
-TALLY = ("--out=run", "--set=dataset=data", "--set=algorithm=toy_parts:Tally")
+SMALL = ("--set=algorithm={batch_steps: 256, epochs: 1}", "--set=actor.unroll=8")
+TALLY = (
+    "--out=run",
+    "--set=dataset={path: data, epochs: 1}",
+    "--set=algorithm=toy_parts:Tally",
+    *SMALL,
+)
 
 
 def numbered_dataset(folder, count, env_id=None, scale=1.0):
@@ -116,7 +123,7 @@ def test_epochs_stay_exact_through_a_killed_feeder_and_a_resume(headrace, tmp_pa
 @pytest.mark.slow
 def test_a_run_at_its_limit_ends_its_blocked_feeders_and_can_start_ppo(headrace, tmp_path):
     numbered_dataset(tmp_path / "data", 60, "CartPole-v1")
-    flags = ("--set=replay.max_steps=512", "--set=updates=10", "--set=network.hidden=24")
+    flags = ("--set=replay.max_steps=512", "--set=updates=10", "--set=network.hidden=24", *SMALL)
     flags += ("--set=network.normalize_observations=false",)  # so that PPO changes no tensor
     run = headrace(
         "train", "--out=run", "--set=dataset={path: data, epochs: 1000}", *flags, "--actors=2"
@@ -159,6 +166,8 @@ def test_a_run_at_its_limit_ends_its_blocked_feeders_and_can_start_ppo(headrace,
         ("replay.max_age_seconds=5", "does not apply with a dataset"),
         ("target_return=5", "gives no returns"),
         ("dataset.held_out=3", "leaves none to train on"),
+        ("algorithm.learning_rate={start: 1, end: 0}", "with no dataset.epochs"),
+        ("dataset.reward=r", "is for a table"),
         ("dataset.epoch=3", "Did you mean 'epochs'"),
         ("dataset=elsewhere", "dataset.path 'elsewhere'"),
     ],
@@ -172,6 +181,35 @@ def test_a_run_that_does_not_suit_its_dataset_is_refused(change, said, tmp_path)
 
     with pytest.raises(ConfigError, match=said):
         start()
+
+
+def test_the_rate_is_cut_each_time_the_loss_stops_falling_and_then_training_ends():
+    plateau = Plateau()
+    losses = [2, 1, 0.995, 1.2, 0.9, 0.9, 0.899, 1] + [0.9] * 9
+    stops = [number for number, loss in enumerate(losses[:-1]) if plateau.note(loss)]
+    assert (stops, plateau.rate_factor, plateau.is_final) == ([7, 10, 13], 1 / 64, False)
+    assert (plateau.note(losses[-1]), plateau.is_final, plateau.lowest) == (True, True, 0.899)
+
+
+@pytest.mark.slow
+def test_a_clone_from_a_table_has_its_controllers_actions_and_spread(headrace, tmp_path):
+    random = np.random.default_rng(0)
+    levels = random.uniform(100, 300, 4000)
+    valves = levels / 4 + random.normal(0, 2, len(levels))
+    rows = (
+        f"{level};{valve}".replace(".", ",") for level, valve in zip(levels, valves, strict=True)
+    )
+    (tmp_path / "log.csv").write_text("\n".join(["Level;Valve", *rows]))
+    run = headrace(
+        "train", "--out=run", "--set=dataset={path: log.csv, observations: level, actions: valve}"
+    )
+    assert run.wait(100) == 0, run.output
+    assert "Run ended: the held-out loss stopped falling." in run.output
+    losses = [row["held_out_loss"] for row in read_json_lines(tmp_path / "run/metrics.jsonl")]
+    assert summary_of(tmp_path / "run")["held_out_loss"] == min(filter(None, losses))
+    policy = load_policy(tmp_path / "run")
+    assert policy.act_batch([[120], [280]]).ravel() == pytest.approx([30, 70], abs=1)
+    assert policy.act_batch([[200]] * 1000, greedy=False).std() == pytest.approx(2, rel=0.2)
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=6), st.randoms())
