@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ..core.imports import is_import_path
 from ..core.spaces import mask_name
 from ..nets.distributions import Bernoulli, Categorical, Distribution, Gaussian
-from ..nets.encoders import count_features, encode, make_encoder
+from ..nets.encoders import MlpEncoder, count_features, encode, make_encoder
+from ..nets.fused import run_mlps
 from ..nets.layers import OutputLayer, depends_on_mode, evaluating, make_target, orthogonal
 from ..nets.recurrent import RecurrentCore
 from ..nets.tensors import Tensors, concatenate
@@ -132,13 +133,18 @@ class ActorCritic(Policy):
         """
         for_critic = for_values and self.value_encoder is not None
         inputs = self.inputs(observations, for_critic)
-
-        def run(encoder: nn.Module, head: nn.Module, own: Tensors) -> Tensor:
-            return encoder(own, head) if with_heads else encode(encoder, self.inputs.config, own)
-
-        features = run(self.encoder, self.action_head, self.inputs.of_policy(inputs))
+        config = self.inputs.config
+        if with_heads:
+            assert isinstance(self.encoder, MlpEncoder)
+            assert isinstance(self.value_encoder, MlpEncoder)
+            mlps = [self.encoder.describe(self.inputs.of_policy(inputs), self.action_head)]
+            if for_values:
+                mlps.append(self.value_encoder.describe(inputs, self.value_head))
+            outputs = run_mlps(*mlps)
+            return Features(outputs[0], outputs[-1])
+        features = encode(self.encoder, config, self.inputs.of_policy(inputs))
         if for_values and self.value_encoder is not None:
-            return Features(features, run(self.value_encoder, self.value_head, inputs))
+            return Features(features, encode(self.value_encoder, config, inputs))
         return Features.shared(features)
 
     def head_outputs(self, features: Tensor) -> Tensors:

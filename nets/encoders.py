@@ -13,7 +13,7 @@ from ..core.spaces import MIN_IMAGE_SIZE
 from .config import CNNS, NetworkConfig
 from .convolutions import Cnn
 from .devices import uses_bf16
-from .fused import dense
+from .fused import Mlp, run_mlps
 from .layers import ACTIVATIONS, evaluating, orthogonal
 from .tensors import Tensors, concatenate
 
@@ -25,7 +25,7 @@ def make_encoder(config: NetworkConfig, example: Tensors) -> nn.Module:
     """
     shapes = {name: tuple(values.shape[1:]) for name, values in example.items()}
     if config.type == "mlp":
-        return _Mlp(shapes, config)
+        return MlpEncoder(shapes, config)
     if config.type not in CNNS:
         make = import_factory(config.type, nn.Module, "network.type")
         check_arguments(make, config.args, "network.args")
@@ -44,7 +44,7 @@ def make_encoder(config: NetworkConfig, example: Tensors) -> nn.Module:
         for name, shape in images.items()
     ]
     if others := {name: shape for name, shape in shapes.items() if name not in images}:
-        encoders.append(_Mlp(others, config))
+        encoders.append(MlpEncoder(others, config))
     return _Concatenated(encoders)
 
 
@@ -73,7 +73,7 @@ def encode(encoder: nn.Module, config: NetworkConfig, inputs: Tensors) -> Tensor
     return features.float()
 
 
-class _Mlp(nn.Module):
+class MlpEncoder(nn.Module):
     def __init__(self, shapes: dict[str, tuple[int, ...]], config: NetworkConfig) -> None:
         super().__init__()
         self.names = list(shapes)
@@ -83,13 +83,14 @@ class _Mlp(nn.Module):
         for number, layer in enumerate(self._layers, start=1):  # checkpoints hold these names
             self.add_module({1: "first", 2: "second"}.get(number, f"layer_{number}"), layer)
 
-    def forward(self, inputs: Tensors, head: nn.Linear | None = None) -> Tensor:
-        """Returns the features or, with a `head`, what that makes of them."""
+    def forward(self, inputs: Tensors) -> Tensor:
+        return run_mlps(self.describe(inputs))[0]
+
+    def describe(self, inputs: Tensors, *head: nn.Linear) -> Mlp:
+        """Returns this MLP, and a head after it if one is given, for `run_mlps`."""
         features = concatenate([inputs[name].flatten(1) for name in self.names], 1)
         activations = [self.activation] * len(self._layers)
-        if head is None:
-            return dense(features, self._layers, activations)
-        return dense(features, [*self._layers, head], [*activations, None])
+        return Mlp.of(features, (*self._layers, *head), [*activations, *[None] * len(head)])
 
 
 class _Concatenated(nn.ModuleList):

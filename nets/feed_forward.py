@@ -1,5 +1,6 @@
 """The networks that off-policy agents use as an actor or as critics."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .encoders import count_features, encode, make_encoder
+from .fused import Mlp, run_mlps, run_with_kernel
 from .inputs import Inputs
 from .layers import ACTIVATIONS, OutputLayer
 from .tensors import Tensors
@@ -51,13 +53,22 @@ class FeedForward(nn.Module):
             self.layers.append(ACTIVATIONS[config.activation or "relu"]())
             size = hidden
         self.layers.append(OutputLayer(size, outputs))
+        self.has_norms = layer_norm or batch_norm
 
     def forward(
         self, inputs: Tensors, actions: Tensor | None = None, memory: Tensor | None = None
     ) -> Tensor:
         """Maps the result of `Inputs`, and a critic's (N, action_size), to (N, outputs)."""
-        outputs: Tensor = self.layers(self.features(inputs, actions, memory))
+        features = self.features(inputs, actions, memory)
+        outputs: Tensor = (
+            self.layers(features) if self.has_norms else run_mlps(self.describe(features))[0]
+        )
         return outputs
+
+    def describe(self, features: Tensor) -> Mlp:
+        """Returns the dense layers for `run_mlps`, which knows no norms."""
+        layers: list[Any] = list(self.layers)
+        return Mlp.of(features, layers[::2], [*layers[1::2], None])
 
     def features(
         self, inputs: Tensors, actions: Tensor | None = None, memory: Tensor | None = None
@@ -83,13 +94,18 @@ class Ensemble(nn.ModuleList):
         if any(isinstance(layer, nn.LayerNorm) for layer in members[0].layers):
             # Layer norm's fused kernel takes one set of gains, and saves more than batching does.
             return torch.stack([member(inputs, actions, memory) for member in members])
+        is_shared = isinstance(members[0].encoder, _Flatten)
+        features = [
+            m.features(inputs, actions, memory) for m in members[: 1 if is_shared else None]
+        ]
+        if not members[0].has_norms:
+            mlps = map(FeedForward.describe, members, itertools.cycle(features))
+            if by_member := run_with_kernel(*mlps):
+                return torch.stack(list(by_member))
         # With (members, features, N), neither the weights nor their gradients are transposed.
-        if isinstance(members[0].encoder, _Flatten):
-            values = members[0].features(inputs, actions, memory).T.expand(len(members), -1, -1)
-        else:
-            values = torch.stack(
-                [member.features(inputs, actions, memory) for member in members]
-            ).mT
+        values = (
+            features[0].T.expand(len(members), -1, -1) if is_shared else torch.stack(features).mT
+        )
         for layers in zip(*(member.layers for member in members), strict=True):
             if isinstance(layers[0], nn.Linear):
                 values = _batched_linear(layers, values)

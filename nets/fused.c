@@ -1,10 +1,11 @@
-/* The forward and backward passes of a narrow MLP on a large batch. fused.py compiles this file.
+/* The forward and backward passes of narrow MLPs. fused.py compiles this file, and checks the shapes.
  *
- * A block of rows goes through all layers while it is in the cache. Threads take slices of the batch
+ * A block of rows goes through all layers while it is in the cache. Threads take slices of the rows
  * as they become free. Each slice has its own sum of gradients, so the result does not depend on
  * which thread took it, or on how many there are.
  */
 
+#include <omp.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -22,14 +23,14 @@ typedef struct {
 } Layer;
 
 typedef struct {
-    int64_t rows, slices, depth, parameters;
-    const float *output_gradient; /* (rows, the last layer's outputs) */
-    float *input_gradient;        /* (rows, the first layer's inputs), or NULL */
-    /* Forward, this has room for the transposed weights. Backward, it is (slices, parameters), and
-     * its first row gets the gradients: each layer's weight, then its bias. */
-    float *scratch;
+    int64_t rows, depth, parameters;
+    /* Forward, this is (threads, parameters), as room for the transposed weights. Backward, it is
+     * (slices, parameters), and its first row gets each layer's weight and bias gradients. */
+    float *scratch;               /* NULL if those gradients are not wanted */
+    const float *output_gradient; /* (rows, the last layer's outputs), or NULL in a forward pass */
+    float *input_gradient;        /* (rows, the first layer's inputs), or NULL if not wanted */
     Layer layers[MAX_LAYERS];
-} Call;
+} Mlp;
 
 /* Entry (i, j) of a matrix is at[i * down + j * across]. */
 typedef struct {
@@ -37,36 +38,47 @@ typedef struct {
     int64_t down, across;
 } Matrix;
 
-static const float ZEROS[MAX_WIDTH];
+static const float ZEROS[MAX_WIDTH], ONE = 1;
 
-/* Computes `height` rows of `product`, from row `top`, with all their sums in registers. */
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static inline int64_t padded(int64_t size) { return (size + TILE - 1) / TILE * TILE; }
+
+/* Computes one tile of `product`, of `height` rows from row `top`, with its sums in registers. */
 static inline __attribute__((always_inline)) void
-product_rows(int height, int64_t top, int64_t n, int64_t k, Matrix start, Matrix a, const float *b,
-             float *c) {
-    for (int64_t left = 0; left < n; left += TILE) {
-        Vector sums[6][2];
+tile(int height, int64_t top, int64_t k, Matrix start, Matrix a, const Vector *panel, float *c,
+     int64_t c_down) {
+    Vector sums[6][2];
+    for (int i = 0; i < height; i++)
+        for (int j = 0; j < 2; j++)
+            sums[i][j] = ((const Vector *)(start.at + (top + i) * start.down))[j];
+    for (int64_t p = 0; p < k; p++)
         for (int i = 0; i < height; i++)
             for (int j = 0; j < 2; j++)
-                sums[i][j] = ((const Vector *)(start.at + (top + i) * start.down + left))[j];
-        for (int64_t p = 0; p < k; p++) {
-            const Vector *row = (const Vector *)(b + p * n + left);
-            for (int i = 0; i < height; i++)
-                for (int j = 0; j < 2; j++)
-                    sums[i][j] += a.at[(top + i) * a.down + p * a.across] * row[j];
-        }
-        for (int i = 0; i < height; i++)
-            for (int j = 0; j < 2; j++) ((Vector *)(c + (top + i) * n + left))[j] = sums[i][j];
-    }
+                sums[i][j] += a.at[(top + i) * a.down + p * a.across] * panel[2 * p + j];
+    for (int i = 0; i < height; i++)
+        for (int j = 0; j < 2; j++) ((Vector *)(c + (top + i) * c_down))[j] = sums[i][j];
 }
 
-/* Computes c = start + a b, where a is (m, k), b is (k, n), and TILE divides n. */
+/* Computes c = start + a b, where a is (m, k), b is (k, n), and c and start are (m, padded(n)). */
 static __attribute__((noinline)) void
 product(int64_t m, int64_t n, int64_t k, Matrix start, Matrix a, const float *b, float *c) {
-    int64_t top = 0;
-    for (; top + 6 <= m; top += 6) product_rows(6, top, n, k, start, a, b, c);
-    for (; top + 4 <= m; top += 4) product_rows(4, top, n, k, start, a, b, c);
-    for (; top + 3 <= m; top += 3) product_rows(3, top, n, k, start, a, b, c);
-    for (; top < m; top++) product_rows(1, top, n, k, start, a, b, c);
+    _Alignas(64) Vector panel[2 * MAX_WIDTH];
+    for (int64_t left = 0; left < n; left += TILE, start.at += TILE, c += TILE) {
+        if (left + TILE <= n)
+            for (int64_t p = 0; p < k; p++)
+                for (int j = 0; j < 2; j++) panel[2 * p + j] = ((const Vector *)(b + p * n + left))[j];
+        else {
+            memset(panel, 0, k * TILE * sizeof *b);
+            for (int64_t p = 0; p < k; p++)
+                memcpy(panel + 2 * p, b + p * n + left, (n - left) * sizeof *b);
+        }
+        int64_t top = 0;
+        for (; top + 6 <= m; top += 6) tile(6, top, k, start, a, panel, c, padded(n));
+        for (; top + 4 <= m; top += 4) tile(4, top, k, start, a, panel, c, padded(n));
+        for (; top + 3 <= m; top += 3) tile(3, top, k, start, a, panel, c, padded(n));
+        for (; top < m; top++) tile(1, top, k, start, a, panel, c, padded(n));
+    }
 }
 
 /* Returns the dot product of two arrays whose length TILE divides. */
@@ -90,17 +102,19 @@ static inline Vector quick_tanh(Vector x) {
     return 1 - 2 / ((Vector)(((Bits)n + 127) << 23) * series + 1);
 }
 
-static void transpose_weights(const Call *call) {
-    float *next = call->scratch;
-    for (const Layer *layer = call->layers; layer < call->layers + call->depth; layer++)
-        for (int64_t i = 0; i < layer->inputs; i++)
-            for (int64_t j = 0; j < layer->outputs; j++)
-                *next++ = layer->weight[j * layer->inputs + i];
+static void transpose_weights(const Mlp *mlp, float *transposed) {
+    for (const Layer *layer = mlp->layers; layer < mlp->layers + mlp->depth; layer++) {
+        int64_t inputs = layer->inputs, outputs = layer->outputs;
+        for (int64_t left = 0; left + TILE <= outputs; left += TILE)
+            for (int64_t i = 0; i < inputs; i++)
+                for (int64_t j = left; j < left + TILE; j++)
+                    transposed[i * outputs + j] = layer->weight[j * inputs + i];
+        transposed += inputs * outputs;
+    }
 }
 
-static void forward_block(const Call *call, int64_t first, int64_t rows) {
-    const float *transposed = call->scratch;
-    for (const Layer *layer = call->layers; layer < call->layers + call->depth; layer++) {
+static void forward_block(const Mlp *mlp, int64_t first, int64_t rows, const float *transposed) {
+    for (const Layer *layer = mlp->layers; layer < mlp->layers + mlp->depth; layer++) {
         int64_t inputs = layer->inputs, outputs = layer->outputs;
         const float *x = layer->x + first * inputs;
         float *y = layer->y + first * outputs;
@@ -121,66 +135,74 @@ static void forward_block(const Call *call, int64_t first, int64_t rows) {
     }
 }
 
-/* Adds a block's gradients to the sums that end at `sums`. A weight's gradient is transposed if TILE
- * does not divide its inputs. */
-static void backward_block(const Call *call, int64_t first, int64_t rows, float *sums) {
-    _Alignas(64) float buffers[2][BLOCK_ROWS * MAX_WIDTH], ones[BLOCK_ROWS];
-    for (int i = 0; i < BLOCK_ROWS; i++) ones[i] = 1;
-    const float *of_y = call->output_gradient + first * call->layers[call->depth - 1].outputs;
-    for (int64_t index = call->depth - 1; index >= 0; index--) {
-        const Layer *layer = call->layers + index;
+/* Adds a layer's weight and bias gradients to `sums`, given the gradient `g` before its activation.
+ * The weight's gradient is transposed if TILE does not divide its inputs. */
+static void add_gradients(const Layer *layer, const float *x, const float *g, int64_t rows,
+                          float *sums) {
+    int64_t inputs = layer->inputs, outputs = layer->outputs;
+    float *of_bias = sums + outputs * inputs;
+    if (inputs % TILE == 0)
+        product(outputs, inputs, rows, (Matrix){sums, inputs, 1}, (Matrix){g, 1, outputs}, x, sums);
+    else
+        product(inputs, outputs, rows, (Matrix){sums, outputs, 1}, (Matrix){x, 1, inputs}, g, sums);
+    if (outputs % TILE == 0)
+        product(1, outputs, rows, (Matrix){of_bias, 0, 1}, (Matrix){&ONE, 0, 0}, g, of_bias);
+    else
+        for (int64_t j = 0; j < outputs; j++) {
+            float sum = 0;
+            for (int64_t i = 0; i < rows; i++) sum += g[i * outputs + j];
+            of_bias[j] += sum;
+        }
+}
+
+static void backward_block(const Mlp *mlp, int64_t first, int64_t rows, float *sums) {
+    _Alignas(64) float g[BLOCK_ROWS * MAX_WIDTH], of_x[BLOCK_ROWS * MAX_WIDTH];
+    const float *of_y = mlp->output_gradient + first * mlp->layers[mlp->depth - 1].outputs;
+    int64_t place = mlp->parameters;
+    for (int64_t index = mlp->depth - 1; index >= 0; index--, of_y = of_x) {
+        const Layer *layer = mlp->layers + index;
         int64_t inputs = layer->inputs, outputs = layer->outputs, count = rows * outputs;
-        const float *x = layer->x + first * inputs, *y = layer->y + first * outputs;
-        float *g = buffers[0]; /* the gradient before the activation */
+        const float *y = layer->y + first * outputs;
         if (layer->activation == RELU)
             for (int64_t i = 0; i < count; i++) g[i] = of_y[i] * (y[i] > 0);
         else if (layer->activation == TANH)
             for (int64_t i = 0; i < count; i++) g[i] = of_y[i] * (1 - y[i] * y[i]);
         else
             memcpy(g, of_y, count * sizeof *g);
-
-        float *of_bias = sums - outputs, *of_weight = sums = of_bias - outputs * inputs;
-        if (outputs % TILE == 0)
-            product(1, outputs, rows, (Matrix){of_bias, 0, 1}, (Matrix){ones, 0, 1}, g, of_bias);
-        else
-            for (int64_t j = 0; j < outputs; j++) {
-                float sum = 0;
-                for (int64_t i = 0; i < rows; i++) sum += g[i * outputs + j];
-                of_bias[j] += sum;
-            }
-        if (inputs % TILE == 0)
-            product(outputs, inputs, rows, (Matrix){of_weight, inputs, 1}, (Matrix){g, 1, outputs},
-                    x, of_weight);
-        else
-            product(inputs, outputs, rows, (Matrix){of_weight, outputs, 1}, (Matrix){x, 1, inputs},
-                    g, of_weight);
-
-        if (!index && !call->input_gradient) return;
-        float *of_x = index ? buffers[1] : call->input_gradient + first * inputs;
-        product(rows, inputs, outputs, (Matrix){ZEROS, 0, 1}, (Matrix){g, outputs, 1},
-                layer->weight, of_x);
-        of_y = of_x;
+        place -= outputs * (inputs + 1);
+        if (sums) add_gradients(layer, layer->x + first * inputs, g, rows, sums + place);
+        if (index || mlp->input_gradient)
+            product(rows, inputs, outputs, (Matrix){ZEROS, 0, 1}, (Matrix){g, outputs, 1},
+                    layer->weight, of_x);
     }
+    int64_t inputs = mlp->layers[0].inputs;
+    for (int64_t i = 0; mlp->input_gradient && i < rows; i++)
+        memcpy(mlp->input_gradient + (first + i) * inputs, of_x + i * padded(inputs),
+               inputs * sizeof *of_x);
 }
 
-/* Runs the backward pass if the call has a gradient, or else the forward pass. */
-void run(const Call *call, int threads) {
-    int64_t blocks = (call->rows + BLOCK_ROWS - 1) / BLOCK_ROWS, size = call->parameters;
-    int is_backward = call->output_gradient != NULL;
-    if (!is_backward) transpose_weights(call);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int64_t slice = 0; slice < call->slices; slice++) {
-        if (is_backward) memset(call->scratch + slice * size, 0, size * sizeof(float));
-        int64_t end = blocks * (slice + 1) / call->slices;
-        for (int64_t block = blocks * slice / call->slices; block < end; block++) {
-            int64_t first = block * BLOCK_ROWS;
-            int64_t rows = call->rows - first < BLOCK_ROWS ? call->rows - first : BLOCK_ROWS;
-            if (is_backward)
-                backward_block(call, first, rows, call->scratch + (slice + 1) * size);
-            else
-                forward_block(call, first, rows);
+/* Runs a forward or a backward pass of each of `count` MLPs, whose rows are cut into `slices`. */
+void run(const Mlp *mlps, int count, int slices, int threads) {
+    const Mlp *transposed = NULL;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) firstprivate(transposed)
+    for (int task = 0; task < count * slices; task++) {
+        const Mlp *mlp = mlps + task / slices;
+        int64_t slice = task % slices, size = mlp->parameters;
+        float *own = NULL;
+        if (!mlp->output_gradient) {
+            own = mlp->scratch + omp_get_thread_num() * size;
+            if (transposed != mlp) transpose_weights(transposed = mlp, own);
+        } else if (mlp->scratch)
+            memset(own = mlp->scratch + slice * size, 0, size * sizeof *own);
+        int64_t end = mlp->rows * (slice + 1) / slices;
+        for (int64_t first = mlp->rows * slice / slices; first < end; first += BLOCK_ROWS) {
+            int64_t rows = least(BLOCK_ROWS, end - first);
+            mlp->output_gradient ? backward_block(mlp, first, rows, own)
+                                 : forward_block(mlp, first, rows, own);
         }
     }
-    for (int64_t slice = 1; is_backward && slice < call->slices; slice++)
-        for (int64_t i = 0; i < size; i++) call->scratch[i] += call->scratch[slice * size + i];
+    for (const Mlp *mlp = mlps; mlp < mlps + count; mlp++)
+        for (int slice = 1; mlp->output_gradient && mlp->scratch && slice < slices; slice++)
+            for (int64_t i = 0; i < mlp->parameters; i++)
+                mlp->scratch[i] += mlp->scratch[slice * mlp->parameters + i];
 }

@@ -1,4 +1,4 @@
-"""Runs a stack of dense layers: on a CPU, with the compiled kernel of `fused.c` if that pays.
+"""Runs MLPs: on a CPU, with the compiled kernel of `fused.c` if that pays.
 
 With narrow layers, torch spends as long between its matrix products as in them. The kernel gives
 the same results up to rounding. Nothing needs it, and a machine without a C compiler goes without.
@@ -13,10 +13,10 @@ import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,8 @@ _ACTIVATIONS = {NoneType: 0, nn.ReLU: 1, nn.Tanh: 2}
 _MIN_ROWS = 128
 _ROWS_PER_SLICE = 512
 _MAX_SLICES = 16
+_WORK_FOR_TWO = 8_000_000
+"""A lone MLP is cut in two from this many rows times parameters, even if its rows are few."""
 _ROWS_THAT_REPAY = 250_000
 """Torch takes about as long for this many rows as the compiler takes for the kernel."""
 _COMPILE_SECONDS = 20
@@ -43,7 +45,7 @@ class _Kernel:
     """This class compiles the kernel when that is due, and holds it."""
 
     def __init__(self) -> None:
-        self.run: Callable[[Any, int], None] | None = None
+        self.run: Callable[[Any, int, int, int], None] | None = None
         self.rows_until_due = math.inf
         self.waits = False
 
@@ -71,7 +73,7 @@ class _Kernel:
                 )
                 self.run = ctypes.CDLL(library).run
         except (OSError, subprocess.SubprocessError) as error:
-            log.debug("Dense layers run without their compiled kernel: %s", error)
+            log.debug("MLPs run without their compiled kernel: %s", error)
 
 
 _kernel = _Kernel()
@@ -87,157 +89,220 @@ def allow_kernel(at_once: bool) -> None:
         _kernel.rows_until_due = 0 if at_once else _ROWS_THAT_REPAY
 
 
-def dense(
-    features: Tensor, layers: Sequence[nn.Linear], activations: Sequence[nn.Module | None]
-) -> Tensor:
-    """Applies each layer, and then its activation if it has one, to (..., features)."""
-    parameters = [each for layer in layers for each in (layer.weight, layer.bias)]
-    suits = _suits_kernel(features, parameters, activations)
-    if not (suits and _kernel.is_ready_for(features.shape[:-1].numel())):
-        return _with_torch(features, activations, parameters)
+class Mlp(NamedTuple):
+    """An MLP applies each layer, and then its activation if it has one, to (..., features)."""
+
+    features: Tensor
+    parameters: Sequence[Tensor]
+    """Each layer has its weight here, followed by its bias."""
+    activations: Sequence[nn.Module | None]
+
+    @classmethod
+    def of(
+        cls, features: Tensor, layers: Iterable[nn.Linear], activations: Sequence[nn.Module | None]
+    ) -> Self:
+        return cls(
+            features, [p for layer in layers for p in (layer.weight, layer.bias)], activations
+        )
+
+    @property
+    def rows(self) -> int:
+        return self.features.shape[:-1].numel()
+
+
+def run_mlps(*mlps: Mlp) -> Sequence[Tensor]:
+    """Returns each MLP's output. Several in one call cost less than each in its own."""
+    return run_with_kernel(*mlps) or [_with_torch(mlp) for mlp in mlps]
+
+
+def run_with_kernel(*mlps: Mlp) -> Sequence[Tensor] | None:
+    """Returns each MLP's output, or None if the kernel does not suit them all or is not there."""
+    if torch.compiler.is_compiling() or not all(map(_suits_kernel, mlps)):
+        return None
+    is_in_torch_func = torch._C._are_functorch_transforms_active()  # noqa: SLF001
+    if is_in_torch_func or torch.is_autocast_enabled("cpu"):
+        return None
+    if not _kernel.is_ready_for(sum(mlp.rows for mlp in mlps)):
+        return None
+    mlps = tuple(Mlp(mlp.features.contiguous(), *mlp[1:]) for mlp in mlps)
     if not torch.is_grad_enabled():
-        return _forward(features.contiguous(), activations, parameters)[-1]
-    outputs: Tensor = _Fused.apply(features.contiguous(), activations, *parameters)  # type: ignore[no-untyped-call]
-    return outputs
+        return [outputs[-1] for outputs in _forward(mlps)]
+    tensors = (each for mlp in mlps for each in (mlp.features, *mlp.parameters))
+    results: Sequence[Tensor] = _Fused.apply(mlps, *tensors)  # type: ignore[no-untyped-call]
+    return results
 
 
-def _with_torch(
-    features: Tensor, activations: Sequence[nn.Module | None], parameters: Sequence[Tensor]
-) -> Tensor:
-    for weight, bias, activation in zip(
-        parameters[::2], parameters[1::2], activations, strict=True
-    ):
-        features = linear(features, weight, bias)
+def _with_torch(mlp: Mlp) -> Tensor:
+    features, parameters, activations = mlp
+    for index, activation in enumerate(activations):
+        features = linear(features, *parameters[2 * index : 2 * index + 2])
         features = features if activation is None else activation(features)
     return features
 
 
-def _suits_kernel(
-    features: Tensor, parameters: Sequence[Tensor], activations: Sequence[nn.Module | None]
-) -> bool:
-    """Returns whether the kernel may run these layers. It trusts every shape and pointer."""
-    if torch.compiler.is_compiling() or features.shape[:-1].numel() < _MIN_ROWS:
-        return False
-    is_in_torch_func = torch._C._are_functorch_transforms_active()  # noqa: SLF001
-    if is_in_torch_func or torch.is_autocast_enabled("cpu"):
-        return False
+def _suits_kernel(mlp: Mlp) -> bool:
+    """Returns whether the kernel, which trusts every shape and pointer, may run this MLP."""
+    features, parameters, activations = mlp
     return (
-        type(features) is Tensor
-        and features.is_cpu
+        features.is_cpu
+        and type(features) is Tensor
+        and mlp.rows >= _MIN_ROWS
         and features.dtype == torch.float32
         and all(p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in parameters)
         and _has_suitable_layers(
-            features.shape[-1],
-            features.requires_grad,
-            tuple(each.shape for each in parameters),
-            tuple(map(type, activations)),
+            features.shape[-1], tuple(p.shape for p in parameters), tuple(map(type, activations))
         )
     )
 
 
 @functools.cache
 def _has_suitable_layers(
-    inputs: int, needs_gradient: bool, shapes: tuple[torch.Size, ...], kinds: tuple[type, ...]
+    inputs: int, shapes: tuple[torch.Size, ...], kinds: tuple[type, ...]
 ) -> bool:
     sizes = [inputs, *(shape[0] for shape in shapes[::2])]
-    expected = [s for a, b in itertools.pairwise(sizes) for s in ((b, a), (b,))]
-    # Only the stack's two ends may have sizes that do not fill tiles, and no layer may have both.
-    is_first_free = len(kinds) > 1 and not needs_gradient
-    tiled = sizes[is_first_free : -1 if kinds[-1] is NoneType else None]
+    expected = [shape for a, b in itertools.pairwise(sizes) for shape in ((b, a), (b,))]
+    hidden = sizes[1 : -1 if kinds[-1] is NoneType else None]
     return (
         list(shapes) == expected
-        and len(kinds) <= _MAX_LAYERS
+        and 2 <= len(kinds) == len(sizes) - 1 <= _MAX_LAYERS
         and all(kind in _ACTIVATIONS for kind in kinds)
         and all(0 < size <= _MAX_WIDTH for size in sizes)
-        and not any(size % _TILE for size in tiled)
+        and not any(size % _TILE for size in hidden)
     )
 
 
-class _Layer(ctypes.Structure):
+class _LayerStruct(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("inputs", "outputs", "activation")),
         *((name, ctypes.c_void_p) for name in ("weight", "bias", "x", "y")),
     )
 
 
-class _Call(ctypes.Structure):
+class _MlpStruct(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("rows", "slices", "depth", "parameters")),
-        *((name, ctypes.c_void_p) for name in ("output_gradient", "input_gradient", "scratch")),
-        ("layers", _Layer * _MAX_LAYERS),
+        *((name, ctypes.c_int64) for name in ("rows", "depth", "parameters")),
+        *((name, ctypes.c_void_p) for name in ("scratch", "output_gradient", "input_gradient")),
+        ("layers", _LayerStruct * _MAX_LAYERS),
     )
 
 
-def _run(
-    values: Sequence[Tensor],
-    activations: Sequence[nn.Module | None],
-    parameters: Sequence[Tensor],
-    *gradients: Tensor,
-) -> Tensor:
-    """Runs a pass, and returns its scratch space, as `fused.c` describes.
+class _Pass(NamedTuple):
+    """A pass holds the tensors that the kernel reads and writes for one MLP. See `fused.c`."""
 
-    Args:
-        values: the stack's input, and each layer's output.
-        activations: one for each layer.
-        parameters: each layer's weight and bias.
-        gradients: for a backward pass, that of the output, and room for the input's if wanted.
-    """
-    rows = values[0].shape[:-1].numel()
-    slices = min(_MAX_SLICES, max(1, rows // _ROWS_PER_SLICE))
-    size = sum(map(Tensor.numel, parameters))
-    scratch = values[0].new_empty(slices if gradients else 1, size)
-    call = _Call(rows, slices, len(activations), size, *map(Tensor.data_ptr, gradients))
-    call.scratch = scratch.data_ptr()
-    for index, activation in enumerate(activations):
-        weight, bias = parameters[2 * index : 2 * index + 2]
-        pointers = map(Tensor.data_ptr, (weight, bias, *values[index : index + 2]))
-        call.layers[index] = (*weight.shape[::-1], _ACTIVATIONS[type(activation)], *pointers)
+    mlp: Mlp
+    outputs: Sequence[Tensor]
+    scratch: Tensor | None
+    output_gradient: Tensor | None = None
+    input_gradient: Tensor | None = None
+
+
+def _size_of(mlp: Mlp) -> int:
+    return sum(map(Tensor.numel, mlp.parameters))
+
+
+def _count_slices(mlps: Sequence[Mlp]) -> int:
+    """Returns how many parts each MLP's rows are cut into. The threads must not decide that."""
+    rows = mlps[0].rows
+    needs_two = len(mlps) == 1 and rows * _size_of(mlps[0]) >= _WORK_FOR_TWO
+    return min(_MAX_SLICES, max(1 + needs_two, rows // _ROWS_PER_SLICE))
+
+
+def _run(passes: Sequence[_Pass], slices: int, threads: int) -> None:
+    structs = (_MlpStruct * len(passes))()
+    for struct, (mlp, outputs, *buffers) in zip(structs, passes, strict=True):
+        addresses = (None if each is None else each.data_ptr() for each in buffers)
+        struct.__init__(mlp.rows, len(outputs), _size_of(mlp), *addresses)
+        values = [each.data_ptr() for each in (mlp.features, *outputs)]
+        for index, activation in enumerate(mlp.activations):
+            weight, bias = mlp.parameters[2 * index : 2 * index + 2]
+            pointers = (weight.data_ptr(), bias.data_ptr(), *values[index : index + 2])
+            struct.layers[index] = (*weight.shape[::-1], _ACTIVATIONS[type(activation)], *pointers)
     assert _kernel.run
-    _kernel.run(ctypes.byref(call), min(torch.get_num_threads(), slices))
-    return scratch
+    _kernel.run(structs, len(passes), slices, min(threads, len(passes) * slices))
 
 
-def _forward(
-    features: Tensor, activations: Sequence[nn.Module | None], parameters: Sequence[Tensor]
-) -> list[Tensor]:
-    """Returns the features, followed by each layer's output."""
-    leading = features.shape[:-1]
-    values = [features, *(features.new_empty(*leading, *bias.shape) for bias in parameters[1::2])]
-    _run(values, activations, parameters)
-    return values
+def _forward(mlps: Sequence[Mlp]) -> list[Sequence[Tensor]]:
+    """Returns the output of each layer of each MLP."""
+    threads = torch.get_num_threads()
+    passes = []
+    for mlp in mlps:
+        empty, leading = mlp.features.new_empty, mlp.features.shape[:-1]
+        outputs = [empty(*leading, *bias.shape) for bias in mlp.parameters[1::2]]
+        passes.append(_Pass(mlp, outputs, empty(threads, _size_of(mlp))))
+    _run(passes, _count_slices(mlps), threads)
+    return [each.outputs for each in passes]
 
 
 class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, features: Tensor, activations: Any, *parameters: Tensor) -> Tensor:
-        values = _forward(features, activations, parameters)
-        ctx.activations = activations
-        # Without an activation, the last output is not read, and a caller may change it in place.
-        last = features if activations[-1] is None else values[-1]
-        ctx.save_for_backward(*values[:-1], last, *parameters)
-        return values[-1]
+    """This function takes the MLPs, and then again each one's features and parameters."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        saved = ctx.saved_tensors
-        count = len(ctx.activations) + 1
-        values, parameters = saved[:count], saved[count:]
+    def forward(ctx: Any, mlps: Sequence[Mlp], *tensors: Tensor) -> tuple[Tensor, ...]:
+        by_mlp = _forward(mlps)
+        saved: list[Tensor] = []
+        for mlp, (*hidden, last) in zip(mlps, by_mlp, strict=True):
+            # Without an activation the last output is not read, and may be changed in place.
+            saved += (mlp.features, *mlp.parameters, *hidden)
+            saved.append(mlp.features if mlp.activations[-1] is None else last)
+        ctx.save_for_backward(*saved)
+        ctx.activations = [mlp.activations for mlp in mlps]
+        ctx.set_materialize_grads(False)
+        return tuple(outputs[-1] for outputs in by_mlp)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        saved, nodes = iter(ctx.saved_tensors), iter(ctx.next_functions)
+        mlps, layer_outputs = [], []
+        for activations in ctx.activations:
+            features, *parameters = itertools.islice(saved, 1 + 2 * len(activations))
+            mlps.append(Mlp(features, parameters, activations))
+            layer_outputs.append(list(itertools.islice(saved, len(activations))))
         if torch.is_grad_enabled():  # the gradient itself will be differentiated
-            return _differentiable_gradients(ctx, values[0], parameters, gradient)
-        of_features = [torch.empty_like(values[0])] if ctx.needs_input_grad[0] else []
-        flat = _run(values, ctx.activations, parameters, gradient.contiguous(), *of_features)[0]
-        sums = list(flat.split_with_sizes(list(map(Tensor.numel, parameters))))
-        for index in range(0, len(sums), 2):
-            outputs, inputs = parameters[index].shape
-            own = sums[index]
-            sums[index] = own.view(inputs, -1).T if inputs % _TILE else own.view(outputs, -1)
-        return next(iter(of_features), None), None, *sums
+            return None, *itertools.chain(*map(_differentiable_gradients, mlps, gradients))
+        slices = _count_slices(mlps)
+        passes = []
+        for mlp, outputs, gradient in zip(mlps, layer_outputs, gradients, strict=True):
+            (of_features, _), *of_parameters = itertools.islice(nodes, 1 + len(mlp.parameters))
+            if gradient is None:
+                passes.append(_Pass(mlp, outputs, None))
+                continue
+            is_trained = any(_is_wanted(node) for node, _ in of_parameters)
+            sums = gradient.new_empty(slices, _size_of(mlp)) if is_trained else None
+            room = torch.empty_like(mlp.features) if _is_wanted(of_features) else None
+            passes.append(_Pass(mlp, outputs, sums, gradient.contiguous(), room))
+        reached = [each for each in passes if each.output_gradient is not None]
+        if reached:
+            _run(reached, slices, torch.get_num_threads())
+        return None, *itertools.chain(*map(_gradients_of, passes))
 
 
-def _differentiable_gradients(
-    ctx: Any, features: Tensor, parameters: Sequence[Tensor], gradient: Tensor
-) -> tuple[Tensor | None, ...]:
-    outputs = _with_torch(features, ctx.activations, parameters)
-    wanted = [each for each in (features, *parameters) if each.requires_grad]
+def _is_wanted(node: Any) -> bool:
+    """Returns whether this backward pass goes on to a node. An actor's loss skips the critics'."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # noqa: SLF001
+    except RuntimeError:  # it is among the inputs of `torch.autograd.grad`
+        return True
+
+
+def _gradients_of(done: _Pass) -> Sequence[Tensor | None]:
+    """Returns the gradients of an MLP's features and parameters."""
+    parameters = done.mlp.parameters
+    if done.scratch is None:
+        return done.input_gradient, *[None] * len(parameters)
+    sums = list(done.scratch[0].split_with_sizes(list(map(Tensor.numel, parameters))))
+    for index in range(0, len(sums), 2):
+        outputs, inputs = parameters[index].shape
+        flat = sums[index]
+        sums[index] = flat.view(inputs, -1).T if inputs % _TILE else flat.view(outputs, -1)
+    return done.input_gradient, *sums
+
+
+def _differentiable_gradients(mlp: Mlp, gradient: Tensor | None) -> Sequence[Tensor | None]:
+    # Views keep apart the gradients of a tensor that several MLPs share.
+    tensors = [each.view_as(each) for each in (mlp.features, *mlp.parameters)]
+    wanted = [each for each in tensors if each.requires_grad]
+    if gradient is None or not wanted:
+        return [None] * len(tensors)
+    outputs = _with_torch(Mlp(tensors[0], tensors[1:], mlp.activations))
     found = iter(torch.autograd.grad(outputs, wanted, gradient, create_graph=True))
-    return tuple(next(found) if is_needed else None for is_needed in ctx.needs_input_grad)
+    return [next(found) if each.requires_grad else None for each in tensors]

@@ -10,7 +10,7 @@ from rollouts import make_job, make_model, play, update
 from torch import nn
 
 from headrace.nets import fused
-from headrace.nets.fused import dense
+from headrace.nets.fused import Mlp, run_mlps
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -28,8 +28,12 @@ def calls(compiled, monkeypatch):
     """Turns the kernel on for one test, and lists the threads that each call was given."""
     made = []
     monkeypatch.setattr(fused, "_kernel", fused._Kernel())
-    fused._kernel.run = lambda call, threads: (made.append(threads), compiled(call, threads))
+    fused._kernel.run = lambda *call: (made.append(call[-1]), compiled(*call))
     return made
+
+
+def dense(*arguments):
+    return run_mlps(Mlp.of(*arguments))[0]
 
 
 def stack(sizes, activation, has_head=True):
@@ -60,13 +64,13 @@ def outputs_and_gradients(run, features, layers, activations):
         ((17, 32, 48, 7), True, (13, 11)),
         ((1, 16, 16), False, (128,)),
         ((32, 256, 16, 16), True, (1031,)),
-        ((48, 5), True, (197,)),
+        ((23, 256, 256, 12), True, (256,)),
     ],
 )
 def test_outputs_and_gradients_are_those_of_torch(calls, sizes, has_head, leading, activation):
     layers, activations = stack(sizes, activation, has_head)
     features = torch.randn(sizes[0], *leading[::-1]).permute(*range(len(leading), -1, -1))
-    features.requires_grad_(sizes[0] % 16 == 0)
+    features.requires_grad_(sizes[0] > 3)
     found = outputs_and_gradients(dense, features, layers, activations)
     assert len(calls) == 2
     expected = outputs_and_gradients(with_torch, features, layers, activations)
@@ -75,15 +79,16 @@ def test_outputs_and_gradients_are_those_of_torch(calls, sizes, has_head, leadin
 
 @needs_compiler
 def test_tanh_is_exact_over_its_range_and_keeps_nan(calls):
-    layers, activations = stack((16, 16), nn.Tanh(), has_head=False)
-    nn.init.eye_(layers[0].weight)
-    nn.init.zeros_(layers[0].bias)
+    layers, activations = stack((16, 16, 16), nn.Tanh())
+    for layer in layers:
+        nn.init.eye_(layer.weight)
+        nn.init.zeros_(layer.bias)
     features = torch.cat((torch.linspace(-12, 12, 32_000), torch.logspace(-30, 38, 160)))
     features = features.view(-1, 16)
     features[7] = torch.nan
     with torch.no_grad():
         found = dense(features, layers, activations)
-        assert dense(features, layers, [nn.ReLU()])[7].isnan().all()
+        assert dense(features, layers, [nn.ReLU(), None])[7].isnan().all()
     assert len(calls) == 2
     expected = features.double().tanh()
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=3e-7, equal_nan=True)
@@ -99,6 +104,25 @@ def test_the_result_does_not_depend_on_the_threads(calls):
         results.append(outputs_and_gradients(dense, features, layers, activations))
     assert calls == [3, 3, 1, 1]
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@needs_compiler
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_twins_share_a_call_and_get_only_the_gradients_that_reach_them(calls, create_graph):
+    twins = [stack((5, 32, 1), nn.ReLU()), stack((5, 16, 16, 2), nn.Tanh())]
+    features = torch.randn(300, 5, requires_grad=True)
+    wanted = [features, *twins[0][0].parameters(), *twins[1][0].parameters()]
+
+    def gradients(outputs):
+        losses = (outputs[0].mean(), outputs[0].mean() + outputs[1].square().mean())
+        options = {"retain_graph": True, "allow_unused": True, "create_graph": create_graph}
+        every = [torch.autograd.grad(loss, wanted, **options) for loss in losses]
+        return [*every, torch.autograd.grad(losses[1], features, **options)]
+
+    found = gradients(run_mlps(*(Mlp.of(features, *twin) for twin in twins)))
+    assert len(calls) == (1 if create_graph else 4)
+    assert found[0][-1] is None
+    torch.testing.assert_close(found, gradients([with_torch(features, *twin) for twin in twins]))
 
 
 @needs_compiler
@@ -128,14 +152,13 @@ def test_a_gradient_penalty_is_differentiated(calls):
         ((3, 64, 1), nn.ELU(), None),
         ((3, 1), None, None),
         ((3, *[16] * 9), nn.ReLU(), None),
-        ((3, 64, 1), nn.Tanh(), "input gradient"),
         ((3, 64, 1), nn.Tanh(), "float64"),
     ],
 )
 def test_other_stacks_are_left_to_torch(calls, sizes, activation, change):
     layers, activations = stack(sizes, activation)
     dtype = torch.float64 if change == "float64" else torch.float32
-    features = torch.randn(200, 3, dtype=dtype, requires_grad=change == "input gradient")
+    features = torch.randn(200, 3, dtype=dtype)
     found = dense(features, layers.to(dtype), activations)
     assert not calls
     assert torch.equal(found, with_torch(features, layers, activations))
@@ -154,7 +177,7 @@ def test_an_update_learns_the_same_with_the_kernel(calls):
     models = [make_model(job), make_model(job)]
     trajectories = play(job.spec, models[0].policy, 1).trajectories
     found = update(models[0], job, trajectories)
-    assert len(calls) == 2 + 4 * job.algorithm.minibatches
+    assert len(calls) == 1 + 2 * job.algorithm.minibatches
     fused._kernel.run = None
     assert found == pytest.approx(update(models[1], job, trajectories), rel=1e-3, abs=1e-6)
 
