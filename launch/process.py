@@ -183,7 +183,7 @@ class Process:
         # another of our processes needs, and NumPy does no linear algebra here.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame only ever draws for a video
         log = logging.getLogger("headrace")

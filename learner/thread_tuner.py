@@ -5,7 +5,6 @@ the others wait for the scheduler at every barrier, and a pass in bf16 has thous
 """
 
 import contextlib
-import threading
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -99,7 +98,6 @@ class ThreadTuner:
         self._choice = ThreadChoice(self._max_threads)
         self._is_warm = False
         self._start_window()
-        _keep_other_threads_serial()
 
     @property
     def threads(self) -> int:
@@ -144,15 +142,3 @@ class ThreadTuner:
 def _set_threads(threads: int) -> None:
     if threads != torch.get_num_threads():  # setting it empties oneDNN's cache
         torch.set_num_threads(threads)
-
-
-def _keep_other_threads_serial() -> None:
-    """Makes torch use one thread in every Python thread that starts later, such as the publisher.
-
-    Each would get a team of OpenMP threads. With more of those than cores, libgomp stops spinning,
-    and each parallel kernel of the update must then wake its threads, and be woken by them.
-    """
-    # The calling thread keeps its own count. A new one starts with the count that was set last.
-    setter = threading.Thread(target=torch.set_num_threads, args=(1,))
-    setter.start()
-    setter.join()

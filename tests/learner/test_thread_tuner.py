@@ -1,12 +1,10 @@
 """The choice of threads, on made-up timings and on threads that really spin."""
 
-import concurrent.futures
 import sys
 
 import pytest
-import torch
 
-from headrace.learner.thread_tuner import ThreadChoice, ThreadTuner, Window
+from headrace.learner.thread_tuner import ThreadChoice, Window
 
 # By threads: seconds for 256 steps, cores used, and cores idle.
 ALONE = {2: (0.1, 1.5, 0.1), 1: (0.15, 1.0, 0.7)}
@@ -41,8 +39,7 @@ def test_it_follows_a_hog_that_comes_and_goes():
 
 SPINNING = """
 import os, time, torch
-import torch
-from headrace.learner.thread_tuner import ThreadTuner, ThreadTuner
+from headrace.learner.thread_tuner import ThreadTuner
 
 torch.set_num_threads(2)
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # the threads are made later
@@ -62,12 +59,3 @@ print(during[0], during[-1], torch.get_num_threads())
 def test_two_threads_on_one_core_become_one_but_not_for_work_that_ranks_share(launch):
     program = launch(sys.executable, "-c", SPINNING, GOMP_SPINCOUNT="INFINITE")
     assert (program.wait(), program.output) == (0, "2 1 2\n")
-
-
-def test_only_the_learners_own_thread_has_several_torch_threads():
-    torch.set_num_threads(2)
-    ThreadTuner(is_adaptive=False, has_peers=False)
-    with concurrent.futures.ThreadPoolExecutor(1) as later:
-        found = (torch.get_num_threads(), later.submit(torch.get_num_threads).result())
-    torch.set_num_threads(1)
-    assert found == (2, 1)
