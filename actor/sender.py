@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable
 
 from ..agents.config import REPORTS, table_of_rank
 from ..agents.fields import attach_episodes, make_report
+from ..agents.recency import recency_factors
 from ..agents.spec import Lockstep, RunSpec
 from ..client import Client, DeadlineError, Writer
+from ..core.protocol import MAX_PRIORITY
 from ..core.stopping import POLL_SECONDS, Stop, retry
 from .recorders import Trajectory
 from .rollout import Experience
@@ -113,8 +115,13 @@ class Sender:
             self._writers.retry(functools.partial(put, report, steps=1))
 
     def _deliver(self, trajectories: Iterable[Trajectory]) -> None:
-        for trajectory in trajectories:
-            self._writers.put(self.spec.table_of(trajectory.policy), trajectory)
+        spec = self.spec
+        for each in trajectories:
+            priority = each.priority
+            if spec.plan.is_replayed:
+                priority *= float(recency_factors(spec, each.fields["policy_version"]))
+            trajectory = each._replace(priority=min(priority, MAX_PRIORITY))
+            self._writers.put(spec.table_of(each.policy), trajectory)
         self._writers.retry(self._flush)
 
     def _flush(self, timeout: float) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, model_serializer, model_validator
+from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
 from ..core.settings import Count, Fraction, NonNegativeInt, NotNegative, Positive, Raw, Settings
 from ..core.spaces import Layout, Spaces
@@ -169,6 +169,11 @@ class AgentConfig(Settings):
     That return has a discount of at most 0.99, and the result is clipped to between -10 and 10.
     Only on-policy agents can use it.
     """
+    recency_exponent: Annotated[NotNegative, Field(le=8)] = 0.0
+    """A prioritized buffer favours new trajectories: priorities grow with this power of the time.
+
+    The time is the update at which a trajectory was collected. Importance weights do not undo this.
+    """
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -181,6 +186,8 @@ class AgentConfig(Settings):
             raise ValueError("adam has no weight_decay: set optimizer to adamw or muon")
         if self.normalize_rewards and self.plan == DATASET:
             raise ValueError(f"normalize_rewards must be false for {self.type}")
+        if self.recency_exponent and not self.plan.is_replayed:
+            raise ValueError(f"recency_exponent is for a replay buffer, and {self.type} has none")
         return self
 
     @property

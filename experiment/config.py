@@ -324,6 +324,7 @@ class Experiment(Settings):
         return next((size for size in range(largest, 1, -1) if whole % size == 0), 1)
 
     def job(self, spaces: Spaces, folder: Path, resume: bool = False) -> Job:
+        table = self.replay.all_tables[TABLE]
         return Job(
             spec=self.spec(spaces),
             algorithm=self.algorithm,
@@ -339,6 +340,7 @@ class Experiment(Settings):
             resume=resume,
             evaluation=self.eval,
             loggers=self.loggers,
+            priority_exponent=table.priority_exponent if table.sampler == "prioritized" else 0,
         )
 
 

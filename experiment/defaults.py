@@ -57,8 +57,9 @@ def with_defaults(
         defaults = merge(defaults, _sequence_defaults(defaults, raw))
     if "vector" in raw["env"].observations.values():  # flattened bytes may be as large as 255
         defaults = merge(defaults, {"network": {"normalize_observations": True}})
-    if is_import_path(str(group_of(raw, "network").get("type"))):  # it has its own sizes
-        defaults = merge(defaults, {"network": {"hidden": None}})
+    if is_import_path(str(group_of(raw, "network").get("type"))):  # it has its own layers
+        own_layers = {"hidden": None, "activation": None, "layer_norm": False}
+        defaults = merge(defaults, {"network": own_layers})
     if "type" in group_of(raw, "network"):  # the default width is that of the default type
         defaults = merge(defaults, {"network": {"width": 1}})
     if start:

@@ -153,6 +153,8 @@ class Job:
     resume: bool = False
     evaluation: EvalConfig = field(default_factory=EvalConfig)
     loggers: tuple[LoggerConfig, ...] = ()
+    priority_exponent: float = 0.0
+    """The main table draws in proportion to this power of the priority."""
 
     @property
     def horizon(self) -> int | None:

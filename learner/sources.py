@@ -9,6 +9,7 @@ import numpy as np
 
 from ..agents.config import REPORTS, table_of_rank
 from ..agents.fields import EndedEpisode, read_report
+from ..agents.recency import recency_factors
 from ..client import Batch, Batches, DeadlineError
 from ..core.codec import Array
 from ..core.errors import HeadraceError
@@ -181,12 +182,18 @@ class BufferSource(Source):
             self._unsent_priorities.append((batch.keys[~kept], np.zeros((~kept).sum())))
         if fetched:
             fetched.fixed["key"] = batch.keys[kept]
-            fetched.fixed["frequency"] = (batch.table_sizes * batch.probabilities)[kept, None]
+            # Importance weights must undo only the agent's priorities, and not the recency.
+            recency = recency_factors(self._spec, fetched.fixed["policy_version"])
+            frequencies = (batch.table_sizes * batch.probabilities)[kept]
+            frequencies /= recency**self._job.priority_exponent
+            fetched.fixed["frequency"] = frequencies[:, None]
         return fetched
 
     def acknowledge(self, batch: RankBatch | None) -> None:
         if batch and batch.keys is not None:
             priorities = batch.trajectories.priorities.cpu().double().numpy()
+            versions = batch.trajectories.fields["policy_version"].cpu().numpy()
+            priorities = priorities * recency_factors(self._spec, versions)
             if (is_finite := np.isfinite(priorities)).any():
                 self._unsent_priorities.append(
                     (batch.keys[is_finite], priorities[is_finite].clip(0, MAX_PRIORITY))

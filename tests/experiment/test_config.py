@@ -86,7 +86,8 @@ def test_the_server_works_out_the_learners_tables_from_the_same_file():
     raw = gather("cartpole-dqn", {}, [])
     tables = replay_config(raw).all_tables
     assert list(tables) == ["default", "reports"]
-    assert tables["default"] == resolve(raw)[0].replay
+    # Only the default budget needs the spaces, which the server lacks.
+    assert tables["default"] == resolve(raw)[0].replay.model_copy(update={"max_bytes": 256_000_000})
 
 
 def test_set_wins_over_flags_and_flags_over_the_file():
