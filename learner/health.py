@@ -81,7 +81,7 @@ class LearningHealth:
 
     def examine(self, metrics: Mapping[str, float], has_learnt: bool = False) -> Findings:
         """Checks one update. A policy that `has_learnt` its task may be sure of its actions."""
-        found = {"value_loss": self._value_loss(metrics.get("value_loss"))}
+        found = {"value_loss": self._value_loss(metrics)}
         if self._is_on_policy:
             entropy = self._entropy(metrics)
             found["entropy"] = None if has_learnt else entropy
@@ -100,8 +100,8 @@ class LearningHealth:
                 )
         return found
 
-    def _value_loss(self, loss: float | None) -> str | None:
-        if loss is None:
+    def _value_loss(self, metrics: Mapping[str, float]) -> str | None:
+        if (loss := metrics.get("value_loss")) is None:
             return None
         earlier = list(self._value_losses)
         self._value_losses.append(loss)
@@ -109,6 +109,8 @@ class LearningHealth:
             return None
         spike = _ON_POLICY_SPIKE_RATIO if self._is_on_policy else _OFF_POLICY_SPIKE_RATIO
         smallest = _MIN_NORMALIZED_SPIKE if self._normalizes_rewards else _MIN_SPIKE
+        # An end of an episode that comes as a surprise is an error as large as the value itself.
+        smallest = max(smallest, metrics.get("action_value", 0) ** 2)
         if loss <= max(smallest, spike * (usual := statistics.median(earlier))):
             return None
         could_normalize = self._is_on_policy and not self._normalizes_rewards

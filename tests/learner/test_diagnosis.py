@@ -168,3 +168,10 @@ def test_more_ranks_are_advised_only_where_there_are_cores_for_them(view, said):
     at_first, later = (health.examine(view, now, 0)["cores"] for now in (0, 6))
     assert at_first is None
     assert (later is not None) == ("taken" in said)
+
+
+def test_an_error_within_the_size_of_the_action_values_is_no_spike():
+    health = LearningHealth(Spaces(observations={}, actions={}), is_on_policy=False)
+    losses = [*[0.3] * 10, 1300, 9000]
+    found = [health.examine({"value_loss": each, "action_value": -50}) for each in losses]
+    assert [bool(each["value_loss"]) for each in found[-2:]] == [False, True]
