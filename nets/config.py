@@ -39,6 +39,8 @@ class NetworkConfig(Settings):
 
     The default is `tanh` in an MLP, and `relu` in SAC's and after a CNN.
     """
+    layer_norm: bool = False
+    """Layer normalisation comes before each activation of an MLP."""
     width: Count = 1
     """The width multiplies the number of a CNN's channels."""
     pooled: bool = False
@@ -72,7 +74,7 @@ class NetworkConfig(Settings):
             raise ValueError("args are for your own network: set type to its import path")
         if (is_custom or self.type == "mlp") and (self.width != 1 or self.pooled):
             raise ValueError("width and pooled apply only to a CNN")
-        for key in ("hidden", "activation"):
+        for key in ("hidden", "activation", "layer_norm"):
             if is_custom and getattr(self, key):
                 raise ValueError(f"{key} does not apply to your own network: put it in args")
         return self

@@ -82,13 +82,23 @@ class MlpEncoder(nn.Module):
         self._layers = [orthogonal(nn.Linear(*pair)) for pair in itertools.pairwise(sizes)]
         for number, layer in enumerate(self._layers, start=1):  # checkpoints hold these names
             self.add_module({1: "first", 2: "second"}.get(number, f"layer_{number}"), layer)
+        self.norms = nn.ModuleList(nn.LayerNorm(size) for size in sizes[1:] if config.layer_norm)
 
     def forward(self, inputs: Tensors) -> Tensor:
-        return run_mlps(self.describe(inputs))[0]
+        if not self.norms:
+            return run_mlps(self.describe(inputs))[0]
+        features = self._joined(inputs)
+        for layer, norm in zip(self._layers, self.norms, strict=True):
+            features = self.activation(norm(layer(features)))
+        return features
+
+    def _joined(self, inputs: Tensors) -> Tensor:
+        return concatenate([inputs[name].flatten(1) for name in self.names], 1)
 
     def describe(self, inputs: Tensors, *head: nn.Linear) -> Mlp:
         """Returns this MLP, and a head after it if one is given, for `run_mlps`."""
-        features = concatenate([inputs[name].flatten(1) for name in self.names], 1)
+        assert not self.norms, "run_mlps knows no norms"
+        features = self._joined(inputs)
         activations = [self.activation] * len(self._layers)
         return Mlp.of(features, (*self._layers, *head), [*activations, *[None] * len(head)])
 

@@ -43,6 +43,7 @@ class FeedForward(nn.Module):
             config = config.model_copy(update={"hidden": None})
         self.encoder = _Flatten() if config.type == "mlp" else make_encoder(config, example)
         size = count_features(self.encoder, config, example) + action_size + memory_size
+        layer_norm = layer_norm or config.layer_norm
         self.layers = nn.Sequential()
         for hidden in inputs.config.layer_sizes(_HIDDEN, 2):
             self.layers.append(nn.Linear(size, hidden, bias=not batch_norm))

@@ -41,6 +41,8 @@ def upgrade_settings(settings: Raw, agent_keys: Collection[str] = ()) -> Raw:
     """
     if "format" in settings and "critic" in agent_keys:
         settings = settings | {"algorithm": _with_sacs_critic(group_of(settings, "algorithm"))}
+    if "format" in settings and "exploration" in agent_keys:
+        settings = _with_dqns_first_defaults(settings)
     algorithm = group_of(settings, "algorithm")
     is_format_1 = settings.get("format") == 1
     is_own = is_import_path(str(algorithm.get("type")))
@@ -68,6 +70,20 @@ def _with_sacs_critic(algorithm: Raw) -> Raw:
     """Names the critic in the stored settings of a SAC from when it had only one kind."""
     is_stored_sac = algorithm.keys() >= {"like", "tau", "initial_temperature", "target_entropy"}
     return {"critic": "layer_norm", "n_step": 1} | algorithm if is_stored_sac else algorithm
+
+
+def _with_dqns_first_defaults(settings: Raw) -> Raw:
+    """Completes the settings of a DQN that was stored before it favoured recent data."""
+    algorithm = group_of(settings, "algorithm")
+    is_stored_dqn = algorithm.keys() >= {"like", "n_step", "target_updates", "exploration"}
+    if not is_stored_dqn or "recency_exponent" in algorithm:
+        return settings
+    implied = {
+        "network": {"activation": None, "layer_norm": False},
+        "actor": {"burn_in": 0},
+        "algorithm": {"recency_exponent": 0},
+    }
+    return merge(implied, settings)
 
 
 def upgrade_checkpoint_state(state: Raw) -> Raw:

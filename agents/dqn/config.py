@@ -66,14 +66,21 @@ class DqnConfig(ActorCriticConfig):
             # At a constant rate, the greedy policy swings from one update to the next.
             algorithm |= {"learning_rate": Schedule(start=5e-4, end=0), "target_updates": 8}
         else:
-            network |= {"hidden": 128, "normalize_observations": True}
+            network |= {
+                "hidden": 128,
+                "activation": "relu",
+                "layer_norm": True,
+                "normalize_observations": True,
+            }
             algorithm |= {
                 "optimizer": "muon",
                 "muon_scale": 5,
                 "learning_rate": Schedule(start=2e-3, end=0),
-                "gamma": 0.985,
+                "gamma": 0.993,
+                "n_step": 4,
+                "recency_exponent": 7,  # on priorities, so the chance of a draw has a power of 4.2
                 "td_loss": "squared",  # the Huber loss underweights an episode's large last error
-                "target_updates": 2,
+                "target_updates": 1,
                 "importance_exponent": 1,
                 "exploration": Exploration(most=0.4),
             }

@@ -17,8 +17,8 @@ from .config import DqnConfig, Exploration
 _MAX_ERROR_WEIGHT = 0.9
 _MIN_PRIORITY = 1e-6
 
-_TANH_VALUE_SCALE = 10.0
-"""Action values are not normalised. Unscaled, reaching 100 would saturate the tanh units."""
+_MLP_VALUE_SCALE = 10.0
+"""An MLP's features are of about unit size, and its action values may have to reach hundreds."""
 _GOLDEN_RATIO_FRACTION = (math.sqrt(5) - 1) / 2
 
 
@@ -98,7 +98,7 @@ class EpsilonGreedy(ActorCritic):
     config: DqnConfig
 
     def __init__(self, spec: RunSpec) -> None:
-        scale = _TANH_VALUE_SCALE if spec.network.type == "mlp" else 1.0
+        scale = _MLP_VALUE_SCALE if spec.network.type == "mlp" else 1.0
         super().__init__(spec, may_split=False, value_scale=scale)
 
     def exploration(self, envs: int, ticket: int) -> tuple[Tensors, range]:

@@ -21,6 +21,9 @@ from rollouts import (
 from headrace.agents.dqn.config import Exploration
 from headrace.agents.dqn.policy import ActionValues, n_step_targets, spread_epsilons
 from headrace.agents.trajectories import to_device
+from headrace.core.settings import dump_yaml
+from headrace.experiment.resolution import resolve
+from headrace.experiment.sources import gather
 from headrace.learner.batches import Validator
 from headrace.runs.progress import Counters
 
@@ -95,6 +98,7 @@ def test_priorities_weights_and_loss_match_the_formulas(frames, loss):
     job = make_job(
         "toy_envs:Counting-v0",
         "algorithm={type: dqn, batch_steps: 24, minibatch_steps: 24, gamma: 0.9}",
+        "algorithm={n_step: 3, target_updates: 2}",
         *("algorithm.importance_exponent=0.4", f"algorithm.td_loss={loss}"),
         *("actor={envs: 1, unroll: 6}", f"env.frame_stack={frames}"),
         "network={hidden: 8, normalize_observations: false}",
@@ -168,3 +172,13 @@ def test_images_are_learnt_from_with_frames_stored_once():
     decision = model.policy.act({"observation": lit}, None, greedy=True)
     assert decision.actions["action"].tolist() == [0, 1]
     assert decision.extras["value"].tolist() == pytest.approx([1, 1], abs=0.35)
+
+
+def test_a_run_stored_before_layer_norm_and_recency_goes_on_without_them(tmp_path):
+    stored = resolve({"env": {"id": "CartPole-v1"}, "algorithm": {"type": "dqn"}})[0].as_stored()
+    assert stored["network"].pop("layer_norm")
+    assert stored["algorithm"].pop("recency_exponent")
+    (path := tmp_path / "config.yaml").write_text(dump_yaml(stored))
+    named_anew = {"env": stored["env"], "algorithm": {"type": "dqn"}}
+    for experiment, _ in (resolve(gather(str(path), {}, [])), resolve(named_anew, tmp_path)):
+        assert (experiment.network.layer_norm, experiment.algorithm.recency_exponent) == (False, 0)

@@ -3,7 +3,7 @@
 import onnx
 import pytest
 import torch
-from rollouts import CPU, make_job, make_model, scramble
+from rollouts import CPU, SMALL, flat_weights, make_job, make_model, play, scramble, update
 from torch import nn
 from torch.nn import functional
 
@@ -95,3 +95,23 @@ def test_the_layers_export_to_onnx(name, tmp_path):
     export_onnx(tmp_path, "last", tmp_path / "policy.onnx")
     shapes = [sorted(t.dims) for t in onnx.load(tmp_path / "policy.onnx").graph.initializer]
     assert all(shape in shapes for shape in ([3, 9], [7, 9], [5, 7]))
+
+
+@pytest.mark.parametrize(
+    ("env_id", "agent"), [("CartPole-v1", "ppo"), ("CartPole-v1", "dqn"), ("Pendulum-v1", "sac")]
+)
+def test_with_layer_norm_a_policy_ignores_the_size_of_its_first_layer_and_trains(env_id, agent):
+    job = make_job(env_id, *SMALL, f"algorithm={agent}", "network.layer_norm=true")
+    model = make_model(job)
+    scramble(model.policy, 0)
+    trajectories = play(job.spec, model.policy, 2).trajectories
+    first = next(layer for layer in model.policy.modules() if isinstance(layer, torch.nn.Linear))
+    for weight in first.parameters():
+        weight.data *= 10
+    again = play(job.spec, model.policy, 2).trajectories
+    for name in ("action", "log_prob"):
+        assert again[0][name] == pytest.approx(trajectories[0][name], abs=0.01)
+    norm = next(layer for layer in model.policy.modules() if isinstance(layer, torch.nn.LayerNorm))
+    before = flat_weights(norm)
+    update(model, job, trajectories)
+    assert not torch.equal(flat_weights(norm), before)
