@@ -1,4 +1,4 @@
-"""Computes the targets of a whole batch at once, before its minibatches are trained on."""
+"""The targets of off-policy critics: one pass over a whole batch, and n-step returns."""
 
 from collections.abc import Callable
 
@@ -31,7 +31,13 @@ def compute_targets(
 
 
 def look_ahead(
-    batch: Trajectories, steps: Steps, next_outputs: Tensor, bonuses: Tensor, gamma: float, n: int
+    batch: Trajectories,
+    steps: Steps,
+    next_outputs: Tensor,
+    bonuses: Tensor,
+    gamma: float,
+    n: int,
+    is_allowed: Tensor | bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the parts of n-step targets: the outputs to bootstrap from, rewards and discounts.
 
@@ -48,9 +54,10 @@ def look_ahead(
         bonuses: (N,), what that observation earns beside its value, such as SAC's entropy.
         gamma: the discount of one step.
         n: the number of steps.
+        is_allowed: if this scalar is false, n is 1. As a tensor, it need not be read on the host.
     """
     terminated = batch.terminated[steps]
-    goes_on = ~(terminated | batch.truncated[steps])
+    goes_on = ~(terminated | batch.truncated[steps]) & is_allowed
     goes_on[:, -1].fill_(False)
     goes_on, terminated = goes_on.flatten(), terminated.flatten()
     own_rewards = batch.rewards[steps].flatten() + gamma * bonuses.masked_fill(terminated, 0)

@@ -11,5 +11,9 @@ algorithm:
   critic: plain
   minibatch_steps: 256
   policy_delay: 2
+  optimizer: adam
+  learning_rate: 1e-3
+  n_step: 1
+  tau: 0.01
 replay:
   samples_per_insert: 128

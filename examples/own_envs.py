@@ -108,5 +108,16 @@ class CourierWithMap(gymnasium.ObservationWrapper):
         return {**observation, "map": image}
 
 
+class HideVelocity(gymnasium.ObservationWrapper):
+    """This wrapper leaves Pendulum only the cosine and the sine of its angle."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = spaces.Box(-1, 1, (2,))
+
+    def observation(self, observation):
+        return observation[:2]
+
+
 gymnasium.register("Recall-v0", Recall)
 gymnasium.register("Courier-v0", Courier)

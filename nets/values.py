@@ -6,9 +6,13 @@ The two classes for these have the same methods, so that an agent can be written
 import torch
 from torch import Tensor, nn
 
+from .tensors import Tensors
+
 _LARGEST_ATOM = 5.0
 _LARGEST_RETURN = 4.0
 """Rewards are scaled so that the largest return so far is this, which leaves room to improve."""
+_INITIAL_STD = 0.5
+_LEAST_INITIAL_LOGIT = -6.0
 _RECORDED_HORIZON = 100.0
 """The field `discounted_return` has a discount of at most 0.99, and so sums this many steps."""
 _LONGEST_HORIZON = 1e4
@@ -19,9 +23,12 @@ class ScalarValues(nn.Module):
 
     size = 1
 
-    def scale_rewards(self, fields: dict[str, Tensor], rewards: Tensor) -> Tensor:
+    def scale_rewards(self, fields: Tensors, rewards: Tensor) -> Tensor:
         """Returns `rewards` as they are, since a number can take any value."""
         return rewards
+
+    def unscale(self, values: Tensor) -> Tensor:
+        return values
 
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs.squeeze(-1)
@@ -45,6 +52,7 @@ class CategoricalValues(nn.Module):
     atoms: Tensor
     largest_return: Tensor
     counts: Tensor
+    scale: Tensor
 
     def __init__(self, gamma: float, size: int = 101) -> None:
         super().__init__()
@@ -54,8 +62,21 @@ class CategoricalValues(nn.Module):
         self.register_buffer("atoms", atoms, persistent=False)
         self.register_buffer("largest_return", torch.tensor(1e-20))
         self.register_buffer("counts", torch.zeros(2, dtype=torch.int64))  # terminal steps, all
+        self.register_buffer("scale", torch.tensor(1.0))
 
-    def scale_rewards(self, fields: dict[str, Tensor], rewards: Tensor) -> Tensor:
+    def initial_logits(self) -> Tensor:
+        """Returns the bias with which a critic's output layer should start: a peak around 0.
+
+        A backup narrows a distribution only by the discount, so a flat one would last for long.
+        """
+        return (-0.5 * (self.atoms / _INITIAL_STD).square()).clamp(min=_LEAST_INITIAL_LOGIT)
+
+    @property
+    def has_seen_termination(self) -> Tensor:
+        """Returns whether any batch that `scale_rewards` was given had a terminal step."""
+        return self.counts[0] > 0
+
+    def scale_rewards(self, fields: Tensors, rewards: Tensor) -> Tensor:
         """Updates the scale from a batch's `fields`, and returns its rewards in the atoms' units.
 
         The scale follows the largest return, and not the returns' standard deviation, which bounds
@@ -65,15 +86,14 @@ class CategoricalValues(nn.Module):
         self.largest_return.clamp_(min=seen)
         self.counts[0].add_(fields["terminated"].sum())
         self.counts[1].add_(rewards.numel())
-        return fields["reward"] * self.reward_scale()
-
-    def reward_scale(self) -> Tensor:
-        """Returns the factor that takes a reward to the atoms' units."""
-        continuing = 1 - self.counts[0] / self.counts[1].clamp(min=1)
-        horizon = (1 - self._gamma * continuing).reciprocal()
+        horizon = (1 - self._gamma * (1 - self.counts[0] / self.counts[1])).reciprocal()
         unrecorded = horizon.clamp(_RECORDED_HORIZON, _LONGEST_HORIZON) / _RECORDED_HORIZON
-        scale: Tensor = _LARGEST_RETURN / (self.largest_return * unrecorded)
-        return scale
+        self.scale.copy_(_LARGEST_RETURN / (self.largest_return * unrecorded))
+        return fields["reward"] * self.scale
+
+    def unscale(self, values: Tensor) -> Tensor:
+        """Converts values from the atoms' units to the task's."""
+        return values / self.scale
 
     def mean(self, outputs: Tensor) -> Tensor:
         """Returns the expected returns, (...), of logits (..., size)."""

@@ -1,6 +1,6 @@
 """Soft actor-critic (Haarnoja et al., 2018) here has twin critics and a learned temperature.
 
-By default the critics are those of XQC (Palenicek et al., 2025): categorical, with batch norm,
+By default the critics follow XQC (Palenicek et al., 2025): they are categorical, with batch norm,
 weights of unit norm and scaled rewards. They step more often than the actor.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ...nets.feed_forward import Ensemble, FeedForward
-from ...nets.layers import make_target, soft_update
+from ...nets.layers import OutputLayer, make_target, soft_update
 from ...nets.normalization import measuring_statistics, normalize_weights, using_running_statistics
 from ...nets.tensors import Tensors
 from ...nets.values import CategoricalValues, ScalarValues
@@ -24,6 +24,9 @@ from ..trajectories import Steps, Trajectories, flatten_steps
 from .config import SacConfig
 
 _LOG_STD_BOUNDS = (-10.0, 2.0)
+_STEPS_WITH_TERMINATIONS = 3
+_UNIT_NORM_RATE = 3
+"""Critics whose weights have unit norm learn at this multiple of the actor's rate."""
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,6 +93,10 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
             )
             for _ in range(2)
         )
+        if isinstance(self.values, CategoricalValues):
+            for layer in self.critics.modules():
+                if isinstance(layer, OutputLayer):
+                    layer.bias.data.copy_(self.values.initial_logits())
         self._constrain_critics()
         self.targets = make_target(self.critics)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.first_temperature)))
@@ -105,8 +112,9 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         critic_parameters = list(self.critics.parameters())
         if self.policy.memory:
             critic_parameters += self.policy.memory.parameters()
+        factor = _UNIT_NORM_RATE if self._is_categorical else 1
         return {
-            "critic": self.make_optimizer(critic_parameters, learning_rate),
+            "critic": self.make_optimizer(critic_parameters, learning_rate * factor),
             "actor": self.make_optimizer(actor_parameters, learning_rate),
         }
 
@@ -148,10 +156,12 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         return memory.unroll(self.policy.inputs, batch, steps) if memory else (None, None)
 
     def _target(self, batch: Trajectories, steps: Steps) -> Tensor:
-        """Returns the soft Bellman target (the paper's equation 3), or its distribution.
+        """Returns the soft Bellman target (equation 3), or its distribution.
 
-        y = r + gamma * (1 - terminated) * (min_i Q_target_i(s', a') - alpha * log pi(a'|s')),
-        with a' ~ pi(.|s') and the temperature alpha
+        y = r + gamma * (1 - terminated) * (min_i Q_target_i(s', a') - alpha * log pi(a'|s'))
+
+        Here a' ~ pi(.|s'), and alpha is the temperature. With `n_step`, r sums that many discounted
+        rewards and entropy bonuses, and s' follows the last.
         """
         inputs = self._inputs(batch.next_observations(steps))
         _, memory = self._recall(batch, steps)
@@ -159,10 +169,15 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         outputs = self.targets(inputs, actions, memory)
         first, second = self.values.mean(outputs)
         lower = outputs[0].where((first < second)[:, None], outputs[1])
-        bonus = -self.log_temperature.exp() * log_probs
-        return self.values.backup(
-            *look_ahead(batch, steps, lower, bonus, self.config.gamma, self.config.n_step)
-        )
+        bonuses = -self.log_temperature.exp() * log_probs
+        parts = look_ahead(batch, steps, lower, bonuses, self.config.gamma, *self._n_step())
+        return self.values.backup(*parts)
+
+    def _n_step(self) -> tuple[int, Tensor | bool]:
+        """Returns the number of steps in a target, and whether more than one applies yet."""
+        if self.config.n_step is None and isinstance(self.values, CategoricalValues):
+            return _STEPS_WITH_TERMINATIONS, self.values.has_seen_termination
+        return self.config.n_step or 1, True
 
     def _critic_loss(self, batch: Trajectories, targets: Tensor, steps: Steps) -> Tensors:
         """Returns sum_i (Q_i(s, a) - y)^2 / 2 (equation 5), or the sum of the cross-entropies."""
@@ -192,7 +207,7 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         return {
             "loss": policy + self.log_temperature * (entropy - self._target_entropy),
             "policy_loss": policy,
-            "action_value": values,
+            "action_value": self.values.unscale(values.detach()),
             "entropy": entropy,
             "temperature": temperature,
         }

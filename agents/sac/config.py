@@ -22,11 +22,12 @@ class SacConfig(AgentConfig):
         "samples_per_insert": 128,
     }
 
-    critic: Literal["categorical", "layer_norm", "plain"] = "layer_norm"
+    critic: Literal["categorical", "layer_norm", "plain"] = "categorical"
     """A `categorical` critic learns a distribution of the return, and scales rewards itself.
 
-    It has batch norm and weights of unit norm. The others learn the mean return by its squared
-    error, in the task's own units: `plain` as in the SAC paper, and `layer_norm` with layer norm.
+    It has batch norm, weights of unit norm, and three times the learning rate. The others learn by
+    the squared error, in the task's own units: `plain` as in the SAC paper, and `layer_norm` with
+    layer norm.
     """
     batch_steps: Count = 4096
     """One update samples this many steps from the buffer.
@@ -35,9 +36,13 @@ class SacConfig(AgentConfig):
     """
     max_gradient_norm: Positive = 100.0
     """Each optimiser's gradient is clipped to this norm."""
-    n_step: Count = 1
-    """A target sums this many rewards before it bootstraps, or fewer at a trajectory's end."""
-    tau: Fraction = 0.01
+    n_step: Count | None = None
+    """A target sums this many rewards before it bootstraps, or fewer at a trajectory's end.
+
+    The default is 1. With a categorical critic it becomes 3 once an episode has terminated, so that
+    news of a fall travels faster.
+    """
+    tau: Fraction = 0.04
     """The target critics move this fraction of the way to the critics for each step.
 
     They make the moves of a whole pass over the batch together, at its end.
@@ -67,7 +72,15 @@ class SacConfig(AgentConfig):
 
     @classmethod
     def defaults(cls, spaces: Spaces) -> Raw:
-        own = {"actor": {"envs": 4, "unroll": 16}}
+        algorithm = {
+            "optimizer": "muon",
+            "muon_scale": 3.0,
+            "learning_rate": {"start": 1e-3, "end": 1e-4},
+        }
+        network: Raw = {"normalize_observations": True}
+        if not spaces.has_planes:
+            network["hidden"] = 128
+        own = {"actor": {"envs": 4, "unroll": 16}, "network": network, "algorithm": algorithm}
         return merge(super().defaults(spaces), own)
 
     def check(self, spaces: Spaces, network: NetworkConfig) -> None:
