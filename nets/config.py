@@ -31,8 +31,8 @@ class NetworkConfig(Settings):
     """The dense layers have these sizes, as in `[400, 300]`.
 
     A single number is the size of each of the usual layers: two in an MLP, and one after a CNN. The
-    default is 64 in an MLP, 256 in SAC's, 128 after `grid` and `patches`, 512 after `nature`, and
-    256 after `impala` and `impoola`.
+    default is 64 in an MLP, 128 after `grid` and `patches`, 512 after `nature`, and 256 after
+    `impala` and `impoola`. SAC has 128, or 256 with images.
     """
     activation: Activation | None = None
     """This function follows each dense layer. Convolutions always use ReLU.

@@ -103,7 +103,7 @@ def upgrade_checkpoint_state(state: Raw) -> Raw:
         shares = dict.fromkeys(policies, counters["updates"] // len(policies))
         counters = counters | {"policy_updates": shares}
     algorithm = {"optimizer": "adam"} | state["algorithm"]
-    if algorithm["type"] == "sac":
+    if algorithm.get("type") == "sac":
         algorithm, spec["agent"] = map(_with_sacs_critic, (algorithm, spec["agent"]))
     upgraded = {"spec": spec, "algorithm": algorithm, "counters": counters}
     return state | upgraded | {"format": max(2, state["format"])}

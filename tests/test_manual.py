@@ -31,7 +31,7 @@ def test_the_reference_lists_every_setting(render):
 def test_the_reference_shows_defaults_as_they_are_written(render):
     page = render("settings")
     assert "| `replay.max_bytes` | `256MB` | The table holds" in page
-    assert "| `algorithm.tau` | `0.01` | **Only sac.** The target critics" in page
+    assert "| `algorithm.tau` | `0.04` | **Only sac.** The target critics" in page
     assert "| `algorithm.learning_rate` | `{start: 0.001, end: 0.0}` |" in page
 
 

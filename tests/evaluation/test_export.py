@@ -21,7 +21,7 @@ CASES = {
     "all at once": ("everything", "network.memory=lstm", "env.frame_stack=2"),
 }
 SLOW = {
-    "sac": ("steering", "algorithm=sac", "network.critic_only=[secret]"),
+    "sac": ("steering", "algorithm=sac", "network.critic_only=[secret]", "network.memory=gru"),
     "dqn with a mask": ("choosing", "algorithm=dqn", "network.memory=gru"),
     "stacked pixels": ("pixels", "env.frame_stack=3"),
     "open and whole": ("counting",),

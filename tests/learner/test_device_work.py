@@ -65,6 +65,7 @@ def count(monkeypatch):
             patch.setattr(RankContext, "metrics", lambda _: {})
             patch.setattr(torch, "Generator", FakeGenerator)
             patch.setattr(torch, "rand", lambda *size, **_: torch.empty(size, device=META))
+            patch.setattr(torch, "randperm", lambda n, **_: torch.arange(n, device=META))
             patch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
             for name in ("lstm", "gru"):
                 patch.setattr(torch, name, as_one_kernel(getattr(torch, name)))
@@ -97,7 +98,7 @@ def sized(unroll):
         ("CartPole-v1", ["algorithm=impala", "network.memory=gru"], 550),
         ("CartPole-v1", ["algorithm=ppg", "algorithm.phase_updates=1"], 2400),
         ("CartPole-v1", ["algorithm=dqn"], 650),
-        ("Pendulum-v1", ["algorithm=sac"], 600),
+        ("Pendulum-v1", ["algorithm=sac"], 800),
         ("toy_envs:Noise-v0", ["network=impoola", "env.frame_stack=2"], 1800),
     ],
 )

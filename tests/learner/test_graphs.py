@@ -86,6 +86,7 @@ def train(job, is_replayed):
         ("CartPole-v1", ["algorithm=impala", "network.memory=gru"], 6),
         ("CartPole-v1", ["algorithm=dqn"], 6),
         ("Pendulum-v1", ["algorithm=sac", "algorithm.policy_delay=1"], 12),
+        ("Pendulum-v1", ["algorithm=sac", "network={memory: gru, hidden: 8}"], 8),
         ("toy_envs:Noise-v0", ["network.precision=fp32", "algorithm.epochs=1"], 6),
     ],
 )

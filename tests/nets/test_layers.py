@@ -35,7 +35,7 @@ def test_an_mlp_has_the_layers_that_were_asked_for(agent, hidden, sizes):
 def test_sacs_actor_and_critics_have_them_too():
     agent = make_model(make_job("Pendulum-v1", "algorithm=sac", "network.hidden=[9, 7, 5]")).agent
     assert sizes_of(agent.policy.actor) == [9, 7, 5, 2]
-    assert [sizes_of(critic) for critic in agent.critics] == [[9, 7, 5, 1]] * 2
+    assert [sizes_of(critic) for critic in agent.critics] == [[9, 7, 5, 101]] * 2
 
 
 @pytest.mark.parametrize(("hidden", "sizes"), [(7, [7]), ([9, 7], [9, 7])])
