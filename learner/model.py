@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from ..agents.actor_critic import ActorCritic
 from ..agents.agent import Agent
 from ..agents.config import Schedule
 from ..agents.factory import make_agent
@@ -116,6 +117,8 @@ class Model:
             for module_name, module in self.agent.named_modules():
                 if module_name.rpartition(".")[2] == "encoder":
                     module.compile()
+                elif isinstance(module, ActorCritic):
+                    module.fuses_heads = False  # which would bypass the compiled encoder
         self.optimizations = _optimizations(self.agent, job, ranks)
         chunk = _CPU_CHUNKS.get(job.spec.network.type, _CPU_CHUNK)
         chunk = chunk if device.type == "cpu" else _GPU_CHUNK

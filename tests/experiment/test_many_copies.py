@@ -1,10 +1,14 @@
 """Defaults that follow the number of copies, actors and agents."""
 
 import json
+import os
+import shutil
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+from support import read_json_lines, wait_until
 
 from headrace.agents.ppo.config import PpoConfig
 from headrace.core.spaces import EnvConfig, Group, Spaces
@@ -77,6 +81,28 @@ def test_with_many_copies_the_data_is_about_one_update_old(headrace, tmp_path):
     assert headrace("train", "--env=CartPole-v1", *flags).wait() == 0
     rows = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert np.mean([row["policy_lag"] for row in rows]) < 1.5
+
+
+@pytest.mark.slow
+def test_a_quick_simulator_waits_for_the_learner_and_yields_its_core(headrace, tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "benchmarks/pendulums.py", tmp_path)
+    sizes = ("--set=actor.envs=1024", "--set=algorithm.minibatch_steps=2048", "--steps=4e5")
+    run = headrace("train", "--env=pendulums:Pendulums", *sizes, "--out=run")
+    # The process that inspected the simulator goes on as the actor.
+    wait_until(lambda: any(a.nice() > os.nice(0) for a in run.children().get("inspect", ())), 60)
+    assert run.wait(120) == 0
+    rows = read_json_lines(tmp_path / "run/metrics.jsonl")
+    assert np.median([row["policy_lag"] for row in rows]) < 1.5
+
+
+@pytest.mark.slow
+def test_blocks_repeat_exactly_under_a_fixed_lag_with_two_ranks(headrace, tmp_path):
+    flags = ("--set=actor.envs=256", "--set=learner.fixed_lag=1", "--set=updates=3", "--learners=2")
+    policies = []
+    for name in ("first", "second"):
+        assert headrace("train", "--env=CartPole-v1", *flags, f"--out={name}").wait(120) == 0
+        policies.append(max((tmp_path / name).glob("checkpoints/0*/policy*")).read_bytes())
+    assert policies[0] == policies[1]
 
 
 @pytest.mark.slow

@@ -137,6 +137,15 @@ def test_a_stream_of_small_items_does_not_starve_a_large_one():
         assert len(reader.got) <= 25 + 6 + 1  # those queued, one more turn, and the large one
 
 
+def test_a_writer_hears_at_once_that_a_learners_queue_is_full():
+    writer = Writer(make_exchange(max_steps=2), "actor")
+    writer.offer(2)
+    writer.send()
+    assert not writer.stream.waiting_for
+    writer.offer(1)
+    assert "max_steps = 2" in writer.stream.waiting_for
+
+
 def test_credit_that_is_never_used_goes_to_the_next_writer():
     exchange = make_exchange(max_items=1)
     idle, busy = Writer(exchange, "idle"), Writer(exchange, "busy")
