@@ -137,6 +137,7 @@ def test_a_time_out_is_a_truncation(make, game, limit):
         assert not steps[-1].last_observations  # Procgen has already drawn the next level
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("procgen"), reason="EnvPool ends a won level")
 def test_each_of_sequential_levels_has_its_own_time_limit(make):
     env = make(procgen(use_sequential_levels=True, num_levels=1, start_level=3))
     random = np.random.default_rng(0)
