@@ -91,8 +91,7 @@ class ActorCritic(Policy):
         }
         self.log_deviations = nn.ParameterList(self._deviations.values())
         self._sends_values = spec.sends_values
-        is_plain = config.precision != "bf16" and not config.layer_norm
-        self.fuses_heads = is_split and is_plain and type(self) is ActorCritic
+        self.fuses_heads = is_split and config.precision != "bf16" and type(self) is ActorCritic
         """This is true if `encode` can run the heads too. A subclass may have heads of its own."""
 
     def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:

@@ -83,24 +83,17 @@ class MlpEncoder(nn.Module):
         for number, layer in enumerate(self._layers, start=1):  # checkpoints hold these names
             self.add_module({1: "first", 2: "second"}.get(number, f"layer_{number}"), layer)
         self.norms = nn.ModuleList(nn.LayerNorm(size) for size in sizes[1:] if config.layer_norm)
+        self._in_order: list[nn.Module] = []
+        for layer, norm in itertools.zip_longest(self._layers, self.norms):
+            self._in_order += filter(None, (layer, norm, self.activation))
 
     def forward(self, inputs: Tensors) -> Tensor:
-        if not self.norms:
-            return run_mlps(self.describe(inputs))[0]
-        features = self._joined(inputs)
-        for layer, norm in zip(self._layers, self.norms, strict=True):
-            features = self.activation(norm(layer(features)))
-        return features
+        return run_mlps(self.describe(inputs))[0]
 
-    def _joined(self, inputs: Tensors) -> Tensor:
-        return concatenate([inputs[name].flatten(1) for name in self.names], 1)
-
-    def describe(self, inputs: Tensors, *head: nn.Linear) -> Mlp:
+    def describe(self, inputs: Tensors, *head: nn.Module) -> Mlp:
         """Returns this MLP, and a head after it if one is given, for `run_mlps`."""
-        assert not self.norms, "run_mlps knows no norms"
-        features = self._joined(inputs)
-        activations = [self.activation] * len(self._layers)
-        return Mlp.of(features, (*self._layers, *head), [*activations, *[None] * len(head)])
+        features = concatenate([inputs[name].flatten(1) for name in self.names], 1)
+        return Mlp(features, (*self._in_order, *head))
 
 
 class _Concatenated(nn.ModuleList):

@@ -54,22 +54,12 @@ class FeedForward(nn.Module):
             self.layers.append(ACTIVATIONS[config.activation or "relu"]())
             size = hidden
         self.layers.append(OutputLayer(size, outputs))
-        self.has_norms = layer_norm or batch_norm
 
     def forward(
         self, inputs: Tensors, actions: Tensor | None = None, memory: Tensor | None = None
     ) -> Tensor:
         """Maps the result of `Inputs`, and a critic's (N, action_size), to (N, outputs)."""
-        features = self.features(inputs, actions, memory)
-        outputs: Tensor = (
-            self.layers(features) if self.has_norms else run_mlps(self.describe(features))[0]
-        )
-        return outputs
-
-    def describe(self, features: Tensor) -> Mlp:
-        """Returns the dense layers for `run_mlps`, which knows no norms."""
-        layers: list[Any] = list(self.layers)
-        return Mlp.of(features, layers[::2], [*layers[1::2], None])
+        return run_mlps(Mlp(self.features(inputs, actions, memory), self.layers))[0]
 
     def features(
         self, inputs: Tensors, actions: Tensor | None = None, memory: Tensor | None = None
@@ -99,10 +89,9 @@ class Ensemble(nn.ModuleList):
         features = [
             m.features(inputs, actions, memory) for m in members[: 1 if is_shared else None]
         ]
-        if not members[0].has_norms:
-            mlps = map(FeedForward.describe, members, itertools.cycle(features))
-            if by_member := run_with_kernel(*mlps):
-                return torch.stack(list(by_member))
+        mlps = map(Mlp, itertools.cycle(features), (member.layers for member in members))
+        if by_member := run_with_kernel(*mlps):
+            return torch.stack(list(by_member))
         # With (members, features, N), neither the weights nor their gradients are transposed.
         values = (
             features[0].T.expand(len(members), -1, -1) if is_shared else torch.stack(features).mT

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import NoneType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,8 @@ _MAX_WIDTH = 256
 _MAX_LAYERS = 8
 _ACTIVATIONS = {NoneType: 0, nn.ReLU: 1, nn.Tanh: 2}
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+"""The kernel would bypass a module's hooks, such as that of spectral norm."""
 _MIN_ROWS = 128
 _ROWS_PER_SLICE = 512
 _MAX_SLICES = 16
@@ -90,68 +92,79 @@ def allow_kernel(at_once: bool) -> None:
 
 
 class Mlp(NamedTuple):
-    """An MLP applies each layer, and then its activation if it has one, to (..., features)."""
+    """An MLP applies its modules in turn to (..., features), as `nn.Sequential` does."""
+
+    features: Tensor
+    modules: Iterable[nn.Module]
+
+
+def run_mlps(*mlps: Mlp) -> Sequence[Tensor]:
+    """Returns each MLP's output. Several in one call cost less than each in its own."""
+    return run_with_kernel(*mlps) or [
+        functools.reduce(lambda values, module: module(values), modules, features)
+        for features, modules in mlps
+    ]
+
+
+def run_with_kernel(*mlps: Mlp) -> Sequence[Tensor] | None:
+    """Returns each MLP's output, or None if the kernel does not suit them all or is not there."""
+    if torch.compiler.is_compiling():
+        return None
+    if len(dense := list(filter(None, map(_as_dense, mlps)))) < len(mlps):
+        return None
+    is_in_torch_func = torch._C._are_functorch_transforms_active()  # noqa: SLF001
+    if is_in_torch_func or torch.is_autocast_enabled("cpu"):
+        return None
+    if not _kernel.is_ready_for(sum(each.rows for each in dense)):
+        return None
+    if not torch.is_grad_enabled():
+        return [outputs[-1] for outputs in _forward(dense)]
+    tensors = (tensor for each in dense for tensor in (each.features, *each.parameters))
+    results: Sequence[Tensor] = _Fused.apply(dense, *tensors)  # type: ignore[no-untyped-call]
+    return results
+
+
+class _Dense(NamedTuple):
+    """This is an MLP of plain linear layers, each with one activation or none."""
 
     features: Tensor
     parameters: Sequence[Tensor]
     """Each layer has its weight here, followed by its bias."""
     activations: Sequence[nn.Module | None]
 
-    @classmethod
-    def of(
-        cls, features: Tensor, layers: Iterable[nn.Linear], activations: Sequence[nn.Module | None]
-    ) -> Self:
-        return cls(
-            features, [p for layer in layers for p in (layer.weight, layer.bias)], activations
-        )
-
     @property
     def rows(self) -> int:
         return self.features.shape[:-1].numel()
 
 
-def run_mlps(*mlps: Mlp) -> Sequence[Tensor]:
-    """Returns each MLP's output. Several in one call cost less than each in its own."""
-    return run_with_kernel(*mlps) or [_with_torch(mlp) for mlp in mlps]
-
-
-def run_with_kernel(*mlps: Mlp) -> Sequence[Tensor] | None:
-    """Returns each MLP's output, or None if the kernel does not suit them all or is not there."""
-    if torch.compiler.is_compiling() or not all(map(_suits_kernel, mlps)):
+def _as_dense(mlp: Mlp) -> _Dense | None:
+    """Returns the MLP's tensors if the kernel, which trusts every shape and pointer, may run it."""
+    features = mlp.features
+    if not _is_plain(features) or features.shape[:-1].numel() < _MIN_ROWS:
         return None
-    is_in_torch_func = torch._C._are_functorch_transforms_active()  # noqa: SLF001
-    if is_in_torch_func or torch.is_autocast_enabled("cpu"):
+    parameters: list[Tensor] = []
+    activations: list[nn.Module | None] = []
+    for module in mlp.modules:
+        if any(map(vars(module).get, _HOOKS)):
+            return None
+        if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
+            parameters += (module.weight, module.bias)
+            activations.append(None)
+        elif activations and activations[-1] is None:
+            activations[-1] = module
+        else:
+            return None
+    if not all(_is_plain(each) and each.is_contiguous() for each in parameters):
         return None
-    if not _kernel.is_ready_for(sum(mlp.rows for mlp in mlps)):
+    shapes = tuple(each.shape for each in parameters)
+    if not _has_suitable_layers(features.shape[-1], shapes, tuple(map(type, activations))):
         return None
-    mlps = tuple(Mlp(mlp.features.contiguous(), *mlp[1:]) for mlp in mlps)
-    if not torch.is_grad_enabled():
-        return [outputs[-1] for outputs in _forward(mlps)]
-    tensors = (each for mlp in mlps for each in (mlp.features, *mlp.parameters))
-    results: Sequence[Tensor] = _Fused.apply(mlps, *tensors)  # type: ignore[no-untyped-call]
-    return results
+    return _Dense(features.contiguous(), parameters, activations)
 
 
-def _with_torch(mlp: Mlp) -> Tensor:
-    features, parameters, activations = mlp
-    for index, activation in enumerate(activations):
-        features = linear(features, *parameters[2 * index : 2 * index + 2])
-        features = features if activation is None else activation(features)
-    return features
-
-
-def _suits_kernel(mlp: Mlp) -> bool:
-    """Returns whether the kernel, which trusts every shape and pointer, may run this MLP."""
-    features, parameters, activations = mlp
+def _is_plain(tensor: Tensor) -> bool:
     return (
-        features.is_cpu
-        and type(features) is Tensor
-        and mlp.rows >= _MIN_ROWS
-        and features.dtype == torch.float32
-        and all(p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in parameters)
-        and _has_suitable_layers(
-            features.shape[-1], tuple(p.shape for p in parameters), tuple(map(type, activations))
-        )
+        type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
     )
 
 
@@ -161,7 +174,7 @@ def _has_suitable_layers(
 ) -> bool:
     sizes = [inputs, *(shape[0] for shape in shapes[::2])]
     expected = [shape for a, b in itertools.pairwise(sizes) for shape in ((b, a), (b,))]
-    hidden = sizes[1 : -1 if kinds[-1] is NoneType else None]
+    hidden = sizes[1 : -1 if kinds[-1:] == (NoneType,) else None]
     return (
         list(shapes) == expected
         and 2 <= len(kinds) == len(sizes) - 1 <= _MAX_LAYERS
@@ -189,18 +202,18 @@ class _MlpStruct(ctypes.Structure):
 class _Pass(NamedTuple):
     """A pass holds the tensors that the kernel reads and writes for one MLP. See `fused.c`."""
 
-    mlp: Mlp
+    mlp: _Dense
     outputs: Sequence[Tensor]
     scratch: Tensor | None
     output_gradient: Tensor | None = None
     input_gradient: Tensor | None = None
 
 
-def _size_of(mlp: Mlp) -> int:
+def _size_of(mlp: _Dense) -> int:
     return sum(map(Tensor.numel, mlp.parameters))
 
 
-def _count_slices(mlps: Sequence[Mlp]) -> int:
+def _count_slices(mlps: Sequence[_Dense]) -> int:
     """Returns how many parts each MLP's rows are cut into. The threads must not decide that."""
     rows = mlps[0].rows
     needs_two = len(mlps) == 1 and rows * _size_of(mlps[0]) >= _WORK_FOR_TWO
@@ -221,7 +234,7 @@ def _run(passes: Sequence[_Pass], slices: int, threads: int) -> None:
     _kernel.run(structs, len(passes), slices, min(threads, len(passes) * slices))
 
 
-def _forward(mlps: Sequence[Mlp]) -> list[Sequence[Tensor]]:
+def _forward(mlps: Sequence[_Dense]) -> list[Sequence[Tensor]]:
     """Returns the output of each layer of each MLP."""
     threads = torch.get_num_threads()
     passes = []
@@ -237,7 +250,7 @@ class _Fused(torch.autograd.Function):
     """This function takes the MLPs, and then again each one's features and parameters."""
 
     @staticmethod
-    def forward(ctx: Any, mlps: Sequence[Mlp], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, mlps: Sequence[_Dense], *tensors: Tensor) -> tuple[Tensor, ...]:
         by_mlp = _forward(mlps)
         saved: list[Tensor] = []
         for mlp, (*hidden, last) in zip(mlps, by_mlp, strict=True):
@@ -255,7 +268,7 @@ class _Fused(torch.autograd.Function):
         mlps, layer_outputs = [], []
         for activations in ctx.activations:
             features, *parameters = itertools.islice(saved, 1 + 2 * len(activations))
-            mlps.append(Mlp(features, parameters, activations))
+            mlps.append(_Dense(features, parameters, activations))
             layer_outputs.append(list(itertools.islice(saved, len(activations))))
         if torch.is_grad_enabled():  # the gradient itself will be differentiated
             return None, *itertools.chain(*map(_differentiable_gradients, mlps, gradients))
@@ -297,12 +310,15 @@ def _gradients_of(done: _Pass) -> Sequence[Tensor | None]:
     return done.input_gradient, *sums
 
 
-def _differentiable_gradients(mlp: Mlp, gradient: Tensor | None) -> Sequence[Tensor | None]:
+def _differentiable_gradients(mlp: _Dense, gradient: Tensor | None) -> Sequence[Tensor | None]:
     # Views keep apart the gradients of a tensor that several MLPs share.
     tensors = [each.view_as(each) for each in (mlp.features, *mlp.parameters)]
     wanted = [each for each in tensors if each.requires_grad]
     if gradient is None or not wanted:
         return [None] * len(tensors)
-    outputs = _with_torch(Mlp(tensors[0], tensors[1:], mlp.activations))
+    outputs = tensors[0]
+    for weight, bias, activation in zip(tensors[1::2], tensors[2::2], mlp.activations, strict=True):
+        outputs = linear(outputs, weight, bias)
+        outputs = outputs if activation is None else activation(outputs)
     found = iter(torch.autograd.grad(outputs, wanted, gradient, create_graph=True))
     return [next(found) if each.requires_grad else None for each in tensors]

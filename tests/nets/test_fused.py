@@ -32,8 +32,13 @@ def calls(compiled, monkeypatch):
     return made
 
 
+def as_mlp(features, layers, activations):
+    modules = itertools.chain(*zip(layers, activations, strict=True))
+    return Mlp(features, list(filter(None, modules)))
+
+
 def dense(*arguments):
-    return run_mlps(Mlp.of(*arguments))[0]
+    return run_mlps(as_mlp(*arguments))[0]
 
 
 def stack(sizes, activation, has_head=True):
@@ -119,7 +124,7 @@ def test_twins_share_a_call_and_get_only_the_gradients_that_reach_them(calls, cr
         every = [torch.autograd.grad(loss, wanted, **options) for loss in losses]
         return [*every, torch.autograd.grad(losses[1], features, **options)]
 
-    found = gradients(run_mlps(*(Mlp.of(features, *twin) for twin in twins)))
+    found = gradients(run_mlps(*(as_mlp(features, *twin) for twin in twins)))
     assert len(calls) == (1 if create_graph else 4)
     assert found[0][-1] is None
     torch.testing.assert_close(found, gradients([with_torch(features, *twin) for twin in twins]))
@@ -153,12 +158,19 @@ def test_a_gradient_penalty_is_differentiated(calls):
         ((3, 1), None, None),
         ((3, *[16] * 9), nn.ReLU(), None),
         ((3, 64, 1), nn.Tanh(), "float64"),
+        ((3, 64, 1), nn.Tanh(), "hook"),
+        ((3, 64, 1), nn.Tanh(), "no bias"),
+        ((3, 64, 1), nn.LayerNorm(64), None),
     ],
 )
 def test_other_stacks_are_left_to_torch(calls, sizes, activation, change):
     layers, activations = stack(sizes, activation)
     dtype = torch.float64 if change == "float64" else torch.float32
     features = torch.randn(200, 3, dtype=dtype)
+    if change == "hook":
+        layers[0].register_forward_hook(lambda layer, inputs, output: -output)
+    if change == "no bias":
+        layers[0].bias = None
     found = dense(features, layers.to(dtype), activations)
     assert not calls
     assert torch.equal(found, with_torch(features, layers, activations))
