@@ -26,6 +26,7 @@ nav:
       - docs/configuration.md
       - docs/games.md
       - docs/datasets.md
+      - docs/sparse.md
       - docs/extending.md
   - Run:
       - docs/monitoring.md

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..agents.config import Extra
-from ..agents.fields import final_name, trajectory_fields
+from ..agents.fields import LARGEST_SCALE_DISCOUNT, final_name, trajectory_fields
 from ..agents.inference import Moves, PolicyRunner
 from ..agents.spec import RunSpec
 from ..core.codec import Array
@@ -18,9 +18,6 @@ from ..core.protocol import MAX_PRIORITY
 from ..envs.arrays import empty_like, is_tensor, like, to_numpy
 from ..envs.rows import Arrays, Outcomes, Rows, concatenate, select
 from .burn_in import BurnInRecorder
-
-_LARGEST_SCALE_DISCOUNT = 0.99
-"""As in the published Procgen baseline. A longer sum would shrink rewards, and the value loss."""
 
 
 class Trajectory(NamedTuple):
@@ -115,7 +112,7 @@ class UnrollRecorder(Recorder):
         self._discounted_returns = np.zeros(runner.rows)
         self._has_history = spec.env.frame_stack > 1 or bool(spec.network.state_size)
         self._burn_in = BurnInRecorder(spec, runner.rows) if spec.actor.burn_in else None
-        self._gamma = min(spec.gamma, _LARGEST_SCALE_DISCOUNT)
+        self._gamma = min(spec.gamma, LARGEST_SCALE_DISCOUNT)
 
     def add_moves(self, ids: Array, frames: Arrays, moves: Moves) -> None:
         rows, times = self._index(ids)

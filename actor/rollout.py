@@ -8,6 +8,7 @@ import numpy as np
 
 from ..agents.fields import EVALUATION, EndedEpisode
 from ..agents.inference import CURRENT, Policies, PolicyRunner
+from ..agents.later_goals import LaterGoals
 from ..agents.spec import RunSpec
 from ..core.codec import Array
 from ..core.vitals import ACTOR_ACTIVITIES, TimeSplit
@@ -90,6 +91,7 @@ class TrainingRollout:
         self._clock = clock
         self._gathered = Experience([], [])
         self._recorders = {}
+        self._later_goals = spec.hindsight and LaterGoals[Trajectory](spec.hindsight.horizon, seed)
         self._reported = range(spec.actor.envs)
         self._exploration_of = np.arange(spec.copies)
         """Each copy explores with this one of the policy's `actor.envs` settings."""
@@ -120,7 +122,10 @@ class TrainingRollout:
     def step(self) -> Step:
         """Takes one step, with whatever weights the policies have now."""
         steps_before = self._recorded_steps()
-        self._gathered.trajectories.extend(self._rollout.step())
+        finished = self._rollout.step()
+        if held := self._later_goals:
+            finished = [done for new in finished for done in held.add(new.row, new.fields, new)]
+        self._gathered.trajectories.extend(finished)
         self._gathered.episodes.extend(self._episodes_to_report())
         self._clock.steps += self._recorded_steps() - steps_before
         if self._spec.env.is_remote:

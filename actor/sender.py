@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from ..agents.config import REPORTS, table_of_rank
+from ..agents.config import DEMONSTRATIONS, REPORTS, table_of_rank
 from ..agents.fields import attach_episodes, make_report
 from ..agents.recency import recency_factors
 from ..agents.spec import Lockstep, RunSpec
@@ -55,9 +55,8 @@ class Sender:
     def __init__(self, client: Client, spec: RunSpec, stop: Stop) -> None:
         self.spec = spec
         tables = [spec.table_of(name) for name in spec.policies]
-        self._writers = _Writers(
-            client, [*tables, REPORTS] if spec.plan.is_replayed else tables, stop
-        )
+        others = {REPORTS: spec.plan.is_replayed, DEMONSTRATIONS: spec.keeps_overrides}
+        self._writers = _Writers(client, [*tables, *filter(others.get, others)], stop)
         self._of_trajectories = [self._writers.by_table[table] for table in tables]
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "sender")
         self._sending: concurrent.futures.Future[None] | None = None
@@ -122,6 +121,8 @@ class Sender:
                 priority *= float(recency_factors(spec, each.fields["policy_version"]))
             trajectory = each._replace(priority=min(priority, MAX_PRIORITY))
             self._writers.put(spec.table_of(each.policy), trajectory)
+            if spec.keeps_overrides and each.fields["overridden"].any():
+                self._writers.put(DEMONSTRATIONS, each._replace(priority=1.0))
         self._writers.retry(self._flush)
 
     def _flush(self, timeout: float) -> None:

@@ -16,6 +16,8 @@ REPORTS = "reports"
 
 The learner cannot count them from trajectories, which it may sample many times or never.
 """
+DEMONSTRATIONS = "demonstrations"
+"""This table holds an off-policy run's demonstrations, and never evicts one."""
 ORDERS = "orders"
 """The learner requests a dataset's episodes in this table, and any free feeder reads them."""
 

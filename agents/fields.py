@@ -21,6 +21,8 @@ actor                 varies  the actor's name in UTF-8, then a JSON line for ea
 piece                 1       a `Piece`, from a dataset only
 place                 1       the number of batches its actor sent before and its row, in lockstep
 overridden            T       true where an outside simulator applied another action, with `remote`
+later_goals           8       goals that the last step's episode achieved later, with `hindsight`
+later_steps           1       the number of steps that those were drawn from
 ...                   T       the extras that the agent's config names
 """
 
@@ -32,11 +34,19 @@ import numpy as np
 
 from ..core.codec import Array
 from ..core.errors import ConfigError
+from ..core.spaces import ACHIEVED_GOAL
 from .config import Extra
 from .spec import RunSpec
 
-_RESERVED = ("key", "frequency", "has_final")
+_RESERVED = ("key", "frequency", "has_final", "demonstrated")
 """The learner adds these fields to the trajectories that it samples."""
+
+LARGEST_SCALE_DISCOUNT = 0.99
+"""`discounted_return` has at most this discount, as in the published Procgen baseline.
+
+A longer sum would shrink rewards, and the value loss.
+"""
+_LATER_GOALS = 8
 
 MAX_EPISODES = 100
 """A message holds metrics for at most this many episodes. The learner averages no more."""
@@ -115,6 +125,10 @@ def trajectory_fields(spec: RunSpec, extras: Mapping[str, Extra]) -> dict[str, F
         fields["piece"] = FieldSpec("int64", 1, (len(Piece._fields),))
     if spec.env.is_remote and not spec.dataset:
         fields["overridden"] = FieldSpec("bool", length)
+    if spec.hindsight:
+        goal = spec.spaces.observations[ACHIEVED_GOAL]
+        fields["later_goals"] = FieldSpec(goal.dtype, _LATER_GOALS, goal.shape)
+        fields["later_steps"] = FieldSpec("int64", 1)
     if spec.lockstep:
         fields["place"] = FieldSpec("int64", 1, (2,))
     fields |= {

@@ -51,6 +51,15 @@ class SelfPlayConfig(Settings):
     """
 
 
+class HindsightConfig(Settings):
+    enabled: bool | None = None
+    """By default, hindsight replay is on for an off-policy agent in an environment with goals."""
+    share: Fraction = 0.8
+    """This share of the sampled steps gets a goal that was achieved, in place of the real one."""
+    horizon: Count = 128
+    """Such a goal lies at most this many steps after the trajectory, which actors hold so long."""
+
+
 class Sides:
     """This class numbers the sides of a game, and scores an episode for one of them."""
 
@@ -161,6 +170,10 @@ class RunSpec(Settings):
     """These are the settings under `algorithm`."""
     lockstep: Lockstep | None = None
     self_play: SelfPlayConfig | None = None
+    hindsight: HindsightConfig | None = None
+    has_demonstrations: bool = False
+    keeps_overrides: bool = False
+    """If this is true, a trajectory with an overridden action also joins the demonstrations."""
 
     @property
     def policies(self) -> dict[str, "RunSpec"]:

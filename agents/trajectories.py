@@ -121,6 +121,8 @@ class Trajectories:
     From a buffer, `actions` then holds the applied one. From a queue it holds the policy's own,
     which earns no credit for what followed: give such a step no policy gradient.
     """
+    demonstrated: Tensor | None
+    """With `demonstrations`, this flag is true where a demonstrator chose the action."""
     priorities: Tensor
     """An agent writes new priorities, (B,), here for a prioritized table. NaN keeps the old one."""
     fields: Tensors
@@ -235,6 +237,9 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
     if spec.dataset:
         lengths = arrays["piece"][:, 0, Piece._fields.index("steps")]
         real = upload(np.arange(spec.actor.unroll) < lengths[:, None])
+    demonstrated = None
+    if spec.has_demonstrations:
+        demonstrated = fields.get("demonstrated", torch.zeros_like(fields["truncated"]))
     return Trajectories(
         actions={name: fields[name] for name in spec.spaces.actions},
         log_probs=fields["log_prob"],
@@ -245,6 +250,7 @@ def to_device(arrays: dict[str, Array], spec: RunSpec, device: torch.device) -> 
         truncated=fields["truncated"],
         starts=upload(starts),
         real=real,
+        demonstrated=demonstrated,
         overridden=fields.get("overridden", torch.zeros_like(fields["truncated"])),
         priorities=upload(np.full(len(starts), np.nan, np.float32)),
         fields=fields,

@@ -16,6 +16,9 @@ from .space_config import SpaceConfig
 Interpretation = Literal["image", "grid", "vector"]
 GLOBAL_STATE = "global_state"
 """This part of an agent's observation is the whole game's state. Only a critic sees it."""
+ACHIEVED_GOAL = "observation.achieved_goal"
+DESIRED_GOAL = "observation.desired_goal"
+"""Hindsight replay needs these two parts in an observation."""
 REMOTE = "remote"
 """With this `env.id`, outside simulators run their own loops, and call the actors."""
 NO_ENV = "none"
@@ -149,6 +152,10 @@ class Spaces(Settings):
     """This is true if a batched simulator gives its observations on a CUDA device."""
     normalized: tuple[Normalized, ...] = ()
     """The environment has Gymnasium's normalisers for these, and the run takes their place."""
+    has_goals: bool = Field(default=False, exclude=True)
+    """An inspection found `achieved_goal`, `desired_goal` and `compute_reward`."""
+    goal_problem: str = Field(default="", exclude=True)
+    """This says why `compute_reward` did not give the rewards of random play, if it did not."""
 
     @property
     def each(self) -> list["Spaces"]:

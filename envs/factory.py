@@ -16,6 +16,7 @@ from .copies import EnvRequest
 from .envpool_env import make_envpool
 from .failures import FAILURES, FailureLog, Hung, Report, Watchdog
 from .games import Games
+from .goals import find_goal_problem, has_goals
 from .gymnasium_copies import GymnasiumCopies, OtherKind
 from .gymnasium_env import Builder, find_source, is_game
 from .names import FAMILIES, GAMES, derive_seed, split_id
@@ -159,11 +160,14 @@ def inspect(config: EnvConfig, copies: int | None, seed: int) -> tuple[Spaces, W
             _check_wrappers(envs)
         if isinstance(envs, Games):
             return envs.explore(), None
+        spaces = envs.spaces
+        if family not in FAMILIES and isinstance(envs, GymnasiumCopies | VectorEnvs):
+            spaces = _with_goals(envs)
         if family in FAMILIES or not isinstance(envs, VectorEnvs):
-            return envs.spaces.model_copy(update={"batched_copies": None}), None
+            return spaces.model_copy(update={"batched_copies": None}), None
         unless_kept.pop_all()
     watchdog.close()
-    return envs.spaces, envs.wrapped
+    return spaces, envs.wrapped
 
 
 def find_spaces(config: EnvConfig, copies: int | None = None, seed: int = 0) -> Spaces:
@@ -172,6 +176,17 @@ def find_spaces(config: EnvConfig, copies: int | None = None, seed: int = 0) -> 
     if simulator:
         simulator.env.close()
     return spaces
+
+
+def _with_goals(envs: GymnasiumCopies | VectorEnvs) -> Spaces:
+    """Returns the spaces, with what hindsight replay needs to know of the environment."""
+    if not has_goals(envs.wrapped.env, envs.spaces):
+        return envs.spaces
+    problem = ""
+    with contextlib.suppress(*FAILURES):  # training reports an environment that fails
+        envs.restart(0)
+        problem = find_goal_problem(envs)
+    return envs.spaces.model_copy(update={"has_goals": True, "goal_problem": problem})
 
 
 def _check_wrappers(envs: GymnasiumCopies | Games | VectorEnvs) -> None:

@@ -49,6 +49,7 @@ def check_resumable(job: Job) -> None:
             "env.id": (old.env.id, new.env.id),
             **_policy_settings(old, new),
             "self_play.enabled": (bool(old.self_play), bool(new.self_play)),
+            "hindsight.enabled": (bool(old.hindsight), bool(new.hindsight)),
             "algorithm.type": (state.algorithm["type"], job.algorithm.type),
             "algorithm.base": (old.agent.get("base"), new.agent.get("base")),
         }
@@ -212,6 +213,9 @@ def _check_policy_memory(experiment: Experiment, spec: RunSpec, agents: int) -> 
     copies = "env.max_simulators" if spec.env.is_remote else "actor.envs"
     unroll_bytes = trajectory_bytes * spec.copies * agents
     _check_memory("An actor's unroll", unroll_bytes, f"{copies} or actor.unroll")
+    if spec.hindsight:
+        held_bytes = unroll_bytes * spec.hindsight.horizon / spec.actor.unroll
+        _check_memory("Waiting for later goals", held_bytes, "hindsight.horizon or actor.envs")
     _check_memory(
         "A batch", trajectory_bytes * trajectories / _MAX_MACHINES, "algorithm.batch_steps"
     )

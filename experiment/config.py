@@ -19,6 +19,7 @@ from pydantic import (
 from ..agents.config import (
     BUFFER,
     DATASET,
+    DEMONSTRATIONS,
     ORDERS,
     REPORTS,
     TABLE,
@@ -29,7 +30,15 @@ from ..agents.config import (
     table_of_rank,
 )
 from ..agents.registry import BUILT_IN, built_in_config, nearest_built_in
-from ..agents.spec import ActorConfig, DatasetSpec, Lockstep, Patterns, RunSpec, SelfPlayConfig
+from ..agents.spec import (
+    ActorConfig,
+    DatasetSpec,
+    HindsightConfig,
+    Lockstep,
+    Patterns,
+    RunSpec,
+    SelfPlayConfig,
+)
 from ..core.protocol import split_address
 from ..core.settings import (
     Count,
@@ -46,6 +55,7 @@ from ..envs.names import is_game
 from ..nets.config import NetworkConfig
 from ..offline.config import DatasetConfig
 from ..offline.dataset import open_dataset
+from ..offline.demonstrations import DemonstrationsConfig
 from ..replay.config import ReplayConfig, TableConfig
 from ..runs.loggers import LoggerConfig
 from ..runs.migrations import upgrade_settings
@@ -84,6 +94,8 @@ class Experiment(Settings):
     """In a game, each policy lists its agents. Unlisted agents with equal spaces share a policy."""
     self_play: SelfPlayConfig = SelfPlayConfig()
     dataset: DatasetConfig | None = None
+    demonstrations: DemonstrationsConfig | None = None
+    hindsight: HindsightConfig = HindsightConfig()
     start_from: Path | None = None
     """The run starts with the last policy of this run folder."""
     steps: Count | None = 1_000_000
@@ -112,6 +124,7 @@ class Experiment(Settings):
         self._check_batch()
         self._check_burn_in()
         self._check_dataset()
+        self._check_demonstrations()
         self._check_schedules()
         self._check_fixed_lag()
         self._check_acting()
@@ -183,6 +196,21 @@ class Experiment(Settings):
             raise ValueError("only behaviour cloning trains on a dataset: set algorithm.type to bc")
         elif self.curriculum or self.target_return is not None:
             raise ValueError("a dataset gives no returns: remove curriculum and target_return")
+
+    def _check_demonstrations(self) -> None:
+        if not self.demonstrations:
+            return
+        if not self.algorithm.plan.is_replayed:
+            raise ValueError(
+                f"demonstrations join a replay buffer, and {self.algorithm.type} has none: set "
+                "algorithm.type to sac or dqn, or clone them as a dataset and use start_from"
+            )
+        if is_game(self.env.id):
+            raise ValueError("demonstrations are one agent's episodes, not a game's: remove them")
+        if self.demonstrations.overrides and not self.env.is_remote:
+            raise ValueError(
+                "only outside simulators override actions: remove demonstrations.overrides"
+            )
 
     def _check_fixed_lag(self) -> None:
         if self.learner.fixed_lag is None:
@@ -298,6 +326,9 @@ class Experiment(Settings):
             block=self._block(spaces),
             lockstep=lockstep,
             self_play=self.self_play if self.self_play.enabled else None,
+            hindsight=self.hindsight if self.hindsight.enabled else None,
+            has_demonstrations=bool(self.demonstrations),
+            keeps_overrides=bool(self.demonstrations and self.demonstrations.overrides),
         )
 
     def _block(self, spaces: Spaces) -> int:
@@ -335,6 +366,7 @@ class Experiment(Settings):
             updates=self.updates,
             target_return=self.target_return,
             dataset=self.dataset,
+            demonstrations=self.demonstrations,
             start_from=self.start_from,
             folder=folder,
             resume=resume,
@@ -391,7 +423,7 @@ def replay_config(raw: Raw) -> ReplayConfig:
     if experiment.learner.fixed_lag is not None and experiment.learner.count > 1:
         ranks = range(experiment.learner.count)
         return with_split_table(experiment.replay, map(table_of_rank, ranks))
-    return with_side_tables(experiment.replay, agent.plan)
+    return with_side_tables(experiment.replay, agent.plan, experiment.demonstrations)
 
 
 def table_defaults(defaults: Raw, raw: Raw) -> Raw:
@@ -401,9 +433,16 @@ def table_defaults(defaults: Raw, raw: Raw) -> Raw:
     return {"replay": defaults}
 
 
-def with_side_tables(config: ReplayConfig, plan: DataPlan) -> ReplayConfig:
-    """Adds the tables for a buffer's reports or a dataset's orders, unless the user set them."""
+def with_side_tables(
+    config: ReplayConfig, plan: DataPlan, demonstrations: DemonstrationsConfig | None = None
+) -> ReplayConfig:
+    """Adds the tables for reports, orders and demonstrations, unless the user has set them."""
     side = {name: validate(TableConfig, raw) for name, raw in _SIDE_TABLES.get(plan, {}).items()}
+    if demonstrations:
+        # Draws are uniform, but a trajectory that cannot be used is given a priority of 0.
+        side[DEMONSTRATIONS] = TableConfig(
+            max_bytes=demonstrations.max_bytes, sampler="prioritized", on_full="drop-newest"
+        )
     if not side:
         return config
     return config.model_copy(update={"tables": config.all_tables | side | config.tables})

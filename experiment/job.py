@@ -17,6 +17,7 @@ from ..core.spaces import EnvConfig
 from ..envs.names import GAMES
 from ..nets.config import Device
 from ..offline.config import DatasetConfig
+from ..offline.demonstrations import DemonstrationsConfig
 from ..runs.checkpoints import Scoring
 from ..runs.loggers import LoggerConfig
 from ..runs.progress import Counters
@@ -151,6 +152,7 @@ class Job:
     start_from: Path | None
     folder: Path
     resume: bool = False
+    demonstrations: DemonstrationsConfig | None = None
     evaluation: EvalConfig = field(default_factory=EvalConfig)
     loggers: tuple[LoggerConfig, ...] = ()
     priority_exponent: float = 0.0

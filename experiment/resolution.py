@@ -9,7 +9,7 @@ from typing import Self
 
 from ..agents.config import DATASET, QUEUE, AgentConfig, BaseConfig
 from ..agents.registry import BUILT_IN, DEFAULT_AGENTS, built_in_config, nearest_built_in
-from ..agents.spec import ActorConfig, RunSpec, SelfPlayConfig, Sides
+from ..agents.spec import ActorConfig, HindsightConfig, RunSpec, SelfPlayConfig, Sides
 from ..core.credentials import check_revealed
 from ..core.errors import ConfigError, suggest
 from ..core.imports import require_training, require_video
@@ -20,6 +20,7 @@ from ..envs.names import GAMES, assign_agents, is_game, name_for, patterns_for
 from ..nets.config import CNNS
 from ..offline.config import DatasetConfig
 from ..offline.dataset import open_dataset
+from ..offline.demonstrations import open_demonstrations
 from ..runs.checkpoints import readable_states
 from ..runs.folder import CONFIG
 from ..runs.migrations import upgrade_settings
@@ -90,10 +91,13 @@ def resolve(
         raw, spaces = _arrange_game(raw, spaces)
     if start_spec and not resumed:
         raw = _with_base(raw, start_spec, spaces)
+    raw = _with_hindsight(raw, spaces, stored_spec if resumed else None)
     experiment = _with_defaults(
         _with_normalizers(raw, spaces) | {"env": env}, spaces, stored_settings, start_spec
     )
     _check_suits(experiment, spaces)
+    if experiment.demonstrations and experiment.demonstrations.path:
+        open_demonstrations(experiment.demonstrations, spaces)
     for stage, later in enumerate(experiment.stage_envs()[1:], start=1):
         try:
             if found := spaces_of(later).difference(spaces, "there", "in stage 0"):
@@ -180,6 +184,35 @@ def _completed(env: EnvConfig, spaces: Spaces, raw: Raw, stored: RunSpec | None)
                 changes["action_limit"],
             )
     return env.model_copy(update=changes)
+
+
+def _with_hindsight(raw: Raw, spaces: Spaces, resumed: RunSpec | None) -> Raw:
+    """Returns the settings with `hindsight.enabled` decided."""
+    config = validate(HindsightConfig, raw.get("hindsight", {}), "hindsight")
+    is_replayed = _choose_agent(group_of(raw, "algorithm"), "dataset" in raw)[0].plan.is_replayed
+    if (is_on := config.enabled) is None and resumed:
+        is_on = bool(resumed.hindsight)
+    elif is_on is None:
+        is_on = is_replayed and spaces.has_goals
+        if is_on and spaces.goal_problem:
+            is_on = False
+            log.warning(
+                "Warning: hindsight replay is off, because %s. To relabel steps with the rewards "
+                "of compute_reward all the same, set hindsight to true.",
+                spaces.goal_problem,
+            )
+    if is_on and not is_replayed:
+        raise ConfigError(
+            "Hindsight replay needs a replay buffer. Set algorithm.type to sac or dqn, or set "
+            "hindsight to false."
+        )
+    if is_on and not spaces.has_goals:
+        raise ConfigError(
+            "Hindsight replay needs a Gymnasium environment with a method compute_reward, whose "
+            "observation is a Dict with the keys achieved_goal and desired_goal, of equal spaces. "
+            "Add those, or set hindsight to false."
+        )
+    return raw | {"hindsight": config.model_copy(update={"enabled": is_on})}
 
 
 def _with_normalizers(raw: Raw, spaces: Spaces) -> Raw:

@@ -12,10 +12,16 @@ from ..core.errors import ConfigError, suggest
 from ..core.imports import is_import_path
 from ..core.settings import MAX_BYTES, MOST_LEVELS, Raw, group_of, merge, parse_yaml
 
-_SHORT_FORMS = {"env": "id", "algorithm": "type", "network": "type", "dataset": "path"}
+_SHORT_FORMS = {
+    "env": "id",
+    "algorithm": "type",
+    "network": "type",
+    "dataset": "path",
+    "demonstrations": "path",
+}
 _HEADINGS = (
     *("env", "network", "algorithm", "actor", "learner", "checkpoint", "eval", "replay"),
-    *("policies", "self_play"),
+    *("policies", "self_play", "hindsight"),
 )
 _CASE_INSENSITIVE = {"algorithm": ("type", "like"), "network": ("type", "memory", "precision")}
 
@@ -52,8 +58,9 @@ def _normalize(raw: Raw) -> Raw:
         each = [wrappers] if isinstance(wrappers, str) else wrappers
         expanded = [{"type": one} if isinstance(one, str) else one for one in each]
         result["env"] = result["env"] | {"wrappers": expanded}
-    if isinstance(result.get("self_play"), bool):
-        result["self_play"] = {"enabled": result["self_play"]}
+    for group in ("self_play", "hindsight"):
+        if isinstance(result.get(group), bool):
+            result[group] = {"enabled": result[group]}
     for group, keys in _CASE_INSENSITIVE.items():
         for key in keys:
             name = group_of(result, group).get(key)

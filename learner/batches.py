@@ -26,6 +26,9 @@ from ..envs.rows import select
 
 log = logging.getLogger(__name__)
 
+NO_KEY = -1
+"""A demonstration has this key in a batch, since it gets no new priority."""
+
 _NON_FINITE = 0
 _FOREIGN = 1
 
@@ -44,6 +47,15 @@ class HostBatch:
 
     def __len__(self) -> int:
         return len(self.fixed["reward"])
+
+    def select(self, keep: Array) -> "HostBatch":
+        """Returns the trajectories for which `keep` is true, with their last observations."""
+        finals = keep.repeat(self.fixed["has_final"].sum(1))
+        ragged = {
+            k: v[finals] if k.startswith(final_name("")) else v for k, v in self.ragged.items()
+        }
+        fixed = {name: values[keep] for name, values in self.fixed.items()}
+        return HostBatch(fixed, ragged, self.episodes, self.steps)
 
 
 def join(batches: Sequence[HostBatch]) -> HostBatch:

@@ -6,7 +6,7 @@ import torch
 
 from ..agents.fields import EVALUATION, EndedEpisode
 from ..agents.spec import RunSpec
-from .batches import RankBatch, make_rank_batch, placeholder
+from .batches import NO_KEY, RankBatch, make_rank_batch, placeholder
 from .callbacks.base import Callback, Metrics
 from .feeds import Feeds
 from .sources import Source
@@ -55,6 +55,8 @@ def _update(state: RankState, source: Source, batch: RankBatch | None, sizes: li
             name if name.partition("/")[0] in shared else f"{name}/{state.policy}": value
             for name, value in metrics.items()
         }
+    if state.job.demonstrations and own.keys is not None:
+        metrics["demonstration_share"] = float((own.keys == NO_KEY).mean())
     counters = state.counters
     counts = source.validator.take_counts()
     report = (own.steps, own.episodes, own.trajectories.lag, state.requested_end, *counts)

@@ -31,6 +31,7 @@ from .callbacks.monitor import Monitor, RankTelemetry, SummaryWriter
 from .callbacks.publisher import WeightsPublisher
 from .dataset import DatasetSource, HeldOutLoss
 from .feeds import Feeds
+from .hindsight import open_relabeller
 from .loop import run_loop
 from .model import Models
 from .placement import Placement
@@ -179,7 +180,8 @@ def _open_sources(state: RankState, stack: contextlib.ExitStack) -> dict[str, So
         return {"": DatasetSource(state)}
     if spec.plan.is_replayed:
         reports = stack.enter_context(contextlib.closing(Reports(state)))
-        return {name: BufferSource(state, name, reports) for name in names}
+        relabeller = open_relabeller(state, stack) if spec.hindsight else None
+        return {name: BufferSource(state, name, reports, relabeller) for name in names}
     source_class = LockstepSource if spec.lockstep else QueueSource
     return {name: source_class(state, name) for name in names}
 

@@ -15,7 +15,9 @@ from ..core.codec import Array
 from ..core.errors import HeadraceError
 from ..core.protocol import MAX_PRIORITY
 from ..core.stopping import POLL_SECONDS, Stop, retry
-from .batches import HostBatch, RankBatch, Validator, join
+from .batches import NO_KEY, HostBatch, RankBatch, Validator, join
+from .demonstrations import Demonstrations
+from .hindsight import Relabeller
 from .state import RankState
 
 REPORT_AFTER_SECONDS = 60.0
@@ -153,15 +155,29 @@ class BufferSource(Source):
 
     publish_every = 8  # its updates are small and many, and old weights do no harm
 
-    def __init__(self, state: RankState, policy: str, reports: Reports) -> None:
+    def __init__(
+        self, state: RankState, policy: str, reports: Reports, relabeller: Relabeller | None = None
+    ) -> None:
         super().__init__(state, policy=policy)
+        self._relabeller = relabeller
+        config = self._job.demonstrations
+        self._demonstrations = config and Demonstrations(state, config, self._size)
         self._reports = reports
         self._unsent_priorities: deque[tuple[Array, Array]] = deque()
 
     def fetch(self, closed: Stop) -> HostBatch:
         fetched = super().fetch(closed)
+        if self._demonstrations:
+            fetched = self._demonstrations.mix_into(fetched, closed)
+        if self._relabeller:
+            self._relabeller.relabel(fetched, self._counters.stage)
         fetched.steps, fetched.episodes = self._reports.take()
         return fetched
+
+    def close(self) -> None:
+        if self._demonstrations:
+            self._demonstrations.close()
+        super().close()
 
     def _next(self, seconds: float) -> Batch:
         while self._unsent_priorities:
@@ -194,9 +210,9 @@ class BufferSource(Source):
             priorities = batch.trajectories.priorities.cpu().double().numpy()
             versions = batch.trajectories.fields["policy_version"].cpu().numpy()
             priorities = priorities * recency_factors(self._spec, versions)
-            if (is_finite := np.isfinite(priorities)).any():
+            if (is_sent := np.isfinite(priorities) & (batch.keys != NO_KEY)).any():
                 self._unsent_priorities.append(
-                    (batch.keys[is_finite], priorities[is_finite].clip(0, MAX_PRIORITY))
+                    (batch.keys[is_sent], priorities[is_sent].clip(0, MAX_PRIORITY))
                 )
 
 

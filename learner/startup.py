@@ -11,7 +11,7 @@ from typing import NamedTuple
 import safetensors.torch
 from pydantic import TypeAdapter
 
-from ..agents.spec import RunSpec
+from ..agents.config import DEMONSTRATIONS
 from ..agents.starting import ensure_exploration, take_over
 from ..client import Client
 from ..client.fleet import Fleet, fetch_status
@@ -154,7 +154,7 @@ def choose_first_version(state: RankState, stop: Stop) -> int:
         if state.ranks.rank == 0:
             try:
                 fleet = check_no_other_learner(state.client, stop, seconds)
-                _check_tables(state.job.spec, fleet)
+                _check_tables(state.job, fleet)
                 proposed = _next_version(
                     state, fleet, state.client.weights_version(timeout=seconds)
                 )
@@ -171,7 +171,12 @@ def choose_first_version(state: RankState, stop: Stop) -> int:
     return retry(attempt, stop, 1.0)
 
 
-def _check_tables(spec: RunSpec, fleet: Fleet) -> None:
+def _check_tables(job: Job, fleet: Fleet) -> None:
+    if job.demonstrations and DEMONSTRATIONS not in fleet.tables:
+        raise ConfigError(
+            "Replay has no table for the demonstrations. Start it with the learner's settings."
+        )
+    spec = job.spec
     groups = spec.spaces.policies
     if len(groups) > 1 and any(spec.table_of(name) not in fleet.tables for name in groups):
         policies = json.dumps(patterns_for(spec.spaces))
