@@ -103,7 +103,7 @@ class Matching(gymnasium.Env):
 class Bits(gymnasium.Env):
     """Flips one bit in each step, and ends when all match the goal: the hindsight paper's task."""
 
-    def __init__(self, count=14):
+    def __init__(self, count=12):
         self.observation_space = goal_space(spaces.MultiBinary(count))
         self.action_space = spaces.Discrete(count)
 

@@ -84,6 +84,10 @@ class DqnConfig(ActorCriticConfig):
                 "importance_exponent": 1,
                 "exploration": Exploration(most=0.4),
             }
+        if spaces.has_goals:
+            # Under a relabelled goal, the later actions of an n-step return aim at something else.
+            exploration = Exploration(most=0.4, least=0.05)
+            algorithm |= {"epochs": 4, "n_step": 1, "exploration": exploration}
         tuned = {"network": network, "actor": actor, "algorithm": algorithm}
         return merge(super().defaults(spaces), tuned)
 

@@ -203,6 +203,8 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
             values = self.values.mean(self.critics(inputs, actions, memory)).amin(0)
         temperature = self.log_temperature.detach().exp()
         policy = temperature * log_probs - values
+        if batch.demonstrated is not None and self.config.imitation_weight:
+            policy = policy + self._imitation_loss(batch, steps, inputs, memory, values.detach())
         entropy = -log_probs.detach()
         return {
             "loss": policy + self.log_temperature * (entropy - self._target_entropy),
@@ -211,6 +213,30 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
             "entropy": entropy,
             "temperature": temperature,
         }
+
+    def _imitation_loss(
+        self,
+        batch: Trajectories,
+        steps: Steps,
+        inputs: Tensors,
+        memory: Tensor | None,
+        values: Tensor,
+    ) -> Tensor:
+        """Returns the cloning loss with a Q-filter (Nair et al., 2018), which is 0 for other steps.
+
+            loss = weight * mean |Q| * [Q(s, a_shown) > Q(s, a)] * mean((greedy(s) - a_shown)^2)
+
+        `values` are Q(s, a), with a ~ pi(.|s). The filter lets the actor surpass a demonstrator.
+        """
+        assert batch.demonstrated is not None
+        shown = _taken_actions(batch, steps)
+        with torch.no_grad(), using_running_statistics(self.critics):
+            is_better = self.values.mean(self.critics(inputs, shown, memory)).amin(0) > values
+        greedy, _ = self.policy(inputs, memory, greedy=True)
+        errors = (greedy - shown).square().mean(1)
+        weight = self.config.imitation_weight * values.abs().mean()
+        loss: Tensor = weight * errors * (is_better & batch.demonstrated[steps].flatten())
+        return loss
 
 
 def _taken_actions(batch: Trajectories, steps: Steps) -> Tensor:

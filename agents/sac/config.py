@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ...core.errors import ConfigError
-from ...core.settings import Count, Fraction, Positive, Raw, merge
+from ...core.settings import Count, Fraction, NotNegative, Positive, Raw, merge
 from ...core.spaces import Spaces
 from ...nets.config import NetworkConfig
 from ..config import BUFFER, AgentConfig
@@ -49,6 +49,11 @@ class SacConfig(AgentConfig):
     """
     policy_delay: Count = 2
     """The critics take this many steps for each step of the actor and the temperature."""
+    imitation_weight: NotNegative = 0.1
+    """With `demonstrations`, the actor imitates those actions that the critics prefer to its own.
+
+    This weighs the squared error, as a share of the mean absolute action value.
+    """
     initial_temperature: Positive | None = None
     """The temperature, which weighs the entropy and is learnt, starts at this value.
 

@@ -6,7 +6,7 @@ import gymnasium
 import pytest
 import torch
 from oracles import assert_follows, gradient_of, one_update, rest_of_episode
-from rollouts import flat_weights, make_job, make_model, play, update
+from rollouts import as_batch, flat_weights, make_job, make_model, play, update
 from support import read_json_lines
 from torch import distributions
 from torch.nn.functional import cross_entropy
@@ -203,3 +203,24 @@ def test_a_run_keeps_its_ratio_on_two_ranks(headrace, tmp_path):
     assert restore_newest(folder).state.format == 2
     env = gymnasium.make("Pendulum-v1")
     assert load_policy(folder).act(env.reset(seed=0)[0]) in env.action_space
+
+
+@pytest.mark.parametrize("preferred", [1, -1])
+def test_the_actor_imitates_only_demonstrated_actions_that_the_critics_prefer(preferred):
+    job = make_job("Pendulum-v1", *SMALL, "actor={envs: 2, unroll: 16}", "algorithm.critic=plain")
+    agent = make_model(job).agent
+    batch = as_batch(job.spec, play(job.spec, agent.policy, 1).trajectories)
+    steps = batch.all_steps()
+    batch.actions["action"][:] = 1
+    agent.critics.forward = lambda _, actions, *rest: (preferred * actions + 5).expand(2, -1, -1)
+
+    def losses(demonstrated):
+        batch.demonstrated = demonstrated
+        torch.manual_seed(0)
+        return agent._actor_loss(batch, steps)
+
+    plain, shown = losses(None), losses(torch.tensor([[True], [False]]).expand(2, 16))
+    greedy, _ = agent.policy(agent._inputs(batch.observations(steps)), greedy=True)
+    expected = 0.1 * plain["action_value"].mean() * (greedy[:, 0] - 1) ** 2 * (preferred > 0)
+    expected[16:] = 0
+    torch.testing.assert_close(shown["loss"] - plain["loss"], expected)

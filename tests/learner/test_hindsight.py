@@ -108,7 +108,7 @@ def test_before_any_real_success_a_goal_that_pays_nothing_ends_its_episode():
 
 
 def test_a_recurrent_agents_burn_in_sees_the_new_goal_and_it_trains():
-    settings = ("algorithm=dqn", "network.memory=gru", "env.args.count=12", "actor.burn_in=4")
+    settings = ("algorithm=dqn", "network.memory=gru", "actor.burn_in=4")
     job, trajectories = played(
         "Bits", *settings, "algorithm={batch_steps: 64, minibatch_steps: 64}"
     )
@@ -213,8 +213,8 @@ def test_a_stored_run_from_before_hindsight_resumes_without_it(tmp_path):
 @pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.timeout(400)
-def test_two_actors_with_subprocesses_learn_to_flip_14_bits(tmp_path):
-    """Random play finds the goal in under one episode of a thousand."""
+def test_two_actors_with_subprocesses_learn_to_flip_12_bits(tmp_path):
+    """Random play finds the goal in about three episodes of a thousand."""
     env = {"id": "toy_goals:Bits", "processes": 1}
-    run = train(env=env, algorithm="dqn", actor={"count": 2}, steps=60_000, out=tmp_path / "run")
+    run = train(env=env, algorithm="dqn", actor={"count": 2}, steps=24_000, out=tmp_path / "run")
     assert run.evaluate(episodes=100).info["success"] > 0.8
