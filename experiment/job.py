@@ -71,8 +71,9 @@ class LearnerConfig(Settings):
     threads: SmallCount | None = None
     """Each rank uses this many CPU threads.
 
-    The default is 1 for an MLP. Otherwise ranks share all of up to 4 cores, or three quarters of
-    more, or half for one on-policy epoch of `nature` in bf16. They use fewer on a busy machine.
+    By default ranks share all of up to 4 cores, or three quarters of more, or half for one
+    on-policy epoch of `nature` in bf16. They use fewer on a busy machine. An MLP uses only as many
+    as its minibatches keep busy.
     """
     compile: bool = False
     """This applies `torch.compile` to the encoder."""
