@@ -30,9 +30,11 @@ class LogSuccess(gymnasium.Wrapper):
 
 def train_stable_baselines(env_id, seed, path):
     """Uses the tuned settings of RL Baselines3 Zoo for SAC on FetchReach."""
+    import torch
     from stable_baselines3 import SAC, HerReplayBuffer
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+    torch.set_num_threads(1)  # a second one only slows networks this small
     env = DummyVecEnv([lambda: LogSuccess(gymnasium.make(env_id), path)])
     SAC(
         "MultiInputPolicy",

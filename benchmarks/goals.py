@@ -10,7 +10,10 @@ beside Stable-Baselines3 with HER, which it installs as peers/compare.py does.
 maze, with and without 20 episodes of a scripted controller. Runs in RUNS are not repeated.
 
 It needs gymnasium-robotics 1.4.2, whose Fetch tasks do not load with MuJoCo 4.2 and do with 3.3.7.
-Install both with `pip install --target FOLDER`, and put that on PYTHONPATH: all systems use it.
+Install them in a folder, and put that on PYTHONPATH, where all systems find them:
+
+    pip install --no-deps --target FOLDER gymnasium-robotics==1.4.2 mujoco==3.3.7 pettingzoo \\
+        etils absl-py importlib_resources zipp
 """
 
 import argparse
@@ -29,7 +32,6 @@ from zoo import HERE, headrace, lines_of
 
 FETCH, FETCH_EPISODE_STEPS, FETCH_STEPS = "FetchReach-v4", 50, 20_000
 RECENT, FETCH_SUCCESSES = 40, 38
-LONGEST_SECONDS = 600
 MAZE, MAZE_STEPS = "PointMaze_UMaze-v3", 30_000
 MAZE_MAP = [[1] * 5, [1, "g", 0, 0, 1], [1, 1, 1, 0, 1], [1, "r", 0, 0, 1], [1] * 5]
 """Episodes start in the cell `r` at one end of the U, and the goal is in `g` at the other."""
@@ -38,7 +40,7 @@ DEMONSTRATIONS = 20
 _HEADRACE = (sys.executable, "-m", "headrace.cli")
 
 
-def time_to_success(system, seed, settings):
+def time_to_success(system, seed, settings, limit):
     with tempfile.TemporaryDirectory() as name:
         log, run = Path(name, "episodes.txt"), Path(name, "run")
         log.touch()
@@ -53,14 +55,18 @@ def time_to_success(system, seed, settings):
             while not result and process.poll() is None:
                 time.sleep(0.25)
                 result = first_success(log, launched)
-                if time.monotonic() - launched > LONGEST_SECONDS:
+                if time.monotonic() - launched > limit:
                     break
-            process.terminate()
-            process.wait(60)
+            if process.poll() is None:
+                process.terminate()
+                process.wait(60)
+            elif process.returncode:
+                raise SystemExit(f"{system} ended with status {process.returncode}.")
+        steps = log.read_text().count("\n") * FETCH_EPISODE_STEPS
         if result and system == "headrace":
             played = headrace("eval", run, "--checkpoint=last", "--episodes=40", "--json")
             result["greedy_success"] = json.loads(played)["info"]["is_success"]
-    return {"system": system, "seed": seed, "reached": bool(result), **(result or {})}
+    return {"system": system, "seed": seed, **(result or {"not_by_steps": steps})}
 
 
 def first_success(log, launched):
@@ -77,7 +83,8 @@ def compare_hindsight(arguments):
         installing.install("sb3")
     for seed in arguments.seeds:
         for system in arguments.systems:
-            print(json.dumps(time_to_success(system, seed, arguments.set)), flush=True)
+            result = time_to_success(system, seed, arguments.set, arguments.limit)
+            print(json.dumps(result), flush=True)
 
 
 def steer(maze, position, velocity, goal):
@@ -134,9 +141,9 @@ def compare_demonstrations(arguments):
         recording = record_controller(arguments.runs / f"controller-{seed}.csv", seed)
         for arm, own in (("with", [f"demonstrations={json.dumps(recording)}"]), ("without", [])):
             folder = arguments.runs / f"{arm}-{seed}"
-            found = steps_to_success(folder, seed, own + arguments.set, MAZE_STEPS)
+            found = steps_to_success(folder, seed, own + arguments.set, arguments.steps)
             print(json.dumps({"run": folder.name, "steps": found}), flush=True)
-            steps[arm].append(found or MAZE_STEPS)
+            steps[arm].append(found or arguments.steps)  # which is a lower bound
     medians = {arm: statistics.median(each) for arm, each in steps.items()}
     print(json.dumps(medians | {"ratio": round(medians["with"] / medians["without"], 2)}))
 
@@ -147,6 +154,8 @@ def main():
     hindsight, demonstrations = map(parts.add_parser, ("hindsight", "demonstrations"))
     systems = ["headrace", "sb3"]
     hindsight.add_argument("--systems", nargs="+", choices=systems, default=systems)
+    hindsight.add_argument("--limit", type=float, default=600, help="seconds for each run")
+    demonstrations.add_argument("--steps", type=int, default=MAZE_STEPS, help="for each run")
     demonstrations.add_argument("runs", type=lambda text: Path(text).resolve())
     for part, run in ((hindsight, compare_hindsight), (demonstrations, compare_demonstrations)):
         part.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
