@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
 from ..core.settings import Count, Fraction, NonNegativeInt, NotNegative, Positive, Raw, Settings
-from ..core.spaces import Layout, Spaces
+from ..core.spaces import Spaces
 from ..nets.config import NetworkConfig
 
 TABLE = "default"
@@ -115,7 +115,9 @@ class BaseConfig(Settings):
 
     algorithm: Raw
     """The earlier run had these settings under `algorithm`."""
-    actions: Layout
+    network: Raw
+    """The earlier run had these settings under `network`."""
+    actions: Raw
     """The earlier run had this action space."""
 
 

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from ..core.codec import Array
 from ..core.spaces import Layout, Spaces
 from ..envs.layout import ActionRange, leaves
+from ..nets.config import NetworkConfig
 from ..nets.tensors import Tensors
 from .actor_critic import ActorCritic
 from .agent import Policy, agent_class
 from .config import BaseConfig
 from .spec import RunSpec
 
-_MIN_CLONE_STD = 0.15
+MIN_CLONE_STD = 0.15
 """A clone of a precise controller must explore this much, or noise would swamp its gradient."""
 
 
@@ -33,12 +34,15 @@ class Base(nn.Module):
     def __init__(self, spec: RunSpec, config: BaseConfig) -> None:
         super().__init__()
         self.config = config
-        spaces = spec.spaces.model_copy(update={"action_layout": config.actions})
-        earlier = spec.model_copy(update={"spaces": spaces, "agent": config.algorithm})
+        layout = Layout.model_validate(config.actions)
+        network = NetworkConfig.model_validate(config.network)
+        spaces = spec.spaces.model_copy(update={"action_layout": layout})
+        own = {"spaces": spaces, "agent": config.algorithm, "network": network}
+        earlier = spec.model_copy(update=own)
         self.policy = agent_class(earlier.agent_type).policy_type(earlier).requires_grad_(False)
         self.eval()
         scales, shifts = zip(*action_maps(spaces, spec.spaces).values(), strict=True)
-        ranges = _ranges(config.actions).values()
+        ranges = _ranges(layout).values()
         limits = [np.where(np.isfinite(each.high - each.low), 1, np.inf) for each in ranges]
         for name, parts in (("scale", scales), ("shift", shifts), ("limit", limits)):
             self.register_buffer(name, torch.tensor(np.concatenate(parts)).float(), False)
@@ -98,7 +102,7 @@ def take_over(policy: Policy, weights: dict[str, Any], earlier: RunSpec) -> None
 @torch.no_grad()
 def ensure_exploration(policy: Policy, earlier: RunSpec) -> None:
     """Raises an actor-critic's standard deviations to the least that RL should start with."""
-    least = policy.inputs.config.initial_deviation or (_MIN_CLONE_STD if earlier.dataset else 0)
+    least = policy.inputs.config.initial_deviation or (MIN_CLONE_STD if earlier.dataset else 0)
     if least and isinstance(policy, ActorCritic):
         for log_std in policy.log_deviations:
             log_std.clamp_(min=math.log(least))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..agents.config import ActorCriticConfig, BaseConfig
+from ..agents.config import ActorCriticConfig
 from ..agents.fields import trajectory_fields
 from ..agents.registry import BUILT_IN
 from ..agents.spec import RunSpec
@@ -83,7 +83,11 @@ def check_startable(folder: Path, new: RunSpec) -> None:
             advice = "It took them from its data: clone again, with this run's `env`."
         raise ConfigError(f"{folder} was trained on other spaces: {found}. {advice}")
     then, now = _policy_kind(old.agent_type), _policy_kind(new.agent_type)
-    if new.agent.get("base") in (None, old.agent.get("base")):
+    fixed = _policy_settings(old, new)
+    if new.agent.get("base") not in (None, old.agent.get("base")):  # it keeps its own layers
+        shared = ("env.frame_stack", "network.type", "network.args", "network.critic_only")
+        fixed = {setting: fixed[setting] for setting in shared}
+    else:
         if then != now and not _may_be_renamed("algorithm.type", then, now):
             raise ConfigError(
                 f"The {then} policy of {folder} cannot stand in for this run's {now} policy. "
@@ -94,7 +98,7 @@ def check_startable(folder: Path, new: RunSpec) -> None:
                 f"{folder} was trained with other bounds on its actions, to which a {now} policy "
                 "cannot be adapted. Give the environment those bounds, or remove start_from."
             )
-    _check_same(folder, _policy_settings(old, new), "started from", "remove start_from")
+    _check_same(folder, fixed, "started from", "remove start_from")
 
 
 def difference_for_policy(old: Spaces, new: Spaces) -> str:
@@ -132,8 +136,11 @@ def base_for(old: RunSpec, agent: str, spaces: Spaces) -> Raw | None:
         return None
     # Only a built-in agent is named, so that no process must import another module for the base.
     algorithm = old.agent if is_built_in else {"type": old.agent.get("like") or "ppo"}
-    base = BaseConfig(algorithm=algorithm, actions=old.spaces.action_layout)
-    return base.model_dump(mode="json")
+    return {
+        "algorithm": algorithm,
+        "network": old.network.model_dump(mode="json"),
+        "actions": old.spaces.action_layout.model_dump(mode="json"),
+    }
 
 
 def _policy_kind(agent: str) -> str:

@@ -97,7 +97,7 @@ class Experiment(Settings):
     demonstrations: DemonstrationsConfig | None = None
     hindsight: HindsightConfig = HindsightConfig()
     start_from: Path | None = None
-    """The run starts with the last policy of this run folder."""
+    """The run starts with the policy of this run folder's best or last checkpoint."""
     steps: Count | None = 1_000_000
     """The run stops after the update that reaches this many steps. Null means no limit."""
     updates: Count | None = None

@@ -65,7 +65,7 @@ def resolve(
         with contextlib.suppress(ConfigError):
             stored_settings = read_source(str(resumed / CONFIG))
     start_spec = _newest_spec(raw.get("start_from"))
-    raw = merge(_inherited(start_spec), raw) if start_spec else raw
+    raw = merge(_inherited(start_spec, stored_settings), raw) if start_spec else raw
     if "dataset" in raw and is_game(str(group_of(raw, "env").get("id"))):
         raise ConfigError("A dataset holds one agent's episodes, not a game's. Change env.id.")
     stored_spec = _newest_spec(resumed) or start_spec
@@ -272,18 +272,23 @@ def _newest_spec(folder: object) -> RunSpec | None:
     return states[max(states)].spec if states else None
 
 
-def _inherited(spec: RunSpec) -> Raw:
-    """Returns the settings that a run takes from the one that it starts from."""
-    return {"network": spec.network.shaping(), "env": {"frame_stack": spec.env.frame_stack}}
+def _inherited(spec: RunSpec, stored: Raw) -> Raw:
+    """Returns what a run takes from the one that it starts from. On a resume it has a network."""
+    network = group_of(stored, "network") or spec.network.shaping()
+    return {"network": network, "env": {"frame_stack": spec.env.frame_stack}}
 
 
 def _with_base(raw: Raw, start: RunSpec, spaces: Spaces) -> Raw:
     """Fills in `algorithm.base`, for an agent that can correct a policy of another kind."""
     agent, algorithm = _choose_agent(group_of(raw, "algorithm"), "dataset" in raw)
     field = agent.model_fields.get("base")
-    if not field or field.annotation != BaseConfig | None:
+    if not (field and field.annotation == BaseConfig | None and group_of(raw, "network")):
         return raw
-    return raw | {"algorithm": algorithm | {"base": base_for(start, algorithm["type"], spaces)}}
+    base = base_for(start, algorithm["type"], spaces)
+    network = raw["network"]
+    if base != start.agent.get("base"):  # sizes that were left open follow the new agent's defaults
+        network = {key: value for key, value in network.items() if value is not None}
+    return raw | {"algorithm": algorithm | {"base": base}, "network": network}
 
 
 def _with_defaults(raw: Raw, spaces: Spaces, stored: Raw, start: RunSpec | None) -> Experiment:

@@ -277,7 +277,12 @@ class HeldOutLoss(Callback):
         algorithm = state.job.algorithm
         self._period = config.evaluate_updates or max(
             math.ceil(_MINIBATCHES_PER_MEASUREMENT / algorithm.minibatches / algorithm.epochs),
-            4 * size.steps * size.held_out // size.episodes // algorithm.batch_steps,
+            4
+            * size.steps
+            * size.held_out
+            // size.episodes
+            // algorithm.batch_steps
+            // algorithm.epochs,
         )
         self._follows_loss = not _epochs_of(state)
         (self._model,) = state.models.by_policy.values()

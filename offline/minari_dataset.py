@@ -246,6 +246,8 @@ def _wrapper_of(listed: dict[str, Any]) -> WrapperConfig:
     is_gymnasiums = str(listed.get("entry_point")).startswith("gymnasium.wrappers.")
     if not is_gymnasiums or listed.get("kwargs") is None:
         raise ConfigError(f"It has the wrapper {name}, which a dataset may not build.")
+    if name == "NormalizeObservation":
+        raise ConfigError(f"It has the wrapper {name}, whose statistics were not recorded.")
     return WrapperConfig(type=f"gymnasium.wrappers:{name}", args=listed["kwargs"])
 
 

@@ -19,11 +19,14 @@ from ...nets.values import CategoricalValues, ScalarValues
 from ..agent import Agent, Decision, Optimizer, Policy, UpdateContext
 from ..sequences import RecurrentEncoder
 from ..spec import RunSpec
+from ..starting import MIN_CLONE_STD, Base
 from ..targets import compute_targets, look_ahead
 from ..trajectories import Steps, Trajectories, flatten_steps
 from .config import SacConfig
 
 _LOG_STD_BOUNDS = (-10.0, 2.0)
+_MAX_BASE_ACTION = 0.99
+"""Nearer to a bound, the tanh is so flat that no correction could bring an action back."""
 _STEPS_WITH_TERMINATIONS = 3
 _UNIT_NORM_RATE = 3
 """Critics whose weights have unit norm learn at this multiple of the actor's rate."""
@@ -52,19 +55,35 @@ class SquashedGaussian(Policy):
         self.memory = RecurrentEncoder(self.inputs) if spec.network.state_size else None
         self.memory_size = self.memory.size if self.memory else 0
         self.actor = FeedForward(self.inputs, 2 * self.action_size, memory_size=self.memory_size)
+        self.base = Base(spec, self.config.base) if self.config.base else None
+        """The actor's mean is added to this earlier policy's action, before the tanh."""
+        if self.base:
+            weight, bias = (each.detach() for each in self.actor.layers[-1].parameters())
+            weight.zero_()
+            bias[: self.action_size] = 0
+            bias[self.action_size :] = math.log(MIN_CLONE_STD)
 
     def forward(
-        self, inputs: Tensors, memory: Tensor | None = None, greedy: bool = False
+        self,
+        inputs: Tensors,
+        memory: Tensor | None = None,
+        greedy: bool = False,
+        observations: Tensors | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns all heads' reparameterised actions, (N, size), and their log-densities, (N,)."""
+        """Returns all heads' reparameterised actions, (N, size), and their log-densities, (N,).
+
+        With a `base`, it also needs the (N, ...) `observations` that the inputs were made from.
+        """
         mean, log_std = self.actor(self.inputs.of_policy(inputs), memory=memory).chunk(2, 1)
+        if self.base:
+            mean = mean + self.base(observations).clamp(-_MAX_BASE_ACTION, _MAX_BASE_ACTION).atanh()
         noise = torch.zeros_like(mean) if greedy else torch.randn_like(mean)
         return squashed_gaussian(mean, log_std.clamp(*_LOG_STD_BOUNDS), noise)
 
     def act(self, observations: Tensors, state: Tensor | None, greedy: bool) -> Decision:
         inputs = self.inputs(observations)
         memory, state = self.memory(inputs, state) if self.memory else (None, None)
-        actions, log_probs = self(inputs, memory, greedy)
+        actions, log_probs = self(inputs, memory, greedy, observations)
         # A NaN observation must not come back as an action.
         by_head = actions.nan_to_num().split(self._sizes, 1)
         return Decision(dict(zip(self.spaces.actions, by_head, strict=True)), log_probs, state)
@@ -163,9 +182,10 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         Here a' ~ pi(.|s'), and alpha is the temperature. With `n_step`, r sums that many discounted
         rewards and entropy bonuses, and s' follows the last.
         """
-        inputs = self._inputs(batch.next_observations(steps))
+        seen = batch.next_observations(steps)
+        inputs = self._inputs(seen)
         _, memory = self._recall(batch, steps)
-        actions, log_probs = self.policy(inputs, memory)
+        actions, log_probs = self.policy(inputs, memory, observations=flatten_steps(seen))
         outputs = self.targets(inputs, actions, memory)
         first, second = self.values.mean(outputs)
         lower = outputs[0].where((first < second)[:, None], outputs[1])
@@ -195,10 +215,11 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
 
         The paper's temperature loss has alpha where this has its logarithm.
         """
-        inputs = self._inputs(batch.observations(steps))
+        seen = batch.observations(steps)
+        inputs = self._inputs(seen)
         with torch.no_grad():
             memory, _ = self._recall(batch, steps)
-        actions, log_probs = self.policy(inputs, memory)
+        actions, log_probs = self.policy(inputs, memory, observations=flatten_steps(seen))
         with using_running_statistics(self.critics):
             values = self.values.mean(self.critics(inputs, actions, memory)).amin(0)
         temperature = self.log_temperature.detach().exp()
@@ -232,7 +253,8 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         shown = _taken_actions(batch, steps)
         with torch.no_grad(), using_running_statistics(self.critics):
             is_better = self.values.mean(self.critics(inputs, shown, memory)).amin(0) > values
-        greedy, _ = self.policy(inputs, memory, greedy=True)
+        seen = flatten_steps(batch.observations(steps))
+        greedy, _ = self.policy(inputs, memory, greedy=True, observations=seen)
         errors = (greedy - shown).square().mean(1)
         weight = self.config.imitation_weight * values.abs().mean()
         loss: Tensor = weight * errors * (is_better & batch.demonstrated[steps].flatten())

@@ -6,7 +6,7 @@ from ...core.errors import ConfigError
 from ...core.settings import Count, Fraction, NotNegative, Positive, Raw, merge
 from ...core.spaces import Spaces
 from ...nets.config import NetworkConfig
-from ..config import BUFFER, AgentConfig
+from ..config import BUFFER, AgentConfig, BaseConfig
 
 
 class SacConfig(AgentConfig):
@@ -64,6 +64,9 @@ class SacConfig(AgentConfig):
 
     The default is minus the action's size, or half of that with a categorical critic.
     """
+
+    base: BaseConfig | None = None
+    """`start_from` fills this in for an earlier policy that SAC keeps frozen, and corrects."""
 
     @property
     def first_temperature(self) -> float:

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from rollouts import CPU, SMALL, make_job, play, scramble, update
+from rollouts import CPU, SMALL, flat_weights, make_job, play, scramble, update
 
 from headrace.core.errors import ConfigError
 from headrace.core.stopping import Stop
@@ -77,11 +77,25 @@ def clone(tmp_path):
 
 
 @pytest.mark.parametrize("bounds", ["{}", "{low: 0, high: 3}", "{low: -.inf, high: .inf}"])
-@pytest.mark.parametrize("agent", ["ppo"])
+@pytest.mark.parametrize("agent", ["ppo", "sac"])
 def test_actions_keep_their_units_across_other_bounds(clone, agent, bounds):
     start, expected = clone
     job, model, _ = started(MOTOR, start, f"algorithm={agent}", f"env.args={bounds}")
     np.testing.assert_allclose(torques(job, model), expected, atol=1e-4)
+
+
+def test_sac_keeps_its_base_frozen_and_passes_it_on(clone, tmp_path):
+    sac = ("algorithm=sac", "learner.warmup_steps=0", *SMALL)
+    job, model, counters = started(MOTOR, clone[0], *sac)
+    base = flat_weights(model.policy.base)
+    update(model, job, play(job.spec, model.policy, 2).trajectories, counters)
+    assert flat_weights(model.policy.base).equal(base)
+    corrected = torques(job, model)
+    assert abs(corrected - clone[1]).max() > 1e-3
+    start = save(tmp_path / "sac", job, model, counters)
+    for bounds in ("{}", "{low: -20, high: 30}"):
+        job, model, _ = started(MOTOR, start, *sac, f"env.args={bounds}")
+        np.testing.assert_allclose(torques(job, model), corrected, atol=1e-4)
 
 
 def test_a_clone_with_no_environment_is_evaluated_in_one_with_other_bounds(clone, tmp_path):
