@@ -81,7 +81,7 @@ def train(job, is_replayed):
     ("env", "settings", "replays"),
     [
         ("CartPole-v1", ["algorithm=ppo"], 30),
-        ("CartPole-v1", ["algorithm=ppo", "algorithm.max_kl=1e-4"], 6),
+        ("CartPole-v1", ["algorithm=ppo", "algorithm.max_kl=1e-6"], 6),
         ("CartPole-v1", ["algorithm=ppg", "algorithm={phase_updates: 2, auxiliary_epochs: 1}"], 36),
         ("CartPole-v1", ["algorithm=impala", "network.memory=gru"], 6),
         ("CartPole-v1", ["algorithm=dqn"], 6),
