@@ -77,15 +77,10 @@ def controller():
         copy = f"tank-{seed}"
         if not Path(copy).exists():
             headrace("train", tank_log("tank.csv"), f"--seed={seed}", f"--out={copy}")
-        episodes = f"--episodes={EPISODES}"
-        played = headrace(
-            "eval", copy, "--set=env.id=tank:Tank-v0", episodes, f"--seed={seed}", "--json"
-        )
         result = {
             "seed": seed,
             "controller": tank.mean_return(tank.controller),
             "clone": tank.mean_return(load_policy(copy).act),
-            "clone_in_evaluation": json.loads(played)["mean_return"],
         }
         for agent in OPTIONS.agents:
             steps, run = RL_STEPS[agent], f"{copy}-{agent}"
@@ -93,7 +88,9 @@ def controller():
             flags += [f"--set=eval={{every_steps: {steps // 16}, episodes: {EPISODES}}}"]
             headrace("train", "--env=tank:Tank-v0", *flags, f"--seed={seed}", f"--out={run}")
             rows = Path(run, "evaluations.jsonl").read_text().splitlines()
-            result[f"{agent}_worst_evaluation"] = min(json.loads(r)["mean_return"] for r in rows)
+            returns = [json.loads(row)["mean_return"] for row in rows]
+            # The first falls in the warm-up, so it is the clone's score on the run's own episodes.
+            result[f"{agent}_first_and_worst_evaluation"] = returns[0], min(returns)
             result[agent] = tank.mean_return(load_policy(run, checkpoint="last").act)
         yield result
 
