@@ -20,6 +20,7 @@ import statistics
 import subprocess
 import sys
 import threading
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -161,7 +162,7 @@ def table(results):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
     header = ("task", "agent", "steps", "median", "each seed", "reference", "CPU minutes")
-    lines, warned = [header, ["---"] * len(header)], []
+    lines, warned = [header, ["---"] * len(header)], Counter()
     for task in TASKS:
         if not (runs := of_task(results, task)):
             continue
@@ -175,9 +176,10 @@ def table(results):
                 f"{statistics.median(minutes):.1f}" if minutes else "not timed",
             )
         )
-        warned += [f"{run['run']} ({kind})" for run in runs for kind in run.get("warnings", ())]
+        warned.update(kind for run in runs for kind in run.get("warnings", ()))
     text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return f"{text}\n\nThese runs logged a warning: {', '.join(warned)}." if warned else text
+    counts = ", ".join(f"`{kind}` in {count}" for kind, count in sorted(warned.items()))
+    return f"{text}\n\nOf the timed runs, some logged a warning: {counts}." if warned else text
 
 
 def draw(results, path):

@@ -17,6 +17,7 @@ from ...nets.normalization import measuring_statistics, normalize_weights, using
 from ...nets.tensors import Tensors
 from ...nets.values import CategoricalValues, ScalarValues
 from ..agent import Agent, Decision, Optimizer, Policy, UpdateContext
+from ..config import Schedule
 from ..sequences import RecurrentEncoder
 from ..spec import RunSpec
 from ..starting import MIN_CLONE_STD, Base
@@ -140,7 +141,9 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
     def update(self, batch: Trajectories, context: UpdateContext) -> None:
         config = self.config
         batch.rewards = self.values.scale_rewards(batch.fields, batch.rewards)
-        actor_loss = functools.partial(self._actor_loss, batch)
+        fading = Schedule(start=1, end=0, steps=config.imitation_steps or 1)
+        cloning = context.value_of(fading) if config.imitation_steps else 0.0
+        actor_loss = functools.partial(self._actor_loss, batch, cloning)
         for epoch in range(context.updates * config.epochs, (context.updates + 1) * config.epochs):
             if self._has_batch_norm:
                 self._measure_targets(batch, context)
@@ -207,13 +210,16 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         losses = self.values.loss(outputs, targets[steps].flatten(0, 1)).sum(0)
         return {"loss": losses, "value_loss": losses.detach() / 2}
 
-    def _actor_loss(self, batch: Trajectories, steps: Steps) -> Tensors:
+    def _actor_loss(self, batch: Trajectories, cloning: float, steps: Steps) -> Tensors:
         """Returns the actor's loss plus the temperature's (equations 7 and 18), with a ~ pi(.|s).
 
             actor       = alpha * log pi(a|s) - min_i Q_i(s, a)
             temperature = log(alpha) * (-log pi(a|s) - target_entropy)
 
-        The paper's temperature loss has alpha where this has its logarithm.
+        The paper's temperature loss has alpha where this has its logarithm. For a demonstrated
+        action d, the actor's loss gains a cloning term with a Q-filter (Nair et al., 2018):
+
+            (cloning + imitation_weight * [Q(s, d) > Q(s, a)]) * mean |Q| * (greedy(s) - d)^2
         """
         seen = batch.observations(steps)
         inputs = self._inputs(seen)
@@ -224,8 +230,11 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
             values = self.values.mean(self.critics(inputs, actions, memory)).amin(0)
         temperature = self.log_temperature.detach().exp()
         policy = temperature * log_probs - values
-        if batch.demonstrated is not None and self.config.imitation_weight:
-            policy = policy + self._imitation_loss(batch, steps, inputs, memory, values.detach())
+        if batch.demonstrated is not None and (cloning or self.config.imitation_weight):
+            errors, is_better = self._compare(batch, steps, inputs, memory, values)
+            weights = cloning + self.config.imitation_weight * is_better
+            weights = weights * batch.demonstrated[steps].flatten() * values.detach().abs().mean()
+            policy = policy + weights * errors
         entropy = -log_probs.detach()
         return {
             "loss": policy + self.log_temperature * (entropy - self._target_entropy),
@@ -235,30 +244,21 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
             "temperature": temperature,
         }
 
-    def _imitation_loss(
+    def _compare(
         self,
         batch: Trajectories,
         steps: Steps,
         inputs: Tensors,
         memory: Tensor | None,
         values: Tensor,
-    ) -> Tensor:
-        """Returns the cloning loss with a Q-filter (Nair et al., 2018), which is 0 for other steps.
-
-            loss = weight * mean |Q| * [Q(s, a_shown) > Q(s, a)] * mean((greedy(s) - a_shown)^2)
-
-        `values` are Q(s, a), with a ~ pi(.|s). The filter lets the actor surpass a demonstrator.
-        """
-        assert batch.demonstrated is not None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the squared error to each recorded action, and whether its Q exceeds `values`."""
         shown = _taken_actions(batch, steps)
         with torch.no_grad(), using_running_statistics(self.critics):
             is_better = self.values.mean(self.critics(inputs, shown, memory)).amin(0) > values
         seen = flatten_steps(batch.observations(steps))
         greedy, _ = self.policy(inputs, memory, greedy=True, observations=seen)
-        errors = (greedy - shown).square().mean(1)
-        weight = self.config.imitation_weight * values.abs().mean()
-        loss: Tensor = weight * errors * (is_better & batch.demonstrated[steps].flatten())
-        return loss
+        return (greedy - shown).square().mean(1), is_better
 
 
 def _taken_actions(batch: Trajectories, steps: Steps) -> Tensor:

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ...core.errors import ConfigError
-from ...core.settings import Count, Fraction, NotNegative, Positive, Raw, merge
+from ...core.settings import Count, Fraction, NonNegativeInt, NotNegative, Positive, Raw, merge
 from ...core.spaces import Spaces
 from ...nets.config import NetworkConfig
 from ..config import BUFFER, AgentConfig, BaseConfig
@@ -53,6 +53,11 @@ class SacConfig(AgentConfig):
     """With `demonstrations`, the actor imitates those actions that the critics prefer to its own.
 
     This weighs the squared error, as a share of the mean absolute action value.
+    """
+    imitation_steps: NonNegativeInt = 10_000
+    """Until this step it imitates all of them too, with a weight that falls from 1 to 0.
+
+    Critics overrate the actor until it has itself been where the demonstrations go.
     """
     initial_temperature: Positive | None = None
     """The temperature, which weighs the entropy and is learnt, starts at this value.

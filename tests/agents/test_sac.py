@@ -205,8 +205,8 @@ def test_a_run_keeps_its_ratio_on_two_ranks(headrace, tmp_path):
     assert load_policy(folder).act(env.reset(seed=0)[0]) in env.action_space
 
 
-@pytest.mark.parametrize("preferred", [1, -1])
-def test_the_actor_imitates_only_demonstrated_actions_that_the_critics_prefer(preferred):
+@pytest.mark.parametrize(("preferred", "cloning", "weight"), [(1, 0, 0.1), (-1, 0, 0), (-1, 2, 2)])
+def test_the_actor_imitates_what_the_critics_prefer_and_at_first_all(preferred, cloning, weight):
     job = make_job("Pendulum-v1", *SMALL, "actor={envs: 2, unroll: 16}", "algorithm.critic=plain")
     agent = make_model(job).agent
     batch = as_batch(job.spec, play(job.spec, agent.policy, 1).trajectories)
@@ -217,10 +217,10 @@ def test_the_actor_imitates_only_demonstrated_actions_that_the_critics_prefer(pr
     def losses(demonstrated):
         batch.demonstrated = demonstrated
         torch.manual_seed(0)
-        return agent._actor_loss(batch, steps)
+        return agent._actor_loss(batch, cloning, steps)
 
     plain, shown = losses(None), losses(torch.tensor([[True], [False]]).expand(2, 16))
     greedy, _ = agent.policy(agent._inputs(batch.observations(steps)), greedy=True)
-    expected = 0.1 * plain["action_value"].mean() * (greedy[:, 0] - 1) ** 2 * (preferred > 0)
+    expected = weight * plain["action_value"].mean() * (greedy[:, 0] - 1) ** 2
     expected[16:] = 0
     torch.testing.assert_close(shown["loss"] - plain["loss"], expected)
