@@ -96,7 +96,8 @@ def test_a_stored_run_resumes(folder, headrace):
     )
     later = {"optimizer": "adam", "muon_scale": after.algorithm["muon_scale"], "weight_decay": None}
     later |= {"td_loss": "huber", "advantage_floor": 0, "recency_exponent": 0}
-    later["imitation_weight"] = after.algorithm.get("imitation_weight")  # only for demonstrations
+    # These act only with demonstrations, which no stored run has.
+    later |= {key: after.algorithm.get(key) for key in ("imitation_weight", "imitation_steps")}
     assert after.algorithm == {key: (later | before.algorithm)[key] for key in after.algorithm}
     assert (after.spec.network, after.counters.updates) == (before.spec.network, updates)
     *_, earlier, last = read_json_lines(folder / "metrics.jsonl")
