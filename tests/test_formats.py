@@ -95,7 +95,7 @@ def test_a_stored_run_resumes(folder, headrace):
         json.loads((find_checkpoint(folder, "last").path / "state.json").read_text())["format"] == 2
     )
     later = {"optimizer": "adam", "muon_scale": after.algorithm["muon_scale"], "weight_decay": None}
-    later |= {"td_loss": "huber", "advantage_floor": 0, "recency_exponent": 0}
+    later |= {"td_loss": "huber", "advantage_floor": 0, "recency_exponent": 0, "base": None}
     # These act only with demonstrations, which no stored run has.
     later |= {key: after.algorithm.get(key) for key in ("imitation_weight", "imitation_steps")}
     assert after.algorithm == {key: (later | before.algorithm)[key] for key in after.algorithm}
