@@ -221,17 +221,19 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
 
             (cloning + imitation_weight * [Q(s, d) > Q(s, a)]) * mean |Q| * (greedy(s) - d)^2
         """
-        seen = batch.observations(steps)
-        inputs = self._inputs(seen)
+        seen = flatten_steps(batch.observations(steps))
+        inputs = self.policy.inputs(seen, for_critic=True)
         with torch.no_grad():
             memory, _ = self._recall(batch, steps)
-        actions, log_probs = self.policy(inputs, memory, observations=flatten_steps(seen))
+        actions, log_probs = self.policy(inputs, memory, observations=seen)
         with using_running_statistics(self.critics):
             values = self.values.mean(self.critics(inputs, actions, memory)).amin(0)
         temperature = self.log_temperature.detach().exp()
         policy = temperature * log_probs - values
         if batch.demonstrated is not None and (cloning or self.config.imitation_weight):
-            errors, is_better = self._compare(batch, steps, inputs, memory, values)
+            errors, is_better = self._compare(
+                _taken_actions(batch, steps), seen, inputs, memory, values
+            )
             weights = cloning + self.config.imitation_weight * is_better
             weights = weights * batch.demonstrated[steps].flatten() * values.detach().abs().mean()
             policy = policy + weights * errors
@@ -245,18 +247,11 @@ class Sac(Agent[SquashedGaussian, SacConfig]):
         }
 
     def _compare(
-        self,
-        batch: Trajectories,
-        steps: Steps,
-        inputs: Tensors,
-        memory: Tensor | None,
-        values: Tensor,
+        self, shown: Tensor, seen: Tensors, inputs: Tensors, memory: Tensor | None, values: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Returns the squared error to each recorded action, and whether its Q exceeds `values`."""
-        shown = _taken_actions(batch, steps)
+        """Returns the squared error to each `shown` action, and whether its Q exceeds `values`."""
         with torch.no_grad(), using_running_statistics(self.critics):
             is_better = self.values.mean(self.critics(inputs, shown, memory)).amin(0) > values
-        seen = flatten_steps(batch.observations(steps))
         greedy, _ = self.policy(inputs, memory, greedy=True, observations=seen)
         return (greedy - shown).square().mean(1), is_better
 
