@@ -162,7 +162,7 @@ class AgentConfig(Settings):
     muon_scale: Positive = 10.0
     """Muon's rate is this multiple of `learning_rate`. The Adam beside it uses the plain rate."""
     weight_decay: NotNegative | None = None
-    """Weight decay applies to matrices. The default is 0.01 with `adamw`, and 0 with `muon`."""
+    """Weight decay applies to matrices. Null means 0.01 with `adamw`, and otherwise 0."""
     gamma: Fraction = 0.99
     """Rewards are discounted by this factor for each step."""
     max_gradient_norm: Positive = 0.5
@@ -171,7 +171,6 @@ class AgentConfig(Settings):
     """This divides rewards by the running standard deviation of the discounted return.
 
     That return has a discount of at most 0.99, and the result is clipped to between -10 and 10.
-    Only on-policy agents can use it.
     """
     recency_exponent: Annotated[NotNegative, Field(le=8)] = 0.0
     """A prioritized buffer favours new trajectories: priorities grow with this power of the time.

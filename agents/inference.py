@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..core.codec import Array
-from ..envs.arrays import is_tensor, join_last_axis, like
+from ..envs.arrays import is_tensor, join_last_axis, like, push_frame
 from ..envs.rows import Arrays, select
 from .config import Extra
 from .spec import RunSpec
@@ -131,7 +131,7 @@ class PolicyRunner:
             if is_tensor(frames[name]):  # the stacks join a simulator's tensors on their device
                 self._stacks[name] = like(self._stacks[name], frames[name])
             frame = like(frames[name], self._stacks[name])
-            stack = join_last_axis((self._stacks[name][ids][..., frame.shape[-1] :], frame))
+            stack = push_frame(self._stacks[name][ids], frame)
             starts = self._is_at_start[ids]
             stack[starts] = join_last_axis([frame[starts]] * self._frames)
             observations[name] = stack

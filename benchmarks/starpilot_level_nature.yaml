@@ -18,3 +18,4 @@ algorithm:
   gae_lambda: 0.9
   correction: adaptive
   advantage_floor: 0
+  value_weight: 0.5

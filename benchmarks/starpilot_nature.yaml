@@ -16,3 +16,5 @@ algorithm:
   learning_rate: 5e-4
   correction: adaptive
   advantage_floor: 0
+  gae_lambda: 0.9
+  value_weight: 0.5

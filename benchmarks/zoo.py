@@ -9,7 +9,7 @@ zoo.jsonl, where the results of other runs stay, and makes the table and curves 
 A run's minutes are the CPU time of all its processes, so runs may share a machine. Give them
 `--set learner.threads=1` then, since threads that wait for a core spin.
 
-It needs box2d, mujoco, minigrid, minatar and matplotlib.
+It needs box2d, mujoco, minigrid, minatar, matplotlib, and the extras `atari` and `procgen`.
 """
 
 import argparse
@@ -27,7 +27,6 @@ from typing import NamedTuple
 HERE = Path(__file__).resolve().parent
 DOCS = HERE.parent / "docs"
 RESULTS = HERE / "zoo.jsonl"
-EPISODES = 20
 CURVE_POINTS = 40
 LONGEST_SECONDS = 4 * 3600
 MACHINE_SETTINGS = {"learner.threads"}
@@ -40,6 +39,9 @@ class Task(NamedTuple):
     steps: int
     reference: float
     source: str = "RL Zoo"
+    settings: tuple[str, ...] = ()
+    """These settings are part of the task, and no tuning."""
+    episodes: int = 20
 
     @property
     def title(self):
@@ -50,12 +52,18 @@ class Task(NamedTuple):
         return f"{self.title.replace('/', '-')}-{self.algorithm}-{self.steps // 1000}k"
 
 
+STICKY = ("env.args.repeat_action_probability=0.25",)
 TASKS = [
     Task("minigrid:MiniGrid-DoorKey-5x5-v0", "ppo", 100_000, 0.96),
     Task("LunarLander-v3", "ppo", 500_000, 242, "RL Zoo, at 1M"),
     Task("LunarLander-v3", "ppo", 1_000_000, 242),
     Task("Hopper-v5", "ppo", 1_000_000, 2410),
     Task("HalfCheetah-v5", "ppo", 1_000_000, 5819),
+    Task("atari:pong", "ppo", 1_000_000, 15, "MR.Q", STICKY),
+    Task("atari:breakout", "ppo", 1_000_000, 25.6, "MR.Q", STICKY),
+    Task("procgen:starpilot", "ppo", 1_000_000, 9.0, "published PPO", episodes=200),
+    Task("procgen:fruitbot", "ppo", 1_000_000, 10.9, "published PPO", episodes=200),
+    Task("procgen:bigfish", "ppo", 1_000_000, 1.8, "published PPO", episodes=200),
     Task("CartPole-v1", "dqn", 150_000, 500),
     Task("MountainCar-v0", "dqn", 120_000, -101),
     Task("LunarLander-v3", "dqn", 150_000, 200, "counts as solved"),
@@ -109,7 +117,8 @@ def train(task, seed, settings, folder):
         for stale in (folder / "metrics.jsonl", folder / "warnings.jsonl", attempts_path(folder)):
             stale.unlink(missing_ok=True)  # of a run that saved nothing
         options = [f"--env={task.env}", f"--steps={task.steps}", f"--seed={seed}"]
-        options += [f"--set={text}" for text in (f"algorithm={task.algorithm}", *settings)]
+        assignments = (f"algorithm={task.algorithm}", *task.settings, *settings)
+        options += [f"--set={text}" for text in assignments]
     status, _, seconds = timed_headrace("train", *options, f"--out={folder}")
     with attempts_path(folder).open("a") as file:
         print(json.dumps({"settings": settings, "cpu_seconds": seconds}), file=file)
@@ -124,7 +133,7 @@ def train_and_play(task, seed, settings, folder):
         raise SystemExit(f"{folder} has the settings {attempts[0]['settings']}. Use another RUNS.")
     if not (folder / "played.json").exists():
         train(task, seed, settings, folder)
-        played = headrace("eval", folder, f"--episodes={EPISODES}", "--json")
+        played = headrace("eval", folder, f"--episodes={task.episodes}", "--json")
         (folder / "played.json").write_bytes(played)
     result = {key: value for key, value in result_of(folder).items() if key != "curve"}
     print(json.dumps(result), flush=True)

@@ -197,6 +197,11 @@ class Spaces(Settings):
         return any(min(part.shape[:2]) >= MIN_IMAGE_SIZE for part in images)
 
     @property
+    def has_colour_images(self) -> bool:
+        """Returns whether any image has three channels, as one frame in RGB does."""
+        return any(part.shape[2] == 3 for own in self.each for part in own.images.values())
+
+    @property
     def has_planes(self) -> bool:
         """Returns whether any observation is an image or a grid, which a CNN can take."""
         parts = (part for own in self.each for part in own.observations.values())

@@ -62,6 +62,15 @@ def join_last_axis(parts: Sequence[Any]) -> Any:
     return (sys.modules["torch"] if is_tensor(parts[0]) else np).concatenate(parts, -1)
 
 
+def push_frame(stacks: Any, frames: Any) -> Any:
+    """Returns the stacks without their oldest frames, and with these last on the last axis."""
+    size = frames.shape[-1]
+    # One shift of the whole array is many times quicker than joining a few bytes for each pixel.
+    pushed = (sys.modules["torch"] if is_tensor(stacks) else np).roll(stacks, -size)
+    pushed[..., -size:] = frames
+    return pushed
+
+
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     """Applies `change` to each array in nested dicts and tuples."""
     if isinstance(tree, Mapping):

@@ -62,6 +62,8 @@ def with_defaults(
         defaults = merge(defaults, {"network": own_layers})
     if "type" in group_of(raw, "network"):  # the default width is that of the default type
         defaults = merge(defaults, {"network": {"width": 1}})
+    if "optimizer" in raw["algorithm"]:  # the default decay is that of the default optimiser
+        defaults = merge(defaults, {"algorithm": {"weight_decay": None}})
     if start:
         defaults = merge(defaults, _start_defaults(defaults, raw, agent, start))
     if group_of(raw, "actor").get("inference") == "central":  # its purpose is to use a GPU
@@ -126,6 +128,7 @@ def _start_defaults(defaults: Raw, raw: Raw, agent: type[AgentConfig], start: Ru
         algorithm["batch_steps"] = max(batch, _MIN_BATCH_AFTER_CLONING)
         if own.get("optimizer") == "muon":
             algorithm["optimizer"] = "adamw" if raw["algorithm"].get("weight_decay") else "adam"
+            algorithm["weight_decay"] = None
     return {"network": {"initial_deviation": None}, "algorithm": algorithm}
 
 

@@ -35,7 +35,7 @@ from .warm_up import BrakedOptimization, adapt_trust, policy_rate
 
 # A chunk is the number of steps that go through a network at once. On a CPU, small chunks stay in
 # cache, and a request to stop need not wait for a whole minibatch.
-_CPU_CHUNKS = {"mlp": 16_384, "impala": 128, "impoola": 128}
+_CPU_CHUNKS = {"mlp": 16_384, "attention": 64, "strips": 64, "impala": 128, "impoola": 128}
 _CPU_CHUNK = 256
 _GPU_CHUNK = 4096
 _WORK_PER_THREAD = 8_000_000

@@ -10,7 +10,7 @@ from ..core.settings import Arguments, Count, Positive, Raw, Settings, number_or
 from ..core.spaces import GLOBAL_STATE, Spaces
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
-CNNS = ("nature", "impala", "impoola", "patches", "grid")
+CNNS = ("nature", "impala", "impoola", "patches", "attention", "strips", "grid")
 Activation = Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
 
 _LayerSizes = Annotated[tuple[Count, ...], Field(min_length=1, max_length=64)]
@@ -21,9 +21,10 @@ class NetworkConfig(Settings):
     """These settings describe the networks of a policy and its critics."""
 
     type: Annotated[str, built_in_or_import_path("mlp", *CNNS)] = "mlp"
-    """The encoder is `mlp`, `grid`, `patches`, `nature`, `impala`, `impoola` or your own.
+    """The encoder is `mlp`, a CNN, or your own.
 
-    Your own is named by its import path, as in `my_module:MyEncoder`.
+    The CNNs are `grid`, `attention`, `strips`, `patches`, `nature`, `impala` and `impoola`. Your
+    own is named by its import path, as in `my_module:MyEncoder`.
     """
     args: Arguments = {}
     """These keyword arguments go to the user's own network."""
@@ -31,8 +32,8 @@ class NetworkConfig(Settings):
     """The dense layers have these sizes, as in `[400, 300]`.
 
     A single number is the size of each of the usual layers: two in an MLP, and one after a CNN. The
-    default is 64 in an MLP, 128 after `grid` and `patches`, 512 after `nature`, and 256 after
-    `impala` and `impoola`. SAC has 128, or 256 with images.
+    default is 64 in an MLP, 512 after `nature`, 256 after `impala` and `impoola`, and 128 after the
+    other CNNs. SAC has 128, or 256 with images.
     """
     activation: Activation | None = None
     """This function follows each dense layer. Convolutions always use ReLU.

@@ -12,12 +12,16 @@ from ..core.errors import ConfigError
 from ..core.spaces import MIN_IMAGE_SIZE
 from .config import NetworkConfig
 from .layers import ACTIVATIONS, ContrastConv, glorot, orthogonal, unit_orthogonal
+from .objects import AttentionPool, ColourExtremes, ExtremesAndPatches, ResidualConv, StripPool
 from .tensors import Tensors
 
 _GRID_CHANNELS = 16
 _MAX_GRID_CELLS = 256
 _PATCH_SIZE = 4
 _MAX_PATCH_CELLS = 36
+_MIN_SQUARES_ON_A_SIDE = 16
+_MAX_STRIP_CELLS = 144
+_ATTENTION_HEADS = 4
 
 _Shape = tuple[int, ...]
 _Initializer = Callable[[Any], nn.Module]
@@ -125,12 +129,47 @@ def _patches(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Mod
     padding = (-sides[0] % _PATCH_SIZE, -sides[1] % _PATCH_SIZE)  # to cover the edges
     first = ContrastConv(channels, 16 * width, _PATCH_SIZE, _PATCH_SIZE, padding)
     layers = [initialize(first), nn.ReLU(inplace=True)]
-    channels = first.out_channels
     sides = [(side + 2 * more) // _PATCH_SIZE for side, more in zip(sides, padding, strict=True)]
-    while math.prod(sides) > _MAX_PATCH_CELLS:
-        layers += [initialize(nn.Conv2d(channels, 32 * width, 3, 2, 1)), nn.ReLU(inplace=True)]
-        channels, sides = 32 * width, [math.ceil(side / 2) for side in sides]
-    return layers
+    return layers + _shrink((first.out_channels, *sides), 32 * width, _MAX_PATCH_CELLS)[0]
+
+
+def _attention(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:
+    """Returns layers that see neither texture nor a layout, so they generalise to new scenes."""
+    square, sides, layers = _cut_into_squares(shape)
+    extremes = ColourExtremes(shape[0], square)
+    layers += [extremes, initialize(nn.Conv2d(len(extremes.directions), 16 * width, 1))]
+    strided, (channels, *sides) = _shrink((16 * width, *sides), 32 * width, _MAX_STRIP_CELLS)
+    layers += [nn.ReLU(inplace=True), *strided, StripPool(channels)]
+    layers.append(initialize(ResidualConv(channels)))
+    return [*layers, AttentionPool(channels, sides[0], sides[1], _ATTENTION_HEADS)]
+
+
+def _strips(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:
+    """Returns layers like those of `attention`, which keep exact positions and the layout."""
+    square, sides, layers = _cut_into_squares(shape)
+    layers += [ExtremesAndPatches(shape[0], 16 * width, square), nn.ReLU(inplace=True)]
+    strided, (channels, *_) = _shrink((16 * width, *sides), 32 * width, _MAX_STRIP_CELLS)
+    last = initialize(nn.Conv2d(channels, 32 * width, 3, 2, 1))
+    return [*layers, *strided, StripPool(channels), last, nn.ReLU(inplace=True)]
+
+
+def _cut_into_squares(shape: _Shape) -> tuple[int, list[int], list[nn.Module]]:
+    """Returns a square's side, the squares on each axis, and any padding that completes them."""
+    sides = shape[1:]
+    square = max(1, min(_PATCH_SIZE, min(sides) // _MIN_SQUARES_ON_A_SIDE))
+    below, beside = (-side % square for side in sides)
+    padding = nn.ReplicationPad2d((0, beside, 0, below))
+    return square, [math.ceil(s / square) for s in sides], [padding] if below or beside else []
+
+
+def _shrink(shape: _Shape, outputs: int, max_cells: int) -> tuple[list[nn.Module], _Shape]:
+    """Returns strided convolutions that leave at most `max_cells`, and their output's shape."""
+    channels, *sides = shape
+    layers = list[nn.Module]()
+    while math.prod(sides) > max_cells:
+        layers += [unit_orthogonal(nn.Conv2d(channels, outputs, 3, 2, 1)), nn.ReLU(inplace=True)]
+        channels, sides = outputs, [math.ceil(side / 2) for side in sides]
+    return layers, (channels, *sides)
 
 
 def _grid(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:
@@ -145,10 +184,7 @@ def _grid(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module
         layers.append(initialize(nn.Conv2d(channels, outputs, 1)))
         channels = outputs
     layers += [initialize(nn.Conv2d(channels, outputs, 3, padding=1)), nn.ReLU(inplace=True)]
-    while math.prod(sides) > _MAX_GRID_CELLS:
-        layers += [initialize(nn.Conv2d(outputs, outputs, 3, 2, 1)), nn.ReLU(inplace=True)]
-        sides = [math.ceil(side / 2) for side in sides]
-    return layers
+    return layers + _shrink((outputs, *sides), outputs, _MAX_GRID_CELLS)[0]
 
 
 class _Architecture(NamedTuple):
@@ -164,5 +200,7 @@ _ARCHITECTURES = {
     "impala": _Architecture(_impala, glorot, 256),
     "impoola": _Architecture(_impala, unit_orthogonal, 256, is_pooled=True, has_layer_norm=True),
     "patches": _Architecture(_patches, unit_orthogonal, 128, has_layer_norm=True),
+    "attention": _Architecture(_attention, unit_orthogonal, 128, has_layer_norm=True),
+    "strips": _Architecture(_strips, unit_orthogonal, 128, has_layer_norm=True),
     "grid": _Architecture(_grid, unit_orthogonal, 128, has_layer_norm=True),
 }

@@ -45,15 +45,21 @@ class PpoConfig(PolicyGradientConfig):
         # At a constant learning rate, a good policy is often lost again.
         algorithm: Raw = {"learning_rate": Schedule(start=1e-3, end=0)}
         if spaces.has_large_images:
-            algorithm |= {"batch_steps": 2048, "epochs": 2, "gae_lambda": 0.9}
+            actor["envs"] = 32
+            algorithm |= {"batch_steps": 2048, "epochs": 2}
             if spaces.has_continuous_actions:  # here, Muon and `patches` learnt more slowly
-                actor["envs"] = 32
-                algorithm |= {"learning_rate": 5e-4, "correction": "adaptive"}
+                algorithm |= {"learning_rate": 5e-4, "correction": "adaptive", "gae_lambda": 0.9}
             else:
-                network["type"] = "patches"
-                actor["envs"] = 64
+                actor["unroll"] = 64
                 # Without the floor, Muon loses its entropy to noise until rewards come.
-                algorithm |= {"optimizer": "muon", "advantage_floor": 0.3}
+                algorithm |= {"optimizer": "muon", "advantage_floor": 0.3, "weight_decay": 0.03}
+                # The value's gradient is less noisy than the policy's, so it shapes the encoder.
+                algorithm |= {"value_weight": 2, "gae_lambda": 0.92}
+                if spaces.has_colour_images:
+                    network["type"] = "attention"
+                else:
+                    network["type"] = "strips"  # a step moves its policy further
+                    algorithm["learning_rate"] = Schedule(start=6e-4, end=0)
         elif not spaces.has_planes:
             # Grids keep Adam: their rewards tend to be sparse, and Muon takes full steps on noise.
             network["normalize_observations"] = True

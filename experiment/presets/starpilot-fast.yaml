@@ -16,5 +16,6 @@ algorithm:
   learning_rate: 5e-4
   gamma: 0.99
   gae_lambda: 0.9
+  value_weight: 0.5
   advantage_floor: 0
   correction: decoupled  # Muon moves far in an update, and the others clip around older weights

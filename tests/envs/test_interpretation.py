@@ -42,10 +42,10 @@ def save(folder, spec):
 @pytest.mark.parametrize(
     ("settings", "network", "said"),
     [
-        (["env.args={shape: [40, 40, 3], dtype: uint8}"], "patches", "from 0 to 255"),
-        (["env.args={shape: [40, 40, 3], dtype: uint8, high: 1}"], "patches", "from 0 to 1 "),
-        (["env.args={shape: [40, 40], dtype: int64}"], "patches", "from 0 to 255"),
-        ([DEPTH], "patches", "of 1 channels, with values from -1 to 9"),
+        (["env.args={shape: [40, 40, 3], dtype: uint8}"], "attention", "from 0 to 255"),
+        (["env.args={shape: [40, 40, 3], dtype: uint8, high: 1}"], "attention", "from 0 to 1 "),
+        (["env.args={shape: [40, 40], dtype: int64}"], "strips", "from 0 to 255"),
+        ([DEPTH], "strips", "of 1 channels, with values from -1 to 9"),
         ([DEPTH, "network=mlp"], "mlp", "a flat vector"),
         (["env.args={shape: [40, 40], dtype: float32, high: .inf}"], "mlp", "a flat vector"),
         ([MINIGRID], "grid", "uint8 of (7, 7, 3), is taken as a grid of 3 planes"),

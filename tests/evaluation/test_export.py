@@ -26,7 +26,8 @@ SLOW = {
     "stacked pixels": ("pixels", "env.frame_stack=3"),
     "open and whole": ("counting",),
 } | {
-    name: ("pixels", f"network={name}", "algorithm=ppg") for name in ("nature", "impala", "impoola")
+    name: ("pixels", f"network={name}", "algorithm=ppg")
+    for name in ("strips", "patches", "nature", "impala", "impoola")
 }
 
 

@@ -97,8 +97,15 @@ def test_set_wins_over_flags_and_flags_over_the_file():
 
 def test_an_environment_alone_picks_the_network_from_its_spaces():
     assert load(None, "env=Acrobot-v1").network.type == "mlp"
-    assert load(None, "env=procgen:bigfish").network.type == "patches"
-    assert load("starpilot-mini").network.type == "patches"
+    assert load(None, "env=procgen:bigfish").network.type == "attention"
+    assert load(None, "env=atari:pong").network.type == "strips"
+    assert load("starpilot-mini", "env.frame_stack=4").network.type == "attention"
+
+
+def test_the_default_weight_decay_goes_with_the_default_optimiser():
+    assert load(None, "env=procgen:bigfish").algorithm.weight_decay == 0.03
+    for chosen in (["starpilot"], [None, "env=procgen:bigfish", "algorithm.optimizer=adam"]):
+        assert load(*chosen).algorithm.weight_decay is None
 
 
 @pytest.mark.parametrize(
@@ -113,7 +120,7 @@ def test_an_environment_alone_picks_the_network_from_its_spaces():
         ("replay.on_full=drop_oldest", "for 'replay.on_full'. Did you mean 'drop-oldest'?"),
         (
             "network.type=resnet",
-            "should be mlp, nature, impala, impoola, patches, grid or an import",
+            "should be mlp, nature, impala, impoola, patches, attention, strips, grid or an import",
         ),
         ("actor=4", "a group of settings, such as actor.count"),
         ("network.pooled=true", "width and pooled apply only to a CNN"),
