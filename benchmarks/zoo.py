@@ -63,6 +63,7 @@ TASKS = [
     Task("atari:breakout", "ppo", 1_000_000, 25.6, "MR.Q", STICKY),
     Task("procgen:starpilot", "ppo", 1_000_000, 9.0, "published PPO", episodes=200),
     Task("procgen:fruitbot", "ppo", 1_000_000, 10.9, "published PPO", episodes=200),
+    Task("procgen:chaser", "ppo", 1_000_000, 1.1, "published PPO", episodes=200),
     Task("procgen:bigfish", "ppo", 1_000_000, 1.8, "published PPO", episodes=200),
     Task("CartPole-v1", "dqn", 150_000, 500),
     Task("MountainCar-v0", "dqn", 120_000, -101),

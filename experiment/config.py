@@ -61,7 +61,7 @@ from ..runs.loggers import LoggerConfig
 from ..runs.migrations import upgrade_settings
 from .job import CheckpointConfig, Curriculum, EvalConfig, Job, LearnerConfig, Stage
 
-_FLOAT_BYTES = 4
+FLOAT_BYTES = 4
 _MIN_ROWS_FOR_BLOCKS = 128
 _MIN_BLOCKS = 8
 """A rank's batch, and an actor's unroll, make at least this many blocks for shards to share."""
@@ -380,7 +380,7 @@ def step_bytes(spaces: Spaces) -> int:
     """Returns the size of one step's observations and actions, for the policy with the most."""
     return max(
         sum(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.observations.values())
-        + sum(_FLOAT_BYTES * math.prod(head.shape) for head in own.actions.values())
+        + sum(FLOAT_BYTES * math.prod(head.shape) for head in own.actions.values())
         for own in spaces.each
     )
 

@@ -12,7 +12,7 @@ from ..core.spaces import EnvConfig, Spaces
 from ..envs.names import split_id
 from ..nets.config import NetworkConfig
 from ..replay.config import ReplayConfig, TableConfig
-from .config import step_bytes, table_defaults
+from .config import FLOAT_BYTES, step_bytes, table_defaults
 from .job import LearnerConfig
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,6 @@ _MIN_RECURRENT_UNROLL = 16
 _USABLE_BUDGET = 0.75
 """A batch may fill this much of its table. The rest is for rounding and final observations."""
 _OTHER_BYTES_PER_STEP = 128
-_FLOAT_BYTES = 4
 _BOOKKEEPING_BYTES = 1024
 """A table charges about this much for each trajectory, beside its payload."""
 _BUFFER_SHARE_OF_MEMORY = 0.25
@@ -244,7 +243,7 @@ def _trajectory_bytes(settings: Raw, spaces: Spaces, unroll: int) -> int:
     # Both the trajectory and its burn-in begin with a stack of frames and a recurrent state.
     return sum(
         (steps + earlier) * (step_bytes(spaces) + _OTHER_BYTES_PER_STEP)
-        + _FLOAT_BYTES * network.state_size
+        + FLOAT_BYTES * network.state_size
         for steps in (unroll, burn_in)
         if steps
     )
