@@ -40,7 +40,7 @@ def test_sacs_actor_and_critics_have_them_too():
 
 @pytest.mark.parametrize(("hidden", "sizes"), [(7, [7]), ([9, 7], [9, 7])])
 def test_they_follow_a_cnn(hidden, sizes):
-    encoder = make_policy(pixels(f"network.hidden={hidden}").spec, CPU).encoder
+    encoder = make_policy(pixels("network=strips", f"network.hidden={hidden}").spec, CPU).encoder
     assert sizes_of(encoder) == sizes
     assert encoder({"observation": torch.rand(2, 3, 40, 44)}).shape == (2, sizes[-1])
 
