@@ -17,7 +17,7 @@ from headrace.runs.folder import checkpoints_in
 
 NOISE = (
     *("--env", "toy_envs:Noise-v0", "--out", "run", "--set", "network.type=mlp"),
-    *("--set", "actor.envs=4", "--set", "algorithm.batch_steps=256"),
+    *("--set", "actor.envs=4", "--set", "actor.unroll=32", "--set", "algorithm.batch_steps=256"),
 )
 
 
@@ -225,7 +225,7 @@ def test_data_that_stays_non_finite_ends_the_run_with_the_field_and_the_actor(he
 def test_a_batch_that_can_never_fit_ends_the_run_with_the_setting_to_change(headrace):
     run = headrace("train", *NOISE, "--set", "replay.max_bytes=1MB")
     assert run.wait() == 1
-    assert "A batch of 4 can never be drawn" in run.output
+    assert "A batch of 8 can never be drawn" in run.output
     assert "max_bytes = 1 MB" in run.output
 
 
