@@ -130,7 +130,8 @@ def _patches(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Mod
     first = ContrastConv(channels, 16 * width, _PATCH_SIZE, _PATCH_SIZE, padding)
     layers = [initialize(first), nn.ReLU(inplace=True)]
     sides = [(side + 2 * more) // _PATCH_SIZE for side, more in zip(sides, padding, strict=True)]
-    return layers + _shrink((first.out_channels, *sides), 32 * width, _MAX_PATCH_CELLS)[0]
+    strided, _ = _shrink((first.out_channels, *sides), 32 * width, _MAX_PATCH_CELLS, initialize)
+    return layers + strided
 
 
 def _attention(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module]:
@@ -138,7 +139,8 @@ def _attention(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.M
     square, sides, layers = _cut_into_squares(shape)
     extremes = ColourExtremes(shape[0], square)
     layers += [extremes, initialize(nn.Conv2d(len(extremes.directions), 16 * width, 1))]
-    strided, (channels, *sides) = _shrink((16 * width, *sides), 32 * width, _MAX_STRIP_CELLS)
+    maps = (16 * width, *sides)
+    strided, (channels, *sides) = _shrink(maps, 32 * width, _MAX_STRIP_CELLS, initialize)
     layers += [nn.ReLU(inplace=True), *strided, StripPool(channels)]
     layers.append(initialize(ResidualConv(channels)))
     return [*layers, AttentionPool(channels, sides[0], sides[1], _ATTENTION_HEADS)]
@@ -148,7 +150,9 @@ def _strips(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Modu
     """Returns layers like those of `attention`, which keep exact positions and the layout."""
     square, sides, layers = _cut_into_squares(shape)
     layers += [ExtremesAndPatches(shape[0], 16 * width, square), nn.ReLU(inplace=True)]
-    strided, (channels, *_) = _shrink((16 * width, *sides), 32 * width, _MAX_STRIP_CELLS)
+    strided, (channels, *_) = _shrink(
+        (16 * width, *sides), 32 * width, _MAX_STRIP_CELLS, initialize
+    )
     last = initialize(nn.Conv2d(channels, 32 * width, 3, 2, 1))
     return [*layers, *strided, StripPool(channels), last, nn.ReLU(inplace=True)]
 
@@ -162,12 +166,14 @@ def _cut_into_squares(shape: _Shape) -> tuple[int, list[int], list[nn.Module]]:
     return square, [math.ceil(s / square) for s in sides], [padding] if below or beside else []
 
 
-def _shrink(shape: _Shape, outputs: int, max_cells: int) -> tuple[list[nn.Module], _Shape]:
+def _shrink(
+    shape: _Shape, outputs: int, max_cells: int, initialize: _Initializer
+) -> tuple[list[nn.Module], _Shape]:
     """Returns strided convolutions that leave at most `max_cells`, and their output's shape."""
     channels, *sides = shape
     layers = list[nn.Module]()
     while math.prod(sides) > max_cells:
-        layers += [unit_orthogonal(nn.Conv2d(channels, outputs, 3, 2, 1)), nn.ReLU(inplace=True)]
+        layers += [initialize(nn.Conv2d(channels, outputs, 3, 2, 1)), nn.ReLU(inplace=True)]
         channels, sides = outputs, [math.ceil(side / 2) for side in sides]
     return layers, (channels, *sides)
 
@@ -184,7 +190,7 @@ def _grid(shape: _Shape, width: int, initialize: _Initializer) -> list[nn.Module
         layers.append(initialize(nn.Conv2d(channels, outputs, 1)))
         channels = outputs
     layers += [initialize(nn.Conv2d(channels, outputs, 3, padding=1)), nn.ReLU(inplace=True)]
-    return layers + _shrink((outputs, *sides), outputs, _MAX_GRID_CELLS)[0]
+    return layers + _shrink((outputs, *sides), outputs, _MAX_GRID_CELLS, initialize)[0]
 
 
 class _Architecture(NamedTuple):

@@ -37,8 +37,9 @@ class ColourExtremes(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         # Rows are pooled first, since `amax` is much quicker there than `max_pool2d`.
-        rows = conv2d(pixels, self.directions).permute(0, 2, 3, 1).unflatten(1, (-1, self.square))
-        extremes = max_pool2d(rows.amax(2).permute(0, 3, 1, 2), (1, self.square))
+        rows = conv2d(pixels, self.directions).permute(0, 2, 3, 1)
+        maxima = torch.unflatten(rows, 1, (-1, self.square)).amax(2)
+        extremes = max_pool2d(maxima.permute(0, 3, 1, 2), (1, self.square))
         return extremes.sub(extremes.mean((2, 3), keepdim=True), alpha=self._CENTRING)
 
 
