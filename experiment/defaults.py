@@ -61,10 +61,11 @@ def with_defaults(
         defaults = merge(defaults, {"network": own_layers})
     if "type" in group_of(raw, "network"):  # the default width is that of the default type
         defaults = merge(defaults, {"network": {"width": 1}})
-    if "optimizer" in raw["algorithm"]:  # the default decay is that of the default optimiser
-        defaults = merge(defaults, {"algorithm": {"weight_decay": None}})
+    usual_optimizer = _optimizer(defaults, agent)
     if start:
         defaults = merge(defaults, _start_defaults(defaults, raw, agent, start))
+    if _optimizer(merge(defaults, raw), agent) != usual_optimizer:  # the decay was tuned for it
+        defaults = merge(defaults, {"algorithm": {"weight_decay": None}})
     if group_of(raw, "actor").get("inference") == "central":  # its purpose is to use a GPU
         defaults = merge(defaults, {"actor": {"device": "auto"}})
     kept = {}
@@ -102,6 +103,10 @@ def _buffer_budget(settings: Raw, spaces: Spaces) -> Raw:
     return {"max_bytes": max(table.max_bytes, int(budget))}
 
 
+def _optimizer(settings: Raw, agent: type[AgentConfig]) -> object:
+    return group_of(settings, "algorithm").get("optimizer", agent.model_fields["optimizer"].default)
+
+
 def _is_recurrent(settings: Raw) -> bool:
     return bool(group_of(settings, "network").get("memory", "none") != "none")
 
@@ -127,7 +132,6 @@ def _start_defaults(defaults: Raw, raw: Raw, agent: type[AgentConfig], start: Ru
         algorithm["batch_steps"] = max(batch, _MIN_BATCH_AFTER_CLONING)
         if own.get("optimizer") == "muon":
             algorithm["optimizer"] = "adamw" if raw["algorithm"].get("weight_decay") else "adam"
-            algorithm["weight_decay"] = None
     return {"network": {"initial_deviation": None}, "algorithm": algorithm}
 
 

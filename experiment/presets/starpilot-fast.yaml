@@ -13,6 +13,7 @@ algorithm:
   minibatch_steps: 256
   epochs: 2
   optimizer: muon
+  weight_decay: null
   learning_rate: 5e-4
   gamma: 0.99
   gae_lambda: 0.9

@@ -103,8 +103,10 @@ def test_an_environment_alone_picks_the_network_from_its_spaces():
 
 
 def test_the_default_weight_decay_goes_with_the_default_optimiser():
-    assert load(None, "env=procgen:bigfish").algorithm.weight_decay == 0.03
-    for chosen in (["starpilot"], [None, "env=procgen:bigfish", "algorithm.optimizer=adam"]):
+    for named in ([], ["algorithm.optimizer=muon"]):
+        assert load(None, "env=procgen:bigfish", *named).algorithm.weight_decay == 0.03
+    adam = [None, "env=procgen:bigfish", "algorithm.optimizer=adam"]
+    for chosen in (["starpilot"], ["starpilot-fast"], adam):
         assert load(*chosen).algorithm.weight_decay is None
 
 

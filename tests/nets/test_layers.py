@@ -39,9 +39,11 @@ def test_sacs_actor_and_critics_have_them_too():
 
 
 @pytest.mark.parametrize(("hidden", "sizes"), [(7, [7]), ([9, 7], [9, 7])])
-def test_they_follow_a_cnn(hidden, sizes):
-    encoder = make_policy(pixels("network=strips", f"network.hidden={hidden}").spec, CPU).encoder
-    assert sizes_of(encoder) == sizes
+@pytest.mark.parametrize(("network", "heads"), [("strips", []), ("attention", [4])])
+def test_they_follow_a_cnn(network, heads, hidden, sizes):
+    job = pixels(f"network={network}", f"network.hidden={hidden}")
+    encoder = make_policy(job.spec, CPU).encoder
+    assert sizes_of(encoder) == heads + sizes
     assert encoder({"observation": torch.rand(2, 3, 40, 44)}).shape == (2, sizes[-1])
 
 
