@@ -164,9 +164,14 @@ def _why_no_step(metrics: Mapping[str, float]) -> str:
 
 
 class ReturnWatch:
-    """Warns when the mean return falls far below its best. One watch covers one stage."""
+    """Warns when the mean return falls far below its best. One watch covers one stage.
 
-    def __init__(self) -> None:
+    An untrained policy has nothing to lose until its return has clearly risen. Before that, an
+    early greedy policy often does worse than random actions did.
+    """
+
+    def __init__(self, starts_trained: bool) -> None:
+        self._has_skill_to_lose = starts_trained
         self.has_learnt = False
         """This is true while the mean return is clearly above its first, and has not collapsed."""
         self._first: tuple[float, float] | None = None
@@ -184,6 +189,7 @@ class ReturnWatch:
         """Records a mean return. `error` is its standard error, if that is known."""
         self._first = first, first_error = self._first or (mean, error)
         self.has_learnt = mean - first > _GAIN_STANDARD_ERRORS * math.hypot(error, first_error)
+        self._has_skill_to_lose |= self.has_learnt
         self._lowest = min(self._lowest, mean)
         if mean >= self._best:
             self._best = mean
@@ -201,6 +207,8 @@ class ReturnWatch:
         mean = statistics.fmean(returns)
         error = math.sqrt(sum((value - mean) ** 2 for value in returns)) / len(returns)
         self.note(mean, steps, error)
+        if not self._has_skill_to_lose:
+            return None
         self._symptoms.update(warnings)
         if kl > _LARGE_KL:
             self._symptoms.add("kl")

@@ -114,7 +114,8 @@ class Warnings(Callback):
         """These findings come from each policy's last update."""
         self._lock = threading.Lock()
         self._stage = state.counters.stage
-        self._returns = ReturnWatch()
+        is_trained = bool(state.job.start_from or state.counters.stage or state.counters.task)
+        self._returns = ReturnWatch(starts_trained=is_trained)
         actor = state.job.spec.actor
         self._first_episodes = 2 * actor.count * actor.envs
         """The shortest episodes end first, so the mean of the first this many says little."""
@@ -137,7 +138,7 @@ class Warnings(Callback):
         if counters.stage != self._stage:
             self._watches = self._new_watches()
             self._stage = counters.stage
-            self._returns = ReturnWatch()
+            self._returns = ReturnWatch(starts_trained=True)
         self._examine_update(metrics)
         kl = metrics.get("kl", 0)
         returns = counters.recent_returns if counters.episodes >= self._first_episodes else []

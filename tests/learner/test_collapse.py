@@ -1,5 +1,6 @@
 """The warnings of a return that falls, and of updates that take no step."""
 
+import dataclasses
 import json
 import logging
 from types import SimpleNamespace
@@ -16,9 +17,9 @@ from headrace.runs.progress import Counters, Pace
 HEALTHY = {"optimizer_steps": 1, "skipped_steps": 0, "learning_rate": 1e-3, "policy_lag": 1}
 
 
-def findings(means, deviation, seed=0, kl_at=None):
+def findings(means, deviation, seed=0, kl_at=None, starts_trained=False):
     """Each of `means` brings five episodes."""
-    random, watch, returns, found = np.random.default_rng(seed), ReturnWatch(), [], []
+    random, watch, returns, found = np.random.default_rng(seed), ReturnWatch(starts_trained), [], []
     for step, mean in enumerate(means):
         returns = (returns + random.normal(mean, deviation, 5).tolist())[-100:]
         found.append(watch.examine(returns, step, float(step == kl_at), ()))
@@ -50,8 +51,25 @@ def test_noise_and_dips_are_no_collapse(means, seed):
     assert not any(findings(means, 50, seed))
 
 
+def test_only_a_trained_policy_collapses_by_falling_below_its_first_return():
+    means = ramps(0.5, 0.05, 3)  # DQN on MinAtar's Breakout begins like this
+    assert not any(findings(means, 0.2))
+    assert any(findings(means, 0.2, starts_trained=True))
+
+
+@pytest.mark.parametrize(("start_from", "stage"), [(None, 0), ("earlier", 0), (None, 1)])
+def test_a_run_knows_whether_its_policy_starts_trained(tmp_path, start_from, stage):
+    job = dataclasses.replace(make_job("CartPole-v1", folder=tmp_path), start_from=start_from)
+    counters = Counters(episodes=200, stage=stage)
+    callback = Warnings(SimpleNamespace(job=job, counters=counters, pace=Pace(0, 0)))
+    for mean in (100, 10):
+        counters.recent_returns = [mean - 1, mean + 1] * 50
+        callback.after_update(HEALTHY)
+    assert ("collapse" in callback.current) == bool(start_from or stage)
+
+
 def test_a_lucky_spell_of_rare_rewards_is_no_best_to_fall_from():
-    watch = ReturnWatch()
+    watch = ReturnWatch(starts_trained=True)
     spells = ([0] * 70 + [1] * 30, [0] * 64 + [1] * 24 + [2] * 12, [0] * 90 + [1] * 10)
     assert not any(watch.examine(returns, 0, 0, ()) for returns in spells)
     watch.examine([0] * 10 + [1] * 90, 0, 0, ())
