@@ -20,13 +20,12 @@ import argparse
 import csv
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from harness import started
+from harness import training
 from peers import installing
 from zoo import HERE, headrace, lines_of
 
@@ -51,17 +50,12 @@ def time_to_success(system, seed, settings, limit):
             command = [*_HEADRACE, "train", f"--env=goal_tasks:{FETCH}", f"--steps={FETCH_STEPS}"]
             command += [f"--seed={seed}", f"--out={run}", *(f"--set={each}" for each in settings)]
         launched, result = time.monotonic(), None
-        with started(*command, cwd=HERE, stdout=subprocess.DEVNULL) as process:
+        with training(*command, cwd=HERE) as process:
             while not result and process.poll() is None:
                 time.sleep(0.25)
                 result = first_success(log, launched)
                 if time.monotonic() - launched > limit:
                     break
-            if process.poll() is None:
-                process.terminate()
-                process.wait(60)
-            elif process.returncode:
-                raise SystemExit(f"{system} ended with status {process.returncode}.")
         steps = log.read_text().count("\n") * FETCH_EPISODE_STEPS
         if result and system == "headrace":
             played = headrace("eval", run, "--checkpoint=last", "--episodes=40", "--json")

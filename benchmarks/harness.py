@@ -21,6 +21,18 @@ def started(*command, **options):
 
 
 @contextlib.contextmanager
+def training(*command, **options):
+    """Starts a trainer quietly, and stops it in good order after the block. It must not fail."""
+    with started(*command, stdout=subprocess.DEVNULL, **options) as process:
+        yield process
+        if process.poll() is None:
+            process.terminate()
+            process.wait(60)
+        elif process.returncode:
+            raise SystemExit(f"{' '.join(process.args)} ended with status {process.returncode}.")
+
+
+@contextlib.contextmanager
 def replay_server(*flags):
     """The server's process, with its `address`."""
     command = [sys.executable, "-P", "-m", "headrace.cli", "replay", "--listen=127.0.0.1:0"]

@@ -8,13 +8,14 @@ PYTHONPATH. Each line printed is JSON, one for each seed. It needs the extra `mu
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from harness import started
+from harness import training
+
+from headrace.runs.folder import read_rows
 
 EPISODES = 4
 STEPS = 100_000
@@ -23,8 +24,7 @@ STEPS = 100_000
 
 def recent_return(metrics):
     """Returns the mean of the last four episodes, or of more if several ended in one update."""
-    lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-    rows = [row for row in map(json.loads, lines) if row["episodes"]]
+    rows = [row for row in read_rows(metrics) if row["episodes"]]
     totals = {0: 0} | {row["episodes"]: row["episodes"] * row["mean_return"] for row in rows}
     last = max(totals)
     if last < EPISODES:
@@ -39,18 +39,13 @@ def race(seed, goal, limit):
     launched, returns, seconds = time.monotonic(), [], None
     with (
         tempfile.TemporaryDirectory() as folder,
-        started(*command, f"--out={folder}/run", stdout=subprocess.DEVNULL) as process,
+        training(*command, f"--out={folder}/run") as process,
     ):
         while seconds is None and process.poll() is None and time.monotonic() - launched < limit:
             time.sleep(2)
             if (mean := recent_return(Path(folder, "run/metrics.jsonl"))) is not None:
                 returns.append(round(mean))
                 seconds = round(time.monotonic() - launched) if mean >= goal else None
-        if process.poll() is None:
-            process.terminate()
-            process.wait(60)
-        elif process.returncode:
-            raise SystemExit(f"headrace train ended with status {process.returncode}.")
     return {"seed": seed, "seconds_to_goal": seconds, "best_return": max(returns, default=None)}
 
 

@@ -10,6 +10,8 @@ import statistics
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
+
 from ..client.fleet import Fleet
 from ..core.errors import format_bytes
 from ..core.spaces import Spaces
@@ -179,6 +181,8 @@ class ReturnWatch:
         """This is true while the mean return is clearly above its first, and has not collapsed."""
         self._first: tuple[float, float] | None = None
         """These are the first mean return and its standard error."""
+        self._error = 0.0
+        """This is the standard error of the latest mean return."""
         self._lowest = math.inf
         self._best = -math.inf
         self._best_steps = 0
@@ -188,8 +192,9 @@ class ReturnWatch:
         """The kinds of trouble seen since the best return, which suggest the cause of a fall."""
         self._has_fallen = False
 
-    def note(self, mean: float, steps: int, error: float) -> None:
-        """Records a mean return and its standard error."""
+    def note(self, steps: int, mean: float, std: float, episodes: int) -> None:
+        """Records the mean and the standard deviation of the returns of some episodes."""
+        self._error = error = std / math.sqrt(episodes)
         self._first = first, first_error = self._first or (mean, error)
         self.has_learnt = mean - first > _GAIN_STANDARD_ERRORS * math.hypot(error, first_error)
         self._has_skill_to_lose |= self.has_learnt
@@ -208,15 +213,14 @@ class ReturnWatch:
         if len(returns) < _MIN_EPISODES:
             return None
         mean = statistics.fmean(returns)
-        error = math.sqrt(sum((value - mean) ** 2 for value in returns)) / len(returns)
-        self.note(mean, steps, error)
+        self.note(steps, mean, float(np.std(returns)), len(returns))
         if not self._has_skill_to_lose:
             return None
         self._symptoms.update(warnings)
         if kl > _LARGE_KL:
             self._symptoms.add("kl")
         # With sparse rewards, a low mean has a small standard error and a lucky mean a large one.
-        noise = _NOISE_STANDARD_ERRORS * max(error, self._best_error)
+        noise = _NOISE_STANDARD_ERRORS * max(self._error, self._best_error)
         threshold = max(_COLLAPSE_SHARE_OF_GAIN * self._gain, noise)
         # The warning ends only at half the threshold, so that it does not flicker.
         self._has_fallen = (

@@ -123,8 +123,8 @@ class Warnings(Callback):
             has_enough = row.get("episodes", 0) >= max(RECENT_EPISODES, self._first_episodes)
             is_alike = (row.get("task", 0), row.get("stage")) == (state.counters.task, self._stage)
             if has_enough and "mean_return" in row and is_alike:
-                error = row.get(STD_RETURN, 0) / math.sqrt(RECENT_EPISODES)
-                self._returns.note(row["mean_return"], int(row["steps"]), error)
+                mean, std = row["mean_return"], row.get(STD_RETURN, 0)
+                self._returns.note(int(row["steps"]), mean, std, RECENT_EPISODES)
 
     def _new_watches(self) -> dict[str, tuple[LearningHealth, StepWatch]]:
         job = self._state.job

@@ -35,7 +35,7 @@ def test_a_fall_is_told_once_whatever_the_scale_and_ends_with_a_recovery(offset,
     found = findings(offset + scale * ramps(-200, 158, -82, 200), 60 * scale)
     is_told = np.array([bool(text) for text in found])
     began, ended = np.flatnonzero(np.diff(is_told))
-    assert 280 < began < 400 < 450 < ended
+    assert 370 < began < 400 < 450 < ended
     assert "too high a learning rate" in found[400]
 
 
