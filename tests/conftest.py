@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import json
 import re
@@ -22,6 +23,10 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "launch" in item.fixturenames or parameters.get("processes"):
             item.add_marker(pytest.mark.processes)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

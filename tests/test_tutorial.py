@@ -48,7 +48,6 @@ def test_the_quick_start_balances_the_pole(follow, capsys):
 
 
 def test_the_tutorial_runs_briefly(follow):
-    """The notebook's test covers the training on and the export that this leaves out."""
     page = follow("docs/tutorial.md", until="Improve it", steps=10_000)
     assert page.row["mean_return"] > 0  # random orders lose over 100
     assert 0 < page.result.info["service_level"] <= 1

@@ -143,7 +143,7 @@ class Dawdler(Ppo):
     """Slow, with a value loss that spikes in its 12th update."""
 
     def update(self, batch, context):
-        time.sleep(0.3)
+        time.sleep(1)  # longer than an actor takes for a batch, even on a busy machine
         super().update(batch, context)
 
     def loss(self, prediction, targets, context):

@@ -46,6 +46,7 @@ def test_an_agent_reaches_a_return(headrace, tmp_path, settings):
     assert score(tmp_path / "run")["mean_return"] == 1
 
 
+@pytest.mark.slow
 def test_ppg_learns_and_each_of_two_policies_has_its_auxiliary_phases(headrace, tmp_path):
     settings = ("actor={envs: 16, unroll: 16}", "env.processes=2", "algorithm.phase_updates=4")
     train(headrace, "algorithm=ppg", GAME, SMALL_BATCHES, "updates=32", *settings)

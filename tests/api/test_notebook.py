@@ -23,6 +23,7 @@ def shown(cell, kind):
     return [output.data[kind] for output in cell.outputs if kind in output.get("data", ())]
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.timeout(400)
 def test_the_example_notebook_runs_on_a_real_kernel_and_learns(kernel_for, tmp_path):

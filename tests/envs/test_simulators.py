@@ -126,6 +126,7 @@ def test_a_simulator_decides_its_copies_and_off_policy_agents_get_bounds():
         make_job("toy_simulators:Lab-v0", "actor.envs=8")
 
 
+@pytest.mark.slow
 def test_a_simulator_is_built_once_for_training_and_learns_beyond_unit_actions(headrace, tmp_path):
     builds = tmp_path / "builds"
     flags = ("--env=toy_simulators:Lab-v0", f"--set=env.args.builds={builds}", "--steps=25000")

@@ -18,11 +18,11 @@ from headrace.runs.checkpoints import Checkpoint, CheckpointState, path_for, wri
 from headrace.runs.progress import Counters
 
 CASES = {
-    "all at once": ("everything", "network.memory=lstm", "env.frame_stack=2"),
+    "dqn with a mask": ("choosing", "algorithm=dqn", "network.memory=gru"),
 }
 SLOW = {
+    "all at once": ("everything", "network.memory=lstm", "env.frame_stack=2"),
     "sac": ("steering", "algorithm=sac", "network.critic_only=[secret]", "network.memory=gru"),
-    "dqn with a mask": ("choosing", "algorithm=dqn", "network.memory=gru"),
     "stacked pixels": ("pixels", "env.frame_stack=3"),
     "open and whole": ("counting",),
 } | {

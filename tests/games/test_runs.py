@@ -33,7 +33,9 @@ def pool_of(folder):
     return decode_weights(find_checkpoint(folder, "last").tensors["algorithm"])[":pool"]
 
 
-@pytest.mark.parametrize("inference", ["local", pytest.param("central", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize("inference", ["local", "central"])
 def test_self_play_learns_nim(headrace, tmp_path, inference):
     folder = tmp_path / "run"
     settings = (
@@ -44,7 +46,7 @@ def test_self_play_learns_nim(headrace, tmp_path, inference):
     flags = ("--env=pettingzoo:toy_games:Nim", "--set=updates=60", "--out=run")
     flags += ("--set=eval.every_steps=1e9", f"--set=actor.inference={inference}")
     run = headrace("train", *flags, *SMALL, *settings)
-    assert run.wait() == 0, run.output
+    assert run.wait(180) == 0, run.output
     assert "steps/s), rating " in run.output
     rows = read_json_lines(folder / "metrics.jsonl")
     assert (rows[-1]["mean_return"], rows[-1]["pool_size"]) == (0, 4)

@@ -13,7 +13,8 @@ RUN = (
 )
 
 
-@pytest.mark.parametrize(("lag", "ranks"), [(1, 1), pytest.param(0, 2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("lag", "ranks"), [(1, 1), (0, 2)])
 def test_a_slow_actor_changes_nothing(headrace, tmp_path, lag, ranks):
     flags = (f"--set=learner.fixed_lag={lag}", f"--learners={ranks}", "--set=updates=8")
     flags += ("--set=curriculum=[{args: {sutton_barto_reward: true}, at_steps: 256}]",)

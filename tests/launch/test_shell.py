@@ -17,6 +17,7 @@ def in_shell(launch, arguments, redirections, **variables):
     )
 
 
+@pytest.mark.slow
 def test_an_unruly_environment_with_unread_output_pauses_saves_and_ends(launch, tmp_path):
     folder = tmp_path / os.fsdecode(b"-a b?#%s:[1]\xff")
     (scratch := tmp_path / "what?#").mkdir()

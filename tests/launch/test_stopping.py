@@ -48,6 +48,7 @@ def on_a_slow_disk(headrace, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_stop_waits_for_a_slow_checkpoint_through_duplicate_signals(on_a_slow_disk, tmp_path):
     run = on_a_slow_disk
     (learner,) = run.children()["learner"]

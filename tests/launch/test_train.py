@@ -222,6 +222,7 @@ def test_data_that_stays_non_finite_ends_the_run_with_the_field_and_the_actor(he
     assert_saved(folder)
 
 
+@pytest.mark.slow
 def test_a_batch_that_can_never_fit_ends_the_run_with_the_setting_to_change(headrace):
     run = headrace("train", *NOISE, "--set", "replay.max_bytes=1MB")
     assert run.wait() == 1
@@ -229,6 +230,7 @@ def test_a_batch_that_can_never_fit_ends_the_run_with_the_setting_to_change(head
     assert "max_bytes = 1 MB" in run.output
 
 
+@pytest.mark.slow
 def test_the_others_go_on_after_a_restart_of_the_server_and_then_of_the_learner(
     headrace, serve, folder
 ):

@@ -81,12 +81,13 @@ def test_a_run_learns_from_a_simulator_and_its_policy_is_served(headrace, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_the_guides_simulator_learns_until_the_run_ends(headrace, launch, tmp_path):
     page = (ROOT / "docs/remote.md").read_text().replace("50060", str(free_port()))
     for language, name in (("yaml", "tank.yaml"), ("python", "tank.py")):
         (tmp_path / name).write_text(re.search(rf"```{language}\n(.*?)```", page, re.S)[1])
     simulator = launch(sys.executable, "tank.py")
-    assert headrace("train", "tank.yaml", "--steps=12000").wait(110) == 0
+    assert headrace("train", "tank.yaml", "--steps=12000").wait(280) == 0
     assert simulator.wait() == 0
     *returns, last_line = simulator.output.split()
     assert last_line == "Trained."

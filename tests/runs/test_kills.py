@@ -13,7 +13,7 @@ from support import ROOT
         ("save again", 30),
         ("prune", 14),
         ("resume", 10),
-        ("upload", 30),
+        pytest.param("upload", 30, marks=pytest.mark.slow),
         pytest.param("upload again", 60, marks=pytest.mark.slow),
         pytest.param("resume from the only copy", 60, marks=pytest.mark.slow),
         pytest.param("resume after a takeover", 60, marks=pytest.mark.slow),

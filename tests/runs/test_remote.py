@@ -235,6 +235,7 @@ def test_a_place_that_holds_no_run_is_refused_and_left_alone(url, tmp_path):
         readable("s4://bucket/run")
 
 
+@pytest.mark.slow
 def test_a_run_is_resumed_and_read_through_its_url(url, headrace, tmp_path):
     shutil.copytree(SAMPLE, tmp_path / "bucket/run")
     again = headrace("train", "cartpole", f"--out={url}")
