@@ -65,10 +65,10 @@ class Mirror:
 
     def __init__(self, store: Store, folder: Path, resume: bool = False) -> None:
         """Prepares `folder` for training, by fetching the store unless the folder is newer."""
-        self.last_progress = time.monotonic()
+        self._last_progress = time.monotonic()
         """This is the last time that an upload got further than any attempt before it."""
-        self.is_closing = False
-        """This flag makes a periodic upload give way to the last one."""
+        self._is_closing = False
+        self._is_closed = False
         self._store = store
         self._folder = folder
         self._token = secrets.token_hex(16)
@@ -166,6 +166,7 @@ class Mirror:
             if not self.has_begun:
                 return
             self._is_last = is_last
+            self._stop_if_unwanted()
             self._claim()
             checkpoints = list(checkpoints_by_steps(self._folder).items())[::-1]
             stamps = self._stamps()
@@ -179,7 +180,17 @@ class Mirror:
                 self._delete_checkpoints_but([_checkpoint_name(steps) for steps, _ in checkpoints])
             self._delete_old_snapshots(stamps)
             if is_last:
+                self._stop_if_unwanted()
                 (self._folder / OWNER).unlink(missing_ok=True)
+
+    def _stop_if_unwanted(self) -> None:
+        """Ends a periodic upload once the last one is due, and the last one once it is given up.
+
+        A thread that waits for the store cannot be ended, and by the time that it has its answer, a
+        resumed run may own the store and the copy. So this comes before every change to either.
+        """
+        if self._is_closed or (self._is_closing and not self._is_last):
+            raise InterruptedError
 
     def _claim(self) -> None:
         """Writes our token to the store, or raises if another learner has written its own."""
@@ -188,22 +199,27 @@ class Mirror:
         if (owner := self._stored_owner()) != self._token:
             if self._is_claimed or owner != self._earlier_owner:
                 raise TakenOverError(f"Another learner has taken over {self._store.url}.")
-            self._store.upload(io.BytesIO(self._token.encode()), OWNER)
+            self._upload(io.BytesIO(self._token.encode()), OWNER)
         if not self._is_claimed:
+            self._stop_if_unwanted()
             write_atomically(self._folder / OWNER, self._token)
             self._is_claimed = True
 
     def _upload(self, file: BinaryIO, name: str) -> None:
         def on_progress() -> None:
-            if self.is_closing and not self._is_last:
-                raise InterruptedError
+            self._stop_if_unwanted()
             if file.tell() > self._furthest_offsets.get(name, 0):
                 self._furthest_offsets[name] = file.tell()
-                self.last_progress = time.monotonic()
+                self._last_progress = time.monotonic()
 
+        self._stop_if_unwanted()
         file.seek(0)
         self._store.upload(file, name, on_progress)
         self._furthest_offsets.pop(name, None)
+
+    def _delete(self, name: str) -> None:
+        self._stop_if_unwanted()
+        self._store.delete(name)
 
     def _send_file(self, name: str, stamps: Mapping[str, Stamp]) -> None:
         if stamps.get(name) != self._sent.get(name):
@@ -235,7 +251,7 @@ class Mirror:
         was_there = checkpoint in self._checkpoints
         self._checkpoints[checkpoint] = None
         if was_there:
-            self._store.delete(f"{checkpoint}/{SUMS}")
+            self._delete(f"{checkpoint}/{SUMS}")
         for name, file in files.items():
             self._upload(file, f"{checkpoint}/{name}")
         self._checkpoints[checkpoint] = sums
@@ -245,7 +261,7 @@ class Mirror:
             if checkpoint == _STAND_IN or checkpoint < max(kept):
                 self._checkpoints[checkpoint] = None
                 for name in reversed(CHECKPOINT_FILES):
-                    self._store.delete(f"{checkpoint}/{name}")
+                    self._delete(f"{checkpoint}/{name}")
                 del self._checkpoints[checkpoint]
 
     def _delete_old_snapshots(self, stamps: Mapping[str, Stamp]) -> None:
@@ -253,19 +269,19 @@ class Mirror:
         newest = max((name for name in stored if name in stamps and self._sent[name]), default="")
         for name in stored:
             if name not in stamps and name < newest:
-                self._store.delete(name)
+                self._delete(name)
                 del self._sent[name]
 
     def follow(self, stop: Stop) -> None:
         """Pushes each new checkpoint at once, and the logs now and then."""
         last_checkpoints: list[Path] = []
         next_time = 0.0
-        while not self.is_closing:
+        while not self._is_closing:
             time.sleep(_CHECK_SECONDS)
             started = time.monotonic()
             if (found := checkpoints_in(self._folder)) == last_checkpoints and started < next_time:
                 continue
-            if self.is_closing or not self.has_begun:
+            if self._is_closing or not self.has_begun:
                 continue
             last_checkpoints = found
             try:
@@ -287,40 +303,42 @@ class Mirror:
 
     def finish(self, stop: Stop) -> None:
         """Makes the last upload, and retries it until its time limit."""
-        self.is_closing = True
-        self.last_progress = started = time.monotonic()
+        self._is_closing = True
+        self._last_progress = started = time.monotonic()
         outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
-        is_given_up = threading.Event()
         last_error = OSError("the store does not answer")
 
         def push_until_done() -> None:
             nonlocal last_error
-            while not (outcome.done() or is_given_up.is_set()):
+            while not outcome.done():
                 try:
                     self.push(is_last=True)
                     outcome.set_result(None)
                 except OSError as error:
+                    if self._is_closed:
+                        return
                     last_error = error
                     self._prepare_to_try_again(error)
                     time.sleep(_RETRY_SECONDS)
                 except Exception as error:
                     outcome.set_exception(error)
 
-        threading.Thread(target=push_until_done, daemon=True).start()
+        threading.Thread(target=push_until_done, name="last-upload", daemon=True).start()
         is_announced = False
-        while not concurrent.futures.wait([outcome], POLL_SECONDS).done:
-            waited = time.monotonic() - started
-            if stop.is_hurried() and waited > _RETRY_SECONDS:
-                is_given_up.set()
-                raise HeadraceError("a second signal cut it short")
-            is_refused = isinstance(last_error, PermissionError)
-            allowed = _REFUSED_SECONDS if is_refused else _LAST_UPLOAD_SECONDS
-            if time.monotonic() - self.last_progress > allowed:
-                is_given_up.set()
-                raise HeadraceError(f"it got no further for {allowed:g} s: {last_error}")
-            if waited > _RETRY_SECONDS and not is_announced:
-                is_announced = True
-                log.info("Waiting for the last upload. A second Ctrl-C or SIGTERM gives it up.")
+        try:
+            while not concurrent.futures.wait([outcome], POLL_SECONDS).done:
+                waited = time.monotonic() - started
+                if stop.is_hurried() and waited > _RETRY_SECONDS:
+                    raise HeadraceError("a second signal cut it short")
+                is_refused = isinstance(last_error, PermissionError)
+                allowed = _REFUSED_SECONDS if is_refused else _LAST_UPLOAD_SECONDS
+                if time.monotonic() - self._last_progress > allowed:
+                    raise HeadraceError(f"it got no further for {allowed:g} s: {last_error}")
+                if waited > _RETRY_SECONDS and not is_announced:
+                    is_announced = True
+                    log.info("Waiting for the last upload. A second Ctrl-C or SIGTERM gives it up.")
+        finally:
+            self._is_closed = True
         outcome.result()
 
 

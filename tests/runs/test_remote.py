@@ -5,7 +5,7 @@ import gc
 import io
 import json
 import shutil
-import time
+import threading
 
 import fsspec
 import pytest
@@ -97,7 +97,6 @@ def test_what_could_not_be_uploaded_goes_up_with_a_resume(has_reached_the_store,
 
     with pytest.raises(HeadraceError, match=r"The run is in .*train/s3/bucket/run\. --resume"):
         train_on(S3, lose_the_keys, resume=has_reached_the_store)
-    time.sleep(0.2)  # the attempt that was given up is a thread, where a run would have exited
     s3.before = lambda *_: None
     train_on(S3, lambda _: None, resume=True)
     assert stored_steps(S3) == [8192]
@@ -117,17 +116,30 @@ def test_the_last_upload_is_tried_again_and_begins_with_the_checkpoint(s3):
     assert s3.written.index("run/config.yaml") < sums < s3.written.index("run/metrics.jsonl")
 
 
-def test_a_second_signal_gives_the_last_upload_up(s3):
-    stop = Stop()
+@pytest.mark.parametrize("hangs_at", ["run/owner", "run/config.yaml"])
+def test_a_second_signal_gives_the_last_upload_up_and_it_writes_no_more(hangs_at, s3):
+    stop, may_answer = Stop(), threading.Event()
 
-    def hurry_in_an_outage():
-        with mirrored(S3, False, stop) as folder:
-            s3.before = lambda *_: 400
-            write_sample(folder)
+    def hang(method, key, query):
+        if key == hangs_at:
             stop.hurry()
+            may_answer.wait(60)
+
+    def end_while_the_store_hangs():
+        with mirrored(S3, False, stop) as folder:
+            s3.before = hang
+            write_sample(folder)
 
     with pytest.raises(HeadraceError, match="a second signal cut it short"):
-        hurry_in_an_outage()
+        end_while_the_store_hangs()
+    *_, upload = (thread for thread in threading.enumerate() if thread.name == "last-upload")
+    s3.written.clear()
+    may_answer.set()
+    upload.join(60)
+    assert set(s3.written) <= {hangs_at} - {"run/owner"}  # only the request that was on its way
+    assert (Store(S3).local_copy("train") / "owner").exists()
+    train_on(S3, lambda _: None, resume=True)
+    assert stored_steps(S3) == [4096]
 
 
 def test_a_resume_leaves_the_users_objects_and_a_run_below_it_alone(s3):
